@@ -1,0 +1,1 @@
+"""Per-key locks, slots and rates for asyncio."""

@@ -1,0 +1,108 @@
+"""The errors that keyedlock raises for anything but a bad argument."""
+
+import reprlib
+from typing import Any
+
+_short = reprlib.Repr()
+_short.maxstring = _short.maxother = 120
+
+
+def describe(label: str, key: object) -> str:
+    """Return the opening of a message about `key`, cut short enough for one log line."""
+    return f"{label}, key {_short.repr(key)}"
+
+
+def label_of(owner: object, name: str | None) -> str:
+    """Return how messages refer to `owner`, such as `KeyedLock 'users'`."""
+    kind = type(owner).__name__
+    return kind if name is None else f"{kind} {name!r}"
+
+
+class KeyedLockError(Exception):
+    """The base of every keyedlock error. All of them can be pickled.
+
+    Attributes:
+        name: The name of the primitive, if it has one.
+        key: The key concerned, if there is one. A key that cannot be pickled travels as its `repr`.
+    """
+
+    def __init__(self, message: str = "", *, name: str | None = None, key: Any = None) -> None:
+        super().__init__(message)
+        self.name = name
+        self.key = key
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.args, {field: picklable(value) for field, value in vars(self).items()}
+
+
+def picklable(value: object) -> object:
+    """Return `value`, or its `repr` if it would not survive pickling."""
+    import pickle  # Slow to import, and already loaded by whoever is pickling.
+
+    try:
+        pickle.loads(pickle.dumps(value))
+    except Exception:
+        return repr(value)
+    return value
+
+
+class _TurnedAway(KeyedLockError):
+    def __init__(
+        self, message: str = "", *, name: str | None = None, key: Any = None, retry_after: float | None = None
+    ) -> None:
+        super().__init__(message, name=name, key=key)
+        self.retry_after = retry_after
+
+
+class AcquireTimeout(_TurnedAway, TimeoutError):
+    """The key was not granted within `timeout`.
+
+    Attributes:
+        retry_after: Seconds until a rate or a pause lets the next request in, or `None` if neither is why.
+    """
+
+
+class QueueFull(_TurnedAway):
+    """There is no room for one more waiter.
+
+    Attributes:
+        retry_after: Seconds until a rate or a pause lets the next request in, or `None` if neither is why.
+    """
+
+
+class HoldLost(KeyedLockError):
+    """The hold ended before the work did, so someone else may have the key."""
+
+
+class Deadlock(KeyedLockError):
+    """A task would wait for something that only it could free."""
+
+
+class Closed(KeyedLockError):
+    """The object was closed, or the event loop that the request belonged to has ended."""
+
+
+class Duplicate(KeyedLockError):
+    """That id or key is taken.
+
+    Attributes:
+        job_id: The id of the job that has it.
+    """
+
+    def __init__(
+        self, message: str = "", *, name: str | None = None, key: Any = None, job_id: Any = None
+    ) -> None:
+        super().__init__(message, name=name, key=key)
+        self.job_id = job_id
+
+
+class ExecutionCancelled(KeyedLockError):
+    """The work that the caller was waiting for was cancelled. The caller itself was not."""
+
+
+class BackendUnavailable(KeyedLockError):
+    """The backend could not be reached in time."""
+
+
+class BackendError(KeyedLockError):
+    """The backend was reached and refused."""

@@ -1,0 +1,82 @@
+"""Tying an object to one event loop at a time."""
+
+import asyncio
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+_rebinding = threading.RLock()
+
+
+def _reset_after_fork() -> None:
+    global _rebinding
+    _rebinding = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_reset_after_fork)
+
+
+def clock_of(loop: asyncio.AbstractEventLoop) -> Callable[[], float]:
+    """Return `loop.time`, or the built-in that it merely wraps, which is twice as quick."""
+    is_standard = getattr(loop.time, "__func__", None) is asyncio.BaseEventLoop.time
+    return time.monotonic if is_standard else loop.time
+
+
+def second_loop_error(label: str) -> RuntimeError:
+    return RuntimeError(
+        f"{label} is in use by another running event loop. "
+        "To share it between threads, use keyedlock.blocking."
+    )
+
+
+class PerLoop(Generic[T]):
+    """State that belongs to one event loop, and starts afresh on the next loop or in a forked child.
+
+    `start` makes the state for the running loop. `end` is given the state that it replaces.
+    """
+
+    def __init__(
+        self,
+        label: str,
+        start: Callable[[asyncio.AbstractEventLoop], T],
+        end: Callable[[T], object] | None = None,
+    ) -> None:
+        self._label = label
+        self._start = start
+        self._end = end
+        self._bound: tuple[asyncio.AbstractEventLoop, int, T] | None = None
+
+    def get(self) -> T:
+        """Return the running loop's state."""
+        loop = asyncio.get_running_loop()
+        bound = self._bound
+        if bound is not None and bound[0] is loop:
+            return bound[2]
+        with _rebinding:
+            if self._in_use_elsewhere():
+                raise second_loop_error(self._label)
+            self.reset()
+            state = self._start(loop)
+            self._bound = loop, os.getpid(), state
+            return state
+
+    def peek(self) -> T | None:
+        """Return the state unless its loop has ended. This needs no running loop."""
+        if self._bound is None:
+            return None
+        loop, pid, state = self._bound
+        return None if loop.is_closed() or pid != os.getpid() else state
+
+    def reset(self) -> None:
+        """End the present state, so that the next `get` starts afresh."""
+        bound, self._bound = self._bound, None
+        if bound is not None and self._end is not None:
+            self._end(bound[2])
+
+    def _in_use_elsewhere(self) -> bool:
+        return self._bound is not None and self._bound[1] == os.getpid() and self._bound[0].is_running()
