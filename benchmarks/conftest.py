@@ -1,0 +1,17 @@
+"""Prints what the benchmarks measured as one table."""
+
+import pytest
+
+from benchmarks.harness import Comparison, render
+
+_ROWS = pytest.StashKey[list]()
+
+
+@pytest.fixture
+def compare(request, benchmark):
+    return Comparison(benchmark, request.config.stash.setdefault(_ROWS, []))
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if rows := config.stash.get(_ROWS, None):
+        terminalreporter.write_line("\n" + render(rows))
