@@ -25,14 +25,14 @@ FLAVOURS = {
 
 
 def program(name, *conda_specs):
-    """Return the path of `name`: the one on PATH, else the one that `conda_specs` (by default `name`) install."""
+    """Return the path of `name`: from PATH, else from the packages `conda_specs` (by default `name`)."""
     if found := shutil.which(name):
         return Path(found)
     return _from_conda(name, conda_specs or (name,))
 
 
 def cached(name, fill):
-    """Return the cache's folder `name`, first calling `fill(folder)` unless an earlier call finished doing so.
+    """Return the cache's folder `name`, first calling `fill(folder)` unless that was done before.
 
     Processes that ask at once take turns, and what an interrupted `fill` left behind is thrown away.
     """
