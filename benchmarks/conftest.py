@@ -4,6 +4,8 @@ import pytest
 
 from benchmarks.harness import Comparison, render
 
+pytest_plugins = ["tests.support.redis_fixtures"]
+
 _ROWS = pytest.StashKey[list]()
 
 

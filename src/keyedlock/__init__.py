@@ -1,1 +1,54 @@
 """Per-key locks, slots and rates for asyncio."""
+
+from keyedlock._core.errors import (
+    AcquireTimeout,
+    BackendError,
+    BackendUnavailable,
+    Closed,
+    Deadlock,
+    Duplicate,
+    ExecutionCancelled,
+    HoldLost,
+    KeyedLockError,
+    QueueFull,
+)
+from keyedlock._core.events import Event
+from keyedlock._core.keys import GLOBAL
+from keyedlock._core.protocols import Backend
+from keyedlock._core.rates import Bucket, Reservoir, Window
+from keyedlock._core.retry import Retry
+from keyedlock._core.status import Holder, Status
+from keyedlock._memory.backend import MemoryBackend
+from keyedlock._primitives.executions import Execution
+from keyedlock._primitives.hold import Hold
+from keyedlock._primitives.limiter import Limiter
+from keyedlock._primitives.lock import KeyedLock
+from keyedlock._primitives.semaphore import Semaphore
+
+__all__ = [
+    "GLOBAL",
+    "AcquireTimeout",
+    "Backend",
+    "BackendError",
+    "BackendUnavailable",
+    "Bucket",
+    "Closed",
+    "Deadlock",
+    "Duplicate",
+    "Event",
+    "Execution",
+    "ExecutionCancelled",
+    "Hold",
+    "HoldLost",
+    "Holder",
+    "KeyedLock",
+    "KeyedLockError",
+    "Limiter",
+    "MemoryBackend",
+    "QueueFull",
+    "Reservoir",
+    "Retry",
+    "Semaphore",
+    "Status",
+    "Window",
+]

@@ -3,6 +3,11 @@
 import reprlib
 from typing import Any
 
+# What every backend says in the same case.
+LOOP_ENDED = "its event loop has ended, or its backend was replaced"
+MAX_HOLD_PASSED = "it was held for longer than max_hold"
+NEVER_FITS = "the cost is more than the reservoir has left or will be refilled to. Lower the cost"
+
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 120
 

@@ -34,16 +34,16 @@ class Global(enum.Enum):
 GLOBAL: Final = Global.GLOBAL
 
 
-def check_key(label: str, key: object) -> None:
+def check_key(label: str, key: object, what: str = "key") -> None:
     """Refuse a key that cannot be looked up, or that is probably a missing id."""
     try:
         hash(key)
     except TypeError as error:
-        raise TypeError(f"{label}: a key must be hashable ({error}).") from None
+        raise TypeError(f"{label}: a {what} must be hashable ({error}).") from None
     if key is None or (isinstance(key, str | bytes) and not key):
-        raise ValueError(f"{label}: {key!r} cannot be a key, as it is usually a missing id.")
+        raise ValueError(f"{label}: {key!r} cannot be a {what}, as it is usually a missing id.")
     if key != key:
-        raise ValueError(f"{label}: {key!r} cannot be a key, as it does not equal itself.")
+        raise ValueError(f"{label}: {key!r} cannot be a {what}, as it does not equal itself.")
 
 
 class InnerName(str):

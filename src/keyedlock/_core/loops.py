@@ -49,12 +49,12 @@ class PerLoop(Generic[T]):
         self._label = label
         self._start = start
         self._end = end
-        self._bound: tuple[asyncio.AbstractEventLoop, int, T] | None = None
+        self.bound: tuple[asyncio.AbstractEventLoop, int, T] | None = None
 
     def get(self) -> T:
         """Return the running loop's state."""
         loop = asyncio.get_running_loop()
-        bound = self._bound
+        bound = self.bound
         if bound is not None and bound[0] is loop:
             return bound[2]
         with _rebinding:
@@ -62,21 +62,21 @@ class PerLoop(Generic[T]):
                 raise second_loop_error(self._label)
             self.reset()
             state = self._start(loop)
-            self._bound = loop, os.getpid(), state
+            self.bound = loop, os.getpid(), state
             return state
 
     def peek(self) -> T | None:
         """Return the state unless its loop has ended. This needs no running loop."""
-        if self._bound is None:
+        if self.bound is None:
             return None
-        loop, pid, state = self._bound
+        loop, pid, state = self.bound
         return None if loop.is_closed() or pid != os.getpid() else state
 
     def reset(self) -> None:
         """End the present state, so that the next `get` starts afresh."""
-        bound, self._bound = self._bound, None
+        bound, self.bound = self.bound, None
         if bound is not None and self._end is not None:
             self._end(bound[2])
 
     def _in_use_elsewhere(self) -> bool:
-        return self._bound is not None and self._bound[1] == os.getpid() and self._bound[0].is_running()
+        return self.bound is not None and self.bound[1] == os.getpid() and self.bound[0].is_running()

@@ -1,0 +1,7 @@
+"""Fencing tokens for holds in this process."""
+
+import itertools
+import time
+
+# Starting from the time in microseconds, as Redis does, keeps tokens rising across a restart of the process.
+next_token = itertools.count(time.time_ns() // 1000).__next__

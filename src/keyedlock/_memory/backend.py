@@ -1,0 +1,39 @@
+"""The backend for one process."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import Any
+
+from keyedlock._core.loops import PerLoop
+from keyedlock._core.protocols import Keyspace
+from keyedlock._core.status import Holder
+from keyedlock._memory.deadlines import Deadlines
+from keyedlock._memory.engine import Engine
+
+
+class MemoryBackend:
+    """Keeps the queues in this process. Primitives that share one, and a name, share their keys.
+
+    Requests end with their event loop. What the rates have counted carries over to the next loop.
+    """
+
+    def __init__(self) -> None:
+        self._engines: dict[str, Engine] = {}
+        self._deadlines = PerLoop("MemoryBackend", self._start, Deadlines.clear)
+        self._on_real_time = True
+
+    def keyspace(self, name: str, on_reaped: Callable[[Any, Holder], None]) -> Keyspace:
+        """Return the keys of `name`. Primitives call this; see `Backend`."""
+        self._deadlines.get()
+        if name not in self._engines:
+            self._engines[name] = Engine(self._deadlines.get)
+        return self._engines[name]
+
+    def _start(self, loop: asyncio.AbstractEventLoop) -> Deadlines:
+        deadlines = Deadlines(loop)
+        # Times read from a test's virtual clock mean nothing on any other loop.
+        was_real, self._on_real_time = self._on_real_time, abs(loop.time() - time.monotonic()) < 1
+        for engine in self._engines.values():
+            engine.move_to(deadlines, keep_rates=was_real and self._on_real_time)
+        return deadlines

@@ -1,0 +1,168 @@
+"""What each rate remembers about one key. Time is always an argument.
+
+The Lua in `keyedlock/redis/lua` does the same arithmetic, and a property test holds the two together.
+"""
+
+import bisect
+import math
+from collections import deque
+from typing import Any, Protocol
+
+from keyedlock._core.rates import Bucket, Rate, Reservoir, Window
+
+
+class Meter(Protocol):
+    """The state of one rate. `rate` is that of the latest request, as limits can change between requests."""
+
+    rate: Any
+
+    def ready_at(self, cost: int, now: float) -> float:
+        """Return when `cost` fits, which may be in the past or never. Asking spends nothing."""
+
+    def draw(self, cost: int, now: float, due: float) -> None:
+        """Spend `cost`, even into debt. `due` is when a waiter would have been let in by a perfect timer."""
+
+    def refund(self, amount: int, drawn_at: float, now: float) -> None:
+        """Give back part of a draw, unless time has already done so."""
+
+    def fresh_at(self) -> float:
+        """Return when this state equals that of a key that was never used."""
+
+
+class WindowMeter:
+    """A log of what was drawn when, with one entry per instant."""
+
+    __slots__ = ("_costs", "_times", "_used", "rate")
+
+    def __init__(self, rate: Window) -> None:
+        self.rate = rate
+        self._times: deque[float] = deque()
+        self._costs: deque[int] = deque()
+        self._used = 0
+
+    def ready_at(self, cost: int, now: float) -> float:
+        times, per = self._times, self.rate.per
+        while times and times[0] + per <= now:
+            times.popleft()
+            self._used -= self._costs.popleft()
+        excess = self._used + cost - self.rate.n
+        if excess > 0:
+            for time, drawn in zip(times, self._costs, strict=True):
+                excess -= drawn
+                if excess <= 0:
+                    return time + per
+        return -math.inf
+
+    def draw(self, cost: int, now: float, due: float) -> None:
+        self._used += cost
+        if self._times and self._times[-1] == now:
+            self._costs[-1] += cost
+        elif cost:
+            self._times.append(now)
+            self._costs.append(cost)
+
+    def refund(self, amount: int, drawn_at: float, now: float) -> None:
+        index = bisect.bisect_left(self._times, drawn_at)
+        if index < len(self._times) and self._times[index] == drawn_at:
+            self._used -= amount
+            self._costs[index] -= amount
+            if not self._costs[index]:
+                del self._times[index], self._costs[index]
+
+    def fresh_at(self) -> float:
+        return self._times[-1] + self.rate.per if self._times else -math.inf
+
+
+class BucketMeter:
+    """How far the bucket was from full at one instant. In units of cost, so that it survives a new `n`."""
+
+    __slots__ = ("_at", "_last_full", "_owed", "rate")
+
+    def __init__(self, rate: Bucket) -> None:
+        self.rate = rate
+        self._owed = 0.0
+        self._at = self._last_full = -math.inf
+
+    def ready_at(self, cost: int, now: float) -> float:
+        rate = self.rate
+        return self._at + (self._owed - (rate.burst - cost)) * rate.per / rate.n
+
+    def draw(self, cost: int, now: float, due: float) -> None:
+        rate = self.rate
+        if due < self._at:
+            due = self._at
+        if due >= self._at + self._owed * rate.per / rate.n:
+            self._owed = cost
+            self._last_full = due
+        else:
+            self._owed += cost - (due - self._at) * rate.n / rate.per
+        self._at = due
+
+    def refund(self, amount: int, drawn_at: float, now: float) -> None:
+        # A bucket that has been full since then has forgotten the draw; a refund would be a second burst.
+        if drawn_at >= self._last_full:
+            self._owed = max(0.0, self._owed - amount)
+
+    def fresh_at(self) -> float:
+        return self._at + self._owed * self.rate.per / self.rate.n
+
+
+class ReservoirMeter:
+    """What is left, and when the present period began. A reservoir at rest has no period."""
+
+    __slots__ = ("_began", "level", "rate")
+
+    def __init__(self, rate: Reservoir) -> None:
+        self.rate = rate
+        self.level = rate.n
+        self._began: float | None = None
+
+    def ready_at(self, cost: int, now: float) -> float:
+        self._catch_up(now)
+        if cost <= self.level:
+            return -math.inf
+        return math.inf if cost > (self.rate.refill or -1) else self._reaches(cost)
+
+    def draw(self, cost: int, now: float, due: float) -> None:
+        self._catch_up(now)
+        if self._began is None:
+            self._began = due
+        self.level -= cost
+
+    def refund(self, amount: int, drawn_at: float, now: float) -> None:
+        self._catch_up(now)
+        if self.rate.every is None or (self._began is not None and drawn_at >= self._began):
+            self.level += amount
+
+    def fresh_at(self) -> float:
+        if self.rate.every is None:
+            return -math.inf if self.level == self.rate.n else math.inf
+        return self._reaches(self.rate.n) if self.rate.refill == self.rate.n else math.inf
+
+    def _reaches(self, level: int) -> float:
+        every, refill = self.rate.every, self.rate.refill
+        if self._began is None or every is None or refill is None:
+            return -math.inf
+        return self._began + every * max(1, math.ceil((level - self.level) / refill))
+
+    def _catch_up(self, now: float) -> None:
+        every, refill = self.rate.every, self.rate.refill
+        if every is None or refill is None:
+            return
+        if refill == self.rate.n and self.fresh_at() <= now:
+            self.level, self._began = refill, None
+        elif self._began is None:
+            self._began = now
+        else:
+            periods = math.floor((now - self._began) / every)
+            if self._began + every * (periods + 1) <= now:  # The division rounded down across a boundary.
+                periods += 1
+            if periods > 0:
+                self._began += every * periods
+                self.level = min(refill, self.level + refill * periods)
+
+
+def new_meter(rate: Rate) -> Meter:
+    if isinstance(rate, Window):
+        return WindowMeter(rate)
+    return BucketMeter(rate) if isinstance(rate, Bucket) else ReservoirMeter(rate)

@@ -1,0 +1,1 @@
+"""KeyedLock, Semaphore and Limiter: options in, tickets out."""

@@ -1,0 +1,66 @@
+"""What Semaphore and Limiter add to a lock: slots per key, and a key that may be left out."""
+
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Final, Unpack
+
+from keyedlock._core import checks
+from keyedlock._core.errors import describe
+from keyedlock._core.keys import GLOBAL, K
+from keyedlock._core.status import Status
+from keyedlock._primitives.executions import Execution
+from keyedlock._primitives.hold import Hold
+from keyedlock._primitives.options import Options
+from keyedlock._primitives.primitive import Primitive
+from keyedlock._primitives.ticket import Ticket
+
+# Untyped, so that it can be the default of a key of any type.
+_GLOBAL: Final[Any] = GLOBAL
+
+
+class Counted(Primitive[K]):
+    """A primitive whose key defaults to `GLOBAL`."""
+
+    def __call__(
+        self, key: K = _GLOBAL, **options: Unpack[Options]
+    ) -> AbstractAsyncContextManager[Hold[K], None]:
+        """Return a context manager that waits to be admitted on `key`, and holds its slots for the block.
+
+        Cancellation:
+            A waiting task leaves the queue having spent nothing, and one in the block releases its slots.
+
+        Raises:
+            HoldLost: The hold was lost, and the block was interrupted or never started.
+            ValueError: The weight or the cost could never fit.
+        """
+        return Ticket(self._sessions, key, self._terms(key, options))
+
+    async def acquire(self, key: K = _GLOBAL, **options: Unpack[Options]) -> Hold[K]:
+        """As `KeyedLock.acquire`, cancellation included."""
+        return await super().acquire(key, **options)
+
+    async def try_acquire(self, key: K = _GLOBAL, **options: Unpack[Options]) -> Hold[K] | None:
+        """As `KeyedLock.try_acquire`, cancellation included."""
+        return await super().try_acquire(key, **options)
+
+    async def status(self, key: K = _GLOBAL) -> Status:
+        """As `KeyedLock.status`, cancellation included."""
+        return await super().status(key)
+
+    def current_execution(self, key: K = _GLOBAL) -> Execution[K] | None:
+        """As `KeyedLock.current_execution`."""
+        return super().current_execution(key)
+
+    def is_active(self, key: K = _GLOBAL) -> bool:
+        """As `KeyedLock.is_active`."""
+        return super().is_active(key)
+
+    def _slots_for(self, key: K, option: str, slots: int | Callable[[K], int | None] | None) -> int | None:
+        if not callable(slots):
+            return slots
+        answer = slots(key)
+        if type(answer) is int and 0 < answer <= checks.MAX_COUNT:
+            return answer
+        if answer is None and option == "concurrency":
+            return None
+        return checks.count(f"{describe(self._label, key)}: {option}", answer)

@@ -1,0 +1,33 @@
+"""Cancelling a task in order to raise an error of our own inside it, as `asyncio.timeout` does."""
+
+import asyncio
+from typing import Any
+
+
+class Interruption:
+    """Cancels `task` once. `cancelling` is its count of cancel requests from before the work began."""
+
+    def __init__(self, task: asyncio.Task[Any], cancelling: int) -> None:
+        self._task = task
+        self._cancelling = cancelling
+        self._delivered = self._ended = False
+        loop = task.get_loop()
+        if asyncio.current_task(loop) is None and loop.is_running():
+            self._deliver()
+        else:
+            # If the task is the one running, it could leave the block before a cancellation lands.
+            loop.call_soon(self._deliver)
+
+    def end(self, error: BaseException | None) -> bool:
+        """Withdraw the interruption, and say whether it, and no other cancellation, caused `error`."""
+        self._ended = True
+        if not self._delivered:
+            return False
+        self._delivered = False
+        is_only_ours = self._task.uncancel() <= self._cancelling
+        is_same_task = asyncio.current_task(self._task.get_loop()) is self._task
+        return is_only_ours and is_same_task and isinstance(error, asyncio.CancelledError)
+
+    def _deliver(self) -> None:
+        if not self._ended:
+            self._delivered = self._task.cancel()

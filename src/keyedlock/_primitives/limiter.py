@@ -1,0 +1,199 @@
+"""Rates, and optionally slots, per key."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Hashable, Iterable
+from typing import Any, Unpack, cast
+
+from keyedlock._core import checks
+from keyedlock._core.checks import Duration
+from keyedlock._core.errors import describe
+from keyedlock._core.events import Event
+from keyedlock._core.keys import GLOBAL, K, check_key
+from keyedlock._core.protocols import Backend
+from keyedlock._core.rates import Rate, Reservoir, by_state_id
+from keyedlock._core.retry import Retry, check_retry
+from keyedlock._core.terms import Limits, OnLost, Terms
+from keyedlock._primitives.counted import Counted
+from keyedlock._primitives.jobs import Call, InlineJob
+from keyedlock._primitives.options import Options
+from keyedlock._primitives.primitive import AsyncFunction, P, T, Ts
+from keyedlock._primitives.submissions import Submission
+
+
+class Limiter(Counted[K]):
+    """Admits a request when all its rates, and its slots, allow it. They are taken together or not at all.
+
+    The other keyword arguments are those of `KeyedLock`.
+
+    Args:
+        *rates: Each is a `Window`, `Bucket` or `Reservoir`, or a function from a key to one or several of
+            them, called on each request.
+        concurrency: The slots of every key, or a function from a key to its slots. `None` is no limit.
+    """
+
+    _accepted = frozenset({"timeout", "priority", "weight", "cost", "on_lost"})
+    _is_free_when_idle = False
+
+    def __init__(
+        self,
+        *rates: Rate | Callable[[K], Rate | Iterable[Rate]],
+        concurrency: int | Callable[[K], int | None] | None = None,
+        name: str | None = None,
+        backend: Backend | None = None,
+        max_waiters: int | None = None,
+        max_hold: Duration | None = None,
+        on_lost: OnLost = "cancel",
+        on_event: Callable[[Event[K]], object] | None = None,
+    ) -> None:
+        super().__init__(name, backend, max_waiters, max_hold, on_lost, on_event)
+        for rate in rates:
+            if isinstance(rate, type) or not callable(rate):
+                _check_rate(self._label, rate)
+        if concurrency is not None and not callable(concurrency):
+            concurrency = checks.count(f"{self._label}: concurrency", concurrency)
+        self._rates = rates
+        self._concurrency = concurrency
+        if not any(map(callable, (*rates, concurrency))):
+            self._plain_terms = Terms(self._limits_of(cast(K, GLOBAL)), on_lost=self._on_lost)
+
+    async def run(
+        self,
+        key: K,
+        fn: Callable[[*Ts], Awaitable[T]],
+        /,
+        *args: *Ts,
+        job_id: Hashable | None = None,
+        retry: Retry | None = None,
+        **options: Unpack[Options],
+    ) -> T:
+        """As `KeyedLock.run`, cancellation included, with two more options.
+
+        Args:
+            job_id: Refuses another job with this id on this key, in any process, until this one ends.
+            retry: Runs the function again when it raises. Each attempt queues and pays again.
+
+        Raises:
+            Duplicate: `job_id` is taken.
+            ExecutionCancelled: `cancel` was called for this job.
+        """
+        if job_id is None and retry is None:
+            return await super().run(key, fn, *args, **options)
+        return cast(
+            T, await InlineJob(self._sessions, self._call(key, fn, args, job_id, retry, options)).run()
+        )
+
+    def submit(
+        self,
+        key: K,
+        fn: Callable[[*Ts], Awaitable[T]],
+        /,
+        *args: *Ts,
+        job_id: Hashable | None = None,
+        retry: Retry | None = None,
+        **options: Unpack[Options],
+    ) -> asyncio.Future[T]:
+        """As `KeyedLock.submit`, cancellation included, with the `job_id` and `retry` of `run`.
+
+        Raises:
+            Duplicate: This process has a job with that id. If another process has, the future gets the error.
+        """
+        return Submission(self._sessions, self._call(key, fn, args, job_id, retry, options)).future
+
+    def cancel(self, key: K, job_id: Hashable) -> bool:
+        """Cancel this process's job with that id, and say whether there was one.
+
+        A submitted job's future is cancelled. A caller of `run` gets `ExecutionCancelled`.
+        """
+        check_key(self._label, key)
+        self._check_job_id(job_id)
+        job = self._sessions.get().jobs_by_id.get((key, job_id))
+        if job is not None:
+            job.cancel()
+        return job is not None
+
+    async def pause(self, key: K, duration: Duration) -> None:
+        """Admit nobody on `key`, in any process, for `duration`. A longer pause that is under way stays.
+
+        Cancellation:
+            The pause is made all the same.
+        """
+        check_key(self._label, key)
+        seconds = checks.seconds(f"{describe(self._label, key)}: duration", duration, allow_zero=True)
+        session = self._sessions.get()
+        await session.ask(key, session.keyspace.pause(key, seconds))
+
+    async def add(self, key: K, n: int) -> None:
+        """Add `n` to each of the key's reservoirs. One with an `every` keeps it until its next reset.
+
+        Cancellation:
+            It is added all the same.
+
+        Raises:
+            ValueError: The key has no `Reservoir`.
+            BackendUnavailable: It was not confirmed. It was added once or not at all.
+        """
+        check_key(self._label, key)
+        about = describe(self._label, key)
+        n = checks.count(f"{about}: n", n, minimum=0)
+        limits = self._limits(key)
+        if not any(isinstance(rate, Reservoir) for rate in limits.rates.values()):
+            raise ValueError(f"{about}: add() refills a Reservoir, and this key has none.")
+        session = self._sessions.get()
+        await session.ask(key, session.keyspace.add(key, limits, n))
+
+    def guard(
+        self,
+        *,
+        key: str | Callable[..., K] | None = None,
+        cost: int | str | Callable[..., int] = 1,
+        retry: Retry | None = None,
+        timeout: Duration | None = None,
+        priority: float = 0,
+        weight: int = 1,
+        on_lost: OnLost | None = None,
+    ) -> Callable[[AsyncFunction[P, T]], AsyncFunction[P, T]]:
+        """As `KeyedLock.guard`. Without `key`, every call uses `GLOBAL`. `cost` can be read as `key` is."""
+        options = Options(timeout=timeout, priority=priority, weight=weight, on_lost=on_lost)
+        sources: dict[str, Any] = {} if key is None else {"key": key}
+        if isinstance(cost, str) or callable(cost):
+            sources["cost"] = cost
+        else:
+            options["cost"] = cost
+        return self._guard(
+            sources, {"key": GLOBAL, "retry": check_retry(f"{self._label}: retry", retry)}, options
+        )
+
+    def _limits_of(self, key: K) -> Limits:
+        rates: list[Rate] = []
+        for source in self._rates:
+            answer = source(key) if callable(source) else source
+            for rate in answer if isinstance(answer, Iterable) else (answer,):
+                if not isinstance(rate, Rate):
+                    _check_rate(describe(self._label, key), rate)
+                rates.append(rate)
+        return Limits(
+            self._slots_for(key, "concurrency", self._concurrency), by_state_id(rates), self._max_hold
+        )
+
+    def _call(
+        self,
+        key: K,
+        fn: Any,
+        args: tuple[Any, ...],
+        job_id: Hashable | None,
+        retry: Retry | None,
+        options: Options,
+    ) -> Call:
+        if job_id is not None:
+            self._check_job_id(job_id)
+        if retry is not None:
+            check_retry(f"{self._label}: retry", retry)
+        return Call(key, self._terms_to_call(key, fn, options), fn, args, job_id, retry)
+
+    def _check_job_id(self, job_id: Hashable) -> None:
+        check_key(self._label, job_id, what="job_id")
+
+
+def _check_rate(about: str, rate: object) -> None:
+    if not isinstance(rate, Rate):
+        raise TypeError(f"{about}: a rate must be a Window, Bucket or Reservoir, not {rate!r}.")

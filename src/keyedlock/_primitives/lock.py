@@ -1,0 +1,79 @@
+"""One holder per key."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractAsyncContextManager
+from typing import Unpack
+
+from keyedlock._core.checks import Duration
+from keyedlock._core.events import Event
+from keyedlock._core.keys import K
+from keyedlock._core.protocols import Backend
+from keyedlock._core.terms import Limits, OnLost, Terms
+from keyedlock._primitives.hold import Hold
+from keyedlock._primitives.options import Options
+from keyedlock._primitives.primitive import AsyncFunction, P, Primitive, T
+from keyedlock._primitives.ticket import Ticket
+
+
+class KeyedLock(Primitive[K]):
+    """One holder per key, admitted in the order of asking. The constructor starts nothing and needs no loop.
+
+    Args:
+        name: Shown in events and errors. With a `backend` it is required: the same name means the same keys.
+        backend: Where the queues live. The default is private and in memory.
+        max_waiters: How many requests of this process may wait for one key. One more gets `QueueFull`.
+        max_hold: A hold older than this is lost, and the next waiter is admitted.
+        on_lost: `"cancel"` interrupts the work, which raises `HoldLost`. `"continue"` only sets `hold.lost`.
+        on_event: Given each `Event`. If it raises, that is logged and nothing else changes.
+    """
+
+    _accepted = frozenset({"timeout", "priority", "on_lost"})
+
+    def __init__(
+        self,
+        *,
+        name: str | None = None,
+        backend: Backend | None = None,
+        max_waiters: int | None = None,
+        max_hold: Duration | None = None,
+        on_lost: OnLost = "cancel",
+        on_event: Callable[[Event[K]], object] | None = None,
+    ) -> None:
+        super().__init__(name, backend, max_waiters, max_hold, on_lost, on_event)
+        self._plain_terms = Terms(Limits(1, {}, self._max_hold), on_lost=self._on_lost)
+
+    def __call__(self, key: K, **options: Unpack[Options]) -> AbstractAsyncContextManager[Hold[K], None]:
+        """Return a context manager that waits for `key`, holds it for the block, and releases it.
+
+        Cancellation:
+            A waiting task leaves the queue, and one in the block releases the key, without awaiting anything.
+
+        Raises:
+            HoldLost: The hold was lost, and the block was interrupted or never started.
+        """
+        return Ticket(self._sessions, key, self._terms(key, options))
+
+    def many(
+        self, *keys: K, **options: Unpack[Options]
+    ) -> AbstractAsyncContextManager[Mapping[K, Hold[K]], None]:
+        """Return a context manager that holds all of `keys`, and gives a mapping of key to hold.
+
+        Callers cannot deadlock, whatever order they name the keys in. Repeats count once, and `timeout` is
+        for them all together.
+
+        Cancellation:
+            None of the keys stays held. The same goes for a timeout.
+        """
+        return self._many(keys, options)
+
+    def guard(
+        self, *, key: str | Callable[..., K], **options: Unpack[Options]
+    ) -> Callable[[AsyncFunction[P, T]], AsyncFunction[P, T]]:
+        """Return a decorator that runs an async function under `run`, and keeps its signature.
+
+        Args:
+            key: The name of the parameter that is the key, or a function of some of the parameters, which
+                are matched by name.
+            **options: As for any request.
+        """
+        return self._guard({"key": key}, {}, options)

@@ -1,0 +1,66 @@
+"""The options of a request, and how they become its terms."""
+
+from typing import Any, TypedDict
+
+from keyedlock._core import checks
+from keyedlock._core.checks import Duration
+from keyedlock._core.rates import largest_cost
+from keyedlock._core.terms import Limits, OnLost, Terms
+
+
+class Options(TypedDict, total=False):
+    """What every method that asks for a key accepts.
+
+    Attributes:
+        timeout: How long to wait for the key. `0` means now or never. The default is no limit.
+        priority: Lower goes first, and arrival order decides among equals. The default is 0.
+        weight: How many slots to take, on a `Semaphore` or `Limiter`. The default is 1.
+        cost: What to draw from the rates, on a `Limiter`. The default is 1.
+        on_lost: Overrides the primitive's `on_lost`.
+    """
+
+    timeout: Duration | None
+    priority: float
+    weight: int
+    cost: int
+    on_lost: OnLost | None
+
+
+def check_on_lost(what: str, value: Any) -> OnLost:
+    if value == "cancel":
+        return "cancel"
+    if value == "continue":
+        return "continue"
+    kind = ValueError if isinstance(value, str) else TypeError
+    raise kind(f"{what} must be 'cancel' or 'continue', not {value!r}.")
+
+
+def read_options(options: Options, accepted: frozenset[str], limits: Limits, on_lost: OnLost) -> Terms:
+    """Return the terms that `options` ask for. The caller adds the primitive and the key to any error."""
+    if not options.keys() <= accepted:
+        unknown = min(options.keys() - accepted)
+        hint = (
+            "" if unknown in Options.__annotations__ else " Give a function keywords with functools.partial."
+        )
+        raise TypeError(f"there is no option {unknown!r} here.{hint}")
+    terms = Terms(limits, on_lost=on_lost)
+    if "timeout" in options:
+        terms.timeout = checks.timeout_seconds("timeout", options["timeout"])
+        terms.wait = terms.timeout != 0
+    if "priority" in options:
+        terms.priority = checks.priority("priority", options["priority"])
+    if "weight" in options:
+        terms.weight = checks.count("weight", options["weight"])
+    if "cost" in options:
+        terms.cost = checks.count("cost", options["cost"], minimum=0)
+    if options.get("on_lost") is not None:
+        terms.on_lost = check_on_lost("on_lost", options["on_lost"])
+
+    if limits.slots is not None and terms.weight > limits.slots:
+        raise ValueError(
+            f"weight {terms.weight} can never fit in {limits.slots} slots. Lower the weight or add slots."
+        )
+    for rate in limits.rates.values():
+        if (largest := largest_cost(rate)) is not None and terms.cost > largest:
+            raise ValueError(f"cost {terms.cost} can never fit in {rate}. Lower the cost or raise the limit.")
+    return terms

@@ -1,0 +1,59 @@
+"""A number of slots per key."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractAsyncContextManager
+from typing import Unpack
+
+from keyedlock._core import checks
+from keyedlock._core.checks import Duration
+from keyedlock._core.events import Event
+from keyedlock._core.keys import GLOBAL, K
+from keyedlock._core.protocols import Backend
+from keyedlock._core.terms import Limits, OnLost, Terms
+from keyedlock._primitives.counted import Counted
+from keyedlock._primitives.hold import Hold
+from keyedlock._primitives.options import Options
+from keyedlock._primitives.primitive import AsyncFunction, P, T
+
+
+class Semaphore(Counted[K]):
+    """Up to `slots` of weight at once per key. A heavy request at the head is not overtaken by lighter ones.
+
+    The keyword arguments are those of `KeyedLock`.
+
+    Args:
+        slots: The slots of every key, or a function from a key to its slots, called on each request.
+    """
+
+    _accepted = frozenset({"timeout", "priority", "weight", "on_lost"})
+
+    def __init__(
+        self,
+        slots: int | Callable[[K], int],
+        *,
+        name: str | None = None,
+        backend: Backend | None = None,
+        max_waiters: int | None = None,
+        max_hold: Duration | None = None,
+        on_lost: OnLost = "cancel",
+        on_event: Callable[[Event[K]], object] | None = None,
+    ) -> None:
+        super().__init__(name, backend, max_waiters, max_hold, on_lost, on_event)
+        self._slots = slots if callable(slots) else checks.count(f"{self._label}: slots", slots)
+        if not callable(self._slots):
+            self._plain_terms = Terms(Limits(self._slots, {}, self._max_hold), on_lost=self._on_lost)
+
+    def many(
+        self, *keys: K, **options: Unpack[Options]
+    ) -> AbstractAsyncContextManager[Mapping[K, Hold[K]], None]:
+        """As `KeyedLock.many`, cancellation included. It takes `weight` slots of each key."""
+        return self._many(keys, options)
+
+    def guard(
+        self, *, key: str | Callable[..., K] | None = None, **options: Unpack[Options]
+    ) -> Callable[[AsyncFunction[P, T]], AsyncFunction[P, T]]:
+        """As `KeyedLock.guard`. Without `key`, every call uses `GLOBAL`."""
+        return self._guard({} if key is None else {"key": key}, {"key": GLOBAL}, options)
+
+    def _limits_of(self, key: K) -> Limits:
+        return Limits(self._slots_for(key, "slots", self._slots), {}, self._max_hold)
