@@ -1,0 +1,114 @@
+"""Running a job's function: its retries, and the lock around them."""
+
+import asyncio
+import inspect
+import logging
+from collections.abc import Awaitable, Callable, Coroutine, Hashable
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from keyedlock._core import checks
+from keyedlock._core.errors import AcquireTimeout, ExecutionCancelled, describe
+from keyedlock._core.events import logger
+from keyedlock._core.retry import Retry, delay_after
+from keyedlock._pool.scheduler import Job, Scheduler
+from keyedlock._primitives.hold import Hold
+from keyedlock._primitives.lock import KeyedLock
+
+Function = Callable[..., Awaitable[Any]]
+
+
+def check_job_key(label: str, key: object) -> None:
+    """Refuse a key that could not be found again. `None` and empty keys are fine here."""
+    try:
+        hash(key)
+    except TypeError as error:
+        raise TypeError(f"{label}: a key must be hashable ({error}).") from None
+    if key != key:
+        raise ValueError(f"{label}: {key!r} cannot be a key, as it does not equal itself.")
+
+
+def check_key_function(label: str, key: object) -> None:
+    """Refuse an async `key`: each coroutine would be a key of its own, and nothing would be ordered."""
+    checks.function(f"{label}: key", key)
+    if inspect.iscoroutinefunction(key):
+        raise TypeError(f"{label}: key must be a plain function, not an async one.")
+
+
+@dataclass(frozen=True, slots=True)
+class Runner:
+    """How one pool runs its functions. A job that waits to retry, or for the lock, lends out its worker."""
+
+    scheduler: Scheduler
+    retry: Retry | None
+    lock: KeyedLock[Any] | None = None
+    retry_log_level: int = logging.INFO
+
+    def run(self, job: Job, fn: Function, args: tuple[Any, ...]) -> Coroutine[Any, Any, Any]:
+        """Return the coroutine that does the job."""
+        if self.lock is None or job.key is None:
+            return self._attempt(job, fn, args, None)
+        return self._attempt_under(self.lock, job, fn, args)
+
+    def interrupted(self, job: Job) -> ExecutionCancelled:
+        """Return the error for a job that ended in a cancellation which its owner did not ask for."""
+        message = f"{describe(self.scheduler.label, job.key)}: the job was cancelled from within."
+        return ExecutionCancelled(message, name=self.scheduler.name, key=job.key)
+
+    def log_unheard(self, job: Job, error: BaseException | None) -> None:
+        """Log the error of a cancelled job, whose owner no longer listens."""
+        if isinstance(error, Exception):
+            where = describe(self.scheduler.label, job.key)
+            logger.error("%s: a job failed after it was cancelled.", where, exc_info=error)
+
+    async def _attempt_under(self, lock: KeyedLock[Any], job: Job, fn: Function, args: Any) -> Any:
+        key = _lock_key(job.key)
+        async with AsyncExitStack() as stack:
+            try:
+                hold = await stack.enter_async_context(lock(key, timeout=0))
+            except AcquireTimeout:
+                hold = None
+            if hold is None:
+                self.scheduler.step_aside(job)
+                hold = await stack.enter_async_context(lock(key))
+                await self.scheduler.step_back(job)
+            return await self._attempt(job, fn, args, hold)
+
+    async def _attempt(self, job: Job, fn: Function, args: Any, hold: Hold[Any] | None) -> Any:
+        attempt = 0
+        while True:
+            attempt += 1
+            try:
+                work = fn(*args)
+                if not inspect.isawaitable(work):
+                    break
+                return await work
+            except asyncio.CancelledError as error:
+                if job.task is None or job.task.cancelling():
+                    raise
+                raise self.interrupted(job) from error  # It awaited something that was cancelled.
+            except Exception as error:
+                if not await self._wait_to_retry(job, attempt, error, hold):
+                    raise
+        raise TypeError(f"{self.scheduler.label}: {fn!r} must be async, but returned {type(work).__name__}.")
+
+    async def _wait_to_retry(self, job: Job, attempt: int, error: Exception, hold: Hold[Any] | None) -> bool:
+        # The function may have turned our cancellation into an error of its own.
+        if job.cancelled or self.scheduler.loop_is_ending or (hold is not None and hold.lost):
+            return False
+        delay = delay_after(self.retry, attempt, error)
+        if delay is None:
+            return False
+        where = describe(self.scheduler.label, job.key)
+        message = "%s: attempt %d failed with %r. Trying again in %.3g s."
+        logger.log(self.retry_log_level, message, where, attempt, error, delay)
+        self.scheduler.step_aside(job)
+        await asyncio.sleep(delay)
+        await self.scheduler.step_back(job)
+        return hold is None or not hold.lost
+
+
+def _lock_key(key: Hashable) -> Hashable:
+    # A lock refuses an empty key, which is an ordinary one in a pool.
+    return (key,) if isinstance(key, str | bytes) and not key else key

@@ -1,0 +1,74 @@
+"""A job that was handed in by itself, and the future that stands for it."""
+
+import asyncio
+from collections.abc import Coroutine, Generator, Hashable
+from typing import Any
+
+from keyedlock._core.errors import Deadlock, describe
+from keyedlock._pool.attempts import Function, Runner
+from keyedlock._pool.scheduler import Job, Scheduler
+
+
+def own_key_error(scheduler: Scheduler, key: Hashable) -> Deadlock:
+    return Deadlock(
+        f"{describe(scheduler.label, key)}: a job cannot wait for another with its own key, "
+        "which starts only after it. Queue the work without awaiting its result.",
+        name=scheduler.name,
+        key=key,
+    )
+
+
+class SingleJob(Job):
+    __slots__ = ("args", "fn", "future", "runner")
+
+    def __init__(self, runner: Runner, key: Hashable, fn: Function, args: tuple[Any, ...]) -> None:
+        super().__init__(key)
+        self.runner = runner
+        self.fn = fn
+        self.args = args
+        self.future = JobFuture(loop=runner.scheduler.loop)
+        self.future._job = self
+
+    def run(self) -> Coroutine[Any, Any, Any]:
+        return self.runner.run(self, self.fn, self.args)
+
+    def end(self, value: Any, error: BaseException | None) -> None:
+        future = self.future
+        # With no cycle left, a failure that nobody retrieves is logged as soon as the future is dropped.
+        del self.future, self.args
+        future._job = None
+        if self.cancelled or future.done():
+            future.cancel()
+            self.runner.log_unheard(self, error)
+        elif error is None:
+            future.set_result(value)
+        elif isinstance(error, asyncio.CancelledError):
+            future.set_exception(self.runner.interrupted(self))
+        else:
+            future.set_exception(error)
+
+
+class JobFuture(asyncio.Future[Any]):
+    """Passes a cancellation on at once: a done callback would come too late to keep the job from starting."""
+
+    __slots__ = ("_job",)
+    _job: SingleJob | None
+
+    def cancel(self, msg: Any = None) -> bool:
+        was_pending = super().cancel(msg)
+        if was_pending and (job := self._job) is not None:
+            job.runner.scheduler.cancel([job])
+        return was_pending
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        if (job := self._job) is not None and not self.done():
+            scheduler = job.runner.scheduler
+            if (waiter := scheduler.own_job()) is not None:
+                if waiter is job or (job.key is not None and waiter.key == job.key):
+                    raise own_key_error(scheduler, job.key)
+                return self._wait_inside_job(scheduler).__await__()
+        return super().__await__()
+
+    async def _wait_inside_job(self, scheduler: Scheduler) -> Any:
+        await scheduler.wait_for(self)
+        return self.result()

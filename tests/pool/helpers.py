@@ -1,0 +1,36 @@
+import asyncio
+
+from tests.support.clock import now
+
+
+class Log:
+    """Jobs that note when they start and end."""
+
+    def __init__(self):
+        self.started = {}
+        self.ended = {}
+
+    async def work(self, name, seconds=1):
+        self.started[name] = now()
+        try:
+            await asyncio.sleep(seconds)
+        finally:
+            self.ended[name] = now()
+        return name
+
+    async def stubborn(self, name, seconds=1):
+        """Swallows a cancellation, and takes `seconds` more."""
+        self.started[name] = now()
+        try:
+            await asyncio.sleep(1000)
+        except asyncio.CancelledError:
+            await asyncio.sleep(seconds)
+        self.ended[name] = now()
+
+
+async def fail(error):
+    raise error
+
+
+async def echo(value):
+    return value

@@ -1,0 +1,60 @@
+"""Pools that share a `KeyedLock`."""
+
+import asyncio
+
+import pytest
+
+from keyedlock import HoldLost, KeyedLock, KeyedPool, Retry
+from tests.pool.helpers import Log, fail
+from tests.support.clock import now, until_blocked
+from tests.support.loops import on_virtual_clock
+
+pytestmark = on_virtual_clock
+
+
+@pytest.mark.parametrize(("key", "second_starts"), [("k", 1), ("", 1), (b"", 1), (None, 0)])
+async def test_two_pools_take_turns_on_a_key(key, second_starts):
+    lock, log = KeyedLock(), Log()
+    await asyncio.gather(*(KeyedPool(lock=lock).submit(key, log.work, n) for n in range(2)))
+    assert log.started == {0: 0, 1: second_starts}
+    assert not lock.active_keys
+
+
+async def test_a_job_that_waits_for_the_lock_takes_no_worker():
+    lock, log = KeyedLock(), Log()
+    lock.submit("taken", asyncio.sleep, 1)
+    async with KeyedPool(concurrency=1, lock=lock) as pool:
+        pool.submit("taken", log.work, "taken")
+        pool.submit("free", log.work, "free", 3)
+    assert log.started == {"free": 0, "taken": 3}
+
+
+async def test_the_lock_is_kept_between_attempts():
+    lock = KeyedLock()
+    future = KeyedPool(lock=lock, retry=Retry(3, delay=1)).submit("k", fail, OSError())
+    await until_blocked()
+    async with lock("k"):
+        assert now() == 2
+    with pytest.raises(OSError):  # noqa: PT011
+        await future
+
+
+@pytest.mark.parametrize(("on_lost", "kind"), [("cancel", HoldLost), ("continue", OSError)])
+async def test_nothing_is_retried_once_the_hold_is_lost(on_lost, kind):
+    attempts = []
+    pool = KeyedPool(lock=KeyedLock(max_hold=1, on_lost=on_lost), retry=Retry(3, delay=2))
+    with pytest.raises(kind):
+        await pool.submit("k", lambda: attempts.append(now()) or fail(OSError()))
+    assert attempts == [0]
+
+
+async def test_cancelling_a_job_that_waits_for_the_lock_leaves_nothing_behind():
+    lock, log = KeyedLock(), Log()
+    async with KeyedPool(concurrency=1, lock=lock) as pool, lock("k"):
+        future = pool.submit("k", log.work, "cancelled")
+        await until_blocked()
+        future.cancel()
+        pool.submit("a", log.work, "a")
+        pool.submit("b", log.work, "b")
+    assert log.started == {"a": 0, "b": 1}
+    assert not lock.active_keys
