@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from keyedlock import HoldLost, KeyedLock, KeyedPool, Retry
+from keyedlock import Deadlock, HoldLost, KeyedLock, KeyedPool, Retry
 from tests.pool.helpers import Log, fail
 from tests.support.clock import now, until_blocked
 from tests.support.loops import on_virtual_clock
@@ -58,3 +58,14 @@ async def test_cancelling_a_job_that_waits_for_the_lock_leaves_nothing_behind():
         pool.submit("b", log.work, "b")
     assert log.started == {"a": 0, "b": 1}
     assert not lock.active_keys
+
+
+async def test_waiting_for_a_job_while_holding_its_lock_is_a_deadlock():
+    lock = KeyedLock()
+    async with KeyedPool(lock=lock) as pool, lock("k"):
+        assert await pool.submit("other", asyncio.sleep, 0, "fine") == "fine"
+        future = pool.submit("k", asyncio.sleep, 0, "afterwards")
+        for wait in future, pool.process([0], asyncio.sleep, key=lambda _: "k"), pool.wait_all():
+            with pytest.raises(Deadlock, match="key 'k'"):
+                await wait
+    assert await future == "afterwards"

@@ -3,16 +3,17 @@
 import asyncio
 import inspect
 import logging
-from collections.abc import Awaitable, Callable, Coroutine, Hashable
+from collections.abc import Awaitable, Callable, Container, Coroutine, Hashable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Any
 
 from keyedlock._core import checks
-from keyedlock._core.errors import AcquireTimeout, ExecutionCancelled, describe
+from keyedlock._core.errors import AcquireTimeout, Deadlock, ExecutionCancelled, describe
 from keyedlock._core.events import logger
 from keyedlock._core.retry import Retry, delay_after
 from keyedlock._pool.scheduler import Job, Scheduler
+from keyedlock._primitives.actors import actor_of
 from keyedlock._primitives.hold import Hold
 from keyedlock._primitives.lock import KeyedLock
 
@@ -50,6 +51,23 @@ class Runner:
         if self.lock is None or job.key is None:
             return self._attempt(job, fn, args, None)
         return self._attempt_under(self.lock, job, fn, args)
+
+    def check_can_wait_for(self, keys: Container[Hashable]) -> None:
+        """Refuse to let the current task wait for jobs on `keys` if it has one of those keys itself."""
+        job = self.scheduler.own_job()
+        own_keys = [] if job is None or job.key is None else [job.key]
+        if self.lock is not None:
+            scope = self.lock._sessions.get().scope
+            tickets = actor_of(asyncio.current_task()).tickets
+            own_keys += [each.key for each in tickets if each.session.scope == scope and not each.lost]
+        for key in own_keys:
+            if key in keys:
+                raise Deadlock(
+                    f"{describe(self.scheduler.label, key)}: this task has the key, so it cannot wait for a "
+                    "job that needs it. Queue the job, and wait for it elsewhere.",
+                    name=self.scheduler.name,
+                    key=key,
+                )
 
     def interrupted(self, job: Job) -> ExecutionCancelled:
         """Return the error for a job that ended in a cancellation which its owner did not ask for."""

@@ -16,7 +16,7 @@ from keyedlock._pool.attempts import Function, Runner, check_job_key, check_key_
 from keyedlock._pool.batch import Batch
 from keyedlock._pool.outcomes import Done, Failed
 from keyedlock._pool.scheduler import Scheduler
-from keyedlock._pool.single import SingleJob, own_key_error
+from keyedlock._pool.single import SingleJob
 from keyedlock._primitives.lock import KeyedLock
 
 T = TypeVar("T")
@@ -180,7 +180,7 @@ class KeyedPool(Generic[K]):
         Raises:
             BatchFailed: An item failed, and `on_failure` is `"raise"`.
             Closed: The pool is closed, or cancelled its work before the batch was done.
-            Deadlock: The caller is a job that the batch would have to wait for.
+            Deadlock: The batch would have to wait for the caller, which is a job or holds `lock`.
         """
         checks.function(f"{self._label}: fn", fn)
         check_key_function(self._label, key)
@@ -196,9 +196,7 @@ class KeyedPool(Generic[K]):
         for each in keys:
             check_job_key(self._label, each)
         state = self._open_state()
-        caller = state.scheduler.own_job()
-        if caller is not None and caller.key is not None and caller.key in keys:
-            raise own_key_error(state.scheduler, caller.key)
+        state.runner.check_can_wait_for(keys)
         batch = Batch(state.runner, fn, batch_items, keys, skips=on_failure != "continue")
         outcomes = await batch.run()
         if on_failure == "raise":
@@ -213,7 +211,7 @@ class KeyedPool(Generic[K]):
 
         Raises:
             TimeoutError: `timeout` passed first. The work is untouched.
-            Deadlock: The caller is one of the jobs.
+            Deadlock: The caller is one of the jobs, or holds `lock` for the key of one.
         """
         limit = checks.timeout_seconds(f"{self._label}: timeout", timeout)
         scheduler = self._state_to_wait_on("wait_all").scheduler
@@ -231,7 +229,7 @@ class KeyedPool(Generic[K]):
 
         Raises:
             TimeoutError: `timeout` passed first. The work that was left has been cancelled and awaited.
-            Deadlock: The caller is one of the jobs.
+            Deadlock: The caller is one of the jobs, or holds `lock` for the key of one.
         """
         limit = checks.timeout_seconds(f"{self._label}: timeout", timeout)
         state = self._state_to_wait_on("aclose")
@@ -289,4 +287,5 @@ class KeyedPool(Generic[K]):
                 name=self._name,
                 key=job.key,
             )
+        state.runner.check_can_wait_for(state.scheduler.pending_keys)
         return state

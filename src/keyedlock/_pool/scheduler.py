@@ -87,6 +87,10 @@ class Scheduler:
         return not self._unfinished
 
     @property
+    def pending_keys(self) -> Collection[Hashable]:
+        return self._behind.keys()
+
+    @property
     def loop_is_ending(self) -> bool:
         """Whether all tasks have been cancelled, as `asyncio.run` does on its way out."""
         return self._sentinel is not None and self._sentinel[0].cancelling() > 0

@@ -4,18 +4,8 @@ import asyncio
 from collections.abc import Coroutine, Generator, Hashable
 from typing import Any
 
-from keyedlock._core.errors import Deadlock, describe
 from keyedlock._pool.attempts import Function, Runner
 from keyedlock._pool.scheduler import Job, Scheduler
-
-
-def own_key_error(scheduler: Scheduler, key: Hashable) -> Deadlock:
-    return Deadlock(
-        f"{describe(scheduler.label, key)}: a job cannot wait for another with its own key, "
-        "which starts only after it. Queue the work without awaiting its result.",
-        name=scheduler.name,
-        key=key,
-    )
 
 
 class SingleJob(Job):
@@ -62,11 +52,9 @@ class JobFuture(asyncio.Future[Any]):
 
     def __await__(self) -> Generator[Any, None, Any]:
         if (job := self._job) is not None and not self.done():
-            scheduler = job.runner.scheduler
-            if (waiter := scheduler.own_job()) is not None:
-                if waiter is job or (job.key is not None and waiter.key == job.key):
-                    raise own_key_error(scheduler, job.key)
-                return self._wait_inside_job(scheduler).__await__()
+            job.runner.check_can_wait_for((job.key,))
+            if job.runner.scheduler.own_job() is not None:
+                return self._wait_inside_job(job.runner.scheduler).__await__()
         return super().__await__()
 
     async def _wait_inside_job(self, scheduler: Scheduler) -> Any:

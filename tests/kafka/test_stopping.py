@@ -1,0 +1,163 @@
+"""`aclose`, and cancelling `run`."""
+
+import asyncio
+import socket
+
+import anyio
+import pytest
+from aiokafka.errors import KafkaConnectionError
+
+from keyedlock import Closed, Deadlock
+from keyedlock.kafka import KeyedConsumer, _member
+from tests.kafka.support import Handler, StubbornHandler
+from tests.support.clock import until_blocked
+from tests.support.waiting import eventually
+
+
+async def test_closing_finishes_what_a_commit_needs_and_drops_the_rest(topic):
+    await topic.fill("aabaa")
+    handler = Handler(held="a")
+    consumer, run = topic.start(handler, commit_interval=1000)
+    await eventually(lambda: handler.finished == [2])
+    closing = asyncio.create_task(consumer.aclose())
+    await until_blocked()
+    handler.release("a")
+    await closing
+    assert (handler.finished, await topic.committed()) == ([2, 0, 1], [3])
+    await run
+    await consumer.aclose(timeout=0)
+    with pytest.raises(Closed):
+        await consumer.run()
+
+
+async def test_closing_with_a_timeout_cancels_the_handlers_and_commits_the_rest(topic):
+    await topic.fill("abc")
+    handler = Handler(held="b")
+    consumer, run = topic.start(handler, commit_interval=1000)
+    await eventually(lambda: len(handler.finished) == 2)
+    with pytest.raises(TimeoutError):
+        await consumer.aclose(timeout=0.05)
+    assert (handler.cancelled, await topic.committed()) == ([1], [1])
+    await run
+
+
+async def test_a_handler_that_swallows_its_cancellation_is_awaited_and_not_committed(topic, caplog):
+    await topic.fill("ab")
+    handler = StubbornHandler(held="b")
+    _, run = topic.start(handler, commit_interval=1000)
+    await eventually(lambda: len(handler.started) == 2)
+    run.cancel()
+    await eventually(lambda: "offset 1 is still running after it was cancelled" in caplog.text)
+    await topic.until_committed(1)
+    assert not run.done()
+    handler.release("b")
+    await asyncio.wait([run])
+    assert run.cancelled()
+    assert (handler.finished, await topic.committed()) == ([0, 1], [1])
+
+
+async def test_an_error_made_of_a_cancellation_is_not_parked(topic):
+    await topic.fill("a")
+    started, parked = [], []
+
+    async def handler(record):
+        started.append(record)
+        try:
+            await asyncio.Future()
+        except asyncio.CancelledError:
+            raise OSError from None
+
+    async def park(record, error):
+        parked.append(record)
+
+    _, run = topic.start(handler, dead_letter=park)
+    await eventually(lambda: started)
+    run.cancel()
+    await asyncio.wait([run])
+    assert (parked, await topic.committed()) == ([], [0])
+
+
+async def test_a_cancel_scope_around_run_still_commits_and_leaves_no_task(topic):
+    await topic.fill("abc")
+    handler, tasks = Handler(held="c"), asyncio.all_tasks()
+    consumer = KeyedConsumer(topic.consumer(), [topic.name], handler, commit_interval=1000)
+    async with anyio.create_task_group() as group:
+        group.start_soon(consumer.run)
+        await eventually(lambda: len(handler.started) == 3)
+        with pytest.raises(RuntimeError, match="already running"):
+            await consumer.run()
+        group.cancel_scope.cancel()
+    await consumer.aclose()
+    await until_blocked()
+    assert asyncio.all_tasks() <= tasks
+    assert (handler.cancelled, await topic.committed()) == ([2], [2])
+
+
+async def test_a_handler_cannot_await_aclose_but_can_start_it(topic):
+    await topic.fill("a")
+    closing = []
+
+    async def handler(record):
+        with pytest.raises(Deadlock):
+            await consumer.aclose()
+        closing.append(asyncio.create_task(consumer.aclose()))
+
+    consumer, run = topic.start(handler)
+    await run
+    await closing[0]
+    assert await topic.committed() == [1]
+
+
+@pytest.mark.parametrize("cancel", [False, True])
+async def test_stopping_at_any_point_of_the_start_is_clean(topic, cancel):
+    await topic.create(1)
+    tasks = asyncio.all_tasks()
+    for turns in [*range(1, 12), *range(12, 400, 37)]:
+        consumer, run = topic.start(Handler())
+        await until_blocked(turns)
+        if cancel:
+            run.cancel()
+            await asyncio.wait([run])
+        else:
+            await consumer.aclose()
+            await run
+    await until_blocked()
+    assert asyncio.all_tasks() <= tasks
+
+
+async def test_closing_before_the_start(topic):
+    consumer, run = topic.start(Handler())
+    await consumer.aclose()
+    assert await run is None
+    never_run = KeyedConsumer(topic.consumer(), [topic.name], Handler())
+    await never_run.aclose()
+    with pytest.raises(Closed):
+        await never_run.run()
+
+
+async def test_run_raises_when_nothing_listens(topic):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        inner = topic.consumer(bootstrap_servers=f"127.0.0.1:{unused.getsockname()[1]}")
+        _, run = topic.start(Handler(), inner)
+        with pytest.raises(KafkaConnectionError):
+            await run
+
+
+async def test_a_frozen_broker_costs_a_commit_and_nothing_else(topic, broker, caplog, monkeypatch):
+    monkeypatch.setattr(_member, "_COMMIT_SECONDS", 0.3)
+    await topic.fill("ab")
+    handler = Handler(held="b")
+    _, run = topic.start(handler)
+    await topic.until_committed(1)
+    broker.process.suspend()
+    try:
+        caplog.clear()
+        handler.release("b")
+        await eventually(lambda: "a commit failed with TimeoutError" in caplog.text)
+    finally:
+        broker.process.resume()
+    await topic.send("c")
+    await topic.until_committed(3)
+    assert handler.finished == [0, 1, 2]
+    assert not run.done()
