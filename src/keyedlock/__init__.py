@@ -19,6 +19,7 @@ from keyedlock._core.rates import Bucket, Reservoir, Window
 from keyedlock._core.retry import Retry
 from keyedlock._core.status import Holder, Status
 from keyedlock._memory.backend import MemoryBackend
+from keyedlock._pool import BatchFailed, Done, Failed, KeyedPool, Skipped
 from keyedlock._primitives.executions import Execution
 from keyedlock._primitives.hold import Hold
 from keyedlock._primitives.limiter import Limiter
@@ -31,24 +32,29 @@ __all__ = [
     "Backend",
     "BackendError",
     "BackendUnavailable",
+    "BatchFailed",
     "Bucket",
     "Closed",
     "Deadlock",
+    "Done",
     "Duplicate",
     "Event",
     "Execution",
     "ExecutionCancelled",
+    "Failed",
     "Hold",
     "HoldLost",
     "Holder",
     "KeyedLock",
     "KeyedLockError",
+    "KeyedPool",
     "Limiter",
     "MemoryBackend",
     "QueueFull",
     "Reservoir",
     "Retry",
     "Semaphore",
+    "Skipped",
     "Status",
     "Window",
 ]

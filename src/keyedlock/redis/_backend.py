@@ -1,0 +1,105 @@
+"""The public face of the Redis backend."""
+
+import asyncio
+import re
+from collections.abc import Callable
+from typing import Any, Self
+from weakref import WeakSet
+
+from redis.asyncio import Redis, RedisCluster
+
+from keyedlock._core import checks
+from keyedlock._core.checks import Duration
+from keyedlock._core.loops import PerLoop
+from keyedlock._core.portable import decode_key
+from keyedlock._core.protocols import Keyspace
+from keyedlock._core.status import Holder
+from keyedlock.redis._keyspace import BACKEND_CLOSED, RedisKeyspace, read_holder
+from keyedlock.redis._link import Link
+from keyedlock.redis._server import check_target
+from keyedlock.redis._timing import Timing
+
+_SHORTEST_LEASE = 0.1
+_LONGEST_LEASE = 86_400
+_PREFIX = re.compile(r"[!-z|~]{1,200}")
+
+
+class RedisBackend:
+    """Keeps the queues on Redis 7.0 or later, or Valkey, for every process that uses the same `prefix`.
+
+    It connects on first use, and may be made at import time. Make one for the process and share it.
+
+    Args:
+        url_or_client: A `redis://`, `rediss://` or `unix://` URL, or your own `redis.asyncio` client (plain,
+            Sentinel or Cluster). A client is never closed by the backend, and serves one event loop.
+        prefix: What every Redis key and channel starts with: printable ASCII, with no space or brace.
+        lease: How long a dead process blocks the others, from 0.1 s to a day. It does not limit the work, as
+            live holds renew themselves; but a process that stalls for two thirds of it may lose its holds.
+        unavailable_after: How long a request rides out an outage before it gets `BackendUnavailable`.
+    """
+
+    def __init__(
+        self,
+        url_or_client: str | Redis | RedisCluster,
+        /,
+        *,
+        prefix: str = "keyedlock",
+        lease: Duration = 15,
+        unavailable_after: Duration = 10,
+    ) -> None:
+        check_target(url_or_client)
+        if not isinstance(prefix, str):
+            raise TypeError(f"RedisBackend: prefix must be a str, not {type(prefix).__name__}.")
+        if not _PREFIX.fullmatch(prefix):
+            raise ValueError(
+                "RedisBackend: prefix must be 1 to 200 printable ASCII characters, with no space or brace."
+            )
+        self._timing = Timing(
+            checks.seconds("RedisBackend: lease", lease),
+            checks.seconds("RedisBackend: unavailable_after", unavailable_after, allow_zero=True),
+        )
+        if not _SHORTEST_LEASE <= self._timing.lease <= _LONGEST_LEASE:
+            raise ValueError(f"RedisBackend: lease must be from {_SHORTEST_LEASE} seconds to a day.")
+        self._target = url_or_client
+        self._prefix = prefix
+        self._links = PerLoop("RedisBackend", self._start_link, Link.end)
+        self._keyspaces: WeakSet[RedisKeyspace] = WeakSet()
+
+    def __repr__(self) -> str:
+        return f"<RedisBackend prefix={self._prefix!r}>"
+
+    async def __aenter__(self) -> Self:
+        # Entering is the one way to open a closed backend again on the same loop.
+        if self._links.get().is_closed:
+            self._links.reset()
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.aclose()
+
+    async def aclose(self) -> None:
+        """Release what this process still holds, turn its waiters away with `Closed`, and disconnect.
+
+        Work that still runs learns of it as a lost hold, so drain the primitives first. Later requests on
+        this event loop get `Closed`. It may be called again.
+
+        Cancellation:
+            The closing goes on in the background.
+        """
+        await self._links.get().aclose(BACKEND_CLOSED)
+
+    def keyspace(self, name: str, on_reaped: Callable[[Any, Holder], None]) -> Keyspace:
+        """Return the keys of `name`. Primitives call this; see `Backend`."""
+        keyspace = RedisKeyspace(self._links, name, on_reaped)
+        self._keyspaces.add(keyspace)
+        return keyspace
+
+    def _start_link(self, loop: asyncio.AbstractEventLoop) -> Link:
+        return Link(loop, self._target, self._prefix, self._timing, self._on_reaped)
+
+    def _on_reaped(self, text: str, holder: list[Any]) -> None:
+        match decode_key(text):
+            case (name, key):
+                for keyspace in list(self._keyspaces):
+                    if keyspace.name == name:
+                        keyspace.on_reaped(key, read_holder(holder))

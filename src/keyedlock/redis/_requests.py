@@ -1,0 +1,84 @@
+"""What waits in a shard's outbox: tickets on their way in or out, and other commands."""
+
+import asyncio
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any, Literal
+
+from keyedlock._core.protocols import Ticket
+from keyedlock._core.terms import Terms
+
+if TYPE_CHECKING:
+    from keyedlock.redis._ledger import Ledger
+
+
+class Entry:
+    """A ticket's life on Redis, and the awaitable that confirms its release."""
+
+    __slots__ = (
+        "confirmation",
+        "drawn_at",
+        "first_delay",
+        "is_reported",
+        "key",
+        "ledger",
+        "number",
+        "ready_at",
+        "since",
+        "state",
+        "ticket",
+        "timer",
+    )
+
+    def __init__(self, ledger: "Ledger", ticket: Ticket, key: str, number: str, since: float) -> None:
+        self.ledger = ledger
+        # Dropped at the end, as the ticket keeps its entry for `settle` and a cycle would outlive both.
+        self.ticket: Ticket | None = ticket
+        self.key = key
+        self.number = number
+        self.since = since
+        self.state: Literal["unsent", "waiting", "held", "leaving", "over"] = "unsent"
+        self.is_reported = False
+        self.drawn_at = 0
+        self.ready_at = self.first_delay = 0.0
+        self.timer: asyncio.TimerHandle | None = None
+        self.confirmation: asyncio.Future[None] | None = None
+
+    def __await__(self) -> Generator[Any, None, None]:
+        if self.state != "leaving" or self.is_reported:
+            return _done()
+        self.confirmation = self.ledger.loop.create_future()
+        return self.confirmation.__await__()
+
+    def stop_timer(self) -> None:
+        if self.timer is not None:
+            self.timer.cancel()
+            self.timer = None
+
+    def stop_waiting(self) -> None:
+        if self.confirmation is not None and not self.confirmation.done():
+            self.confirmation.set_result(None)
+
+
+def _done() -> Generator[Any, None, None]:
+    yield from ()
+
+
+class Command:
+    """Any other operation of `operations.lua`. If `terms` is given, it goes before the `arguments`."""
+
+    __slots__ = ("answer", "arguments", "future", "is_dropped", "key", "name", "number", "since", "terms")
+
+    def __init__(self, name: str, key: str = "", *arguments: object, terms: Terms | None = None) -> None:
+        self.name = name
+        self.key = key
+        self.arguments = arguments
+        self.terms = terms
+        self.number = "0"
+        self.since = 0.0
+        self.is_dropped = False
+        self.answer: list[Any] = []
+        self.future: asyncio.Future[list[Any]] | None = None
+
+    @property
+    def is_safe_to_repeat(self) -> bool:
+        return self.name not in ("settle", "add")

@@ -1,0 +1,140 @@
+"""The user's Redis, as one event loop sees it: connections to it, and what its errors mean."""
+
+import ssl
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
+from urllib.parse import urlsplit
+
+from redis import exceptions
+from redis.asyncio import BlockingConnectionPool, Redis, RedisCluster
+from redis.asyncio.connection import AbstractConnection, parse_url
+from redis.exceptions import NoScriptError
+
+from keyedlock._core.errors import BackendError, BackendUnavailable
+from keyedlock.redis._scripts import Script
+
+Client: TypeAlias = Redis | RedisCluster
+
+_REFUSALS = (exceptions.AuthenticationError, exceptions.AuthorizationError, ssl.SSLCertVerificationError)
+_OUTAGES = (
+    OSError,
+    exceptions.ConnectionError,
+    exceptions.TimeoutError,
+    exceptions.ReadOnlyError,
+    exceptions.TryAgainError,
+    exceptions.ClusterError,
+    exceptions.RedisClusterException,
+)
+# redis-py has no types for these.
+_OUTAGE_CODES = ("BUSY ", "NOREPLICAS ", "UNBLOCKED ")
+
+
+def check_target(target: object) -> None:
+    """Refuse anything but a usable URL or an asyncio client, without repeating a password."""
+    if isinstance(target, Redis | RedisCluster):
+        return
+    if not isinstance(target, str):
+        kind = type(target)
+        raise TypeError(f"RedisBackend needs a URL or a redis.asyncio client, not {kind}.")
+    try:
+        parts = urlsplit(target)
+        BlockingConnectionPool(**parse_url(target)).make_connection()  # type: ignore[no-untyped-call]
+        is_usable = parts.scheme == "unix" or "@" in parts.netloc or "@" not in parts.path + parts.fragment
+    except (TypeError, ValueError, exceptions.RedisError):
+        is_usable = False
+    if not is_usable:
+        raise ValueError(
+            "RedisBackend cannot use that URL. It takes redis://[[user]:password@]host[:port][/db], rediss:// "
+            "or unix://, with redis-py's options in the query, and any odd characters percent-encoded."
+        )
+
+
+class Server:
+    """Makes a client from a URL and closes it in the end, or borrows the user's."""
+
+    def __init__(self, target: str | Client) -> None:
+        self._owns_client = isinstance(target, str)
+        self.client: Client = (
+            Redis.from_pool(BlockingConnectionPool.from_url(target)) if isinstance(target, str) else target
+        )
+        if isinstance(self.client, RedisCluster):
+            options = self.client.connection_kwargs
+            self.address = "Redis Cluster"
+        else:
+            pool = self.client.connection_pool
+            options = pool.connection_kwargs
+            where = options.get("path") or f"{options.get('host', 'localhost')}:{options.get('port', 6379)}"
+            service = getattr(pool, "service_name", None)
+            self.address = f"Redis at {where}" if service is None else f"Redis (Sentinel's {service!r})"
+        password = options.get("password")
+        self._password: str = (
+            password.decode(errors="replace") if isinstance(password, bytes) else password or ""
+        )
+
+    async def new_connection(self) -> AbstractConnection:
+        """Return a connection like the client's own, but outside its pool, which the user could exhaust.
+
+        It has no timeouts and no retries, as those are ours to decide. On a cluster it goes to any node.
+        """
+        source: Any
+        if isinstance(self.client, RedisCluster):
+            await self.client.initialize()
+            source = self.client.get_random_node()
+        else:
+            source = self.client.connection_pool
+        ours: dict[str, Any] = {
+            "socket_timeout": None,
+            "retry": None,
+            "retry_on_timeout": False,
+            "retry_on_error": [],
+        }
+        options = {**source.connection_kwargs, **ours, "health_check_interval": 0, "decode_responses": False}
+        connection: AbstractConnection = source.connection_class(**options)
+        try:
+            await connection.connect()  # type: ignore[no-untyped-call]
+        except BaseException:
+            await connection.disconnect(nowait=True)
+            raise
+        return connection
+
+    async def run(
+        self, script: Script, keys: Sequence[str], args: Sequence[str | bytes | int | float]
+    ) -> Any:
+        """Run a script through the client, which may send it more than once. Errors are redis-py's."""
+        client: Any = self.client
+        try:
+            return await client.execute_command("EVALSHA", script.sha, len(keys), *keys, *args)
+        except NoScriptError:
+            return await client.execute_command("EVAL", script.source, len(keys), *keys, *args)
+
+    def translate(self, error: BaseException) -> BackendUnavailable | BackendError:
+        """Return our error for redis-py's, with no password: `BackendUnavailable` if waiting may help."""
+        chain = list(_causes(error))
+        refusal = next((each for each in chain if isinstance(each, _REFUSALS)), None)
+        text = f"{type(refusal or error).__name__}: {refusal or error}".removesuffix(": ")
+        is_safe = not self._password or not any(self._password in str(each) for each in chain)
+        if not is_safe:
+            text = text.replace(self._password, "***")
+        translated: BackendUnavailable | BackendError
+        if isinstance(error, exceptions.AskError):
+            translated = BackendError(
+                f"{self.address} is part of a cluster. Pass a redis.asyncio.RedisCluster"
+            )
+        elif refusal is None and (isinstance(error, _OUTAGES) or str(error).startswith(_OUTAGE_CODES)):
+            translated = BackendUnavailable(f"{self.address} is not available ({text})")
+        else:
+            translated = BackendError(f"{self.address} refused ({text})")
+        translated.__cause__ = error if is_safe else None
+        return translated
+
+    async def aclose(self) -> None:
+        if self._owns_client:
+            await self.client.aclose()
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    for _ in range(10):
+        if error is None:
+            return
+        yield error
+        error = error.__cause__ or error.__context__

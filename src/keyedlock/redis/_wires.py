@@ -1,0 +1,105 @@
+"""Running `batch.lua`: on a connection of our own, or through a cluster client."""
+
+import asyncio
+import contextlib
+from collections.abc import Sequence
+from typing import Protocol, TypeAlias
+
+from redis.asyncio.connection import AbstractConnection
+from redis.asyncio.sentinel import SentinelConnectionPool
+from redis.exceptions import NoScriptError, ReadOnlyError, RedisError, ResponseError
+
+from keyedlock.redis._scripts import load_script
+from keyedlock.redis._server import Server
+from keyedlock.redis._timing import Timing
+
+# A script's keys and its arguments, all in ASCII.
+Call: TypeAlias = tuple[Sequence[str], Sequence[str]]
+
+
+class Wire(Protocol):
+    async def exchange(self, calls: Sequence[Call]) -> list[str | Exception]:
+        """Return each call's reply or error. After an error or a cancellation, any of them may have run."""
+
+    async def aclose(self) -> None: ...
+
+
+class ClusterWire:
+    """Leaves routing and failovers to redis-py. Its retries are safe, as batches are numbered."""
+
+    def __init__(self, server: Server) -> None:
+        self._server = server
+
+    async def exchange(self, calls: Sequence[Call]) -> list[str | Exception]:
+        replies = [await self._server.run(load_script("batch"), keys, arguments) for keys, arguments in calls]
+        return [reply.decode() if isinstance(reply, bytes) else reply for reply in replies]
+
+    async def aclose(self) -> None:
+        """Do nothing: the client is the user's."""
+
+
+class DirectWire:
+    """Pipelines the calls on a kept connection, which spares each the client's pool and retry layers."""
+
+    def __init__(self, server: Server, timing: Timing) -> None:
+        self._server = server
+        self._timing = timing
+        self._script = load_script("batch")
+        self._connection: AbstractConnection | None = None
+        pool = getattr(server.client, "connection_pool", None)
+        self._sentinel_pool = pool if isinstance(pool, SentinelConnectionPool) else None
+        self._check_master_at = 0.0
+
+    async def exchange(self, calls: Sequence[Call]) -> list[str | Exception]:
+        try:
+            if self._sentinel_pool is not None:
+                await self._follow_master(self._sentinel_pool)
+            if self._connection is None:
+                self._connection = await self._server.new_connection()
+            replies = await self._round_trip(self._connection, calls, with_source=False)
+            if missed := [i for i, reply in enumerate(replies) if isinstance(reply, NoScriptError)]:
+                again = await self._round_trip(self._connection, [calls[i] for i in missed], with_source=True)
+                for i, reply in zip(missed, again, strict=True):
+                    replies[i] = reply
+        except BaseException:
+            await self.aclose()
+            raise
+        return replies
+
+    async def aclose(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection is not None:
+            await connection.disconnect(nowait=True)
+
+    async def _round_trip(
+        self, connection: AbstractConnection, calls: Sequence[Call], *, with_source: bool
+    ) -> list[str | Exception]:
+        request = []
+        for keys, arguments in calls:
+            script = ("EVAL", self._script.source) if with_source else ("EVALSHA", self._script.sha)
+            with_source = False  # The first call leaves it in the cache for the rest.
+            parts = [part.encode() for part in (*script, str(len(keys)), *keys, *arguments)]
+            request.append(b"*%d\r\n" % len(parts))
+            request += [b"$%d\r\n%b\r\n" % (len(part), part) for part in parts]
+        await connection.send_packed_command(b"".join(request), check_health=False)
+        replies: list[str | Exception] = []
+        for _ in calls:
+            try:
+                replies.append((await connection.read_response()).decode())
+            except ReadOnlyError:
+                raise  # Connecting again may reach the new master.
+            except ResponseError as error:
+                replies.append(error)
+        return replies
+
+    async def _follow_master(self, pool: SentinelConnectionPool) -> None:
+        """Leave a master that Sentinel has replaced: it goes on taking writes for some seconds."""
+        now = asyncio.get_running_loop().time()
+        if self._connection is None or now < self._check_master_at:
+            return
+        self._check_master_at = now + self._timing.renew_after / 2
+        with contextlib.suppress(RedisError, OSError):
+            async with asyncio.timeout(self._timing.patience / 4):
+                master = await pool.sentinel_manager.discover_master(pool.service_name)
+            if tuple(master) != (self._connection.host, self._connection.port):  # type: ignore[attr-defined]
+                await self.aclose()

@@ -1,0 +1,123 @@
+-- Apply one session's numbered batch of operations to one shard, and renew that session's lease.
+-- Safe to resend: the same number gets the same notices back and changes nothing.
+-- KEYS[1]  state    hash of MessagePack records: the shard, keys, tickets, sessions, their mail and answers
+-- KEYS[2]  order    sorted set, by member: waiters, holders, each session's tickets, window logs
+-- KEYS[3]  leases   sorted set: session id -> when to check its lease, in µs
+-- KEYS[4]  idle     sorted set: an idle key or a finished window log -> when to drop it, in µs
+-- KEYS[5]  kept     hash that never expires: the last fencing token, and standing reservoirs
+-- ARGV[1]  JSON: [session id, batch number from 1, deadline in µs, lease in µs, whether the session has
+--          waiters, operations, owner, channel]. The last two come with batch 1 only.
+-- ARGV[2…] JSON terms, which operations refer to by their position in ARGV
+-- Returns  "<outcome> <now in µs> <when to send the next batch at the latest, or 0> <notices>", where outcome is
+--          "ok"    applied, now or before
+--          "late"  not applied: it is past its deadline
+--          "gone"  not applied: the session has expired, or Redis has lost some of its batches
+-- include: clock
+
+local state_key, order_key, leases_key, idle_key, kept_key = unpack(KEYS)
+local me, number, deadline, lease, was_waiting, batch, owner, channel = unpack(cjson.decode(ARGV[1]))
+
+-- include: store
+
+local wanted = { "shard", "s" .. me, "m" .. me }
+for _, operation in ipairs(batch) do
+  wanted[#wanted + 1] = "k" .. operation[3]
+  if operation[1] == "leave" then
+    wanted[#wanted + 1] = "t" .. me .. ":" .. operation[2]
+  end
+end
+prefetch(wanted)
+local shard = read("shard") or { serial = 0, sweep_at = 0, expires = 0 }
+local session = read("s" .. me)
+
+-- include: shard, notices, keys, queue, sweep, operations
+
+local function reply(outcome, text)
+  local look_at = "0"
+  if outcome == "ok" and (was_waiting or has_waiters) then
+    -- Whoever waits watches the other leases, so a dead holder is noticed without polling or a sweeper.
+    local first = redis.call("ZRANGE", leases_key, 0, 1, "WITHSCORES")
+    look_at = moment(tonumber(first[1] == me and first[4] or first[1] ~= me and first[2] or nil))
+  end
+  return string.format("%s %d %s ", outcome, now, look_at) .. text
+end
+
+-- A script that fails half-way is not rolled back, so a session first makes sure that it cannot.
+local function find_obstacle()
+  for i, key in ipairs(KEYS) do
+    local found = redis.call("TYPE", key).ok
+    if found ~= "none" and found ~= ((i == 1 or i == 5) and "hash" or "zset") then
+      return "WRONGTYPE " .. key .. " holds something that keyedlock did not put there"
+    end
+  end
+  local needed = {
+    { "HGET", kept_key, "f" },
+    { "HSET", state_key, "f", "v" },
+    { "HDEL", state_key, "f" },
+    { "ZADD", order_key, "0", "m" },
+    { "ZREM", order_key, "m" },
+    { "ZRANGE", order_key, "0", "0" },
+    { "PTTL", idle_key },
+    { "PEXPIREAT", state_key, "0" },
+    { "PUBLISH", channel, "m" },
+    { "SUBSCRIBE", channel },
+  }
+  for _, command in ipairs(needed) do
+    if not redis.acl_check_cmd(unpack(command)) then
+      return "NOPERM this user may not run " .. command[1] .. " on " .. command[2]
+    end
+  end
+end
+
+local function open_session()
+  session, has_new_key = { owner = owner, channel = channel, check_at = 0 }, true
+  index["s" .. me] = true -- Keeps the index from emptying, which would take its expiry with it.
+  -- Sessions with longer leases would not look in time to notice this one's death.
+  for _, other in ipairs(redis.call("ZRANGE", leases_key, "(" .. digits(now + lease), "+inf", "BYSCORE", "LIMIT", 0, 500)) do
+    notify(other, ',["look","",' .. digits(now + lease) .. "]")
+  end
+end
+
+if session and not is_alive(me) then
+  return reply("gone", "")
+elseif session and number == session.batch then
+  return reply("ok", read("a" .. me) or "")
+elseif number ~= (session and session.batch or 0) + 1 then
+  return reply("gone", "")
+elseif now > deadline then
+  return reply("late", "")
+elseif not session then
+  local obstacle = find_obstacle()
+  if obstacle then
+    return redis.error_reply(obstacle)
+  end
+  open_session()
+end
+
+session.batch, session.expires = number, now + lease
+write("s" .. me, session)
+keep_until(session.expires)
+-- The sweep reads the record, so the sorted set may lag behind it, which saves most batches a write.
+if session.check_at < session.expires - lease / 6 then
+  session.check_at = session.expires
+  schedule(leases_key, me, session.expires)
+end
+
+local mail = read("m" .. me)
+if mail then
+  notify(me, mail)
+  write("m" .. me, false)
+end
+if shard.sweep_at <= now then
+  sweep(#batch)
+end
+for _, operation in ipairs(batch) do
+  operations[operation[1]](unpack(operation, 2))
+end
+
+local answer = table.concat(notices[me])
+write("a" .. me, answer)
+save_keys()
+send_mail()
+save_shard(lease)
+return reply("ok", answer)
