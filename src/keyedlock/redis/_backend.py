@@ -14,7 +14,8 @@ from keyedlock._core.loops import PerLoop
 from keyedlock._core.portable import decode_key
 from keyedlock._core.protocols import Keyspace
 from keyedlock._core.status import Holder
-from keyedlock.redis._keyspace import BACKEND_CLOSED, RedisKeyspace, read_holder
+from keyedlock.redis._calls import BACKEND_CLOSED
+from keyedlock.redis._keyspace import RedisKeyspace, read_holder
 from keyedlock.redis._link import Link
 from keyedlock.redis._server import check_target
 from keyedlock.redis._timing import Timing

@@ -9,11 +9,10 @@ from keyedlock._core.portable import encode_key
 from keyedlock._core.protocols import Ticket
 from keyedlock._core.status import Holder, Status
 from keyedlock._core.terms import Limits, Terms
+from keyedlock.redis._calls import BACKEND_CLOSED
 from keyedlock.redis._layout import MICROSECONDS, shard_of
 from keyedlock.redis._link import Link
 from keyedlock.redis._requests import Command
-
-BACKEND_CLOSED = "its backend was closed"
 
 
 def read_holder(fields: list[Any]) -> Holder:
