@@ -1,0 +1,24 @@
+"""Testing an application without its backend, and testing a backend. Only the second needs pytest."""
+
+from typing import TYPE_CHECKING
+
+from keyedlock._core.extras import needs_extra
+from keyedlock.testing._override import override_backend
+
+__all__ = ["BackendContract", "override_backend"]
+
+if TYPE_CHECKING:
+    from keyedlock.testing._contract import BackendContract
+else:
+
+    def __getattr__(name: str) -> object:
+        if name != "BackendContract":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        with needs_extra("testing", "pytest"):
+            import pytest
+        # Left to itself, pytest shows the values in a failed assert only in the user's own test files.
+        pytest.register_assert_rewrite(f"{__name__}._contract")
+        from keyedlock.testing._contract import BackendContract
+
+        globals()[name] = BackendContract
+        return BackendContract

@@ -1,0 +1,23 @@
+"""Standing one backend in for another."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from keyedlock._core.overrides import check_backend, overridden
+from keyedlock._core.portable import PortableBackend
+from keyedlock._core.protocols import Backend
+
+
+@contextmanager
+def override_backend(backend: Backend, replacement: Backend) -> Iterator[None]:
+    """Have everything that was built on `backend` use `replacement` for the length of the block.
+
+    Keys follow Redis's rules, so a test refuses what production would. This needs no event loop, applies to
+    the whole process, and can be nested. On entry and on exit, waiters get `Closed` and holds are lost.
+    """
+    for given in (backend, replacement):
+        if given is None:
+            raise TypeError("override_backend needs two backends, not None.")
+        check_backend("override_backend", given)
+    with overridden(backend, PortableBackend(replacement)):
+        yield

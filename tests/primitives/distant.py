@@ -1,0 +1,56 @@
+"""A backend that answers late, as one across a network does."""
+
+import asyncio
+from collections import deque
+
+from keyedlock import MemoryBackend
+
+
+class DistantBackend:
+    """Delivers every call to a `MemoryBackend`, in order, `delay` seconds later."""
+
+    def __init__(self, delay):
+        self._memory = MemoryBackend()
+        self._delay = delay
+        self._in_transit = deque()
+
+    def keyspace(self, name, on_reaped):
+        return _DistantKeyspace(self._memory.keyspace(name, on_reaped), self._send)
+
+    def _send(self, call, *args):
+        loop = asyncio.get_running_loop()
+        arrived = loop.create_future()
+        self._in_transit.append((call, args, arrived))
+        loop.call_later(self._delay, self._deliver)
+        return arrived
+
+    def _deliver(self):
+        call, args, arrived = self._in_transit.popleft()
+        call(*args)
+        if not arrived.done():
+            arrived.set_result(None)
+
+
+class _DistantKeyspace:
+    def __init__(self, near, send):
+        self._near, self._send = near, send
+        self.rank, self.retry_after = near.rank, near.retry_after
+
+    def enter(self, ticket):
+        self._send(self._near.enter, ticket)
+
+    def leave(self, ticket):
+        return self._send(self._near.leave, ticket)
+
+    def job_ids(self):
+        return _DistantKeyspace(self._near.job_ids(), self._send)
+
+    async def flush(self):
+        await self._send(lambda: None)
+
+    def __getattr__(self, method):
+        async def ask(*args):
+            await self.flush()
+            return await getattr(self._near, method)(*args)
+
+        return ask
