@@ -50,24 +50,26 @@ def seconds(run, keys, handle):
 )
 def test_share_of_the_bound(compare, name, skew, count):
     keys = draw_keys(count, skew)
-    steps = max(*Counter(keys).values(), count / WORKERS)
+    chain, share = max(Counter(keys).values()), count // WORKERS
 
     async def handle(_):
         await asyncio.sleep(0.01)
 
-    async def one_by_one(keys, handle):
-        for key in keys:
-            await handle(key)
+    async def in_loops(lengths, handle):
+        async def loop(length):
+            for _ in range(length):
+                await handle(None)
 
-    figures = compare.run(
-        rounds=3,
-        pool=lambda: seconds(by_process, keys, handle),
-        # A sleep of 10 ms takes longer than that, whoever calls it.
-        bound=lambda: steps * seconds(one_by_one, range(100), handle) / 100,
-    )
+        await asyncio.gather(*map(loop, lengths))
+
+    def bound():
+        """Time the two limits with no keys and no pool, as a sleep of 10 ms takes longer whoever calls it."""
+        return max(seconds(in_loops, [chain], handle), seconds(in_loops, [share] * WORKERS, handle))
+
+    figures = compare.run(rounds=3, pool=lambda: seconds(by_process, keys, handle), bound=bound)
     work = f"pool, 10 ms handler, {WORKERS} workers, {name} keys: share of the bound"
     compare.ratio(work, figures["bound"], figures["pool"], unit="s", at_least=0.9)
-    nominal = [steps * 0.01] * len(figures["pool"])
+    nominal = [max(chain, share) * 0.01] * len(figures["pool"])
     compare.ratio(f"{work}, were a sleep exactly 10 ms", nominal, figures["pool"], unit="s")
 
 

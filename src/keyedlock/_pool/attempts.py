@@ -6,6 +6,7 @@ import logging
 from collections.abc import Awaitable, Callable, Container, Coroutine, Hashable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from types import CoroutineType
 from typing import Any
 
 from keyedlock._core import checks
@@ -99,7 +100,7 @@ class Runner:
             attempt += 1
             try:
                 work = fn(*args)
-                if not inspect.isawaitable(work):
+                if type(work) is not CoroutineType and not inspect.isawaitable(work):
                     break
                 return await work
             except asyncio.CancelledError as error:

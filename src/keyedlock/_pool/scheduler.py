@@ -1,8 +1,9 @@
 """Deciding which job runs next.
 
 A key's jobs start in the order they were added, one at a time. Keys take turns at the workers, except that a
-key with more than one worker's share of all pending jobs keeps its worker: it is what everything else would
-end up waiting for. Fewer keys than there are workers can have such a share, so the turns never stop.
+key keeps its worker while it has more than one worker's share of the jobs that run or wait for their keys:
+it is what everything would end up waiting for. Fewer keys than there are workers can have such a share, so
+the turns never stop.
 """
 
 import asyncio
@@ -262,7 +263,7 @@ class Scheduler:
         self._give_worker(job)
         job.context.run(_ancestor.set, job)
         # Not `create_task`: an eager task factory would run user code in the middle of our bookkeeping.
-        task = job.task = asyncio.Task(job.run(), loop=self.loop, context=job.context)
+        task = job.task = asyncio.Task(job.run(), loop=self.loop, name=self.label, context=job.context)
         self._started[task] = job
         # A callback, as a task that is cancelled before its first step runs no `finally`.
         task.add_done_callback(self._finish, context=job.context)
@@ -296,7 +297,7 @@ class Scheduler:
     def _pass_key_on(self, key: Hashable, *, may_keep_worker: bool) -> None:
         lane = self._behind.get(key)
         if lane:
-            is_bottleneck = len(lane) * self._concurrency > self.pending
+            is_bottleneck = len(lane) * self._concurrency > self.pending - len(self._ready)
             job = lane.popitem(last=False)[0]
             self._ready[job] = None
             if is_bottleneck and may_keep_worker:
