@@ -1,0 +1,116 @@
+"""Everything that checks keyedlock. Plain `nox` runs what CI runs; `nox -l` lists the rest."""
+
+import nox
+
+nox.needs_version = ">=2025.2.9"
+nox.options.error_on_missing_interpreters = True
+nox.options.reuse_venv = "yes"
+
+PROJECT = nox.project.load_toml("pyproject.toml")
+EVERYTHING = ".[redis,kafka,otel,cli,testing]"
+# Most tests wait for a server or a lease, so there can be more workers than cores.
+PARALLEL = ("-n", "4", "--dist", "worksteal")
+OWN_SESSION = [f"--ignore=tests/{folder}" for folder in ("chaos", "kafka", "package", "saq")]
+
+
+def install(session, *groups, project=EVERYTHING, also=()):
+    session.install("-e", project, *nox.project.dependency_groups(PROJECT, *groups), *also)
+
+
+def pytest(session, *arguments, server="redis"):
+    env = {"KEYEDLOCK_TEST_SERVER": server}
+    session.run("python", "-m", "tests.support.fetch", env=env)
+    session.run("pytest", "-q", *arguments, *session.posargs, env=env)
+
+
+@nox.session
+def lint(session):
+    """Ruff on all code; mypy and the import rules on the source."""
+    install(session, "lint")
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    session.run("mypy")
+    session.run("lint-imports")
+
+
+@nox.session
+def docs(session):
+    """Build the manual, strictly, into site/."""
+    install(session, "docs")
+    session.run("mkdocs", "build", "--strict")
+
+
+@nox.session
+def tests(session):
+    """The tests and the code in the docs, against a real Redis, Cluster and Sentinel."""
+    install(session, "test", "guides")
+    pytest(session, *PARALLEL, *OWN_SESSION)
+
+
+@nox.session
+def kafka(session):
+    """KeyedConsumer against a real Kafka broker, which is fetched once."""
+    install(session, "test")
+    session.run("pytest", "-q", "tests/kafka", *session.posargs)
+
+
+@nox.session
+def saq(session):
+    """Unique jobs on SAQ, and the contract on the redis-py 7 that SAQ needs."""
+    install(session, "test", "saq")
+    pytest(session, *PARALLEL, "tests/saq", "tests/redis/test_contract.py")
+
+
+@nox.session
+def package(session):
+    """Install the wheel, the sdist, a git URL and each extra alone, and use them outside the checkout."""
+    install(session, "test", "package", project=".[redis]")
+    pytest(session, *PARALLEL, "tests/package")
+
+
+@nox.session
+def chaos(session):
+    """A short seeded run under faults. Arguments after `--` go to `python -m tests.chaos`."""
+    install(session, "test")
+    session.run("python", "-m", "tests.support.fetch")
+    if not session.posargs:
+        session.run("pytest", "-q", *PARALLEL, "tests/chaos")
+    session.run("python", "-m", "tests.chaos", *session.posargs)
+
+
+@nox.session(python=["3.12", "3.13"], default=False)
+def pythons(session):
+    """The `tests` session on newer Pythons, which add eager tasks."""
+    tests(session)
+
+
+@nox.session(default=False)
+@nox.parametrize("server", ["redis-7.0", "valkey"], ids=["redis-7.0", "valkey"])
+def servers(session, server):
+    """Everything that talks to Redis, on the other servers that we support."""
+    install(session, "test")
+    pytest(session, *PARALLEL, "tests/redis", "tests/unique", "tests/commands", server=server)
+
+
+@nox.session(default=False)
+def oldest(session):
+    """The tests on the lowest version of each dependency that we declare."""
+    extras = PROJECT["project"]["optional-dependencies"].values()
+    declared = [*PROJECT["project"]["dependencies"], *(each for extra in extras for each in extra)]
+    install(session, "test", "guides", also=[requirement.replace(">=", "==") for requirement in declared])
+    pytest(session, *PARALLEL, *OWN_SESSION)
+    session.run("pytest", "-q", "tests/kafka")
+
+
+@nox.session(default=False)
+def bench(session):
+    """Measure us beside our peers, and print a table of ratios."""
+    install(session, "test", "bench")
+    pytest(session, "benchmarks", "--ignore=benchmarks/saq", "--timeout=900", "--benchmark-quiet")
+
+
+@nox.session(default=False)
+def bench_saq(session):
+    """Measure the command queue beside SAQ, which needs an older redis-py."""
+    install(session, "test", "saq", also=["pytest-benchmark"])
+    pytest(session, "benchmarks/saq", "--timeout=900", "--benchmark-quiet")

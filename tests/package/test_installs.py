@@ -1,0 +1,80 @@
+"""What a user installs works outside the checkout, with only what they asked for."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.docs import ROOT
+
+REDIS_LOCK = """
+import asyncio, sys
+from keyedlock import KeyedLock
+from keyedlock.redis import RedisBackend
+
+async def main():
+    async with RedisBackend(sys.argv[1], prefix=sys.argv[2]) as backend:
+        lock = KeyedLock(name="installed", backend=backend)
+        async with lock("k"):
+            print("holders:", len((await lock.status("k")).holders))
+
+asyncio.run(main())
+"""
+USES = {
+    "redis": "from keyedlock.redis import RedisBackend",
+    "kafka": "from keyedlock.kafka import KeyedConsumer",
+    "otel": "from keyedlock.otel import metrics; metrics()",
+    "testing": "from keyedlock.testing import BackendContract",
+    "cli": "import sys; from keyedlock.cli import main; sys.argv[1:] = ['--help']; main()",
+}
+
+
+def run(*command, cwd, check=True):
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    assert (done.returncode == 0) == check, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+def install(requirement, folder):
+    """Return the Python of a new environment in `folder` that has `requirement` and nothing else."""
+    python = folder / "env" / "bin" / "python"
+    run(sys.executable, "-m", "venv", "--without-pip", "env", cwd=folder)
+    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-compile", requirement, cwd=folder)
+    return python
+
+
+@pytest.fixture(scope="module")
+def dist(tmp_path_factory):
+    """A folder with the sdist, and the wheel that is built from it."""
+    folder = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, cwd=ROOT)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def wheel(dist):
+    return next(dist.glob("*.whl")).as_uri()
+
+
+@pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
+def test_an_install_runs_the_example_and_a_redis_lock(source, wheel, dist, tmp_path, redis_url, prefix):
+    sources = {"wheel": wheel, "sdist": next(dist.glob("*.tar.gz")).as_uri(), "git": f"git+{ROOT.as_uri()}"}
+    python = install(f"keyedlock[redis] @ {sources[source]}", tmp_path)
+    shutil.copy(ROOT / "examples" / "orders.py", tmp_path)
+    assert run(python, "orders.py", cwd=tmp_path)
+    assert run(python, "-c", REDIS_LOCK, redis_url, prefix, cwd=tmp_path) == "holders: 1\n"
+    assert list(tmp_path.glob("env/lib/*/site-packages/keyedlock/py.typed"))
+
+
+@pytest.mark.parametrize("extra", USES)
+def test_each_extra_works_alone(extra, wheel, tmp_path):
+    run(install(f"keyedlock[{extra}] @ {wheel}", tmp_path), "-c", USES[extra], cwd=tmp_path)
+
+
+def test_a_missing_extra_is_named_and_the_rest_needs_none(wheel, tmp_path):
+    python = install(f"keyedlock @ {wheel}", tmp_path)
+    run(python, "-c", "import keyedlock.blocking, keyedlock.commands, keyedlock.backend", cwd=tmp_path)
+    for extra, code in USES.items():
+        assert f'needs the extra "{extra}"' in run(python, "-c", code, cwd=tmp_path, check=False)
+    assert "Traceback" not in run(python.with_name("keyedlock"), "ls", cwd=tmp_path, check=False)
