@@ -76,12 +76,14 @@ class WindowMeter:
 class BucketMeter:
     """How far the bucket was from full at one instant. In units of cost, so that it survives a new `n`."""
 
-    __slots__ = ("_at", "_last_full", "_owed", "rate")
+    __slots__ = ("_at", "_lows", "_owed", "rate")
 
     def __init__(self, rate: Bucket) -> None:
         self.rate = rate
         self._owed = 0.0
-        self._at = self._last_full = -math.inf
+        self._at = -math.inf
+        # The time of a draw and what was owed just before it, if that is less than before every later draw.
+        self._lows: list[tuple[float, float]] = []
 
     def ready_at(self, cost: int, now: float) -> float:
         rate = self.rate
@@ -91,20 +93,29 @@ class BucketMeter:
         rate = self.rate
         if due < self._at:
             due = self._at
-        if due >= self._at + self._owed * rate.per / rate.n:
-            self._owed = cost
-            self._last_full = due
-        else:
-            self._owed += cost - (due - self._at) * rate.n / rate.per
-        self._at = due
+        is_full = due >= self._at + self._owed * rate.per / rate.n
+        owed = 0.0 if is_full else self._owed - (due - self._at) * rate.n / rate.per
+        self._note_low(due, owed)
+        self._owed, self._at = owed + cost, due
 
     def refund(self, amount: int, drawn_at: float, now: float) -> None:
-        # A bucket that has been full since then has forgotten the draw; a refund would be a second burst.
-        if drawn_at >= self._last_full:
-            self._owed = max(0.0, self._owed - amount)
+        # Had the draw been smaller, the bucket would have overflowed at its fullest since. That much is gone.
+        index = bisect.bisect_right(self._lows, (drawn_at, math.inf))
+        later = self._lows[index:]
+        back = min(amount, later[0][1] if later else self._owed)
+        self._owed = max(0.0, self._owed - back)
+        del self._lows[index:]
+        for at, owed in later:
+            self._note_low(at, owed - back)
 
     def fresh_at(self) -> float:
         return self._at + self._owed * self.rate.per / self.rate.n
+
+    def _note_low(self, at: float, owed: float) -> None:
+        lows = self._lows
+        while lows and lows[-1][1] >= owed:
+            lows.pop()
+        lows.append((at, owed))
 
 
 class ReservoirMeter:

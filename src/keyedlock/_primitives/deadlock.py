@@ -1,7 +1,7 @@
 """Noticing that a task is about to wait for what only it could free."""
 
 import asyncio
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from keyedlock._core.terms import Terms
@@ -12,6 +12,19 @@ if TYPE_CHECKING:
     from keyedlock._primitives.ticket import Ticket
 
 _FEW_HOLDS = 64
+_TURNS_TO_CLOSE = 16  # Two for each generator in a chain.
+
+
+async def lasts(is_stuck: Callable[[], bool]) -> bool:
+    """Say whether what looks like a deadlock is still there a few loop turns later.
+
+    After a `break`, a task seems to be inside a dropped async generator's block until the loop closes it.
+    """
+    for _ in range(_TURNS_TO_CLOSE):
+        if not is_stuck():
+            return False
+        await asyncio.sleep(0)
+    return is_stuck()
 
 
 def waits_for_itself(session: Session, key: Hashable, terms: Terms, actor: Actor) -> bool:

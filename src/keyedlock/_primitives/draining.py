@@ -6,12 +6,13 @@ from typing import Any
 
 from keyedlock._core.errors import Closed, Deadlock
 from keyedlock._primitives.actors import actor_of
+from keyedlock._primitives.deadlock import lasts
 from keyedlock._primitives.session import Session
 from keyedlock._primitives.work import Work
 
 
 async def wait_all(session: Session, timeout: float | None) -> None:
-    _check_outside(session, "wait_all")
+    await _check_outside(session, "wait_all")
     deadline = None if timeout is None else session.clock() + timeout
     if await _wait_for(session, session.all_work(), deadline):
         raise _out_of_time(session)
@@ -19,7 +20,7 @@ async def wait_all(session: Session, timeout: float | None) -> None:
 
 
 async def close(session: Session, timeout: float | None) -> None:
-    _check_outside(session, "aclose")
+    await _check_outside(session, "aclose")
     deadline = None if timeout is None else session.clock() + timeout
     session.closing = True
     session.allows_solo = False
@@ -37,10 +38,11 @@ async def close(session: Session, timeout: float | None) -> None:
     raise _out_of_time(session)
 
 
-def _check_outside(session: Session, method: str) -> None:
-    for ticket in actor_of(asyncio.current_task()).tickets:
-        if ticket.session is session:
-            raise session.error(Deadlock, ticket.key, f"{method}() would wait for the task that called it")
+async def _check_outside(session: Session, method: str) -> None:
+    tickets = actor_of(asyncio.current_task()).tickets
+    if await lasts(lambda: any(ticket.session is session for ticket in tickets)):
+        key = next(ticket.key for ticket in tickets if ticket.session is session)
+        raise session.error(Deadlock, key, f"{method}() would wait for the task that called it")
 
 
 async def _wait_for(session: Session, work: Iterable[Work], deadline: float | None) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 from keyedlock._core.errors import AcquireTimeout, Deadlock, ExecutionCancelled
 from keyedlock._core.loops import PerLoop
 from keyedlock._primitives.actors import actor_of
-from keyedlock._primitives.deadlock import waits_for_itself
+from keyedlock._primitives.deadlock import lasts, waits_for_itself
 from keyedlock._primitives.jobs import Call
 from keyedlock._primitives.session import Session
 from keyedlock._primitives.submissions import Submission
@@ -105,13 +105,16 @@ class Flight:
 async def share_flight(sessions: PerLoop[Session], call: Call) -> Any:
     session = sessions.get()
     actor = actor_of(asyncio.current_task())
+    is_stuck = False
+    if actor.tickets and call.terms.wait:
+        is_stuck = await lasts(lambda: waits_for_itself(session, call.key, call.terms, actor))
     session.check_open(call.key, actor)
     flight_id = (call.key, _identity(call.fn))
     while True:
         flight = session.flights.get(flight_id)
         is_first = flight is None
         if flight is None:
-            if call.terms.wait and waits_for_itself(session, call.key, call.terms, actor):
+            if is_stuck:
                 raise session.reject(Deadlock, call.key, "this task holds what the flight would wait for")
             flight = Flight(sessions, call, flight_id)
         await flight.wait(call, is_first=is_first)

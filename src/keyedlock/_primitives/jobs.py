@@ -175,8 +175,6 @@ class InlineJob(Job):
                 text = f"job {self.call.job_id!r} was cancelled"
                 raise self.session.error(ExecutionCancelled, self.call.key, text) from error
             raise
-        if self._interruption is not None:
-            self._interruption.end(None)
         if (confirmation := self.close()) is not None:
             await confirmation
         return result
@@ -209,6 +207,8 @@ class InlineJob(Job):
                         own_error = error
                         raise
                     self._has_result = True
+                    if self._interruption is not None:
+                        self._interruption.end(None)
                 return result
             except Exception as error:
                 delay = self.retry_delay(error) if error is own_error else None

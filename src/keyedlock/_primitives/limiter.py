@@ -15,7 +15,7 @@ from keyedlock._core.retry import Retry, check_retry
 from keyedlock._core.terms import Limits, OnLost, Terms
 from keyedlock._primitives.counted import Counted
 from keyedlock._primitives.jobs import Call, InlineJob
-from keyedlock._primitives.options import Options
+from keyedlock._primitives.options import Options, check_per_key
 from keyedlock._primitives.primitive import AsyncFunction, P, T, Ts
 from keyedlock._primitives.submissions import Submission
 
@@ -46,7 +46,9 @@ class Limiter(Counted[K]):
         on_event: Callable[[Event[K]], object] | None = None,
     ) -> None:
         super().__init__(name, backend, max_waiters, max_hold, on_lost, on_event)
+        check_per_key(f"{self._label}: concurrency", concurrency)
         for rate in rates:
+            check_per_key(f"{self._label}: a rate", rate)
             if isinstance(rate, type) or not callable(rate):
                 _check_rate(self._label, rate)
         if concurrency is not None and not callable(concurrency):

@@ -1,5 +1,6 @@
 """The options of a request, and how they become its terms."""
 
+import inspect
 from typing import Any, TypedDict
 
 from keyedlock._core import checks
@@ -33,6 +34,12 @@ def check_on_lost(what: str, value: Any) -> OnLost:
         return "continue"
     kind = ValueError if isinstance(value, str) else TypeError
     raise kind(f"{what} must be 'cancel' or 'continue', not {value!r}.")
+
+
+def check_per_key(what: str, source: object) -> None:
+    """Refuse a function from a key to its limits that would have to be awaited."""
+    if inspect.iscoroutinefunction(source):
+        raise TypeError(f"{what} must come from a plain function, not an async one.")
 
 
 def read_options(options: Options, accepted: frozenset[str], limits: Limits, on_lost: OnLost) -> Terms:

@@ -12,7 +12,7 @@ from keyedlock._core.protocols import Backend
 from keyedlock._core.terms import Limits, OnLost, Terms
 from keyedlock._primitives.counted import Counted
 from keyedlock._primitives.hold import Hold
-from keyedlock._primitives.options import Options
+from keyedlock._primitives.options import Options, check_per_key
 from keyedlock._primitives.primitive import AsyncFunction, P, T
 
 
@@ -39,6 +39,7 @@ class Semaphore(Counted[K]):
         on_event: Callable[[Event[K]], object] | None = None,
     ) -> None:
         super().__init__(name, backend, max_waiters, max_hold, on_lost, on_event)
+        check_per_key(f"{self._label}: slots", slots)
         self._slots = slots if callable(slots) else checks.count(f"{self._label}: slots", slots)
         if not callable(self._slots):
             self._plain_terms = Terms(Limits(self._slots, {}, self._max_hold), on_lost=self._on_lost)

@@ -13,6 +13,7 @@ from keyedlock._core.loops import clock_of
 from keyedlock._core.protocols import Backend
 from keyedlock._core.status import Holder
 from keyedlock._primitives.actors import Actor
+from keyedlock._primitives.backlog import Backlog
 from keyedlock._primitives.work import Work
 
 if TYPE_CHECKING:
@@ -62,6 +63,7 @@ class Session:
         self.allows_solo = settings.allows_solo
         # Work that goes on without a place in a line: jobs, and blocks that have lost their hold.
         self.other_work: dict[Work, None] = {}
+        self.backlog = Backlog(loop)
         self.flights: dict[Hashable, Flight] = {}
         self.jobs_by_id: dict[Hashable, Job] = {}
         self.closing = False

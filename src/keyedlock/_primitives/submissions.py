@@ -9,7 +9,7 @@ from keyedlock._core.errors import Deadlock, QueueFull
 from keyedlock._core.loops import PerLoop
 from keyedlock._primitives.actors import actor_of
 from keyedlock._primitives.calls import call_holding
-from keyedlock._primitives.deadlock import blocks_ticket
+from keyedlock._primitives.deadlock import blocks_ticket, lasts
 from keyedlock._primitives.jobs import Call, Job
 from keyedlock._primitives.session import Session
 from keyedlock._primitives.ticket import DONE, WAITING, Ticket
@@ -30,9 +30,18 @@ class SubmittedFuture(asyncio.Future[T]):
         return True
 
     def __await__(self) -> Generator[Any, None, T]:
-        if self.submission is not None and not self.done():
-            self.submission.check_awaitable()
+        if self.submission is not None and not self.done() and self.submission.needs_running_task():
+            return self._unless_deadlocked(self.submission).__await__()
         return super().__await__()
+
+    async def _unless_deadlocked(self, submission: "Submission") -> T:
+        try:
+            if await lasts(submission.needs_running_task):
+                submission.check_awaitable()
+        except asyncio.CancelledError:
+            self.cancel()  # As when any task that awaits a future is cancelled.
+            raise
+        return await self
 
 
 class Submission(Job):
@@ -54,7 +63,9 @@ class Submission(Job):
         try:
             ticket = self.next_ticket()
             ticket.enter(self.session, self)
-            if isinstance(ticket.error, QueueFull):
+            if ticket.state is WAITING:
+                self.session.backlog.add(self.future)
+            elif isinstance(ticket.error, QueueFull):
                 self.future.result()  # Raises it at the call, where a producer can slow down.
         except BaseException:
             self.close()
@@ -66,10 +77,13 @@ class Submission(Job):
     def is_waiting(self) -> bool:
         return self.ticket is not None and self.ticket.state is WAITING
 
-    def check_awaitable(self) -> None:
-        """Raise `Deadlock` if the running task would wait for this work for ever."""
+    def needs_running_task(self) -> bool:
+        """Say whether the running task would wait for this work for ever."""
         is_own = self._task is not None and self._task is asyncio.current_task()
-        if is_own or (self.ticket is not None and self.is_waiting and blocks_ticket(self.ticket)):
+        return is_own or (self.ticket is not None and self.is_waiting and blocks_ticket(self.ticket))
+
+    def check_awaitable(self) -> None:
+        if self.needs_running_task():
             text = "this task awaits work that cannot end until the task releases the key"
             raise self.session.error(Deadlock, self.call.key, text)
 
@@ -113,9 +127,9 @@ class Submission(Job):
 
     async def _work(self, ticket: Ticket[Any]) -> Any:
         if self._is_spawning:
-            await asyncio.sleep(
-                0
-            )  # An eager task factory would run the user's code inside someone's release.
+            # An eager task factory would run the user's code inside someone's release.
+            await asyncio.sleep(0)
+        self.session.backlog.discard(self.future)
         task = asyncio.current_task()
         ticket.start(task, actor_of(task))
         try:
@@ -149,6 +163,7 @@ class Submission(Job):
             self._end(error=error)
         elif not self.future.done():
             self._backoff = self.session.loop.call_later(delay, self._attempt_again)
+            self.session.backlog.add(self.future)
 
     def _attempt_again(self) -> None:
         self._backoff = None
@@ -162,6 +177,7 @@ class Submission(Job):
             self._backoff.cancel()
         future = self.future
         future.submission = None
+        self.session.backlog.discard(future)
         if isinstance(error, asyncio.CancelledError):
             future.cancel()
         elif future.done():

@@ -11,6 +11,7 @@ Most keys never see a second request. Where there is nothing to enforce or repor
 import asyncio
 from asyncio import current_task, get_running_loop
 from collections.abc import Awaitable, Callable
+from functools import partial
 from types import TracebackType
 from typing import Any, ClassVar, Final, Protocol
 
@@ -22,7 +23,7 @@ from keyedlock._core.loops import PerLoop, second_loop_error
 from keyedlock._core.terms import Terms
 from keyedlock._core.tokens import next_token
 from keyedlock._primitives.actors import Actor, actor_of, inherited_actor
-from keyedlock._primitives.deadlock import waits_for_itself
+from keyedlock._primitives.deadlock import lasts, waits_for_itself
 from keyedlock._primitives.hold import Hold
 from keyedlock._primitives.interruption import Interruption
 from keyedlock._primitives.session import Line, Session
@@ -124,12 +125,17 @@ class Ticket(Work, Hold[K]):
             actor.tickets[self] = None
             return self
 
-        if session.closing and self.minds_closing:
-            session.check_open(self.key, actor)
-        if actor.tickets and self.terms.wait and waits_for_itself(session, self.key, self.terms, actor):
+        if (
+            actor.tickets
+            and self.terms.wait
+            and waits_for_itself(session, self.key, self.terms, actor)
+            and await lasts(partial(waits_for_itself, session, self.key, self.terms, actor))
+        ):
             raise session.reject(
                 Deadlock, self.key, "this task holds what it would wait for. Release it first"
             )
+        if session.closing and self.minds_closing:
+            session.check_open(self.key, actor)
         self.enter(session)
         try:
             if self.state is WAITING:
@@ -203,6 +209,7 @@ class Ticket(Work, Hold[K]):
         elif not isinstance(line, Line):
             line = line.leave_solo()
         self._join(session, line, WAITING)
+        line.waiters[self] = None  # First, or the line would go if the backend turned its last waiter away.
         self.task = self._actor = None
         self._waker = waker
         if session.events is not None:
@@ -213,7 +220,6 @@ class Ticket(Work, Hold[K]):
             self._close_out(error)
             raise session.relabel(error, key) from None
         if self.state is WAITING:
-            line.waiters[self] = None
             if not self._queued and self._is_certain_to_overflow():
                 self._overflow()
             elif self.terms.timeout:
@@ -247,6 +253,8 @@ class Ticket(Work, Hold[K]):
     def exit(self, error: BaseException | None) -> tuple[Exception | None, Awaitable[None] | None]:
         """End the block. Return what to raise in place of `error`, and the backend's confirmation."""
         if self.state is SOLO:
+            if self.session.is_gone:
+                return None, None  # It must not take a place in a backend that has moved to another loop.
             self.leave_solo()
         elif self.state is DONE and self.error is None:
             return None, None
@@ -375,8 +383,10 @@ class Ticket(Work, Hold[K]):
         return self._expired is not None and self._expired()
 
     def _wake(self) -> None:
-        if self._waker is not None and not self._waker.done():
-            self._waker.set_result(None)
+        # Let go of it: a submission's context has the hold that submitted it, and so on back to the first.
+        waker, self._waker = self._waker, None
+        if waker is not None and not waker.done():
+            waker.set_result(None)
 
     def _leave_line(self) -> None:
         line = self._line

@@ -1,0 +1,41 @@
+"""Submitted work that is waiting, and so has no task for `asyncio.run` to cancel when it shuts down."""
+
+import asyncio
+import contextvars
+from typing import Any
+
+
+class Backlog:
+    """One task stands in for all that work, for as long as there is any. Cancelling it cancels the work.
+
+    Otherwise each cancelled holder would admit a job, which would start as the loop closes and be cut off.
+    """
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._futures: dict[asyncio.Future[Any], None] = {}
+        self._emptied = asyncio.Event()
+        self._task: asyncio.Task[None] | None = None
+
+    def add(self, future: asyncio.Future[Any]) -> None:
+        self._futures[future] = None
+        if self._task is None or self._task.done():
+            # An empty context, or the task would keep some request's variables alive.
+            self._task = self._loop.create_task(
+                self._stand_in(), name="keyedlock backlog", context=contextvars.Context()
+            )
+
+    def discard(self, future: asyncio.Future[Any]) -> None:
+        if self._futures.pop(future, True) is None and not self._futures:
+            self._emptied.set()
+
+    async def _stand_in(self) -> None:
+        try:
+            while self._futures:
+                self._emptied.clear()
+                await self._emptied.wait()
+        except asyncio.CancelledError:
+            # Last first, so that withdrawing one does not admit the one behind it.
+            for future in list(self._futures)[::-1]:
+                future.cancel()
+            raise

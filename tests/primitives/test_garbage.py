@@ -1,0 +1,108 @@
+"""What is kept alive, what is let go, and what is logged when nobody listens."""
+
+import asyncio
+import weakref
+
+import pytest
+
+from keyedlock import Bucket, KeyedLock, Limiter, Reservoir, Window
+from tests.primitives.helpers import echo, fail, forever, hold_for, spawn
+from tests.support.clock import until_blocked
+from tests.support.loops import on_virtual_clock
+
+pytestmark = on_virtual_clock
+
+
+class Thing:
+    pass
+
+
+async def test_submitted_work_needs_no_reference(lock, collect):
+    gates, done = weakref.WeakSet(), []
+
+    async def work():
+        gates.add(gate := asyncio.get_running_loop().create_future())
+        done.append(await gate)
+
+    lock.submit("k", work)
+    await until_blocked()
+    collect()
+    gates.pop().set_result(1)
+    await lock.wait_all()
+    assert done == [1]
+
+
+async def test_only_a_failure_that_nobody_retrieves_is_logged(lock, collect, caplog):
+    async def fail_later():
+        await asyncio.sleep(1)
+        raise OSError("deserted flight")
+
+    asyncio.get_running_loop().set_exception_handler(None)  # The test runner's would swallow the log.
+    lock.submit("k", fail, OSError("unheard"))
+    await asyncio.gather(lock.submit("k", fail, OSError("retrieved")), return_exceptions=True)
+    (await spawn(lock.single_flight("k", fail_later))).cancel()
+    await lock.wait_all()
+    await until_blocked()
+    collect()
+    assert sorted(str(record.exc_info[1]) for record in caplog.records) == ["deserted flight", "unheard"]
+    caplog.clear()
+
+
+async def test_a_failure_after_cancellation_is_logged(lock, caplog):
+    async def bad_cleanup():
+        try:
+            await forever()
+        finally:
+            raise OSError("cleanup")
+
+    (await spawn(lock.submit("k", bad_cleanup))).cancel()
+    await lock.wait_all()
+    assert [str(record.exc_info[1]) for record in caplog.records] == ["cleanup"]
+    caplog.clear()
+
+
+@pytest.mark.parametrize("max_hold", [None, 1000])
+async def test_finished_work_leaves_no_key_argument_or_result(options, max_hold, collect):
+    lock, things = KeyedLock(max_hold=max_hold, **options), weakref.WeakSet()
+
+    async def use():
+        key, other, value = Thing(), Thing(), Thing()
+        things.update([key, other, value])
+        await hold_for(lock.many(key, other), 0)
+        methods = (lock.run, lock.submit, lock.single_flight)
+        await asyncio.gather(*(method(key, asyncio.sleep, 1, value, timeout=1000) for method in methods))
+        async with lock(key):
+            lock.current_execution(key)
+            lock.submit(key, echo, value).cancel()
+
+    await use()
+    await until_blocked()
+    collect()
+    assert not things
+
+
+async def test_a_job_that_submits_its_successor_keeps_no_chain(lock, collect):
+    things, alive = weakref.WeakSet(), asyncio.get_running_loop().create_future()
+
+    async def step(left):
+        things.add(key := Thing())
+        if left:
+            lock.submit(key, step, left - 1)
+        else:
+            collect()
+            alive.set_result(len(things))
+
+    lock.submit("k", step, 200)
+    assert await alive < 10
+
+
+@pytest.mark.parametrize("rate", [Window(2, per=5), Bucket(1, per=5), Reservoir(2, every=5)])
+async def test_rate_state_is_dropped_once_it_is_as_new(rate, collect):
+    limiter, key = Limiter(rate), Thing()
+    await limiter.run(key, echo)
+    await limiter.pause(key, 2)
+    key = weakref.ref(key)
+    for seconds, is_kept in [(4, True), (1.1, False)]:
+        await asyncio.sleep(seconds)
+        collect()
+        assert (key() is not None) == is_kept
