@@ -1,5 +1,4 @@
 import asyncio
-import os
 
 import pytest
 
@@ -15,9 +14,8 @@ def broker(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def bootstrap(request):
-    """The broker's address. KEYEDLOCK_TEST_KAFKA names a throwaway one that already runs."""
-    return os.environ.get("KEYEDLOCK_TEST_KAFKA") or request.getfixturevalue("broker").bootstrap
+def bootstrap(broker):
+    return broker.bootstrap
 
 
 @pytest.fixture

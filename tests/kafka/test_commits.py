@@ -9,11 +9,12 @@ from aiokafka import AIOKafkaConsumer
 
 from keyedlock.kafka import KeyedConsumer
 from tests.kafka.support import Handler, Topic, WatchedConsumer
-from tests.support.loops import on_every_loop
+from tests.support.loops import REAL_LOOPS
 from tests.support.waiting import eventually
 
 
-@on_every_loop
+# aiokafka cannot join a group under an eager task factory.
+@pytest.mark.parametrize("anyio_backend", [loop for loop in REAL_LOOPS if loop.id != "eager"])
 async def test_the_commit_waits_at_a_running_record_while_later_ones_finish(topic):
     await topic.fill([*"abcde", "slow", "f", "g", "slow"])
     handler = Handler(held=["slow"])

@@ -1,17 +1,28 @@
 """`aclose`, and cancelling `run`."""
 
 import asyncio
+import contextlib
+import gc
 import socket
 
 import anyio
 import pytest
-from aiokafka.errors import KafkaConnectionError
+from aiokafka.errors import KafkaConnectionError, KafkaError
 
 from keyedlock import Closed, Deadlock
 from keyedlock.kafka import KeyedConsumer, _member
-from tests.kafka.support import Handler, StubbornHandler
+from tests.kafka.support import Handler, StubbornHandler, Topic
 from tests.support.clock import until_blocked
 from tests.support.waiting import eventually
+
+
+@contextlib.contextmanager
+def frozen(broker):
+    broker.process.suspend()
+    try:
+        yield
+    finally:
+        broker.process.resume()
 
 
 async def test_closing_finishes_what_a_commit_needs_and_drops_the_rest(topic):
@@ -144,19 +155,67 @@ async def test_run_raises_when_nothing_listens(topic):
             await run
 
 
+async def test_run_raises_when_the_coordination_dies_before_the_start_waits_for_it(topic, monkeypatch):
+    async def dead(_):
+        raise KafkaError("coordination died")
+
+    monkeypatch.setattr("aiokafka.consumer.group_coordinator.GroupCoordinator._coordination_routine", dead)
+    await topic.create(1)
+    _, run = topic.start(Handler())
+    with pytest.raises(KafkaError, match="coordination died"):
+        await asyncio.wait_for(run, 30)
+
+
+def test_a_loop_that_ends_under_a_running_consumer_still_commits(bootstrap, caplog):
+    handler = Handler(held="b")
+
+    async def main():
+        async with Topic(bootstrap) as topic:
+            await topic.fill("abab")
+        topic.start(handler, commit_interval=1000)
+        await eventually(lambda: len(handler.finished) == 2)
+        return topic.name
+
+    async def committed(name):
+        async with Topic(bootstrap) as topic:
+            topic.name, topic.partitions = name, 1
+            return await topic.committed()
+
+    assert asyncio.run(committed(asyncio.run(main()))) == [1]
+    assert (handler.started, handler.cancelled) == ([0, 1, 2], [1])
+    assert "does not answer" not in caplog.text
+
+
+async def test_a_frozen_broker_cannot_hold_up_closing(topic, broker, caplog, monkeypatch):
+    monkeypatch.setattr(_member, "_COMMIT_SECONDS", 0.3)
+    monkeypatch.setattr(_member, "_LEAVE_SECONDS", 0.3)
+    await topic.fill("ab")
+    handler = Handler(held="b")
+    consumer, run = topic.start(handler)
+    await topic.until_committed(1)
+    # aiokafka shields a commit's request, so asyncio reports the failure of one that we gave up on.
+    reports = []
+    asyncio.get_running_loop().set_exception_handler(lambda _, report: reports.append(report))
+    with frozen(broker):
+        handler.release("b")
+        await asyncio.wait_for(consumer.aclose(), 20)
+        await run
+    await until_blocked()
+    gc.collect()
+    assert all(isinstance(report.get("exception"), KafkaError) for report in reports)
+    assert "the broker does not answer" in caplog.text
+
+
 async def test_a_frozen_broker_costs_a_commit_and_nothing_else(topic, broker, caplog, monkeypatch):
     monkeypatch.setattr(_member, "_COMMIT_SECONDS", 0.3)
     await topic.fill("ab")
     handler = Handler(held="b")
     _, run = topic.start(handler)
     await topic.until_committed(1)
-    broker.process.suspend()
-    try:
+    with frozen(broker):
         caplog.clear()
         handler.release("b")
         await eventually(lambda: "a commit failed with TimeoutError" in caplog.text)
-    finally:
-        broker.process.resume()
     await topic.send("c")
     await topic.until_committed(3)
     assert handler.finished == [0, 1, 2]

@@ -13,6 +13,7 @@ from keyedlock._core.events import logger
 from keyedlock._core.retry import Retry, check_retry
 from keyedlock._pool.attempts import Runner, check_key_function
 from keyedlock._pool.scheduler import Scheduler
+from keyedlock.kafka import _internals
 from keyedlock.kafka._handling import Handling
 from keyedlock.kafka._member import Member
 
@@ -52,7 +53,7 @@ class KeyedConsumer:
         commit_interval: Duration = 1,
         revoke_timeout: Duration = 10,
     ) -> None:
-        self._name = _check_consumer(type(self).__name__, consumer)
+        self._name = _internals.check_consumer(type(self).__name__, consumer)
         label = self._label = label_of(self, self._name)
         self._topics = _check_topics(label, topics)
         checks.function(f"{label}: handler", handler)
@@ -62,7 +63,7 @@ class KeyedConsumer:
             checks.function(f"{label}: dead_letter", dead_letter)
         max_pending = checks.count(f"{label}: max_pending", max_pending)
         scheduler = Scheduler(
-            consumer._loop,
+            _internals.loop_of(consumer),
             label=label,
             name=self._name,
             concurrency=checks.count(f"{label}: concurrency", concurrency),
@@ -155,22 +156,6 @@ class KeyedConsumer:
     def _check_loop(self) -> None:
         if asyncio.get_running_loop() is not self._member.scheduler.loop:
             raise RuntimeError(f"{self._label} can be used only on the loop that its consumer was made on.")
-
-
-def _check_consumer(kind: str, consumer: AIOKafkaConsumer) -> str:
-    """Return the consumer's group. aiokafka has no public way to read its settings."""
-    if not isinstance(consumer, AIOKafkaConsumer):
-        raise TypeError(f"{kind}: consumer must be an AIOKafkaConsumer, not {type(consumer).__name__}.")
-    if not consumer._group_id:
-        raise ValueError(f"{kind}: the consumer needs a group_id, as offsets are committed to a group.")
-    if consumer._enable_auto_commit:
-        raise ValueError(
-            f"{kind}: the consumer needs enable_auto_commit=False. "
-            "Auto-commit would commit records before they are handled, and a crash would lose them."
-        )
-    if consumer._fetcher is not None or consumer._closed:
-        raise ValueError(f"{kind}: pass a consumer that has never been started. run() starts and stops it.")
-    return str(consumer._group_id)
 
 
 def _check_topics(label: str, topics: Iterable[str]) -> list[str]:

@@ -9,6 +9,7 @@ from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition
 from aiokafka.errors import CommitFailedError, IllegalStateError
 
 from keyedlock._core.events import logger
+from keyedlock.kafka import _internals
 from keyedlock.kafka._assignment import Assignment
 from keyedlock.kafka._handling import Handling
 
@@ -16,6 +17,7 @@ _POLL_MS = 100
 _PAUSED_POLL_SECONDS = 0.02
 _COMMIT_SECONDS = 5.0  # aiokafka retries a commit for as long as the broker is away.
 _START_GRACE_SECONDS = 2.0  # A `start` that is cancelled while it connects leaks the socket.
+_LEAVE_SECONDS = 10.0
 _STALL_SECONDS = 60.0
 
 # Asking for no partition means all of them, and aiokafka then throws away what it fetched for paused ones.
@@ -61,12 +63,18 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
             await self._stopping.wait()
             # The fetcher goes on polling meanwhile, or a long wait would cost us our place in the group.
             await self._assignment.settled()
+        except asyncio.CancelledError:
+            # Only the cancelling of all tasks reaches this one. It has also ended the tasks that read
+            # aiokafka's connections, so a request on those would wait for its timeout.
+            self.abandon()
+            await _internals.drop_connections(self._consumer)
+            raise
         finally:
             self.abandon()
-            committer.cancel()
             try:
                 await self._commit(self._assignment)
             finally:
+                committer.cancel()
                 await _wait(self._start_is_over, _START_GRACE_SECONDS)
                 fetcher.cancel()
                 await asyncio.wait(tasks)
@@ -91,7 +99,7 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
     async def on_partitions_revoked(self, revoked: Iterable[TopicPartition]) -> None:
         assignment = self._assignment
         assignment.wind_down()
-        limit = min(self._revoke_timeout, _group_patience(self._consumer))
+        limit = min(self._revoke_timeout, _internals.group_patience(self._consumer))
         timer = self.scheduler.loop.call_later(limit, self._give_up, assignment, limit)
         try:
             # If the group has moved on without us, the queued records are already someone else's.
@@ -145,10 +153,18 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
     async def _leave(self) -> None:
         if self._failure_timer is not None:
             self._failure_timer.cancel()
-        try:
-            await self._consumer.stop()
-        except Exception as error:
-            self._fail(error)
+        stop = asyncio.create_task(self._consumer.stop(), name=self._label)
+        await asyncio.wait([stop], timeout=_LEAVE_SECONDS)
+        if not stop.done():
+            logger.warning("%s: the broker does not answer. Leaving the group without a word.", self._label)
+            await _internals.drop_connections(self._consumer)
+            await asyncio.wait([stop], timeout=1)
+            stop.cancel()
+            await asyncio.wait([stop], timeout=1)
+        if not stop.done() or stop.cancelled() or stop.exception():
+            await _internals.finish_stopping(self._consumer)
+        if stop.done() and not stop.cancelled() and stop.exception():
+            logger.error("%s: the consumer did not stop cleanly.", self._label, exc_info=stop.exception())
         await self.scheduler.drain()
 
     # Fetching
@@ -200,6 +216,8 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
         while True:
             await _wait(self._commit_now, self._commit_interval)
             self._commit_now.clear()
+            if not self._start_is_over.is_set():
+                _internals.check_coordinator(self._consumer)
             self._assignment.report_stalls(_STALL_SECONDS)
             if not await self._commit(self._assignment):
                 await asyncio.sleep(min(1, self._commit_interval))
@@ -238,13 +256,6 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
                         position = await self._consumer.position(name)
                         if assignment.positions_are_sound:
                             partition.offsets.skip_to(position)
-
-
-def _group_patience(consumer: AIOKafkaConsumer) -> float:
-    """Return how long a revoke may take before the group gives our partitions away regardless."""
-    limit: float = consumer._rebalance_timeout_ms / 1000
-    # We hear of a rebalance up to one heartbeat late, and still have to unwind and commit.
-    return max(limit - float(consumer._heartbeat_interval_ms) / 1000 - 1, limit / 4)
 
 
 async def _wait(event: asyncio.Event, timeout: float) -> None:

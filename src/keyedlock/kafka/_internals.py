@@ -1,0 +1,51 @@
+"""All that we need of aiokafka and that it has no public way to do."""
+
+import asyncio
+
+from aiokafka import AIOKafkaConsumer
+
+
+def check_consumer(kind: str, consumer: AIOKafkaConsumer) -> str:
+    """Refuse a consumer that we could not drive safely, and return its group."""
+    if not isinstance(consumer, AIOKafkaConsumer):
+        raise TypeError(f"{kind}: consumer must be an AIOKafkaConsumer, not {type(consumer).__name__}.")
+    if not consumer._group_id:
+        raise ValueError(f"{kind}: the consumer needs a group_id, as offsets are committed to a group.")
+    if consumer._enable_auto_commit:
+        raise ValueError(
+            f"{kind}: the consumer needs enable_auto_commit=False. "
+            "Auto-commit would commit records before they are handled, and a crash would lose them."
+        )
+    if consumer._fetcher is not None or consumer._closed:
+        raise ValueError(f"{kind}: pass a consumer that has never been started. run() starts and stops it.")
+    return str(consumer._group_id)
+
+
+def loop_of(consumer: AIOKafkaConsumer) -> asyncio.AbstractEventLoop:
+    loop: asyncio.AbstractEventLoop = consumer._loop
+    return loop
+
+
+def group_patience(consumer: AIOKafkaConsumer) -> float:
+    """Return how long a revoke may take before the group gives our partitions away regardless."""
+    limit: float = consumer._rebalance_timeout_ms / 1000
+    # We hear of a rebalance up to one heartbeat late, and still have to unwind and commit.
+    return max(limit - float(consumer._heartbeat_interval_ms) / 1000 - 1, limit / 4)
+
+
+def check_coordinator(consumer: AIOKafkaConsumer) -> None:
+    """Raise what has stopped the group's coordination, which `start` can miss and then wait for ever."""
+    if consumer._coordinator is not None:
+        consumer._coordinator.check_errors()
+
+
+async def drop_connections(consumer: AIOKafkaConsumer) -> None:
+    """Fail the requests in flight. The next request connects again."""
+    await consumer._client.close()
+
+
+async def finish_stopping(consumer: AIOKafkaConsumer) -> None:
+    """Close what an interrupted `stop` did not get to. Calling it again would do nothing."""
+    if consumer._fetcher is not None:
+        await asyncio.gather(consumer._fetcher.close(), return_exceptions=True)
+    await drop_connections(consumer)
