@@ -69,7 +69,9 @@ def run_python(*arguments, cwd=None):
 def test_the_contract_needs_no_configuration_and_explains_its_failures(tmp_path):
     (tmp_path / "test_mine.py").write_text(OUTSIDE_SUITE)
     chosen = "(costs_add_up and window) or add_admits_waiters"
-    output = run_python("-m", "pytest", "-p", "anyio.pytest_plugin", "-Werror", "-k", chosen, cwd=tmp_path)
+    output = run_python(
+        "-m", "pytest", "-p", "anyio.pytest_plugin", "-Werror", "--tb=short", "-k", chosen, cwd=tmp_path
+    )
     assert "2 failed, 2 passed" in output, output
     assert "assert 5 == 2" in output
     assert "Still waiting after 0.2 s" in output

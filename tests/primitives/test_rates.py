@@ -138,3 +138,12 @@ async def test_a_late_refund_fills_a_bucket_as_if_the_cost_had_been_right(rest, 
     await times(limiter, 2)
     await hold.settle(0)
     assert await times(limiter, 1, 1, 1, 1) == expected
+
+
+async def test_a_bucket_refunds_most_of_a_long_burst_and_never_more():
+    limiter = Limiter(Bucket(1, per=1000, burst=5000))
+    holds = [await asyncio.sleep(0.01, await limiter.acquire("k", cost=100)) for _ in range(50)]
+    for hold in holds:
+        await hold.settle(20)
+    assert await limiter.try_acquire("k", cost=4001) is None
+    assert await limiter.try_acquire("k", cost=3200) is not None

@@ -10,6 +10,9 @@ from typing import Any, Protocol
 
 from keyedlock._core.rates import Bucket, Rate, Reservoir, Window
 
+# How many past levels a bucket keeps for working out refunds.
+MAX_LOWS = 8
+
 
 class Meter(Protocol):
     """The state of one rate. `rate` is that of the latest request, as limits can change between requests."""
@@ -116,6 +119,10 @@ class BucketMeter:
         while lows and lows[-1][1] >= owed:
             lows.pop()
         lows.append((at, owed))
+        if len(lows) > MAX_LOWS:
+            # Taking the lower level for the later time can only shrink a refund, and by no more than the gap.
+            index = min(range(MAX_LOWS), key=lambda i: lows[i + 1][1] - lows[i][1])
+            lows[index : index + 2] = [(lows[index + 1][0], lows[index][1])]
 
 
 class ReservoirMeter:
