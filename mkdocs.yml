@@ -1,0 +1,85 @@
+site_name: keyedlock
+site_description: Per-key locks, slots and rates for asyncio, in one process or across a fleet on Redis.
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.footer, navigation.sections, search.highlight]
+  palette:
+    - media: "(prefers-color-scheme: light)"
+      scheme: default
+      toggle: { icon: material/weather-night, name: Switch to dark }
+    - media: "(prefers-color-scheme: dark)"
+      scheme: slate
+      toggle: { icon: material/weather-sunny, name: Switch to light }
+
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions:
+  - admonition
+  - toc: { permalink: true, toc_depth: 3 }
+  - pymdownx.highlight
+  - pymdownx.superfences:
+      custom_fences:
+        - name: mermaid
+          class: mermaid
+          format: !!python/name:pymdownx.superfences.fence_code_format
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            filters: ["!^_", "^__(call|await)__$"]
+            inherited_members: true
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false # Most are private.
+            show_root_toc_entry: false
+            show_signature_annotations: true
+            show_source: false
+            signature_crossrefs: true
+
+nav:
+  - Overview: index.md
+  - Tutorial: tutorial.md
+  - Primitives:
+      - Locks and semaphores: locks.md
+      - Limiter: limiter.md
+  - Guides:
+      - FastAPI: guides/fastapi.md
+      - An LLM API: guides/llm.md
+      - Batches and streams: guides/batches.md
+      - Kafka: guides/kafka.md
+      - Unique jobs: guides/unique-jobs.md
+      - SAQ: guides/saq.md
+      - Commands: guides/commands.md
+      - Threads and sync code: guides/sync.md
+      - Testing an application: guides/testing.md
+      - Migrating: migrating.md
+  - In production:
+      - Redis: redis.md
+      - Events and metrics: guides/metrics.md
+      - The inspector: guides/inspector.md
+      - Guarantees and limits: guarantees.md
+      - Performance: performance.md
+  - Reference:
+      - keyedlock: reference/keyedlock.md
+      - keyedlock.backend: reference/backend.md
+      - keyedlock.blocking: reference/blocking.md
+      - keyedlock.commands: reference/commands.md
+      - keyedlock.kafka: reference/kafka.md
+      - keyedlock.otel: reference/otel.md
+      - keyedlock.redis: reference/redis.md
+      - keyedlock.testing: reference/testing.md
+  - Internals:
+      - Architecture: architecture.md
+      - Writing a backend: backends.md
+      - Stored queues: storage/queues.md
+      - Stored claims: storage/claims.md
+      - Stored commands: storage/commands.md
