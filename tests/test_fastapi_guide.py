@@ -1,0 +1,125 @@
+"""The FastAPI guide's own code, on two uvicorn workers, loses nothing to a SIGTERM under load."""
+
+import asyncio
+import itertools
+import os
+import re
+import subprocess
+import sys
+from collections import Counter
+
+import httpx
+import pytest
+
+from keyedlock import KeyedLock
+from keyedlock.redis import RedisBackend
+from tests.support.children import Process
+from tests.support.docs import ROOT, python_blocks
+from tests.support.waiting import PATIENCE, eventually
+
+BUSY_USERS = (1, 2, 3)
+# The test holds these two keys, so that the signal is sure to find both kinds of unfinished work.
+USER_IN_REQUEST, USER_WITH_BACKLOG = 4, 5
+
+
+class Service(Process):
+    def __init__(self, folder, redis_url):
+        (folder / "app.py").write_text(python_blocks(ROOT / "docs/guides/fastapi.md")[0])
+        self._log = folder / "uvicorn.log"
+        options = ["--host", "127.0.0.1", "--port", "0", "--workers", "2", "--no-access-log"]
+        with self._log.open("wb") as log:
+            super().__init__(
+                [sys.executable, "-m", "uvicorn", "app:app", *options],
+                cwd=folder,
+                env={**os.environ, "REDIS_URL": redis_url},
+                stdout=log,
+                stderr=subprocess.STDOUT,
+            )
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    async def logs(self, words, times=1):
+        await eventually(lambda: self.log.count(words) >= times)
+
+    async def url(self):
+        await self.logs("Application startup complete", times=2)
+        return re.search(r"running on (http://\S+)", self.log)[1]
+
+
+class Load:
+    """Adds one point per request, and counts for each user the requests that were accepted."""
+
+    def __init__(self, client):
+        self._client = client
+        self.accepted = Counter()
+
+    async def post(self, user, route):
+        response = await self._client.post(f"/users/{user}/{route}?points=1")
+        assert response.status_code in (200, 202, 429), response.text
+        self.accepted[user] += response.is_success
+        return response.status_code
+
+    async def until_turned_away(self, user):
+        for route in itertools.cycle(["bonus", "points"]):
+            try:
+                await self.post(user, route)
+            except (httpx.NetworkError, httpx.RemoteProtocolError):
+                return
+
+
+@pytest.fixture
+def service(tmp_path, own_redis):
+    service = Service(tmp_path, own_redis.url)
+    yield service
+    service.kill()
+    print(service.log)  # Shown if the test fails.
+
+
+async def until_both_workers_have_held(users, key):
+    owners = set()
+
+    async def seen_both():
+        owners.update(holder.owner for holder in (await users.status(key)).holders)
+        return len(owners) == 2
+
+    await eventually(seen_both)
+
+
+async def test_sigterm_under_load_loses_no_accepted_request_and_no_update(service, own_redis):
+    # A connection for each request spreads every user over both workers.
+    limits = httpx.Limits(max_keepalive_connections=0)
+    async with (
+        httpx.AsyncClient(
+            base_url=await service.url(), limits=limits, timeout=PATIENCE, trust_env=False
+        ) as client,
+        RedisBackend(own_redis.url) as backend,
+        asyncio.TaskGroup() as tasks,
+    ):
+        users, load = KeyedLock(name="users", backend=backend), Load(client)
+        callers = [tasks.create_task(load.until_turned_away(user)) for user in BUSY_USERS * 4]
+        await until_both_workers_have_held(users, BUSY_USERS[0])
+        await eventually(lambda: load.accepted.total() >= 100)
+
+        async def request_is_queued():
+            return (await users.status(USER_IN_REQUEST)).waiting
+
+        async with users(USER_WITH_BACKLOG):
+            backlog = [load.post(USER_WITH_BACKLOG, "bonus") for _ in range(20)]
+            assert await asyncio.gather(*backlog) == [202] * 20
+            async with users(USER_IN_REQUEST):
+                request = tasks.create_task(load.post(USER_IN_REQUEST, "points"))
+                await eventually(request_is_queued)
+                assert not any(caller.done() for caller in callers)
+                service.terminate()
+                await service.logs("Shutting down", times=2)
+            assert await request == 200
+            await service.logs("Waiting for application shutdown", times=2)
+        await eventually(lambda: not service.alive)
+
+    # Equal, so a request that got no answer was not applied either.
+    stored = {user: int(own_redis.call("GET", f"points:{user}") or 0) for user in load.accepted}
+    assert stored == load.accepted
+    assert service.log.count("Application shutdown complete") == 2
+    assert "Traceback" not in service.log
