@@ -1,0 +1,218 @@
+"""Random interleavings of everything that a caller can do, judged by a naive model.
+
+For a longer search with fresh seeds, set `KEYEDLOCK_EXAMPLES` to the number of examples for each primitive.
+"""
+
+import logging
+import os
+import sys
+
+import pytest
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from keyedlock import Bucket, Reservoir, Window
+from tests.property.primitives_driver import Driver
+from tests.property.primitives_model import Request, Setup
+
+
+def among(*values):
+    """Repeat a value to make it likelier. The first is the one that failures shrink to."""
+    return st.sampled_from(values)
+
+
+# Every period is a whole number of seconds and every drip a power of two, so floats are exact.
+per_call = among(False, False, False, True)
+windows = st.builds(Window, among(1, 2, 3, 4), per=among(1, 2, 3), per_call=per_call)
+buckets = st.builds(
+    lambda n, gap, **options: Bucket(n, per=n * gap, **options),
+    among(1, 2),
+    among(1, 2, 4),
+    burst=among(2, 1, 3),
+    per_call=per_call,
+)
+reservoirs = st.builds(Reservoir, among(0, 2, 4), per_call=per_call) | st.builds(
+    Reservoir, among(2, 3, 0), refill=among(2, 3), every=among(1, 2, 3), per_call=per_call
+)
+options = {
+    "max_waiters": among(None, None, None, 0, 1, 3),
+    "max_hold": among(None, 1, 2, 3),
+    "on_lost": among("cancel", "continue"),
+    "has_hook": among(True, False),
+}
+
+
+def limiters(rates):
+    return st.builds(Setup, st.just("limiter"), slots=among(None, None, 1, 3), rates=rates, **options)
+
+
+SETUPS = {
+    "default options": among(Setup("lock"), Setup("semaphore", slots=3)),
+    "lock": st.builds(Setup, st.just("lock"), **options),
+    "semaphore": st.builds(Setup, st.just("semaphore"), slots=among(2, 3, 4), **options),
+    "window": limiters(st.tuples(windows)),
+    "bucket": limiters(st.tuples(buckets)),
+    "reservoir": limiters(st.tuples(reservoirs)),
+    "several rates": limiters(st.lists(windows | buckets | reservoirs, min_size=2, max_size=3).map(tuple)),
+}
+
+keys = among("a", "a", "a", "a", "a", "b")
+picks = among(0, 0, 1, 2, -1, -2)
+# How far the loop runs after an action. With 0, the next action falls in the same turn.
+turns = among(0, 0, 0, 1, 1, 2, "until idle")
+# One draw for the whole request, as drawing takes longer than running.
+requests = st.sampled_from(
+    [
+        (way, manner, priority, weight, cost, timeout)
+        for timeout in (None, None, None, None, 0, 1, 2)
+        for priority in (0, 0, 0, -1, 1)
+        for weight in (1, 1, 2, 3)
+        for cost in (1, 1, 2, 3, 0)
+        for manner in ("waits", "returns at once", "fails", "cleans up slowly")
+        for way in ("block", "acquire", "submit", "run", "try_acquire", "block", "acquire", "submit")
+    ]
+)
+
+
+def largest_cost(rate):
+    if rate.per_call:
+        return 3
+    if isinstance(rate, Reservoir):
+        return rate.refill or 3
+    return rate.burst if isinstance(rate, Bucket) else rate.n
+
+
+class Callers(RuleBasedStateMachine):
+    """Needs an `initialize` rule that sets `driver`."""
+
+    driver = None
+
+    def act(self, turns, action, *args):
+        self.driver.begin(action, *args)
+        self.run(turns)
+
+    def run(self, turns):
+        if turns == "until idle":
+            self.driver.run_until_idle()
+        else:
+            for _ in range(turns):
+                self.driver.turn()
+
+    @rule(key=keys, batch=st.lists(requests, min_size=1, max_size=4), turns=turns)
+    def ask(self, key, batch, turns):
+        setup = self.driver.setup
+        for way, manner, priority, weight, cost, timeout in batch:
+            weight = min(weight, setup.slots or weight)
+            cost = min([cost, *map(largest_cost, setup.rates)])
+            self.driver.begin(self.driver.ask, Request(way, key, priority, weight, cost, timeout), manner)
+        self.run(turns)
+
+    @rule(pick=picks, turns=turns)
+    def release(self, pick, turns):
+        self.act(turns, self.driver.release, pick)
+
+    @rule(pick=picks, turns=turns)
+    def release_again(self, pick, turns):
+        self.act(turns, self.driver.release_again, pick)
+
+    @rule(pick=picks, turns=turns)
+    def cancel(self, pick, turns):
+        self.act(turns, self.driver.cancel, pick)
+
+    @rule(gap=among(0, 1, 2), key=keys, request=requests, pick=picks, turns=turns)
+    def race_a_handover(self, gap, key, request, pick, turns):
+        """Separate rules can do the same, but seldom happen to."""
+        self.release(0, gap)
+        self.cancel(pick, 0)
+        self.ask(key, [request], turns)
+
+    @rule(seconds=among(1, 1, 2, 3), turns=turns)
+    def let_time_pass(self, seconds, turns):
+        """Timeouts, expiries and refills that fall due at the end race with the next action."""
+        for _ in range(seconds):
+            self.driver.run_until_idle()
+            self.driver.stall()
+        self.run(turns)
+
+    # With rates, the model needs each start to fall in the same second as its admission.
+    @precondition(lambda self: not self.driver.setup.rates)
+    @rule(seconds=among(1, 2), turns=turns)
+    def block_the_loop(self, seconds, turns):
+        for _ in range(seconds):
+            self.driver.stall()
+        self.run(turns)
+
+    @precondition(lambda self: self.driver.setup.rates)
+    @rule(pick=picks, cost=among(0, 0, 1, 2, 5), turns=turns)
+    def settle(self, pick, cost, turns):
+        self.act(turns, self.driver.settle, pick, cost)
+
+    @precondition(lambda self: self.driver.setup.rates)
+    @rule(cost=among(2, 3), seconds=among(1, 1, 2, 4), between=among(1, 1, 0, 2), real=among(0, 0, 1, 5))
+    def settle_late_then_crowd(self, cost, seconds, between, real):
+        """A refund that is too generous shows only if it is all asked for at once."""
+        self.ask("b", [("block", "returns at once", 0, 1, cost, 0)], "until idle")
+        self.let_time_pass(seconds, "until idle")
+        brief = ("block", "returns at once", 0, 1, 1, 0)
+        self.ask("b", [brief] * between, "until idle")
+        self.act("until idle", self.driver.settle, -1 - between, real)
+        self.ask("b", [brief] * 4, "until idle")
+
+    @precondition(lambda self: any(isinstance(rate, Reservoir) for rate in self.driver.setup.rates))
+    @rule(key=keys, amount=among(1, 2, 5), turns=turns)
+    def add(self, key, amount, turns):
+        self.act(turns, self.driver.add, key, amount)
+
+    @precondition(lambda self: self.driver.setup.rates)
+    @rule(key=keys, seconds=among(0, 1, 3), turns=turns)
+    def pause(self, key, seconds, turns):
+        self.act(turns, self.driver.pause, key, seconds)
+
+    @rule(closes=among(False, False, True), timeout=among(None, 0, 1, 2), turns=turns)
+    def drain(self, closes, timeout, turns):
+        # Little can happen after a close, so it waits until there has been some work.
+        self.act(turns, self.driver.drain, closes and len(self.driver.model.requests) > 12, timeout)
+
+    @rule(key=keys)
+    def check_status(self, key):
+        self.driver.run_until_idle()
+        self.act(1, self.driver.check_status, key)
+
+    def teardown(self):
+        if self.driver is None:
+            return
+        try:
+            if sys.exception() is None:
+                self.driver.finish()
+        finally:
+            self.driver.close()
+
+
+@pytest.mark.parametrize("family", SETUPS)
+def test_every_interleaving_keeps_the_promises(family, caplog):
+    # A captured record of a lost hold would keep its key alive.
+    caplog.set_level(logging.CRITICAL, "keyedlock")
+
+    class Machine(Callers):
+        @initialize(setup=SETUPS[family], eager=st.booleans())
+        def build(self, setup, eager):
+            self.driver = Driver(setup, eager=eager and sys.version_info >= (3, 12))
+
+    examples = os.environ.get("KEYEDLOCK_EXAMPLES")
+    run_state_machine_as_test(
+        Machine,
+        settings=settings(
+            max_examples=int(examples or 90),
+            derandomize=not examples,
+            stateful_step_count=40,
+            report_multiple_bugs=False,
+            suppress_health_check=list(HealthCheck),
+        ),
+    )
