@@ -79,6 +79,28 @@ class Engine:
                 return
         self._review(state)
 
+    def charge(self, ticket: Ticket, now: float) -> bool:
+        """Draw from the rates, if they allow, for a ticket that has not entered and is alone on its key."""
+        terms = ticket.terms
+        state = self._states.get(ticket.key)
+        if state is None:
+            if not terms.limits.rates:
+                return True
+            state = self._states[ticket.key] = KeyState(ticket.key)
+        if state.ready_at(terms, now) > now:
+            return False
+        state.draw(terms, now, now)
+        ticket.receipt = now
+        if state.alarm is None:
+            self._wake_by(state, max(now, state.fresh_at()))
+        return True
+
+    def adopt(self, ticket: Ticket) -> None:
+        """Count as a holder a ticket that was granted without entering."""
+        state = self._state(ticket.key)
+        state.holders[ticket] = None
+        state.used += ticket.terms.weight
+
     def retry_after(self, ticket: Ticket) -> float | None:
         state = self._states.get(ticket.key)
         if state is None:
@@ -202,8 +224,7 @@ class Engine:
         state.used += terms.weight
         if limits.rates:
             ticket.receipt = now
-            for state_id, rate in limits.rates.items():
-                state.meters[state_id].draw(1 if rate.per_call else terms.cost, now, due)
+            state.draw(terms, now, due)
         if limits.max_hold is None:
             state.holders[ticket] = None
             ticket.grant(next_token())

@@ -43,6 +43,11 @@ class KeyState:
                 ready = allowed
         return ready
 
+    def draw(self, terms: Terms, now: float, due: float) -> None:
+        """Spend what `ready_at` has just allowed."""
+        for state_id, rate in terms.limits.rates.items():
+            self.meters[state_id].draw(1 if rate.per_call else terms.cost, now, due)
+
     def can_never_fit(self, terms: Terms, now: float) -> bool:
         """Say whether `terms` needed a reservoir's first fill, which is gone, and exceeds its refills."""
         return any(

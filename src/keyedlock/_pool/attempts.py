@@ -59,7 +59,7 @@ class Runner:
         own_keys = [] if job is None or job.key is None else [job.key]
         if self.lock is not None:
             scope = self.lock._sessions.get().scope
-            tickets = actor_of(asyncio.current_task()).tickets
+            tickets = actor_of(asyncio.current_task())
             own_keys += [each.key for each in tickets if each.session.scope == scope and not each.lost]
         for key in own_keys:
             if key in keys:

@@ -12,17 +12,44 @@ if TYPE_CHECKING:
 class Actor:
     """One task's open blocks. It lives in the task's context, which is how a child finds its ancestors."""
 
-    __slots__ = ("ancestors", "task_id", "tickets")
+    __slots__ = ("ancestors", "inner", "outermost", "task_id")
 
     def __init__(self, task_id: int, ancestors: tuple["Actor", ...]) -> None:
         # The task itself would make a cycle. Its id is reused only once it is gone, and its blocks with it.
         self.task_id = task_id
         self.ancestors = ancestors
-        self.tickets: dict[Ticket[Any], None] = {}
+        # Most tasks are in one block at most, and a dict for each would double the memory of a hold.
+        self.outermost: Ticket[Any] | None = None
+        self.inner: dict[Ticket[Any], None] | None = None
+
+    def __len__(self) -> int:
+        return (self.outermost is not None) + len(self.inner or ())
+
+    def __iter__(self) -> Iterator["Ticket[Any]"]:
+        if self.outermost is not None:
+            yield self.outermost
+            yield from self.inner or ()
+
+    def __contains__(self, ticket: object) -> bool:
+        return ticket is self.outermost or ticket in (self.inner or ())
+
+    def add(self, ticket: "Ticket[Any]") -> None:
+        if self.outermost is None:
+            self.outermost = ticket
+        elif self.inner is None:
+            self.inner = {ticket: None}
+        else:
+            self.inner[ticket] = None
+
+    def remove(self, ticket: "Ticket[Any]") -> None:
+        if ticket is self.outermost:
+            self.outermost = self.inner.popitem()[0] if self.inner else None
+        elif self.inner is not None:
+            del self.inner[ticket]
 
     def enclosing_tickets(self) -> Iterator["Ticket[Any]"]:
         for actor in (self, *self.ancestors):
-            yield from actor.tickets
+            yield from actor
 
 
 _NOBODY = Actor(0, ())
@@ -33,9 +60,9 @@ def actor_of(task: asyncio.Task[Any] | None) -> Actor:
     """Return the actor of `task`, which must be the running one."""
     actor = inherited_actor.get()
     if actor.task_id != id(task):
-        ancestors = (actor, *actor.ancestors) if actor.tickets else actor.ancestors
+        ancestors = actor.ancestors if actor.outermost is None else (actor, *actor.ancestors)
         if ancestors:
-            ancestors = tuple(ancestor for ancestor in ancestors if ancestor.tickets)
+            ancestors = tuple(ancestor for ancestor in ancestors if ancestor.outermost is not None)
         actor = Actor(id(task), ancestors)
         inherited_actor.set(actor)
     return actor

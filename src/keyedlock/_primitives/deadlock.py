@@ -52,11 +52,11 @@ def _own_weight(session: Session, key: Hashable, terms: Terms, actor: Actor) -> 
     """Return the slots of `key` that the actor's blocks take, or `None` if they cannot matter."""
     if terms.limits.slots is None:
         return None
-    candidates: Iterable[Ticket[Any]] = actor.tickets
-    if len(actor.tickets) > _FEW_HOLDS:
+    candidates: Iterable[Ticket[Any]] = actor
+    if len(actor) > _FEW_HOLDS:
         # Searching them all on each request would be quadratic. This misses only a twin primitive's holds.
         line = session.line(key)
-        candidates = () if line is None else filter(actor.tickets.__contains__, line.holders)
+        candidates = () if line is None else filter(actor.__contains__, line.holders)
     weights = (
         t.terms.weight for t in candidates if t.session.scope == session.scope and t.key == key and not t.lost
     )

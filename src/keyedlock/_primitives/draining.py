@@ -23,7 +23,7 @@ async def close(session: Session, timeout: float | None) -> None:
     await _check_outside(session, "aclose")
     deadline = None if timeout is None else session.clock() + timeout
     session.closing = True
-    session.allows_solo = False
+    session.has_shortcut = False
     # Work that is being drained may ask for more, and that is drained too.
     while not await _wait_for(session, session.all_work(), deadline):
         if not session.lines and not session.other_work:
@@ -39,7 +39,7 @@ async def close(session: Session, timeout: float | None) -> None:
 
 
 async def _check_outside(session: Session, method: str) -> None:
-    tickets = actor_of(asyncio.current_task()).tickets
+    tickets = actor_of(asyncio.current_task())
     if await lasts(lambda: any(ticket.session is session for ticket in tickets)):
         key = next(ticket.key for ticket in tickets if ticket.session is session)
         raise session.error(Deadlock, key, f"{method}() would wait for the task that called it")

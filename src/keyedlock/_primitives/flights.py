@@ -106,7 +106,7 @@ async def share_flight(sessions: PerLoop[Session], call: Call) -> Any:
     session = sessions.get()
     actor = actor_of(asyncio.current_task())
     is_stuck = False
-    if actor.tickets and call.terms.wait:
+    if actor and call.terms.wait:
         is_stuck = await lasts(lambda: waits_for_itself(session, call.key, call.terms, actor))
     session.check_open(call.key, actor)
     flight_id = (call.key, _identity(call.fn))

@@ -12,8 +12,8 @@ from keyedlock._core.terms import Limits, Terms
 from keyedlock._primitives.actors import actor_of
 from keyedlock._primitives.calls import call_holding
 from keyedlock._primitives.interruption import Interruption
+from keyedlock._primitives.request import Request, new_request
 from keyedlock._primitives.session import Session
-from keyedlock._primitives.ticket import Ticket
 from keyedlock._primitives.work import Work
 
 
@@ -29,7 +29,7 @@ class Call:
     retry: Retry | None = None
 
 
-class _Attempt(Ticket[Any]):
+class _Attempt(Request[Any]):
     """A job was let in when it opened, so `aclose` does not turn away its later attempts."""
 
     __slots__ = ()
@@ -47,7 +47,7 @@ class Job(Work):
         self.session = sessions.get()
         self.call = call
         self.watchers = None
-        self.ticket: Ticket[Any] | None = None
+        self.ticket: Request[Any] | None = None
         self.refusal: Exception | None = None
         self._attempts = 0
         self._reservation: Reservation | None = None
@@ -80,11 +80,11 @@ class Job(Work):
             self.announce(result, error)
         return confirmation
 
-    def next_ticket(self) -> Ticket[Any]:
+    def next_ticket(self) -> Request[Any]:
         if self.refusal is not None:
             raise self.refusal
         self._attempts += 1
-        self.ticket = _Attempt(self._sessions, self.call.key, self.call.terms)
+        self.ticket = new_request(self._sessions, self.call.key, self.call.terms, _Attempt)
         return self.ticket
 
     def retry_delay(self, error: BaseException) -> float | None:

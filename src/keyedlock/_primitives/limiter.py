@@ -32,7 +32,7 @@ class Limiter(Counted[K]):
     """
 
     _accepted = frozenset({"timeout", "priority", "weight", "cost", "on_lost"})
-    _is_free_when_idle = False
+    _has_rates = True
 
     def __init__(
         self,

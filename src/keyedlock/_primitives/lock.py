@@ -6,13 +6,13 @@ from typing import Unpack
 
 from keyedlock._core.checks import Duration
 from keyedlock._core.events import Event
-from keyedlock._core.keys import K
+from keyedlock._core.keys import PLAIN_KEY_TYPES, K
 from keyedlock._core.protocols import Backend
 from keyedlock._core.terms import Limits, OnLost, Terms
 from keyedlock._primitives.hold import Hold
 from keyedlock._primitives.options import Options
 from keyedlock._primitives.primitive import AsyncFunction, P, Primitive, T
-from keyedlock._primitives.ticket import Ticket
+from keyedlock._primitives.request import new_request
 
 
 class KeyedLock(Primitive[K]):
@@ -51,7 +51,10 @@ class KeyedLock(Primitive[K]):
         Raises:
             HoldLost: The hold was lost, and the block was interrupted or never started.
         """
-        return Ticket(self._sessions, key, self._terms(key, options))
+        terms = self._plain_terms
+        if options or terms is None or type(key) not in PLAIN_KEY_TYPES or not key:
+            terms = self._terms(key, options)
+        return new_request(self._sessions, key, terms)
 
     def many(
         self, *keys: K, **options: Unpack[Options]

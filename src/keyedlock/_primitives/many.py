@@ -10,8 +10,8 @@ from keyedlock._core.keys import K
 from keyedlock._core.loops import PerLoop
 from keyedlock._core.terms import Terms
 from keyedlock._primitives.hold import Hold
+from keyedlock._primitives.request import Request, new_request
 from keyedlock._primitives.session import Session
-from keyedlock._primitives.ticket import Ticket
 
 
 class Many(Generic[K]):
@@ -20,7 +20,7 @@ class Many(Generic[K]):
     def __init__(self, sessions: PerLoop[Session], terms: dict[K, Terms]) -> None:
         self._sessions = sessions
         self._terms = terms
-        self._tickets: dict[K, Ticket[K]] = {}
+        self._tickets: dict[K, Request[K]] = {}
         self._entered = False
 
     async def __aenter__(self) -> Mapping[K, Hold[K]]:
@@ -36,7 +36,7 @@ class Many(Generic[K]):
                 if terms.timeout:
                     left = max(0.0, terms.timeout - (session.clock() - began))
                     terms = dataclasses.replace(terms, timeout=left, wait=left > 0)
-                ticket = Ticket(self._sessions, key, terms)
+                ticket = new_request(self._sessions, key, terms)
                 await ticket.__aenter__()
                 self._tickets[key] = ticket
             for key, ticket in self._tickets.items():

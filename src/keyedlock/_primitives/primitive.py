@@ -11,7 +11,7 @@ from keyedlock._core import checks, overrides
 from keyedlock._core.checks import Duration
 from keyedlock._core.errors import AcquireTimeout, describe, label_of
 from keyedlock._core.events import Event, check_hook
-from keyedlock._core.keys import K, check_key, check_name
+from keyedlock._core.keys import PLAIN_KEY_TYPES, K, check_key, check_name
 from keyedlock._core.loops import PerLoop
 from keyedlock._core.protocols import Backend
 from keyedlock._core.status import Status
@@ -25,9 +25,9 @@ from keyedlock._primitives.hold import Hold
 from keyedlock._primitives.jobs import Call
 from keyedlock._primitives.many import Many
 from keyedlock._primitives.options import Options, check_on_lost, read_options
+from keyedlock._primitives.request import new_request
 from keyedlock._primitives.session import Session, Settings
 from keyedlock._primitives.submissions import Submission
-from keyedlock._primitives.ticket import Ticket
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -43,8 +43,7 @@ class Primitive(Generic[K]):
     """Turns options into tickets. A subclass says what the limits are and which options it accepts."""
 
     _accepted: ClassVar[frozenset[str]]
-    # Whether a key that nobody holds is sure to admit the next request.
-    _is_free_when_idle: ClassVar[bool] = True
+    _has_rates: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -63,8 +62,8 @@ class Primitive(Generic[K]):
             max_waiters = checks.count(f"{label}: max_waiters", max_waiters, minimum=0)
         self._max_hold = None if max_hold is None else checks.seconds(f"{label}: max_hold", max_hold)
         self._on_lost = check_on_lost(f"{label}: on_lost", on_lost)
-        allows_solo = self._is_free_when_idle and backend is None and max_hold is None and on_event is None
-        self._settings = Settings(label, name, max_waiters, on_event, allows_solo)
+        has_shortcut = backend is None and max_hold is None and on_event is None
+        self._settings = Settings(label, name, max_waiters, on_event, has_shortcut, self._has_rates)
         self._backend = MemoryBackend() if backend is None else backend
         self._sessions: PerLoop[Session] = PerLoop(label, self._start_session, Session.end)
         # The terms of a request with no options, unless they depend on the key.
@@ -120,7 +119,7 @@ class Primitive(Generic[K]):
         Raises:
             HoldLost: The hold was lost, and the function was interrupted or never started.
         """
-        ticket = Ticket(self._sessions, key, self._terms_to_call(key, fn, options))
+        ticket = new_request(self._sessions, key, self._terms_to_call(key, fn, options))
         async with ticket:
             return await call_holding(ticket, fn, args)
 
@@ -187,7 +186,7 @@ class Primitive(Generic[K]):
         """
         check_key(self._label, key)
         session = self._sessions.get()
-        session.line(key)  # The backend has not heard of a solo hold.
+        session.line(key)  # The backend has not heard of requests on the shortcut.
         return await session.ask(key, session.keyspace.status(key))
 
     @property
@@ -244,7 +243,8 @@ class Primitive(Generic[K]):
         raise NotImplementedError
 
     def _terms(self, key: K, options: Options) -> Terms:
-        check_key(self._label, key)
+        if type(key) not in PLAIN_KEY_TYPES or not key:
+            check_key(self._label, key)
         if not options and self._plain_terms is not None:
             return self._plain_terms
         limits = self._limits(key)
@@ -259,7 +259,7 @@ class Primitive(Generic[K]):
         return self._terms(key, options)
 
     async def _acquire(self, key: K, terms: Terms) -> Hold[K]:
-        ticket = Ticket(self._sessions, key, terms)
+        ticket = new_request(self._sessions, key, terms)
         await ticket.__aenter__()
         ticket.detach()
         return ticket
@@ -307,4 +307,6 @@ class Primitive(Generic[K]):
         return {} if session is None else session.lines
 
     def _start_session(self, loop: asyncio.AbstractEventLoop) -> Session:
-        return Session(self._settings, overrides.resolve(self._backend, self._sessions), loop)
+        return Session(
+            self._settings, self._plain_terms, overrides.resolve(self._backend, self._sessions), loop
+        )

@@ -4,7 +4,7 @@ import asyncio
 import os
 from collections.abc import Awaitable, Callable, Hashable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from keyedlock._core.errors import LOOP_ENDED, Closed, KeyedLockError, describe
 from keyedlock._core.events import Event, EventKind, EventQueue, logger
@@ -12,6 +12,8 @@ from keyedlock._core.keys import backend_name
 from keyedlock._core.loops import clock_of
 from keyedlock._core.protocols import Backend
 from keyedlock._core.status import Holder
+from keyedlock._core.terms import Terms
+from keyedlock._memory.engine import Engine
 from keyedlock._primitives.actors import Actor
 from keyedlock._primitives.backlog import Backlog
 from keyedlock._primitives.work import Work
@@ -19,6 +21,7 @@ from keyedlock._primitives.work import Work
 if TYPE_CHECKING:
     from keyedlock._primitives.flights import Flight
     from keyedlock._primitives.jobs import Job
+    from keyedlock._primitives.request import Request
     from keyedlock._primitives.ticket import Ticket
 
 T = TypeVar("T")
@@ -33,7 +36,8 @@ class Settings:
     name: str | None
     max_waiters: int | None
     on_event: Callable[[Event[Any]], object] | None
-    allows_solo: bool
+    has_shortcut: bool
+    has_rates: bool
 
 
 class Line:
@@ -51,16 +55,22 @@ class Line:
 class Session:
     """Knows every unfinished request, so that they can be counted, awaited and ended."""
 
-    def __init__(self, settings: Settings, backend: Backend, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(
+        self, settings: Settings, plain_terms: Terms | None, backend: Backend, loop: asyncio.AbstractEventLoop
+    ) -> None:
         self.settings = settings
         self.loop = loop
         self.clock = clock_of(loop)
         self.events = None if settings.on_event is None else EventQueue(settings.on_event, loop)
         self.keyspace = backend.keyspace(backend_name(settings.name or ""), self._on_reaped)
         self.scope = (id(backend), settings.name)
-        # A key with a single holder and nothing to enforce maps straight to that ticket; see `Ticket`.
-        self.lines: dict[Hashable, Line | Ticket[Any]] = {}
-        self.allows_solo = settings.allows_solo
+        # A key on the shortcut maps straight to its holder; see `request.py`.
+        self.lines: dict[Hashable, Line | Request[Any]] = {}
+        self.has_shortcut = settings.has_shortcut
+        self.has_rates = settings.has_rates
+        self.engine = cast(Engine, self.keyspace)  # Only for the shortcut, which needs a private backend.
+        is_plain_lock = plain_terms is not None and plain_terms.limits.slots == 1 and not settings.has_rates
+        self.parkable_terms = plain_terms if is_plain_lock and settings.max_waiters is None else None
         # Work that goes on without a place in a line: jobs, and blocks that have lost their hold.
         self.other_work: dict[Work, None] = {}
         self.backlog = Backlog(loop)
@@ -82,7 +92,7 @@ class Session:
 
     def line(self, key: Hashable) -> Line | None:
         line = self.lines.get(key)
-        return line if line is None or isinstance(line, Line) else line.leave_solo()
+        return line if line is None or isinstance(line, Line) else line.leave_shortcut()
 
     def all_work(self) -> Iterator[Work]:
         yield from list(self.other_work)
@@ -149,7 +159,7 @@ class Session:
     def end(self) -> None:
         """End every request, now that another loop or backend takes over."""
         self.closing = self.aborted = True
-        self.allows_solo = False
+        self.has_shortcut = False
         if self.is_gone:
             return
         # The loop may yet run again, and its holders must not go on as though they had their keys.

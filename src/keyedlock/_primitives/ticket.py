@@ -2,37 +2,24 @@
 
 Every change of state is a plain `def`, so cancellation cannot fall between a decision and its record, and
 `finish` is right in every state.
-
-Most keys never see a second request. Where there is nothing to enforce or report, the first is granted
-*solo*: it is noted in the session and the backend is not told. Whoever next looks at that key calls
-`leave_solo`, which makes it an ordinary hold.
 """
 
 import asyncio
-from asyncio import current_task, get_running_loop
 from collections.abc import Awaitable, Callable
-from functools import partial
-from types import TracebackType
-from typing import Any, ClassVar, Final, Protocol
+from typing import Any, Final, Protocol
 
-from keyedlock._core import checks
-from keyedlock._core.errors import AcquireTimeout, Deadlock, HoldLost, KeyedLockError, QueueFull, describe
+from keyedlock._core.errors import AcquireTimeout, HoldLost, KeyedLockError, QueueFull
 from keyedlock._core.events import EventKind, logger
 from keyedlock._core.keys import K
-from keyedlock._core.loops import PerLoop, second_loop_error
 from keyedlock._core.terms import Terms
-from keyedlock._core.tokens import next_token
-from keyedlock._primitives.actors import Actor, actor_of, inherited_actor
-from keyedlock._primitives.deadlock import lasts, waits_for_itself
+from keyedlock._primitives.actors import Actor
 from keyedlock._primitives.hold import Hold
 from keyedlock._primitives.interruption import Interruption
 from keyedlock._primitives.session import Line, Session
 from keyedlock._primitives.work import Work
 
-NEW: Final[str] = "new"
-WAITING: Final = "waiting"
+WAITING: Final[str] = "waiting"
 GRANTED: Final = "granted"  # Admitted, and its work has not woken yet.
-SOLO: Final = "solo"
 HELD: Final = "held"
 LOST: Final = "lost"  # Taken away, and its work still runs.
 DONE: Final = "done"
@@ -47,7 +34,7 @@ class Waker(Protocol):
 
 
 class Ticket(Work, Hold[K]):
-    """A request, the context manager that makes it, and the `Hold` that it becomes: one object, for speed."""
+    """What the session and the backend do with a request. `Request` adds the caller's side."""
 
     __slots__ = (
         "_actor",
@@ -57,8 +44,6 @@ class Ticket(Work, Hold[K]):
         "_interruption",
         "_line",
         "_queued",
-        "_sessions",
-        "_settled",
         "_timer",
         "_waker",
         "error",
@@ -74,8 +59,10 @@ class Ticket(Work, Hold[K]):
         "terms",
     )
 
-    minds_closing: ClassVar[bool] = True
-
+    terms: Terms
+    state: str
+    result: Any
+    error: Exception | None  # Why it was turned away, or lost.
     session: Session
     granted_at: float
     task: asyncio.Task[Any] | None
@@ -88,127 +75,16 @@ class Ticket(Work, Hold[K]):
     _expired: Callable[[], bool] | None
     _interruption: Interruption | None
 
-    def __init__(self, sessions: PerLoop[Session], key: K, terms: Terms) -> None:
-        self._sessions = sessions
-        self.key = key
-        self.terms = terms
-        self.state: str = NEW
-        self.fencing_token = 0
-        self.result: Any = None
-        # Why it was turned away, or lost.
-        self.error: Exception | None = None
-        self._settled = False
-
-    def __repr__(self) -> str:
-        return f"<Hold key={self.key!r} fencing_token={self.fencing_token} {self.state}>"
-
-    # The caller's side.
-
-    async def __aenter__(self) -> Hold[K]:
-        if self.state is not NEW:
-            raise RuntimeError("A request can be entered once. Call the primitive again for each block.")
-        loop = get_running_loop()
-        bound = self._sessions.bound
-        session = bound[2] if bound is not None and bound[0] is loop else self._sessions.get()
-        task = current_task(loop)
-        actor = inherited_actor.get()
-        if actor.task_id != id(task):
-            actor = actor_of(task)
-
-        if session.allows_solo and session.lines.setdefault(self.key, self) is self:
-            self.state = SOLO
-            self.session = session
-            self.fencing_token = next_token()
-            self.granted_at = session.clock()
-            self.task = task
-            self._actor = actor
-            actor.tickets[self] = None
-            return self
-
-        if (
-            actor.tickets
-            and self.terms.wait
-            and waits_for_itself(session, self.key, self.terms, actor)
-            and await lasts(partial(waits_for_itself, session, self.key, self.terms, actor))
-        ):
-            raise session.reject(
-                Deadlock, self.key, "this task holds what it would wait for. Release it first"
-            )
-        if session.closing and self.minds_closing:
-            session.check_open(self.key, actor)
-        self.enter(session)
-        try:
-            if self.state is WAITING:
-                self._waker = waker = loop.create_future()
-                if session.events is not None:
-                    session.events.deliver()
-                await waker
-            elif self._line.waking > 1:
-                await asyncio.sleep(0)  # Those admitted earlier are already scheduled: let them start first.
-            self.start(task, actor)
-        except BaseException as error:
-            self.finish(error)
-            session.deliver_events()
-            raise
-        return self
-
-    async def __aexit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        if self.state is SOLO:
-            self.state = DONE
-            del self.session.lines[self.key]
-            if self._actor is not None:
-                del self._actor.tickets[self]
-            self.task = None
-            return
-        loss, confirmation = self.exit(error)
-        if confirmation is not None and (error is None or isinstance(error, Exception)):
-            await confirmation
-        if loss is not None:
-            raise loss from error
-
-    @property
-    def lost(self) -> bool:
-        if self.error is not None:
-            return True
-        if self.state is SOLO or self.state is HELD:
-            return self.session.is_gone or (self.state is HELD and self._has_expired())
-        return False
-
-    async def release(self) -> None:
-        if self.state is DONE or self.session.is_gone:
-            return
-        if self.session.loop is not get_running_loop() and self.session.loop.is_running():
-            raise second_loop_error(self.session.settings.label)
-        if self.state is SOLO:
-            self.leave_solo()
-        confirmation = self.finish(None)
-        self.session.deliver_events()
-        if confirmation is not None:
-            await confirmation
-
-    async def settle(self, cost: int) -> None:
-        about = describe(self.session.settings.label, self.key)
-        cost = checks.count(f"{about}: cost", cost, minimum=0)
-        if self._settled:
-            raise RuntimeError(f"{about}: this hold was already settled.")
-        session = self._sessions.get()
-        self._settled = True
-        if self.terms.limits.rates and cost != self.terms.cost:
-            await session.ask(self.key, session.keyspace.settle(self, cost))
-
-    # The steps that blocks, `many` and submitted work are made of.
-
     def enter(self, session: Session, waker: Waker | None = None) -> None:
         """Join the key's queue. `waker` is told when the wait ends, which may be before this returns."""
         key = self.key
+        self.session = session
         line = session.lines.get(key)
         if line is None:
             line = session.lines[key] = Line()
         elif not isinstance(line, Line):
-            line = line.leave_solo()
-        self._join(session, line, WAITING)
+            line = line.leave_shortcut()
+        self._join(line, WAITING)
         line.waiters[self] = None  # First, or the line would go if the backend turned its last waiter away.
         self.task = self._actor = None
         self._waker = waker
@@ -237,7 +113,7 @@ class Ticket(Work, Hold[K]):
         self._line.waking -= 1
         self.task = task
         self._actor = actor
-        actor.tickets[self] = None
+        actor.add(self)
         if task is not None:
             self._cancelling = task.cancelling()
         if session.events is not None:
@@ -247,22 +123,8 @@ class Ticket(Work, Hold[K]):
     def detach(self) -> None:
         """Make the hold no task's own: it is not interrupted, and waiting for it is no deadlock."""
         if self._actor is not None:
-            del self._actor.tickets[self]
+            self._actor.remove(self)
         self.task = self._actor = None
-
-    def exit(self, error: BaseException | None) -> tuple[Exception | None, Awaitable[None] | None]:
-        """End the block. Return what to raise in place of `error`, and the backend's confirmation."""
-        if self.state is SOLO:
-            if self.session.is_gone:
-                return None, None  # It must not take a place in a backend that has moved to another loop.
-            self.leave_solo()
-        elif self.state is DONE and self.error is None:
-            return None, None
-        loss = None if self._interruption is None else self.end_interruption(error)
-        confirmation = self.finish(loss or error)
-        if self.session.events is not None:
-            self.session.events.deliver()
-        return loss, confirmation
 
     def end_interruption(self, error: BaseException | None) -> Exception | None:
         """Return `HoldLost` if `error` is the cancellation that a loss caused."""
@@ -294,16 +156,6 @@ class Ticket(Work, Hold[K]):
     def abort(self, error: Exception) -> bool:
         self.refuse(self.session.relabel(error, self.key))
         return False
-
-    def leave_solo(self) -> Line:
-        """Give a solo hold a line, and a place in the backend."""
-        session = self.session
-        line = session.lines[self.key] = Line()
-        line.holders[self] = None
-        self._join(session, line, HELD)
-        self.started = True
-        session.keyspace.enter(self)  # Its key is free there, and `grant` ignores a ticket that is held.
-        return line
 
     # The backend's side: see `keyedlock.backend.Ticket`.
 
@@ -370,17 +222,13 @@ class Ticket(Work, Hold[K]):
 
     # The rest.
 
-    def _join(self, session: Session, line: Line, state: str) -> None:
-        self.session = session
+    def _join(self, line: Line, state: str) -> None:
         self.state = state
         self.started = self._queued = False
-        self.receipt = self.watchers = None
+        self.watchers = None
         self._line = line
         self._cancelling = 0
         self._waker = self._timer = self._expired = self._interruption = None
-
-    def _has_expired(self) -> bool:
-        return self._expired is not None and self._expired()
 
     def _wake(self) -> None:
         # Let go of it: a submission's context has the hold that submitted it, and so on back to the first.
@@ -409,7 +257,7 @@ class Ticket(Work, Hold[K]):
             self._leave_line()
         self.state = DONE
         if self._actor is not None:
-            del self._actor.tickets[self]
+            self._actor.remove(self)
         self.task = self._actor = None
         if self.watchers is not None:
             self.announce(self.result, error)
