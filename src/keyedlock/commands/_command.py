@@ -1,0 +1,69 @@
+"""What handlers are given, what they can answer, and how a failure reaches whoever asks for the result."""
+
+import enum
+from collections.abc import Awaitable, Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Final
+
+from keyedlock._core.errors import KeyedLockError
+
+
+@dataclass(frozen=True, slots=True)
+class Command:
+    """One run of a command.
+
+    Attributes:
+        id: What `enqueue` returned. It is the same in every run, so it serves as an idempotency key.
+        params: The parameters, as read back from JSON.
+        attempt: How many times the handler, or an external job's `start`, has been run, counting this one.
+        fencing_token: Greater than in every earlier run. A resource that refuses a token lower than the last
+            one it saw is safe even from a replica that stalled.
+    """
+
+    id: str
+    params: Any
+    attempt: int
+    _: KW_ONLY
+    fencing_token: int = 0
+
+
+class _Running(enum.Enum):
+    RUNNING = "RUNNING"
+
+    def __repr__(self) -> str:
+        return "RUNNING"
+
+
+RUNNING: Final = _Running.RUNNING
+"""What an external job's `check` returns until the job is done."""
+
+
+class CommandFailed(KeyedLockError):
+    """The command ended in failure. `key` is its id.
+
+    Attributes:
+        error_type: The name of the exception's class; or `TooManyCrashes` or `DamagedCommand`.
+        error_message: The exception's text, which may be empty.
+    """
+
+    def __init__(
+        self,
+        message: str = "",
+        *,
+        name: str | None = None,
+        key: Any = None,
+        error_type: str = "",
+        error_message: str = "",
+    ) -> None:
+        super().__init__(message, name=name, key=key)
+        self.error_type = error_type
+        self.error_message = error_message
+
+
+@dataclass(frozen=True)
+class Registration:
+    """How to run one type of command. Only an external job has a `check`."""
+
+    start: Callable[[Command], Awaitable[object]]
+    check: Callable[[Command, Any], Awaitable[object]] | None = None
+    every: float = 0

@@ -1,0 +1,127 @@
+"""One call of `serve`: taking as many commands as there are free workers, and stopping."""
+
+import asyncio
+import contextvars
+from collections.abc import Mapping
+
+from keyedlock._core.errors import BackendError, BackendUnavailable, KeyedLockError
+from keyedlock.commands._command import Registration
+from keyedlock.commands._run import Run, Workplace
+
+_RETRY_DELAY = 0.5
+# How long a replica that is stopping waits for an answer to `take`, in order to hand those commands back.
+_LAST_TAKE = 1.0
+
+
+class Replica:
+    """Starts at once. `finished` is set when it has stopped and every run has ended."""
+
+    def __init__(self, place: Workplace, registrations: Mapping[str, Registration], concurrency: int) -> None:
+        self.runs: dict[asyncio.Task[None], Run] = {}
+        self.finished = asyncio.Event()
+        self.is_stopping = False
+        self.error: BaseException | None = None
+        self._place = place
+        self._registrations = registrations
+        self._concurrency = concurrency
+        self._loop = asyncio.get_running_loop()
+        self._context = contextvars.copy_context()
+        self._wake = asyncio.Event()
+        self._may_have_work = True
+        self._has_reached_store = self._is_failing = False
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_at = 0.0
+        self._dispatcher = asyncio.Task(self._dispatch(), name="keyedlock-commands")
+        self._dispatcher.add_done_callback(self._on_dispatcher_done)
+
+    def stop(self) -> None:
+        """Take no more commands, and let the running ones end."""
+        if not self.is_stopping:
+            self.is_stopping = True
+            self._wake.set()
+            deadline = self._loop.call_later(_LAST_TAKE, self._dispatcher.cancel)
+            self._dispatcher.add_done_callback(lambda _: deadline.cancel())
+            for run in self.runs.values():
+                run.is_leaving = True
+
+    def interrupt(self) -> int:
+        """Stop, and cancel the running handlers. Return how many there were."""
+        self.stop()
+        return sum(run.stop() for run in self.runs.values())
+
+    def on_ready(self, command_type: str | None, delay: float) -> None:
+        if self.is_stopping or (command_type is not None and command_type not in self._registrations):
+            return
+        if delay <= 0:
+            self._may_have_work = True
+            self._wake.set()
+        elif self._timer is None or self._loop.time() + delay < self._timer_at:
+            if self._timer is not None:
+                self._timer.cancel()
+            self._timer_at = self._loop.time() + delay
+            self._timer = self._loop.call_at(self._timer_at, self._on_timer)
+
+    def on_ended(self, command_id: str | None) -> None:
+        """Do nothing: each run watches its own command."""
+
+    def _on_timer(self) -> None:
+        self._timer = None
+        self.on_ready(None, 0)
+
+    async def _dispatch(self) -> None:
+        unwatch = self._place.store.watch(self)
+        try:
+            while not self.is_stopping:
+                if self._may_have_work and len(self.runs) < self._concurrency:
+                    self._may_have_work = False
+                    await self._take()
+                else:
+                    self._wake.clear()
+                    await self._wake.wait()
+        finally:
+            unwatch()
+
+    async def _take(self) -> None:
+        settings = self._place.settings
+        try:
+            taken = await self._place.store.take(self._registrations, self._concurrency - len(self.runs))
+        except KeyedLockError as error:
+            # A refusal from the start is a mistake in the set-up. A later one may pass.
+            is_refusal = isinstance(error, BackendError) and self._has_reached_store
+            if not (is_refusal or isinstance(error, BackendUnavailable)):
+                raise settings.relabel(error, None) from error.__cause__
+            if not self._is_failing:
+                self._is_failing = True
+                settings.report(settings.relabel(error, None))
+            self._may_have_work = False
+            self.on_ready(None, _RETRY_DELAY)
+            return
+        self._has_reached_store, self._is_failing = True, False
+        for delivery in taken.deliveries:
+            run = Run(self._place, delivery, self._registrations[delivery.type])
+            run.is_leaving = self.is_stopping
+            task = asyncio.Task(run.work(), name="keyedlock-command-worker", context=self._context.copy())
+            self.runs[task] = run
+            task.add_done_callback(self._on_run_done)
+        if taken.more_in is not None:
+            self.on_ready(None, taken.more_in)
+        for text in taken.damage:
+            settings.report(settings.error(BackendError, None, text))
+
+    def _on_run_done(self, task: asyncio.Task[None]) -> None:
+        del self.runs[task]
+        self._wake.set()
+        self._note_end(task)
+
+    def _on_dispatcher_done(self, task: asyncio.Task[None]) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._note_end(task)
+        self.stop()
+
+    def _note_end(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled() and (error := task.exception()) is not None:
+            self.error = self.error or error
+            self.stop()
+        if self._dispatcher.done() and not self.runs:
+            self.finished.set()

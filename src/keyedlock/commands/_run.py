@@ -1,0 +1,201 @@
+"""One worker's dealings with one delivery: take the lock, run the user's function, record how it went."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import partial
+
+from keyedlock._core.command_store import UNFINISHED, CommandStore, Delivery, Pause, Record, Turn
+from keyedlock._core.errors import AcquireTimeout, BackendUnavailable, HoldLost, KeyedLockError
+from keyedlock._core.events import Event, logger
+from keyedlock._primitives.lock import KeyedLock
+from keyedlock.commands import _values
+from keyedlock.commands._command import RUNNING, Command, Registration
+from keyedlock.commands._endings import Endings
+from keyedlock.commands._settings import Settings
+
+# For a command that nobody runs and whose lock is taken all the same: its last runner is about to let go.
+_LOCKED_DELAY = 0.1
+# For an external job that reached a replica where its type is a plain handler.
+_WRONG_KIND_DELAY = 1.0
+_OUTAGE_DELAY = 0.1
+
+current_run: ContextVar["Run | None"] = ContextVar("keyedlock_command", default=None)
+
+
+@dataclass(frozen=True)
+class Workplace:
+    """What all the runs of one queue on one event loop share."""
+
+    settings: Settings
+    store: CommandStore
+    lock: KeyedLock[str]
+    endings: Endings
+
+
+class Run:
+    """The user's function has a task of its own, so that stopping it never cuts the bookkeeping short."""
+
+    def __init__(self, place: Workplace, delivery: Delivery, registration: Registration) -> None:
+        self.place = place
+        self.delivery = delivery
+        self.handler: asyncio.Task[None] | None = None
+        # Set once the replica is closing: an outage is then no longer waited out.
+        self.is_leaving = False
+        self._registration = registration
+        self._token = 0
+        self._is_stopped = self._is_in_doubt = self._was_cut_short = False
+        self._inquiry: asyncio.Task[None] | None = None
+        # What to tell the store if the run ended at this point.
+        self._conclusion: Callable[[], Awaitable[None]] | None = self._pause("unstarted")
+
+    def stop(self) -> bool:
+        """Cancel the user's function once, or keep it from starting. Say whether it was running."""
+        was_stopped, self._is_stopped = self._is_stopped, True
+        if self.handler is None or self.handler.done():
+            return False
+        return was_stopped or self.handler.cancel()
+
+    async def work(self) -> None:
+        place = self.place
+        try:
+            if not self._is_stopped and not self.is_leaving:
+                async with place.lock(self.delivery.id, timeout=0) as hold:
+                    self._token = hold.fencing_token
+                    with place.endings.watching(self.delivery.id, self._on_hint):
+                        await self._take_turn(lambda: hold.lost)
+                    await self._conclude()
+        except AcquireTimeout:
+            self._conclusion = self._pause("unstarted", _LOCKED_DELAY)
+        except HoldLost:
+            pass  # The lock has reported it.
+        except KeyedLockError as error:
+            place.settings.report(place.settings.relabel(error, self.delivery.id))
+            self._conclusion = self._pause("unstarted", 1.0)
+        except asyncio.CancelledError:
+            # Only the end of the loop cancels a worker. That is a forced shutdown, and no crash.
+            self.is_leaving = True
+            if self._was_cut_short:
+                self._conclusion = self._pause("stopped")
+            await self._conclude()
+            raise
+        finally:
+            if self._inquiry is not None:
+                self._inquiry.cancel()
+        # This needs no lock: the fencing token keeps it from overwriting a later run's work.
+        await self._conclude()
+
+    async def _take_turn(self, is_lost: Callable[[], bool]) -> None:
+        settings = self.place.settings
+        turn = await self.place.store.begin(
+            self.delivery, self._token, settings.max_attempts, settings.retention
+        )
+        if not isinstance(turn, Turn):
+            self._conclusion = None
+            if turn is not None:
+                settings.report(settings.failure(self.delivery.id, turn))
+        elif turn.handle is not None and self._registration.check is None:
+            self._conclusion = self._pause("waiting", _WRONG_KIND_DELAY, turn.handle)
+        else:
+            if turn.follows_crash:
+                settings.emit(Event("retry", settings.name, self.delivery.id, fencing_token=self._token))
+            # Not `create_task`: an eager task factory would run the function before `stop` could reach it.
+            self.handler = asyncio.Task(
+                self._call(turn, is_lost), name=f"keyedlock-command-{self.delivery.id}"
+            )
+            if self._is_in_doubt:
+                self._on_hint()
+            try:
+                await self.handler
+            except asyncio.CancelledError:
+                if (worker := asyncio.current_task()) is not None and worker.cancelling():
+                    raise
+
+    async def _call(self, turn: Turn, is_lost: Callable[[], bool]) -> None:
+        if self._is_stopped or is_lost():
+            return
+        current_run.set(self)
+        registration = self._registration
+        try:
+            command = Command(
+                self.delivery.id, _values.decode(turn.params), turn.attempt, fencing_token=self._token
+            )
+            handle = None if turn.handle is None else _values.decode(turn.handle)
+        except ValueError as error:
+            self._fail(_values.damaged("parameters or handle", error))
+            return
+        self._conclusion = self._pause("lost")
+        try:
+            if registration.check is None:
+                self._succeed(await registration.start(command))
+            elif turn.handle is None:
+                started = _values.encode("The handle", await registration.start(command))
+                self._conclusion = self._pause("waiting", registration.every, started)
+            elif (answer := await registration.check(command, handle)) is RUNNING:
+                self._conclusion = self._pause("waiting", registration.every, turn.handle)
+            else:
+                self._succeed(answer)
+        except (KeyboardInterrupt, SystemExit, GeneratorExit):
+            raise
+        except BaseException as error:
+            self._on_error(error, is_lost())
+
+    def _on_error(self, error: BaseException, is_lost: bool) -> None:
+        is_cancellation = isinstance(error, asyncio.CancelledError)
+        was_asked_to_end = self.handler is not None and self.handler.cancelling() > 0
+        if not (self._is_stopped or (was_asked_to_end and (is_lost or is_cancellation))):
+            self._fail(_values.failure_of(error), error)
+            return
+        if not is_cancellation:
+            about = self.place.settings.about(self.delivery.id)
+            logger.error("%s: it raised while it was being cancelled.", about, exc_info=error)
+        self._was_cut_short = not is_lost
+        # Anything else counts as a crash, or a handler that cancels itself would be run for ever.
+        if self._is_stopped and not is_lost:
+            self._conclusion = self._pause("stopped")
+
+    def _succeed(self, result: object) -> None:
+        self._conclusion = self._finish(Record("succeeded", _values.encode("The result", result)))
+
+    def _fail(self, record: Record, raised: BaseException | None = None) -> None:
+        self._conclusion = self._finish(record)
+        self.place.settings.report(self.place.settings.failure(self.delivery.id, record), raised=raised)
+
+    def _finish(self, record: Record) -> Callable[[], Awaitable[None]]:
+        return partial(self.place.store.finish, self.delivery, self._token, record)
+
+    def _pause(
+        self, why: Pause, delay: float = 0, handle: str | None = None
+    ) -> Callable[[], Awaitable[None]]:
+        return lambda: self.place.store.pause(self.delivery, self._token, why, delay, handle)
+
+    async def _conclude(self) -> None:
+        """Write the conclusion once. A result is worth waiting out any outage for."""
+        settings, has_failed = self.place.settings, False
+        while self._conclusion is not None:
+            try:
+                await self._conclusion()
+            except KeyedLockError as error:
+                if not has_failed:
+                    has_failed = True
+                    settings.report(settings.relabel(error, self.delivery.id))
+                if isinstance(error, BackendUnavailable) and not self.is_leaving:
+                    await asyncio.sleep(_OUTAGE_DELAY)
+                    continue
+            self._conclusion = None
+
+    def _on_hint(self) -> None:
+        self._is_in_doubt = True
+        if self.handler is not None and (self._inquiry is None or self._inquiry.done()):
+            self._inquiry = asyncio.Task(self._inquire(), name="keyedlock-command-inquiry")
+
+    async def _inquire(self) -> None:
+        """Stop the function if its command has been cancelled, or is no longer on record."""
+        while self._is_in_doubt:
+            self._is_in_doubt = False
+            with contextlib.suppress(KeyedLockError):  # Another hint follows the outage.
+                record = await self.place.store.read(self.delivery.id)
+                if record is None or record.state not in UNFINISHED:
+                    self.stop()

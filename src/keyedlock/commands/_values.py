@@ -1,0 +1,90 @@
+"""Parameters, results and failures as JSON text."""
+
+import json
+import math
+from typing import Any
+
+from keyedlock._core.command_store import DAMAGED, Record, encode_failure
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 64
+MAX_MESSAGE = 4000
+
+_TOO_LARGE = "it takes more than 1 MiB. Store it elsewhere and pass a reference"
+_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False, allow_nan=False).encode
+
+
+def encode(what: str, value: object) -> str:
+    """Return `value` as JSON, or raise `TypeError` or `ValueError` with a message that opens with `what`."""
+    try:
+        _spend(value, MAX_BYTES, 0)
+        text = _to_json(value)
+        if len(text) > MAX_BYTES:
+            raise ValueError(_TOO_LARGE)
+    except (TypeError, ValueError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"{what} cannot be stored as JSON: {error}.") from None
+    return text
+
+
+def _spend(value: object, room: int, depth: int) -> int:
+    """Return `room` less the least that `value` can take, so that a huge value is refused unread."""
+    if isinstance(value, str):
+        room -= len(value) + 2
+    elif isinstance(value, dict | list | tuple):
+        if depth == MAX_DEPTH:
+            raise ValueError(f"it is nested more than {MAX_DEPTH} deep, or contains itself")
+        room -= len(value) + 1
+        if room < len(value):
+            raise ValueError(_TOO_LARGE)
+        if isinstance(value, dict):
+            for key in value:
+                if not isinstance(key, str):
+                    raise TypeError(f"a key must be a str, not {type(key).__name__}")
+                room -= len(key) + 3
+        for part in value.values() if isinstance(value, dict) else value:
+            room = _spend(part, room, depth + 1)
+    elif isinstance(value, int):
+        room -= value.bit_length() // 4 or 1
+    elif isinstance(value, float) and not math.isfinite(value):
+        raise ValueError(f"JSON has no {value}")
+    elif isinstance(value, float) or value is None:
+        room -= 3
+    else:
+        raise TypeError(f"JSON has no {type(value).__name__}")
+    if room < 0:
+        raise ValueError(_TOO_LARGE)
+    return room
+
+
+def decode(text: str | None) -> Any:
+    """Return the value that `encode` wrote as `text`, or raise `ValueError`."""
+    if text is None or not text.isascii():
+        raise ValueError("it is missing, or not in ASCII")
+    try:
+        return json.loads(text)
+    except RecursionError:
+        raise ValueError("it is nested too deep") from None
+
+
+def failure_of(error: BaseException) -> Record:
+    try:
+        message = str(error)
+    except Exception:
+        message = "(its text could not be read)"
+    if len(message) > MAX_MESSAGE:
+        message = message[:MAX_MESSAGE] + "..."
+    return Record("failed", encode_failure(type(error).__name__, message))
+
+
+def damaged(what: str, error: ValueError) -> Record:
+    return Record("failed", encode_failure(DAMAGED, f"its {what} cannot be read: {error}"))
+
+
+def read_failure(record: Record) -> tuple[str, str]:
+    """Return the type and the text of a failed command's error."""
+    try:
+        failure = decode(record.outcome)
+        return str(failure["type"]), str(failure["message"])
+    except (ValueError, TypeError, KeyError):
+        return DAMAGED, "its error cannot be read"
