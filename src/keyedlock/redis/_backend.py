@@ -1,6 +1,7 @@
 """The public face of the Redis backend."""
 
 import asyncio
+import functools
 import re
 from collections.abc import Callable
 from typing import Any, Self
@@ -96,11 +97,13 @@ class RedisBackend:
         return keyspace
 
     def _start_link(self, loop: asyncio.AbstractEventLoop) -> Link:
-        return Link(loop, self._target, self._prefix, self._timing, self._on_reaped)
+        on_reaped = functools.partial(_report_reaped, self._keyspaces)
+        return Link(self, loop, self._target, self._prefix, self._timing, on_reaped)
 
-    def _on_reaped(self, text: str, holder: list[Any]) -> None:
-        match decode_key(text):
-            case (name, key):
-                for keyspace in list(self._keyspaces):
-                    if keyspace.name == name:
-                        keyspace.on_reaped(key, read_holder(holder))
+
+def _report_reaped(keyspaces: WeakSet[RedisKeyspace], text: str, holder: list[Any]) -> None:
+    match decode_key(text):
+        case (name, key):
+            for keyspace in list(keyspaces):
+                if keyspace.name == name:
+                    keyspace.on_reaped(key, read_holder(holder))

@@ -34,8 +34,7 @@ class Session:
 class Batch:
     """What was at the front of an outbox. It is sent unchanged until it is answered."""
 
-    def __init__(self, outbox: deque[Entry | Command], now: float) -> None:
-        self.first_sent_at = now
+    def __init__(self, outbox: deque[Entry | Command]) -> None:
         self.was_late = False
         self.operations: list[tuple[object, ...]] = []
         self.leaving: list[Entry] = []

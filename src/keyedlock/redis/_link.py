@@ -7,7 +7,7 @@ import os
 import secrets
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakSet, finalize
 
 from redis.asyncio import RedisCluster
 
@@ -40,10 +40,14 @@ if hasattr(os, "register_at_fork"):
 
 
 class Link:
-    """The shards, the lanes that carry their batches, and the subscription. It connects on first use."""
+    """The shards, the lanes that carry their batches, and the subscription. It connects on first use.
+
+    It closes with its loop, or once its `owner` is collected, so an idle link must not refer to that.
+    """
 
     def __init__(
         self,
+        owner: object,
         loop: asyncio.AbstractEventLoop,
         target: str | Client,
         prefix: str,
@@ -74,6 +78,8 @@ class Link:
         self._farewell = self._close_with_loop()
         with contextlib.suppress(StopIteration):
             self._farewell.asend(None).send(None)
+        self._finalizer = finalize(owner, self._close_soon)
+        self._finalizer.atexit = False
         _open_links.add(self)
 
     def new_session_id(self, shard: int) -> str:
@@ -93,15 +99,25 @@ class Link:
                 raise outcome
 
     async def aclose(self, reason: str) -> None:
-        if self._closing is None:
-            self._end_requests(reason)
-            self._closing = self.loop.create_task(self._disconnect())
-        await asyncio.shield(self._closing)
+        await asyncio.shield(self._close(reason))
 
     def end(self) -> None:
         """End the requests of a loop that another has taken over from. Their leases free them on Redis."""
+        self._finalizer.detach()
         if self._pid == os.getpid() and not self.loop.is_closed() and not self.is_closed:
             self._end_requests(LOOP_ENDED)
+
+    def _close(self, reason: str) -> asyncio.Task[None]:
+        # `asyncio.run` cancels a closing that is under way, and then it is done again at the loop's end.
+        if self._closing is None or self._closing.cancelled():
+            self._end_requests(reason)
+            self._closing = self.loop.create_task(self._disconnect())
+        return self._closing
+
+    def _close_soon(self) -> None:
+        if self._pid == os.getpid():
+            with contextlib.suppress(RuntimeError):  # The loop is closed.
+                self.loop.call_soon_threadsafe(self._close, LOOP_ENDED)
 
     def _end_requests(self, reason: str) -> None:
         self.is_closed = True
@@ -109,23 +125,22 @@ class Link:
             shard.ledger.end_all(reason, Closed(reason))
 
     async def _disconnect(self) -> None:
-        try:
-            await self.flush()
-        finally:
-            self._is_stopped = True
-            await self._listener.aclose()
-            for lane in self._lanes:
-                await lane.aclose()
-            for shard in self.shards:
-                shard.stop()
-            await self.server.aclose()
-            _open_links.discard(self)
+        await self.flush()
+        self._is_stopped = True
+        await self._listener.aclose()
+        for lane in self._lanes:
+            await lane.aclose()
+        for shard in self.shards:
+            shard.stop()
+        await self.server.aclose()
+        self._finalizer.detach()
+        _open_links.discard(self)
 
     async def _close_with_loop(self) -> AsyncGenerator[None, None]:
         try:
             yield
         finally:
-            if self._pid == os.getpid() and not (self._closing is not None and self._closing.done()):
+            if self._pid == os.getpid():
                 await self.aclose(LOOP_ENDED)
 
     def _catch_up(self) -> None:

@@ -1,17 +1,20 @@
 """The user's Redis, as one event loop sees it: connections to it, and what its errors mean."""
 
+import re
 import ssl
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 from urllib.parse import urlsplit
 
 from redis import exceptions
 from redis.asyncio import BlockingConnectionPool, Redis, RedisCluster
 from redis.asyncio.connection import AbstractConnection, parse_url
+from redis.asyncio.sentinel import SentinelConnectionPool
 from redis.exceptions import NoScriptError
 
 from keyedlock._core.errors import BackendError, BackendUnavailable
 from keyedlock.redis._scripts import Script
+from keyedlock.redis._topology import ClusterMap, Sentinels
 
 Client: TypeAlias = Redis | RedisCluster
 
@@ -27,6 +30,8 @@ _OUTAGES = (
 )
 # redis-py has no types for these.
 _OUTAGE_CODES = ("BUSY ", "NOREPLICAS ", "UNBLOCKED ")
+# A server that does not know AUTH or HELLO repeats the arguments, password and all.
+_ECHOED_ARGUMENTS = "(?<=with args beginning with: ).+"
 
 
 def check_target(target: object) -> None:
@@ -39,13 +44,15 @@ def check_target(target: object) -> None:
     try:
         parts = urlsplit(target)
         BlockingConnectionPool(**parse_url(target)).make_connection()  # type: ignore[no-untyped-call]
-        is_usable = parts.scheme == "unix" or "@" in parts.netloc or "@" not in parts.path + parts.fragment
+        # An "@" past the host means that part of a password was taken for the address, which errors show.
+        past_host = parts.path + parts.query.partition("=")[0] + parts.fragment
+        is_usable = parts.scheme == "unix" or "@" not in past_host
     except (TypeError, ValueError, exceptions.RedisError):
         is_usable = False
     if not is_usable:
         raise ValueError(
-            "RedisBackend cannot use that URL. It takes redis://[[user]:password@]host[:port][/db], rediss:// "
-            "or unix://, with redis-py's options in the query, and any odd characters percent-encoded."
+            "RedisBackend cannot use that URL. It takes redis://[[user]:password@]host[:port][/db], "
+            "rediss:// or unix://, with redis-py's options in the query, and odd characters percent-encoded."
         )
 
 
@@ -57,19 +64,24 @@ class Server:
         self.client: Client = (
             Redis.from_pool(BlockingConnectionPool.from_url(target)) if isinstance(target, str) else target
         )
+        self.sentinels: Sentinels | None = None
+        self._cluster_map: ClusterMap | None = None
         if isinstance(self.client, RedisCluster):
+            self._cluster_map = ClusterMap(self.client)
             options = self.client.connection_kwargs
             self.address = "Redis Cluster"
         else:
             pool = self.client.connection_pool
             options = pool.connection_kwargs
             where = options.get("path") or f"{options.get('host', 'localhost')}:{options.get('port', 6379)}"
-            service = getattr(pool, "service_name", None)
-            self.address = f"Redis at {where}" if service is None else f"Redis (Sentinel's {service!r})"
+            self.address = f"Redis at {where}"
+            if isinstance(pool, SentinelConnectionPool):
+                self.sentinels = Sentinels(pool)
+                self.address = f"Redis (Sentinel's {pool.service_name!r})"
         password = options.get("password")
-        self._password: str = (
-            password.decode(errors="replace") if isinstance(password, bytes) else password or ""
-        )
+        if isinstance(password, bytes):
+            password = password.decode(errors="replace")
+        self._secret = re.compile(_ECHOED_ARGUMENTS + (f"|{re.escape(str(password))}" if password else ""))
 
     async def new_connection(self) -> AbstractConnection:
         """Return a connection like the client's own, but outside its pool, which the user could exhaust.
@@ -89,32 +101,38 @@ class Server:
             "retry_on_error": [],
         }
         options = {**source.connection_kwargs, **ours, "health_check_interval": 0, "decode_responses": False}
-        connection: AbstractConnection = source.connection_class(**options)
+        connection = source.connection_class(**options)
         try:
-            await connection.connect()  # type: ignore[no-untyped-call]
+            if self.sentinels is None:
+                await connection.connect()
+            else:
+                await connection.connect_to(await self.sentinels.find_master())
         except BaseException:
             await connection.disconnect(nowait=True)
             raise
-        return connection
+        return cast(AbstractConnection, connection)
 
     async def run(
         self, script: Script, keys: Sequence[str], args: Sequence[str | bytes | int | float]
     ) -> Any:
         """Run a script through the client, which may send it more than once. Errors are redis-py's."""
         client: Any = self.client
-        try:
-            return await client.execute_command("EVALSHA", script.sha, len(keys), *keys, *args)
-        except NoScriptError:
-            return await client.execute_command("EVAL", script.source, len(keys), *keys, *args)
+
+        async def evaluate() -> Any:
+            try:
+                return await client.execute_command("EVALSHA", script.sha, len(keys), *keys, *args)
+            except NoScriptError:
+                return await client.execute_command("EVAL", script.source, len(keys), *keys, *args)
+
+        return await (evaluate() if self._cluster_map is None else self._cluster_map.call(keys[0], evaluate))
 
     def translate(self, error: BaseException) -> BackendUnavailable | BackendError:
         """Return our error for redis-py's, with no password: `BackendUnavailable` if waiting may help."""
         chain = list(_causes(error))
         refusal = next((each for each in chain if isinstance(each, _REFUSALS)), None)
         text = f"{type(refusal or error).__name__}: {refusal or error}".removesuffix(": ")
-        is_safe = not self._password or not any(self._password in str(each) for each in chain)
-        if not is_safe:
-            text = text.replace(self._password, "***")
+        text = self._secret.sub("***", text)
+        is_safe = not any(self._secret.search(str(each)) for each in chain)
         translated: BackendUnavailable | BackendError
         if isinstance(error, exceptions.AskError):
             translated = BackendError(

@@ -96,7 +96,7 @@ class Shard:
             return None
         session, ledger = self._session, self.ledger
         if self._batch is None:
-            self._batch = Batch(ledger.outbox, now)
+            self._batch = Batch(ledger.outbox)
             self._is_ready = bool(ledger.outbox)
             self._look_at = math.inf
         if session.ends_at == math.inf:
@@ -111,7 +111,8 @@ class Shard:
             self._batch.operations,
         ]
         if not session.confirmed:
-            request += this_process(), self._host.channel
+            # In ASCII, as Redis counts a session's mail in bytes and we count it in characters.
+            request += this_process().encode("ascii", "backslashreplace").decode(), self._host.channel
         return self._batch, [to_json(request), *self._batch.terms]
 
     def on_reply(self, batch: Batch, reply: str, sent_at: float, now: float) -> None:
@@ -130,7 +131,7 @@ class Shard:
         elif outcome == "gone" or not notices.startswith(session.pushed):
             self._start_over(_FORGOTTEN, is_certain=outcome == "gone")
         else:
-            self._confirm(batch, notices[len(session.pushed) :], int(look_at))
+            self._confirm(batch, notices[len(session.pushed) :], int(look_at), sent_at)
 
     def on_failure(self, error: Exception, sent_at: float) -> None:
         now = self._clock()
@@ -161,13 +162,13 @@ class Shard:
             if len(session.pushed) > _MAX_PUSHED:
                 self.send()
 
-    def _confirm(self, batch: Batch, notices: str, look_at: int) -> None:
+    def _confirm(self, batch: Batch, notices: str, look_at: int, sent_at: float) -> None:
         session, ledger = self._session, self.ledger
         session.confirmed += 1
         session.pushed = ""
-        # Redis started the lease later than the first send, so we give up before it admits anyone else.
-        session.ends_at = batch.first_sent_at + self._timing.trusted_for
-        session.renew_at = batch.first_sent_at + self._timing.renew_after
+        # Redis started the lease after we sent this, so we give up before it admits anyone else.
+        session.ends_at = sent_at + self._timing.trusted_for
+        session.renew_at = sent_at + self._timing.renew_after
         self._batch = None
         if self._failure is not None:
             self._failure, self._failures, self._retry_at = None, 0, -math.inf
@@ -219,11 +220,10 @@ class Shard:
             return
         requests_before = now - self._timing.unavailable_after
         releases_before = now - self._timing.patience
-        self.ledger.give_up(
-            failure,
-            requests_before=requests_before if self._failing_since <= requests_before else -math.inf,
-            releases_before=releases_before,
-        )
+        # Two attempts at least, as the first may have met a connection that was closed while idle.
+        if self._failures < 2 or self._failing_since > requests_before:
+            requests_before = -math.inf
+        self.ledger.give_up(failure, requests_before=requests_before, releases_before=releases_before)
         if now >= self._retry_at:
             self._mark_ready(self)
         self._alarm.ring_by(min(now + 0.05, self._retry_at if self._retry_at > now else math.inf))

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from typing import Protocol, TypeAlias
 
 from redis.asyncio.connection import AbstractConnection
-from redis.asyncio.sentinel import SentinelConnectionPool
 from redis.exceptions import NoScriptError, ReadOnlyError, RedisError, ResponseError
 
 from keyedlock.redis._scripts import load_script
 from keyedlock.redis._server import Server
 from keyedlock.redis._timing import Timing
+from keyedlock.redis._topology import Sentinels
 
 # A script's keys and its arguments, all in ASCII.
 Call: TypeAlias = tuple[Sequence[str], Sequence[str]]
@@ -46,14 +46,12 @@ class DirectWire:
         self._timing = timing
         self._script = load_script("batch")
         self._connection: AbstractConnection | None = None
-        pool = getattr(server.client, "connection_pool", None)
-        self._sentinel_pool = pool if isinstance(pool, SentinelConnectionPool) else None
         self._check_master_at = 0.0
 
     async def exchange(self, calls: Sequence[Call]) -> list[str | Exception]:
         try:
-            if self._sentinel_pool is not None:
-                await self._follow_master(self._sentinel_pool)
+            if self._server.sentinels is not None:
+                await self._follow_master(self._server.sentinels)
             if self._connection is None:
                 self._connection = await self._server.new_connection()
             replies = await self._round_trip(self._connection, calls, with_source=False)
@@ -92,7 +90,7 @@ class DirectWire:
                 replies.append(error)
         return replies
 
-    async def _follow_master(self, pool: SentinelConnectionPool) -> None:
+    async def _follow_master(self, sentinels: Sentinels) -> None:
         """Leave a master that Sentinel has replaced: it goes on taking writes for some seconds."""
         now = asyncio.get_running_loop().time()
         if self._connection is None or now < self._check_master_at:
@@ -100,6 +98,6 @@ class DirectWire:
         self._check_master_at = now + self._timing.renew_after / 2
         with contextlib.suppress(RedisError, OSError):
             async with asyncio.timeout(self._timing.patience / 4):
-                master = await pool.sentinel_manager.discover_master(pool.service_name)
-            if tuple(master) != (self._connection.host, self._connection.port):  # type: ignore[attr-defined]
+                master = await sentinels.find_master()
+            if master != (self._connection.host, self._connection.port):  # type: ignore[attr-defined]
                 await self.aclose()

@@ -1,5 +1,5 @@
 -- Apply one session's numbered batch of operations to one shard, and renew that session's lease.
--- Safe to resend: the same number gets the same notices back and changes nothing.
+-- Safe to resend: the same number gets the same notices back, and only renews the lease.
 -- KEYS[1]  state    hash of MessagePack records: the shard, keys, tickets, sessions, their mail and answers
 -- KEYS[2]  order    sorted set, by member: waiters, holders, each session's tickets, window logs
 -- KEYS[3]  leases   sorted set: session id -> when to check its lease, in µs
@@ -10,7 +10,7 @@
 -- ARGV[2…] JSON terms, which operations refer to by their position in ARGV
 -- Returns  "<outcome> <now in µs> <when to send the next batch at the latest, or 0> <notices>", where outcome is
 --          "ok"    applied, now or before
---          "late"  not applied: it is past its deadline
+--          "late"  nothing was done: it is past its deadline
 --          "gone"  not applied: the session has expired, or Redis has lost some of its batches
 -- include: clock
 
@@ -27,6 +27,13 @@ for _, operation in ipairs(batch) do
   end
 end
 prefetch(wanted)
+-- Eviction takes one Redis key at a time. What is left would wedge the queues, so it counts as lost too.
+local is_whole = read("shard") and redis.call("PTTL", order_key) ~= -2 and redis.call("PTTL", leases_key) ~= -2
+if not is_whole then
+  for _, field in ipairs(wanted) do
+    records[field] = false
+  end
+end
 local shard = read("shard") or { serial = 0, sweep_at = 0, expires = 0 }
 local session = read("s" .. me)
 
@@ -70,6 +77,9 @@ local function find_obstacle()
 end
 
 local function open_session()
+  if not is_whole then
+    expire_shard(0)
+  end
   session, has_new_key = { owner = owner, channel = channel, check_at = 0 }, true
   index["s" .. me] = true -- Keeps the index from emptying, which would take its expiry with it.
   -- Sessions with longer leases would not look in time to notice this one's death.
@@ -78,11 +88,10 @@ local function open_session()
   end
 end
 
+local is_repeat = session and number == session.batch
 if session and not is_alive(me) then
   return reply("gone", "")
-elseif session and number == session.batch then
-  return reply("ok", read("a" .. me) or "")
-elseif number ~= (session and session.batch or 0) + 1 then
+elseif not is_repeat and number ~= (session and session.batch or 0) + 1 then
   return reply("gone", "")
 elseif now > deadline then
   return reply("late", "")
@@ -101,6 +110,10 @@ keep_until(session.expires)
 if session.check_at < session.expires - lease / 6 then
   session.check_at = session.expires
   schedule(leases_key, me, session.expires)
+end
+if is_repeat then
+  save_shard(lease)
+  return reply("ok", read("a" .. me) or "")
 end
 
 local mail = read("m" .. me)

@@ -1,9 +1,11 @@
 -- A Bucket's meter: how far it was from full (`owed`, in units of cost) at one instant (`at`).
+-- `lows` has the time of a draw and what was owed just before it, if that is less than before every later draw.
 
 local bucket = {}
+local MAX_LOWS = 8
 
 function bucket.new()
-  return { owed = 0, at = 0, last_full = 0 }
+  return { owed = 0, at = 0, lows = {} }
 end
 
 function bucket.ready_at(meter, rate, cost)
@@ -14,19 +16,39 @@ function bucket.fresh_at(meter, rate)
   return meter.at + meter.owed * rate.per / rate.n
 end
 
-function bucket.draw(meter, rate, cost, due)
-  due = math.max(due, meter.at)
-  if due >= bucket.fresh_at(meter, rate) then
-    meter.owed, meter.last_full = cost, due
-  else
-    meter.owed = meter.owed + (cost - (due - meter.at) * rate.n / rate.per)
+local function note_low(lows, at, owed)
+  while #lows > 0 and lows[#lows][2] >= owed do
+    lows[#lows] = nil
   end
-  meter.at = due
+  lows[#lows + 1] = { at, owed }
+  if #lows > MAX_LOWS then
+    -- Taking the lower level for the later time can only shrink a refund, and by no more than the gap.
+    local closest = 1
+    for i = 2, MAX_LOWS do
+      if lows[i + 1][2] - lows[i][2] < lows[closest + 1][2] - lows[closest][2] then
+        closest = i
+      end
+    end
+    lows[closest][1] = table.remove(lows, closest + 1)[1]
+  end
 end
 
--- A bucket that has been full since then has forgotten the draw; a refund would be a second burst.
+function bucket.draw(meter, rate, cost, due)
+  due = math.max(due, meter.at)
+  local owed = due >= bucket.fresh_at(meter, rate) and 0 or meter.owed - (due - meter.at) * rate.n / rate.per
+  note_low(meter.lows, due, owed)
+  meter.owed, meter.at = owed + cost, due
+end
+
+-- Had the draw been smaller, the bucket would have overflowed at its fullest since. That much is gone.
 function bucket.refund(meter, _, amount, drawn_at)
-  if drawn_at >= meter.last_full then
-    meter.owed = math.max(0, meter.owed - amount)
+  local lows, later = meter.lows, {}
+  while #lows > 0 and lows[#lows][1] > drawn_at do
+    table.insert(later, 1, table.remove(lows))
+  end
+  local back = math.min(amount, later[1] and later[1][2] or meter.owed)
+  meter.owed = math.max(0, meter.owed - back)
+  for _, low in ipairs(later) do
+    note_low(lows, low[1], low[2] - back)
   end
 end

@@ -32,6 +32,12 @@ local function schedule(key, member, moment)
   has_new_key = has_new_key or (key == idle_key and redis.call("PTTL", key) == -1)
 end
 
+local function expire_shard(moment)
+  for _, key in ipairs({ state_key, order_key, leases_key, idle_key }) do
+    redis.call("PEXPIREAT", key, digits(moment / 1000))
+  end
+end
+
 -- The slack saves most batches these calls, and lets a bounded sweep get there before one large expiry.
 local function save_shard(slack)
   if last_token then
@@ -45,8 +51,6 @@ local function save_shard(slack)
   flush_index()
   flush_records()
   if runs_out or has_new_key then
-    for _, key in ipairs({ state_key, order_key, leases_key, idle_key }) do
-      redis.call("PEXPIREAT", key, digits(shard.expires / 1000))
-    end
+    expire_shard(shard.expires)
   end
 end
