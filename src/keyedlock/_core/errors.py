@@ -14,7 +14,10 @@ _short.maxstring = _short.maxother = 120
 
 def describe(label: str, key: object) -> str:
     """Return the opening of a message about `key`, cut short enough for one log line."""
-    return f"{label}, key {_short.repr(key)}"
+    try:
+        return f"{label}, key {_short.repr(key)}"
+    except ValueError:  # Python refuses to write out a huge int.
+        return f"{label}, a key too long to show"
 
 
 def label_of(owner: object, name: str | None) -> str:
