@@ -1,0 +1,113 @@
+"""Run workers under faults on a single server, Sentinel and Cluster at once, and judge what they saw.
+
+The seed fixes the faults and what each task asks for. How they interleave is up to the machine, so a run that
+finds a breach keeps its histories.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import math
+import shutil
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+from tests.chaos import rules
+from tests.chaos.faults import BY_TOPOLOGY
+from tests.chaos.fleet import WORKERS
+from tests.chaos.run import run
+from tests.support.children import Child
+
+CHECKS = {
+    "exclusion": "holds: no more live than slots",
+    "tokens": "fencing tokens: only rising",
+    "fencing": "fenced writes: none stale",
+    "rates": "admissions: no window or bucket exceeded",
+    "charges": "reservoirs audited: charged exactly",
+    "order": "waiters: not overtaken",
+    "losses": "holds: none lost without cause",
+    "answers": "requests: all answered",
+    "strictly": "requests: far from any data loss, long fault or stall, so with no allowance",
+    "commands": "commands: run, and again only with cause",
+    "leftovers": "nothing left in Redis or in a worker",
+}
+
+
+def count(text):
+    if int(text) < 0:
+        raise argparse.ArgumentTypeError("must not be negative")
+    return int(text)
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--operations", type=count, default=9_000, help="at least this many requests in all")
+    parser.add_argument("--faults", type=count, default=18, help="at least this many faults in all")
+    parser.add_argument("--topology", choices=list(BY_TOPOLOGY), action="append", help="default: all")
+    return parser.parse_args()
+
+
+async def run_all(arguments, folder):
+    topologies = list(dict.fromkeys(arguments.topology or BY_TOPOLOGY))
+    shares = [math.ceil(total / len(topologies)) for total in (arguments.operations, arguments.faults)]
+    with contextlib.ExitStack() as stack:
+        runs = {
+            name: stack.enter_context(Child(run, name, arguments.seed, *shares, str(folder / name)))
+            for name in topologies
+        }
+        while any(each.alive for each in runs.values()):
+            await asyncio.sleep(0.2)
+        return {name: await each.result() for name, each in runs.items()}
+
+
+def print_table(title, columns, labels=None):
+    """Print Markdown, with a column for each topology's counts and one for their sum."""
+    columns = {**columns, "all": sum(map(Counter, columns.values()), Counter())}
+    print(f"\n| {title} | {' | '.join(columns)} |\n| --- |{' ---: |' * len(columns)}")
+    for row in sorted(columns["all"]):
+        cells = " | ".join(f"{counts.get(row, 0):,}" for counts in columns.values())
+        print(f"| {(labels or {}).get(row, row)} | {cells} |")
+
+
+def report(results, seed, seconds):
+    def part(name):
+        return {topology: figures[name] for topology, figures in results.items()}
+
+    print_table("faults", part("faults"))
+    print_table("how requests ended", part("outcomes"))
+    print_table("judged", part("judged"), CHECKS)
+    print_table("allowed, and counted apart", part("excused"))
+    breaches = {
+        topology: Counter(check for check, _ in found) for topology, found in part("breaches").items()
+    }
+    if total := sum(map(len, part("breaches").values())):
+        print_table("BREACHES", breaches, CHECKS)
+    for topology, found in part("breaches").items():
+        for check in breaches[topology]:
+            for text in [text for each, text in found if each == check][:3]:
+                print(f"\n{topology}, {check}: {text}")
+    faults = sum(sum(kinds.values()) for kinds in part("faults").values())
+    operations = sum(part("operations").values())
+    print(
+        f"\nSeed {seed}: {operations:,} operations and {faults} faults in {seconds:.0f} s, "
+        f"with {WORKERS} workers per topology and a lease of {rules.LEASE:g} s. {total} breaches."
+    )
+    return total
+
+
+def main():
+    arguments, began = parse_arguments(), time.monotonic()
+    folder = Path(tempfile.mkdtemp(prefix="keyedlock-chaos-"))
+    print(f"Histories go to {folder}, and stay there if the run fails.", flush=True)
+    results = asyncio.run(run_all(arguments, folder))
+    if report(results, arguments.seed, time.monotonic() - began):
+        sys.exit(1)
+    shutil.rmtree(folder)
+
+
+if __name__ == "__main__":
+    main()

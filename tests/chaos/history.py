@@ -1,0 +1,134 @@
+"""What a run leaves on disk: a file of JSON lines per worker, and one from whoever caused the faults.
+
+A line is `[kind, time, id, details]`. Each is one unbuffered write, so it survives SIGKILL. Times are
+`time.monotonic()`, which all the processes of one machine share.
+"""
+
+import json
+import math
+import os
+import time
+from dataclasses import dataclass, field
+
+
+class Recorder:
+    def __init__(self, path):
+        self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+
+    def note(self, kind, number=None, /, *, at=None, **details):
+        line = json.dumps([kind, at or time.monotonic(), number, details], separators=(",", ":"))
+        os.write(self._file, f"{line}\n".encode())
+
+    def close(self):
+        os.close(self._file)
+
+
+@dataclass(slots=True)
+class Request:
+    """One request. Each time was read on the side of its event that makes it a safe bound."""
+
+    worker: str
+    name: str
+    key: str
+    asked: float  # Before the library heard of it.
+    weight: int = 1
+    cost: int = 1
+    priority: int = 0
+    timeout: float | None = None
+    queued: float | None = None  # After Redis had confirmed its place. For a command, its enqueue.
+    admitted: float | None = None  # After its admission.
+    token: int | None = None
+    live_until: float | None = None  # Before `hold.lost` was last seen to be false.
+    lost: float | None = None  # After it was lost.
+    ended: float | None = None  # After the library had let go of it.
+    outcome: str | None = None
+    value: object = None  # A command's result, or whether a fenced write was accepted.
+
+
+@dataclass(slots=True)
+class Run:
+    """One call of a command's handler."""
+
+    worker: str
+    command: str
+    token: int
+    began: float
+    ended: float | None = None
+    is_complete: bool = False
+
+
+@dataclass(slots=True)
+class Audit:
+    """What a reservoir had left after one task alone had spent from it, beside what it should have had."""
+
+    worker: str
+    key: str
+    began: float
+    ended: float
+    found: str  # "less", "exact" or "more"
+
+
+@dataclass(slots=True)
+class Fault:
+    kind: str
+    began: float
+    ended: float
+    worker: str | None = None  # Otherwise it hit them all.
+    hinders: bool = True  # Whether it can keep a worker from Redis for as long as it lasts.
+    lost_data_at: float | None = None  # Before Redis first went on without writes made since `began`.
+
+
+@dataclass
+class History:
+    requests: list[Request] = field(default_factory=list)
+    runs: list[Run] = field(default_factory=list)
+    audits: list[Audit] = field(default_factory=list)
+    faults: list[Fault] = field(default_factory=list)
+    stalls: list[Fault] = field(default_factory=list)  # As each worker measured its own event loop.
+    killed: dict[str, float] = field(default_factory=dict)
+    writes: list[tuple] = field(default_factory=list)  # Accepted by SQLite, in order: key, token, value.
+    complaints: list[tuple[str, str]] = field(default_factory=list)  # What was left over, or crashed.
+    budgets_left: list[str] = field(default_factory=list)  # Reservoirs that Redis still had at the end.
+    ended: float = math.inf
+
+
+def read_history(folder):
+    history = History()
+    for path in sorted(folder.glob("*.history")):
+        with path.open() as lines:
+            _read(history, path.stem, (json.loads(line) for line in lines if line.endswith("\n")))
+    return history
+
+
+def _read(history, worker, records):
+    unfinished = {}
+    for kind, at, number, details in records:
+        match kind:
+            case "ask":
+                unfinished[number] = Request(worker, asked=at, **details)
+                history.requests.append(unfinished[number])
+            case "queued" | "admitted" | "live_until" | "lost" | "ended":
+                request = unfinished.pop(number) if kind == "ended" else unfinished[number]
+                for name, value in {kind: at, **details}.items():
+                    setattr(request, name, value)
+            case "run":
+                unfinished[number] = Run(worker, began=at, **details)
+                history.runs.append(unfinished[number])
+            case "ran":
+                run = unfinished.pop(number)
+                run.ended, run.is_complete = at, details["is_complete"]
+            case "audit":
+                history.audits.append(Audit(worker, ended=at, **details))
+            case "stall":
+                history.stalls.append(Fault("stall", details["began"], at, worker))
+            case "fault":
+                history.faults.append(Fault(ended=at, **details))
+            case "killed":
+                history.killed[details["worker"]] = at
+            case "complaint":
+                history.complaints.append((details["check"], f"{worker}: {details['text']}"))
+            case "end":
+                history.ended, history.budgets_left = at, details["budgets_left"]
+                history.writes = [tuple(write) for write in details["writes"]]
+            case _:
+                raise ValueError(f"Unknown record {kind!r} from {worker}.")

@@ -1,0 +1,136 @@
+"""Each check on a small history: the breach, the nearest history that is none, and what may excuse it."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.chaos.checker import judge
+from tests.chaos.history import Audit, Fault, History, Recorder, Request, Run, read_history
+
+FAILOVER = Fault("failover", 100.2, 100.5, hinders=False, lost_data_at=100.3)
+LONG_STOP = Fault("stop", 100, 103, "a")
+BRIEF_STOP = Fault("stop", 100, 100.3, "a")
+
+
+def hold(token, admitted, until=None, *, name="hot", worker="a", asked=None, **fields):
+    until = until or admitted
+    times = {"admitted": admitted, "live_until": until, "ended": until, "outcome": "done"}
+    return Request(worker, name, "k", asked or admitted, token=token, **times | fields)
+
+
+def failed_checks(*requests, **rest):
+    return {check for check, _ in judge(History(list(requests), ended=200, **rest)).breaches}
+
+
+def test_two_live_holders_breach_exclusion_even_if_one_was_stopped():
+    assert not failed_checks(hold(1, 100, 101), hold(2, 101, 102))
+    assert failed_checks(hold(1, 100, 101), hold(2, 100.9), faults=[LONG_STOP]) == {"exclusion"}
+
+
+def test_weights_count_against_slots():
+    first = hold(1, 100, 101, name="weighted", weight=3)
+    assert not failed_checks(first, hold(2, 100.5, name="weighted", weight=2))
+    assert failed_checks(first, hold(2, 100.5, name="weighted", weight=3)) == {"exclusion"}
+
+
+def test_data_loss_excuses_a_second_holder_only_beside_an_older_hold_and_for_a_lease():
+    verdict = judge(History([hold(1, 100, 110), hold(2, 101)], faults=[FAILOVER]))
+    assert not verdict.breaches
+    assert verdict.excused == {"more holders than slots, as Redis lost data": 1}
+    assert failed_checks(hold(1, 100, 110), hold(2, 100.1), faults=[FAILOVER]) == {"exclusion"}
+    assert failed_checks(hold(1, 100, 110), hold(2, 103), faults=[FAILOVER]) == {"exclusion"}
+    assert failed_checks(hold(1, 101, 102), hold(2, 101.5), faults=[FAILOVER]) == {"exclusion"}
+
+
+def test_tokens_must_rise_across_data_loss():
+    assert failed_checks(hold(2, 100), hold(1, 101), faults=[FAILOVER]) == {"tokens"}
+    assert failed_checks(hold(1, 100), hold(1, 101), faults=[FAILOVER]) == {"tokens"}
+    assert not failed_checks(hold(2, 100, name="weighted"), hold(1, 101, name="weighted", asked=99))
+
+
+@pytest.mark.parametrize(
+    ("rival", "faults", "expected"),
+    [
+        ({"asked": 100.2}, [], {"order"}),
+        ({"asked": 100.2, "priority": 1}, [BRIEF_STOP], {"order"}),
+        ({"asked": 100.05}, [], set()),
+        ({"asked": 100.2, "priority": -1}, [], set()),
+        ({"asked": 100.2}, [LONG_STOP], set()),
+        ({"asked": 100.2}, [FAILOVER], set()),
+    ],
+)
+def test_a_queued_waiter_is_not_overtaken(rival, faults, expected):
+    waiter = hold(2, 104, asked=100, queued=100.1)
+    assert failed_checks(waiter, hold(1, 101, worker="b", **rival), faults=faults) == expected
+
+
+@pytest.mark.parametrize(("name", "cost", "gap"), [("window", 11, 0.25), ("bucket", 6, 0.075)])
+def test_a_rate_is_exceeded_only_if_no_timing_explains_it(name, cost, gap):
+    def pair(gap, asked=100.3):
+        return hold(1, 100.3, name=name, cost=cost, asked=asked), hold(2, 100.3 + gap, name=name, cost=cost)
+
+    assert not failed_checks(*pair(gap))
+    assert failed_checks(*pair(gap - 0.02), faults=[LONG_STOP]) == {"rates"}
+    assert not failed_checks(*pair(gap - 0.02, asked=100.28))
+    assert not failed_checks(*pair(gap - 0.02), faults=[FAILOVER])
+
+
+def test_a_loss_needs_a_cause_in_its_own_worker():
+    assert failed_checks(hold(1, 100, lost=102), faults=[BRIEF_STOP]) == {"losses"}
+    assert failed_checks(hold(1, 100, lost=102, worker="b"), faults=[LONG_STOP]) == {"losses"}
+    assert not failed_checks(hold(1, 100, lost=102), faults=[LONG_STOP])
+
+
+def test_only_a_kill_excuses_a_request_that_never_ended():
+    request = Request("a", "hot", "k", 190)
+    assert failed_checks(request) == {"answers"}
+    assert not failed_checks(request, killed={"a": 191})
+    assert failed_checks(Request("a", "hot", "k", 100), killed={"a": 191}) == {"answers"}
+
+
+@pytest.mark.parametrize("outcome", ["BackendUnavailable", "AcquireTimeout", "Closed"])
+def test_an_error_needs_a_cause(outcome):
+    assert failed_checks(Request("a", "hot", "k", 100, timeout=5, ended=101, outcome=outcome)) == {"answers"}
+
+
+def test_nothing_excuses_a_stale_write():
+    holds = hold(1, 100, name="fenced"), hold(2, 101, name="fenced")
+    assert not failed_checks(*holds, writes=[("k", 1, 1), ("k", 2, 2)])
+    assert failed_checks(*holds, writes=[("k", 1, 1), ("k", 2, 1)], faults=[FAILOVER]) == {"fencing"}
+    assert failed_checks(*holds, writes=[("k", 2, 1), ("k", 1, 2)], faults=[FAILOVER]) == {"fencing"}
+
+
+def test_a_reservoir_is_charged_exactly_and_then_dropped():
+    assert failed_checks(audits=[Audit("a", "k", 100, 101, "less")], faults=[BRIEF_STOP]) == {"charges"}
+    assert failed_checks(audits=[Audit("a", "k", 100, 101, "more")], faults=[LONG_STOP]) == {"charges"}
+    assert not failed_checks(audits=[Audit("a", "k", 100, 101, "more")], faults=[FAILOVER])
+    assert failed_checks(audits=[Audit("a", "k", 100, 101, "exact")], budgets_left=["k"]) == {"leftovers"}
+
+
+def test_a_command_runs_to_its_end_and_again_only_for_a_reason():
+    command = Request("c", "commands", "k", 100, queued=100.1, ended=105, outcome="done", value=2)
+    first, second = Run("a", "k", 1, 100.2), Run("b", "k", 2, 103, 104, is_complete=True)
+    assert not failed_checks(command, runs=[second])
+    assert failed_checks(command, runs=[first], killed={"a": 101}) == {"commands"}
+    assert failed_checks(command, runs=[first, second]) == {"commands"}
+    assert not failed_checks(command, runs=[first, second], killed={"a": 101})
+
+    vanished = Request("c", "commands", "k", 100, queued=100.1, ended=101, outcome="unknown")
+    assert failed_checks(vanished) == {"commands"}
+    assert not failed_checks(vanished, faults=[FAILOVER])
+
+
+def test_a_history_that_a_kill_cut_short_can_be_read(tmp_path):
+    recorder = Recorder(tmp_path / "a.history")
+    recorder.note("ask", 0, at=100, name="hot", key="k")
+    recorder.close()
+    with (tmp_path / "a.history").open("a") as file:
+        file.write('["admitted",101,0,{"tok')
+    assert read_history(tmp_path).requests == [Request("a", "hot", "k", 100)]
+
+
+def test_the_checker_shares_no_code_with_the_library():
+    program = "import sys, tests.chaos.checker, tests.chaos.history; assert 'keyedlock' not in sys.modules"
+    subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parents[2], check=True)
