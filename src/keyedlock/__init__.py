@@ -25,6 +25,7 @@ from keyedlock._primitives.hold import Hold
 from keyedlock._primitives.limiter import Limiter
 from keyedlock._primitives.lock import KeyedLock
 from keyedlock._primitives.semaphore import Semaphore
+from keyedlock._unique import Claim, Reaper, Sweep, UniqueJobs
 
 __all__ = [
     "GLOBAL",
@@ -34,6 +35,7 @@ __all__ = [
     "BackendUnavailable",
     "BatchFailed",
     "Bucket",
+    "Claim",
     "Closed",
     "Deadlock",
     "Done",
@@ -51,10 +53,13 @@ __all__ = [
     "Limiter",
     "MemoryBackend",
     "QueueFull",
+    "Reaper",
     "Reservoir",
     "Retry",
     "Semaphore",
     "Skipped",
     "Status",
+    "Sweep",
+    "UniqueJobs",
     "Window",
 ]

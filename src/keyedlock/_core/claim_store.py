@@ -1,0 +1,79 @@
+"""The seam between unique jobs and the places that keep their claims."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """A stored claim, as it was when it was read.
+
+    Attributes:
+        key: The key that is claimed.
+        job_id: The job that has it.
+        version: Changes whenever the job claims it or starts to run.
+        run: The fencing token of the hold that the job last ran under, or 0. That hold may have ended.
+        age: Seconds since the job first claimed it.
+        unchanged_for: Seconds since `version` changed.
+        ttl_left: Seconds until its ttl ends, which is negative afterwards, or `None` without a ttl.
+        position: Its place in the order of `ClaimStore.page`.
+    """
+
+    key: Any
+    job_id: Any
+    version: int
+    run: int
+    age: float
+    unchanged_for: float
+    ttl_left: float | None
+    position: str
+
+    @property
+    def is_overdue(self) -> bool:
+        """Whether the ttl has ended. The claim has then lapsed, unless its job is running."""
+        return self.ttl_left is not None and self.ttl_left <= 0
+
+
+@dataclass(frozen=True, slots=True)
+class Page:
+    """Some claims in order, and the cursor that follows them: `""` at the end."""
+
+    records: list[Record]
+    cursor: str
+
+
+class ClaimStore(Protocol):
+    """The claims of one name. Each method is atomic, and safe to repeat.
+
+    A store does not know which holds are live, so it drops an overdue claim only if that has no `run`.
+    """
+
+    async def take(
+        self, key: Hashable, job_id: Hashable, *, ttl: float | None, run: int, ended_run: int
+    ) -> Record:
+        """Give the job the claim unless another has it, and return the claim, whoever's it is.
+
+        Args:
+            ttl: Counts from now. If it is `None`, a `run` keeps the ttl that there was.
+            run: The token of the hold that the job starts to run under, or 0 if it only claims.
+            ended_run: A `Record.run` whose hold is known to have ended, or 0.
+        """
+
+    async def read(self, key: Hashable) -> Record | None:
+        """Return the claim on `key`, if there is one."""
+
+    async def remove(self, key: Hashable, job_id: Hashable, *, version: int = 0, run: int = 0) -> bool:
+        """Remove the job's claim if it has the `version` or the `run` given, and say whether it had."""
+
+    async def page(self, cursor: str, limit: int) -> Page:
+        """Return up to `limit` claims after a cursor or a position. `""` is the start.
+
+        The order is a scrambled one: in order of arrival or of key, a reader could chase new claims for ever.
+        """
+
+    async def load_cursor(self) -> str:
+        """Return where the reaper stopped."""
+
+    async def save_cursor(self, cursor: str) -> None:
+        """Note where the reaper stopped."""

@@ -1,0 +1,7 @@
+"""One job per key from enqueue to finish, and the reaper that frees the claims of dead jobs."""
+
+from keyedlock._unique.jobs import UniqueJobs
+from keyedlock._unique.reaper import Reaper
+from keyedlock._unique.sweep import Claim, Sweep
+
+__all__ = ["Claim", "Reaper", "Sweep", "UniqueJobs"]

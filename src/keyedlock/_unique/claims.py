@@ -1,0 +1,129 @@
+"""One name's claims, and the holds that say which of their jobs are running.
+
+A job runs under a hold on `(key, job_id)`, so its lease is the only sign of life that is needed. It takes the
+hold first and then changes the claim's version. The reaper reads a claim, then looks for the hold,
+and removes only that version: a run that starts in between is never missed.
+"""
+
+import asyncio
+import contextlib
+import contextvars
+from collections.abc import Callable, Coroutine, Hashable, Iterator
+from typing import Any
+
+from keyedlock._core import overrides
+from keyedlock._core.claim_store import ClaimStore, Record
+from keyedlock._core.errors import Duplicate, KeyedLockError, describe
+from keyedlock._core.events import Event, EventKind, emit, logger
+from keyedlock._core.keys import InnerName, check_key
+from keyedlock._core.loops import PerLoop
+from keyedlock._core.protocols import Backend
+from keyedlock._core.terms import OnLost
+from keyedlock._primitives.lock import KeyedLock
+from keyedlock._unique.stores import open_store
+
+
+class Claims:
+    """What `UniqueJobs`, its `running` blocks and its reaper share."""
+
+    def __init__(
+        self,
+        label: str,
+        name: str | None,
+        backend: Backend,
+        on_lost: OnLost,
+        on_event: Callable[[Event[Any]], object] | None,
+    ) -> None:
+        self.label = label
+        self.name = name
+        self.backend = backend
+        self.runs: KeyedLock[tuple[Hashable, Hashable]] = KeyedLock(
+            name=InnerName(f"unique:{name or ''}"),
+            backend=backend,
+            on_lost=on_lost,
+            on_event=None if on_event is None else self._on_hold_event,
+        )
+        self.stores: PerLoop[ClaimStore] = PerLoop(label, self._start)
+        self._on_event = on_event
+        self._background: set[asyncio.Task[Any]] = set()
+        self.open(backend)  # A backend that cannot keep claims is refused now, not at the first job.
+
+    def open(self, backend: object) -> ClaimStore:
+        return open_store(self.label, backend, self.name or "")
+
+    def check(self, key: Hashable, job_id: Hashable) -> None:
+        """Refuse a key or a job id that the backend in use could not run a job under."""
+        check_key(self.label, key)
+        check_key(self.label, job_id, what="job_id")
+        try:
+            self.runs._sessions.get().keyspace.rank((key, job_id))
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{describe(self.label, key)}, or its job_id: {error}") from None
+
+    async def take(self, key: Hashable, job_id: Hashable, ttl: float | None, run: int = 0) -> None:
+        """Give the job the claim, or raise `Duplicate`."""
+        store, ended_run = self.stores.get(), 0
+        with self.naming(key):
+            while True:
+                found = await store.take(key, job_id, ttl=ttl, run=run, ended_run=ended_run)
+                # A run keeps an overdue claim, and its late release would free this job's new one.
+                run_matters = not run if found.job_id == job_id else found.is_overdue
+                if not (found.run and run_matters) or await self.is_running(found):
+                    break
+                ended_run = found.run
+        if found.job_id != job_id:
+            raise self.duplicate(key, found.job_id, "has the claim")
+
+    async def release(self, key: Hashable, job_id: Hashable) -> None:
+        # By version, as a request that named only the job could arrive late and free its next claim.
+        store = self.stores.get()
+        with self.naming(key):
+            found = await store.read(key)
+            if found is not None and found.job_id == job_id:
+                await store.remove(key, job_id, version=found.version)
+
+    async def is_running(self, record: Record) -> bool:
+        return bool((await self.runs.status((record.key, record.job_id))).holders)
+
+    def in_background(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        """Start work that must go on if its caller is cancelled."""
+        task = asyncio.get_running_loop().create_task(work, context=contextvars.Context())
+        self._background.add(task)
+        task.add_done_callback(self._background.discard)
+        return task
+
+    def duplicate(self, key: Hashable, job_id: Hashable, text: str) -> Duplicate:
+        message = f"{describe(self.label, key)}: job {job_id!r} {text}."
+        error = Duplicate(message, name=self.name, key=key, job_id=job_id)
+        self.note("rejected", key, error)
+        return error
+
+    def report(self, key: Hashable, text: str, error: BaseException) -> None:
+        """Log, and tell `on_event` of, an error that no caller is given."""
+        trace = None if isinstance(error, KeyedLockError) else error
+        logger.warning("%s: %s. %r", describe(self.label, key), text, error, exc_info=trace)
+        self.note("error", key, error)
+
+    def note(self, kind: EventKind, key: Hashable, error: BaseException | None = None) -> None:
+        if self._on_event is not None:
+            emit(self._on_event, Event(kind, self.name, key, error=error))
+
+    @contextlib.contextmanager
+    def naming(self, key: Hashable) -> Iterator[None]:
+        """Have the errors of the store and of the inner lock name the user's object and key."""
+        try:
+            yield
+        except KeyedLockError as error:
+            raise self._renamed(error, key) from error.__cause__
+
+    def _renamed(self, error: KeyedLockError, key: Hashable) -> KeyedLockError:
+        text = str(error).removeprefix(f"{describe(self.runs._label, error.key)}: ").removeprefix("claims: ")
+        about = self.label if key is None else describe(self.label, key)
+        return type(error)(f"{about}: {text.removesuffix('.')}.", name=self.name, key=key)
+
+    def _start(self, loop: asyncio.AbstractEventLoop) -> ClaimStore:
+        return self.open(overrides.resolve(self.backend, self.stores))
+
+    def _on_hold_event(self, event: Event[tuple[Hashable, Hashable]]) -> None:
+        if event.kind in ("lost", "error") and isinstance(event.error, KeyedLockError):
+            self.note(event.kind, event.key[0], self._renamed(event.error, event.key[0]))

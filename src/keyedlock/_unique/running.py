@@ -1,0 +1,88 @@
+"""The block that a job runs in."""
+
+import asyncio
+from collections.abc import Hashable
+from types import TracebackType
+from typing import Generic, Self
+
+from keyedlock._core.claim_store import ClaimStore
+from keyedlock._core.errors import AcquireTimeout, HoldLost
+from keyedlock._core.keys import K
+from keyedlock._primitives.hold import Hold
+from keyedlock._unique.claims import Claims
+
+
+class Running(Generic[K]):
+    """One run of a job.
+
+    Attributes:
+        key: The key that the job has claimed.
+        job_id: The job's id.
+    """
+
+    def __init__(
+        self,
+        claims: Claims,
+        key: K,
+        job_id: Hashable,
+        keep_on: tuple[type[BaseException], ...],
+        ttl: float | None,
+    ) -> None:
+        self.key = key
+        self.job_id = job_id
+        self._claims = claims
+        self._keep_on = keep_on
+        self._ttl = ttl
+        self._request = claims.runs((key, job_id), timeout=0)
+        self._hold: Hold[tuple[Hashable, Hashable]] | None = None
+        self._store: ClaimStore | None = None  # Set while the block is open.
+
+    @property
+    def lost(self) -> bool:
+        """Whether this process's lease ran out, so that the job may be running elsewhere too."""
+        return self._hold is not None and self._hold.lost
+
+    async def __aenter__(self) -> Self:
+        claims = self._claims
+        claims.check(self.key, self.job_id)
+        store = claims.stores.get()
+        try:
+            with claims.naming(self.key):
+                self._hold = hold = await self._request.__aenter__()
+        except AcquireTimeout:
+            raise claims.duplicate(self.key, self.job_id, "is already running") from None
+        try:
+            await claims.take(self.key, self.job_id, self._ttl, hold.fencing_token)
+            if hold.lost:
+                with claims.naming(self.key):
+                    raise HoldLost("the hold was lost before the job could start")
+        except BaseException as error:
+            await self._let_go(error)
+            raise
+        self._store = store
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        store, self._store = self._store, None
+        if store is None or self._hold is None:
+            return
+        freeing = None
+        if error is None or (isinstance(error, Exception) and not isinstance(error, self._keep_on)):
+            freeing = self._claims.in_background(self._free(store, self._hold.fencing_token))
+        # Before any wait, so that a loss can no longer interrupt a job that has finished.
+        await self._let_go(error)
+        if freeing is not None:
+            await asyncio.wait([freeing])
+
+    async def _let_go(self, error: BaseException | None) -> None:
+        with self._claims.naming(self.key):
+            await self._request.__aexit__(None if error is None else type(error), error, None)
+
+    async def _free(self, store: ClaimStore, run: int) -> None:
+        try:
+            with self._claims.naming(self.key):
+                await store.remove(self.key, self.job_id, run=run)
+        except Exception as error:
+            self._claims.report(self.key, "the job has ended, and its claim may remain", error)

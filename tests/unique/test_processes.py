@@ -1,0 +1,142 @@
+"""Reapers and jobs in real processes, which are killed and stopped."""
+
+import asyncio
+import dataclasses
+
+import pytest
+
+from keyedlock import GLOBAL, Duplicate, HoldLost, Reaper, UniqueJobs
+from keyedlock.redis import RedisBackend
+from tests.support import children
+from tests.support.waiting import eventually
+from tests.unique.helpers import dead, is_free, owner
+
+LEASE = 1.5
+
+
+def connect(url, prefix, **options):
+    return UniqueJobs(name="reports", backend=RedisBackend(url, prefix=prefix, **options))
+
+
+@pytest.fixture
+async def unique(redis_url, prefix):
+    async with RedisBackend(redis_url, prefix=prefix) as backend:
+        yield UniqueJobs(name="reports", backend=backend)
+
+
+async def sweep_in_doubt(url, prefix):
+    async def is_alive(claim):
+        if claim.key == "raises":
+            raise OSError
+        if claim.key == "hangs":
+            await asyncio.Event().wait()
+        return False if claim.key == "dead" else None
+
+    return dataclasses.astuple(await Reaper(connect(url, prefix), is_alive, grace=0, timeout=2).sweep())
+
+
+async def test_a_check_that_raises_hangs_or_does_not_know_keeps_the_claim(unique, spawn, redis_url, prefix):
+    keys = ["raises", "hangs", "unknown", "dead"]
+    for key in keys:
+        await unique.claim(key, "a")
+    assert await spawn(sweep_in_doubt, redis_url, prefix).result() == [4, 1, 3]
+    assert [await owner(unique, key) for key in keys] == ["a", "a", "a", None]
+
+
+async def reap_as_told(url, prefix, lease):
+    async def is_alive(claim):
+        children.send(claim.job_id)
+        return await children.receive()
+
+    await Reaper(connect(url, prefix, lease=lease), is_alive, grace=0, interval=0.01, timeout=60).run()
+
+
+@pytest.mark.parametrize("fate", ["kill", "suspend"])
+async def test_another_reaper_takes_over_and_there_are_never_two(unique, spawn, redis_url, prefix, fate):
+    await unique.claim("k", "a")
+    office = Reaper(unique, dead)._office
+
+    async def waiting():
+        return (await office.status(GLOBAL)).waiting
+
+    first = spawn(reap_as_told, redis_url, prefix, LEASE)
+    assert await first.receive() == "a"
+    second = spawn(reap_as_told, redis_url, prefix, 15)
+    await eventually(waiting)
+    for _ in range(3):
+        first.send(True)
+        assert await first.receive() == "a"
+    assert second.drain() == []
+
+    getattr(first, fate)()
+    assert await second.receive() == "a"
+    if fate == "suspend":
+        first.send(False)  # It wakes with a verdict that it may no longer act on.
+        first.resume()
+        await eventually(waiting)
+        assert first.drain() == []
+    assert await owner(unique, "k") == "a"
+    second.send(False)
+    await eventually(lambda: is_free(unique, "k"))
+
+
+@pytest.mark.parametrize("heir", ["a", "b"])
+async def test_a_claim_taken_again_while_the_old_one_is_examined_stays(
+    unique, spawn, redis_url, prefix, heir
+):
+    await unique.claim("k", "a")
+    reaper = spawn(reap_as_told, redis_url, prefix, 15)
+    assert await reaper.receive() == "a"
+    await unique.release("k", "a")
+    await unique.claim("k", heir)
+    reaper.send(False)
+    assert await reaper.receive() == heir
+    assert await owner(unique, "k") == heir
+
+
+async def work(url, prefix, ttl):
+    try:
+        async with connect(url, prefix, lease=LEASE).running("k", "a", ttl=ttl):
+            children.send("running")
+            await asyncio.Event().wait()
+    except HoldLost as error:
+        return str(error)
+
+
+@pytest.mark.parametrize("ttl", [None, 0.001])
+async def test_a_killed_workers_claim_is_freed_by_the_reaper_or_its_ttl(
+    unique, spawn, redis_url, prefix, ttl
+):
+    reaper = Reaper(unique, dead, grace=0)
+    worker = spawn(work, redis_url, prefix, ttl)
+    await worker.receive()
+    assert (await reaper.sweep()).kept == 1
+    assert await owner(unique, "k") == "a"
+    worker.kill()
+
+    async def is_freed():
+        if ttl is None:
+            await reaper.sweep()
+        return await is_free(unique, "k")
+
+    await eventually(is_freed, interval=0.05)
+
+
+async def test_a_stalled_worker_is_interrupted_and_leaves_the_next_run_alone(
+    unique, spawn, redis_url, prefix
+):
+    worker = spawn(work, redis_url, prefix, None)
+    await worker.receive()
+    worker.suspend()
+
+    async def run_again():
+        try:
+            async with unique.running("k", "a"):
+                worker.resume()
+                assert (await worker.result()).startswith("UniqueJobs 'reports', key 'k': the hold was lost")
+                return await owner(unique, "k") or "nobody"
+        except Duplicate:
+            return None
+
+    assert await eventually(run_again, interval=0.05) == "a"
+    assert await is_free(unique, "k")
