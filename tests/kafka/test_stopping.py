@@ -67,7 +67,8 @@ async def test_a_handler_that_swallows_its_cancellation_is_awaited_and_not_commi
     assert (handler.finished, await topic.committed()) == ([0, 1], [1])
 
 
-async def test_an_error_made_of_a_cancellation_is_not_parked(topic):
+@pytest.mark.parametrize("raises", [False, True], ids=["returns", "raises another error"])
+async def test_a_cancelled_handler_is_neither_committed_nor_parked_however_it_ends(topic, raises):
     await topic.fill("a")
     started, parked = [], []
 
@@ -76,7 +77,8 @@ async def test_an_error_made_of_a_cancellation_is_not_parked(topic):
         try:
             await asyncio.Future()
         except asyncio.CancelledError:
-            raise OSError from None
+            if raises:
+                raise OSError from None
 
     async def park(record, error):
         parked.append(record)
