@@ -107,11 +107,11 @@ class Run:
             )
             if self._is_in_doubt:
                 self._on_hint()
-            try:
+            with contextlib.suppress(asyncio.CancelledError):
                 await self.handler
-            except asyncio.CancelledError:
-                if (worker := asyncio.current_task()) is not None and worker.cancelling():
-                    raise
+            # Cancelling the worker cancels the task that it awaits instead, and `_call` swallows that.
+            if (worker := asyncio.current_task()) is not None and worker.cancelling():
+                raise asyncio.CancelledError
 
     async def _call(self, turn: Turn, is_lost: Callable[[], bool]) -> None:
         if self._is_stopped or is_lost():
