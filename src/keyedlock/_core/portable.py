@@ -16,14 +16,16 @@ from keyedlock._core.terms import Limits
 
 MAX_KEY_LENGTH = 4096
 MAX_KEY_DEPTH = 16
+_SURELY_FITS = (MAX_KEY_LENGTH - 2) // 10  # A character takes up to ten, and the quotes two.
 
 _TOO_LONG = f"a key on Redis may take up to {MAX_KEY_LENGTH} characters when written out. Hash a longer one."
 
 
 def encode_key(key: object, depth: int = 0) -> str:
     """Return the text of `key`, or raise `TypeError` or `ValueError`."""
-    kind = type(key)
-    if kind not in (str, int, bytes, tuple, UUID) and key is not GLOBAL:
+    if type(key) is str and len(key) <= _SURELY_FITS:
+        return ascii(key)
+    if type(key) not in (str, int, bytes, tuple, UUID) and key is not GLOBAL:
         key = _plain(key)
     if isinstance(key, str | bytes | tuple) and len(key) > MAX_KEY_LENGTH:
         raise ValueError(_TOO_LONG)

@@ -1,5 +1,6 @@
 """Where things are in Redis, and how terms are written down. All of this is stored, so it cannot change."""
 
+import functools
 import json
 import struct
 import zlib
@@ -22,15 +23,16 @@ def redis_key(prefix: str, shard: int, part: str) -> str:
     return f"{prefix}:v1:{{{shard}}}:{part}"
 
 
-def queue_keys(prefix: str, shard: int) -> list[str]:
+def queue_keys(prefix: str, shard: int) -> tuple[str, ...]:
     """Return the Redis keys that `batch.lua` takes."""
-    return [redis_key(prefix, shard, part) for part in ("state", "order", "leases", "idle", "kept")]
+    return tuple(redis_key(prefix, shard, part) for part in ("state", "order", "leases", "idle", "kept"))
 
 
 def wake_channel(prefix: str, process_id: str) -> str:
     return f"{prefix}:v1:wake:{process_id}"
 
 
+@functools.lru_cache(maxsize=64)
 def encode_terms(terms: Terms) -> str:
     limits = terms.limits
     fields = {

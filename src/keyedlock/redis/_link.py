@@ -67,7 +67,8 @@ class Link:
             # A lane each, so that one master's outage does not hold up the others' renewals.
             self._lanes = [Lane(loop, server, ClusterWire(server), timing) for _ in range(SHARDS)]
         else:
-            self._lanes = [Lane(loop, server, DirectWire(server, timing), timing)]
+            # Two, so that under load Redis works on one's batches while we work on the other's replies.
+            self._lanes = [Lane(loop, server, DirectWire(server, timing), timing) for _ in range(2)]
         self.shards = [
             Shard(self, number, queue_keys(prefix, number), lane.server_clock, lane.mark_ready)
             for number, lane in zip(range(SHARDS), itertools.cycle(self._lanes))

@@ -8,7 +8,7 @@ from importlib import resources
 
 # Releases and renewals must work when Redis is out of memory. Any flag also makes a replica refuse at once.
 _SHEBANG = "#!lua flags=allow-oom\n"
-_INCLUDE = re.compile(r"^-- include: (.+)$", re.MULTILINE)
+_INCLUDE = re.compile(r"^ *-- include: (.+)$", re.MULTILINE)
 
 
 @dataclass(frozen=True)

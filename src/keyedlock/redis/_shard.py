@@ -43,7 +43,7 @@ class Shard:
         self,
         host: Host,
         number: int,
-        keys: list[str],
+        keys: tuple[str, ...],
         server_clock: ServerClock,
         mark_ready: Callable[["Shard"], None],
     ) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 from keyedlock.redis._layout import MICROSECONDS
 
@@ -13,16 +14,16 @@ class Timing:
     lease: float
     unavailable_after: float
 
-    @property
+    @cached_property
     def renew_after(self) -> float:
         return self.lease / 3
 
-    @property
+    @cached_property
     def trusted_for(self) -> float:
         """A little under the lease, for clock drift and late timers: the holder must give up first."""
         return self.lease * 0.99 - min(0.05, self.lease / 10)
 
-    @property
+    @cached_property
     def patience(self) -> float:
         """How long one attempt may take, leaving time for another before anything is given up."""
         return min(self.lease / 3, max(self.unavailable_after / 2, 0.5))

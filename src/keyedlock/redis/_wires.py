@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import Sequence
 from typing import Protocol, TypeAlias
 
@@ -14,7 +15,7 @@ from keyedlock.redis._timing import Timing
 from keyedlock.redis._topology import Sentinels
 
 # A script's keys and its arguments, all in ASCII.
-Call: TypeAlias = tuple[Sequence[str], Sequence[str]]
+Call: TypeAlias = tuple[tuple[str, ...], Sequence[str]]
 
 
 class Wire(Protocol):
@@ -76,10 +77,8 @@ class DirectWire:
         for keys, arguments in calls:
             script = ("EVAL", self._script.source) if with_source else ("EVALSHA", self._script.sha)
             with_source = False  # The first call leaves it in the cache for the rest.
-            parts = [part.encode() for part in (*script, str(len(keys)), *keys, *arguments)]
-            request.append(b"*%d\r\n" % len(parts))
-            request += [b"$%d\r\n%b\r\n" % (len(part), part) for part in parts]
-        await connection.send_packed_command(b"".join(request), check_health=False)
+            request.append(f"*{3 + len(keys) + len(arguments)}\r\n{_opening(script, keys)}{_bulk(arguments)}")
+        await connection.send_packed_command("".join(request).encode(), check_health=False)
         replies: list[str | Exception] = []
         for _ in calls:
             try:
@@ -101,3 +100,14 @@ class DirectWire:
                 master = await sentinels.find_master()
             if master != (self._connection.host, self._connection.port):  # type: ignore[attr-defined]
                 await self.aclose()
+
+
+def _bulk(parts: Sequence[str]) -> str:
+    return "".join([f"${len(part)}\r\n{part}\r\n" for part in parts])
+
+
+@functools.lru_cache(maxsize=256)
+def _opening(script: tuple[str, str], keys: tuple[str, ...]) -> str:
+    """Return the part of a call that is the same every time, packed. The source is not all ASCII."""
+    command, body = script
+    return f"{_bulk([command])}${len(body.encode())}\r\n{body}\r\n{_bulk([str(len(keys)), *keys])}"

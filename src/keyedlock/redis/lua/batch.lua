@@ -37,7 +37,26 @@ end
 local shard = read("shard") or { serial = 0, sweep_at = 0, expires = 0 }
 local session = read("s" .. me)
 
--- include: shard, notices, keys, queue, sweep, operations
+-- Making every function on every call would take a third of a small batch's time, so some wait until needed.
+local function lazily(load)
+  local loaded
+  return function()
+    loaded = loaded or load()
+    return loaded
+  end
+end
+
+-- include: shard, notices, keys, queue, operations
+
+local sweeper = lazily(function()
+  -- include: sweep
+end)
+local other_operations = lazily(function()
+  -- include: other_operations
+end)
+local function open_session()
+  -- include: opening
+end
 
 local function reply(outcome, text)
   local look_at = "0"
@@ -49,45 +68,6 @@ local function reply(outcome, text)
   return string.format("%s %d %s ", outcome, now, look_at) .. text
 end
 
--- A script that fails half-way is not rolled back, so a session first makes sure that it cannot.
-local function find_obstacle()
-  for i, key in ipairs(KEYS) do
-    local found = redis.call("TYPE", key).ok
-    if found ~= "none" and found ~= ((i == 1 or i == 5) and "hash" or "zset") then
-      return "WRONGTYPE " .. key .. " holds something that keyedlock did not put there"
-    end
-  end
-  local needed = {
-    { "HGET", kept_key, "f" },
-    { "HSET", state_key, "f", "v" },
-    { "HDEL", state_key, "f" },
-    { "ZADD", order_key, "0", "m" },
-    { "ZREM", order_key, "m" },
-    { "ZRANGE", order_key, "0", "0" },
-    { "PTTL", idle_key },
-    { "PEXPIREAT", state_key, "0" },
-    { "PUBLISH", channel, "m" },
-    { "SUBSCRIBE", channel },
-  }
-  for _, command in ipairs(needed) do
-    if not redis.acl_check_cmd(unpack(command)) then
-      return "NOPERM this user may not run " .. command[1] .. " on " .. command[2]
-    end
-  end
-end
-
-local function open_session()
-  if not is_whole then
-    expire_shard(0)
-  end
-  session, has_new_key = { owner = owner, channel = channel, check_at = 0 }, true
-  index["s" .. me] = true -- Keeps the index from emptying, which would take its expiry with it.
-  -- Sessions with longer leases would not look in time to notice this one's death.
-  for _, other in ipairs(redis.call("ZRANGE", leases_key, "(" .. digits(now + lease), "+inf", "BYSCORE", "LIMIT", 0, 500)) do
-    notify(other, ',["look","",' .. digits(now + lease) .. "]")
-  end
-end
-
 local is_repeat = session and number == session.batch
 if session and not is_alive(me) then
   return reply("gone", "")
@@ -96,11 +76,10 @@ elseif not is_repeat and number ~= (session and session.batch or 0) + 1 then
 elseif now > deadline then
   return reply("late", "")
 elseif not session then
-  local obstacle = find_obstacle()
+  local obstacle = open_session()
   if obstacle then
     return redis.error_reply(obstacle)
   end
-  open_session()
 end
 
 session.batch, session.expires = number, now + lease
@@ -122,10 +101,11 @@ if mail then
   write("m" .. me, false)
 end
 if shard.sweep_at <= now then
-  sweep(#batch)
+  sweeper()(#batch)
 end
 for _, operation in ipairs(batch) do
-  operations[operation[1]](unpack(operation, 2))
+  local apply = operations[operation[1]] or other_operations()[operation[1]]
+  apply(unpack(operation, 2))
 end
 
 local answer = table.concat(notices[me])

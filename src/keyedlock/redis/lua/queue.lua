@@ -51,8 +51,8 @@ local function unqueue(state, name, ticket)
 end
 
 local function grant(state, name, ticket, terms, due)
-  for _, rate in ipairs(terms.rates) do
-    kinds[rate.kind].draw(meter_of(state, rate), rate, rate.per_call and 1 or terms.cost, due)
+  if terms.rates[1] then
+    rates().draw(state, terms, due)
   end
   local deadline = NO_DEADLINE
   if terms.max_hold then

@@ -8,6 +8,17 @@ local function first_score(key)
   return tonumber(redis.call("ZRANGE", key, 0, 0, "WITHSCORES")[2]) or 2 ^ 53
 end
 
+local function prefetch_tickets(owned)
+  local fields = {}
+  for _, member in ipairs(owned) do
+    local field = "t" .. string.sub(member, 2)
+    fields[#fields + 1] = records[field] == nil and field or nil
+  end
+  if fields[1] then
+    prefetch(fields)
+  end
+end
+
 local function sweep_sessions(budget)
   local touched, in_order = {}, {}
   local due = due_members(leases_key, 50)
@@ -15,6 +26,7 @@ local function sweep_sessions(budget)
   for _, session_id in ipairs(due) do
     if not is_alive(session_id) then
       local owned = members("o" .. session_id .. ":", budget)
+      prefetch_tickets(owned)
       for _, member in ipairs(owned) do
         local name = string.sub(member, 2)
         local ticket = read("t" .. name)
@@ -66,8 +78,8 @@ local function sweep_idle(budget)
 end
 
 -- The sweep of idle keys grows with the batch, so that it keeps up with however many keys batches can make.
-local function sweep(batch_size)
-  sweep_sessions(200)
+return function(batch_size)
+  sweep_sessions(400)
   sweep_idle(50 + 2 * batch_size)
   shard.sweep_at = math.min(first_score(leases_key), first_score(idle_key))
 end

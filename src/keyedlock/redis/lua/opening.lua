@@ -1,0 +1,42 @@
+-- Opening a session with its first batch. Returns what stands in the way, if anything.
+
+-- A script that fails half-way is not rolled back, so a session first makes sure that it cannot.
+local function find_obstacle()
+  for i, key in ipairs(KEYS) do
+    local found = redis.call("TYPE", key).ok
+    if found ~= "none" and found ~= ((i == 1 or i == 5) and "hash" or "zset") then
+      return "WRONGTYPE " .. key .. " holds something that keyedlock did not put there"
+    end
+  end
+  local needed = {
+    { "HGET", kept_key, "f" },
+    { "HSET", state_key, "f", "v" },
+    { "HDEL", state_key, "f" },
+    { "ZADD", order_key, "0", "m" },
+    { "ZREM", order_key, "m" },
+    { "ZRANGE", order_key, "0", "0" },
+    { "PTTL", idle_key },
+    { "PEXPIREAT", state_key, "0" },
+    { "PUBLISH", channel, "m" },
+    { "SUBSCRIBE", channel },
+  }
+  for _, command in ipairs(needed) do
+    if not redis.acl_check_cmd(unpack(command)) then
+      return "NOPERM this user may not run " .. command[1] .. " on " .. command[2]
+    end
+  end
+end
+
+local obstacle = find_obstacle()
+if obstacle then
+  return obstacle
+end
+if not is_whole then
+  expire_shard(0)
+end
+session, has_new_key = { owner = owner, channel = channel, check_at = 0 }, true
+index["s" .. me] = true -- Keeps the index from emptying, which would take its expiry with it.
+-- Sessions with longer leases would not look in time to notice this one's death.
+for _, other in ipairs(redis.call("ZRANGE", leases_key, "(" .. digits(now + lease), "+inf", "BYSCORE", "LIMIT", 0, 500)) do
+  notify(other, ',["look","",' .. digits(now + lease) .. "]")
+end

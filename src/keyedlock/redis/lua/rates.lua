@@ -1,0 +1,86 @@
+-- All the rates of a request at once, on a key's meters. These do the arithmetic of `_memory/meters.py`.
+-- include: window, bucket, reservoir
+
+local kinds = { window = window, bucket = bucket, reservoir = reservoir }
+local all, rates_used, standing = {}, {}, {}
+
+local function standing_field(state, rate_id)
+  return "r" .. rate_id .. " " .. state.key
+end
+
+local function meter_of(state, rate)
+  state.meters = state.meters or {}
+  local meter = state.meters[rate.id]
+  if not meter then
+    local packed = rate.kind == "reservoir" and redis.call("HGET", kept_key, standing_field(state, rate.id))
+    meter = packed and cmsgpack.unpack(packed) or kinds[rate.kind].new(rate)
+    state.meters[rate.id], standing[meter] = meter, packed
+  end
+  rates_used[meter] = rate
+  return meter
+end
+
+function all.ready_at(state, terms)
+  local ready, is_hopeless = state.paused or 0, false
+  for _, rate in ipairs(terms.rates) do
+    local allowed = kinds[rate.kind].ready_at(meter_of(state, rate), rate, rate.per_call and 1 or terms.cost)
+    ready = math.max(ready, allowed)
+    is_hopeless = is_hopeless or (allowed == math.huge and rate.every ~= nil)
+  end
+  return ready, is_hopeless
+end
+
+function all.draw(state, terms, due)
+  for _, rate in ipairs(terms.rates) do
+    kinds[rate.kind].draw(meter_of(state, rate), rate, rate.per_call and 1 or terms.cost, due)
+  end
+end
+
+function all.refund(state, terms, drawn_at)
+  for _, rate in ipairs(terms.rates) do
+    kinds[rate.kind].refund(meter_of(state, rate), rate, rate.per_call and 1 or terms.cost, drawn_at)
+  end
+end
+
+function all.settle(state, terms, cost, drawn_at)
+  for _, rate in ipairs(terms.rates) do
+    if cost > terms.cost and not rate.per_call then
+      kinds[rate.kind].draw(meter_of(state, rate), rate, cost - terms.cost, now)
+    elseif not rate.per_call then
+      kinds[rate.kind].refund(meter_of(state, rate), rate, terms.cost - cost, drawn_at)
+    end
+  end
+end
+
+function all.add(state, terms, amount)
+  for _, rate in ipairs(terms.rates) do
+    if rate.kind == "reservoir" then
+      reservoir.draw(meter_of(state, rate), rate, -amount, now)
+    end
+  end
+end
+
+-- Returns when the key's meters will equal a fresh key's. One that never will moves to the hash that is kept.
+function all.save(state)
+  local fresh = 0
+  for rate_id, meter in pairs(state.meters) do
+    local rate = rates_used[meter]
+    local meter_fresh = rate and kinds[rate.kind].fresh_at(meter, rate) or meter.fresh
+    if meter_fresh == math.huge then
+      state.meters[rate_id], meter.fresh = nil, nil
+      redis.call("HSET", kept_key, standing_field(state, rate_id), cmsgpack.pack(meter))
+    else
+      if standing[meter] then
+        redis.call("HDEL", kept_key, standing_field(state, rate_id))
+      end
+      if meter_fresh <= now then
+        state.meters[rate_id] = nil
+        discard_log(meter)
+      end
+      meter.fresh, fresh = meter_fresh, math.max(fresh, meter_fresh)
+    end
+  end
+  return fresh
+end
+
+return all
