@@ -121,7 +121,10 @@ class RedisServer(_Running):
         written = self.call("INFO", "replication")["master_repl_offset"]
 
         def caught_up():
-            info = replica.call("INFO", "replication")
+            try:
+                info = replica.call("INFO", "replication")
+            except redis.ConnectionError:  # Sentinel drops the clients of a master that it demotes.
+                return False
             following = info.get("master_port") == self.port and info["master_link_status"] == "up"
             return following and info["slave_repl_offset"] >= written
 
