@@ -1,0 +1,164 @@
+"""Whole programs, each run as `python -m tests.blocking.programs NAME URL PREFIX`."""
+
+import atexit
+import os
+import signal
+import sys
+import threading
+import time
+import warnings
+
+from redis.asyncio import RedisCluster
+
+from keyedlock import Duplicate, Retry
+from keyedlock.blocking import KeyedLock, Limiter, UniqueJobs
+from keyedlock.redis import RedisBackend
+from tests.blocking.helpers import until_waiting
+
+NAME, URL, PREFIX = sys.argv[1:]
+backend = RedisBackend(URL, prefix=PREFIX, lease=600)
+lock = KeyedLock(name="users", backend=backend)
+unique = UniqueJobs(name="reports", backend=backend)
+warnings.filterwarnings("ignore", ".*multi-threaded.*fork", DeprecationWarning)
+
+
+def check_child(pid):
+    assert os.waitpid(pid, 0)[1] == 0
+
+
+def fork_before_and_after_use():
+    if pid := os.fork():
+        check_child(pid)
+    else:
+        sys.exit(lock.run("k", int))
+
+    local = KeyedLock()
+    unique.claim("k", "parent")
+    with lock("k") as hold, local("k"):
+        if pid := os.fork():
+            check_child(pid)
+            assert not hold.lost
+            assert [holder.fencing_token for holder in lock.status("k").holders] == [hold.fencing_token]
+        else:
+            assert hold.lost
+            assert not lock.active_keys
+            assert lock.try_acquire("k") is None
+            local.run("k", int)
+            lock.acquire("left by the child")
+            unique.release("k", "parent")
+            hold.release()
+    if pid:
+        assert lock.try_acquire("left by the child")
+        unique.claim("k", "next")
+
+
+def cluster_client():
+    on_cluster = RedisBackend(RedisCluster.from_url(URL), prefix=PREFIX)
+    lock, unique = KeyedLock(name="users", backend=on_cluster), UniqueJobs(name="reports", backend=on_cluster)
+    for key in range(20):
+        with lock(key), unique.running(key, "a"):
+            try:
+                unique.claim(key, "b")
+            except Duplicate:
+                continue
+        raise AssertionError(key)
+    if pid := os.fork():
+        return check_child(pid)
+    try:
+        lock.acquire("k")
+    except RuntimeError as error:
+        os._exit("before this process was forked" not in str(error))
+    os._exit(1)
+
+
+def ctrl_c_while_waiting():
+    api = Limiter(concurrency=1, name="api", backend=backend)
+
+    def interrupt(primitive):
+        until_waiting(primitive, "k")
+        os.kill(os.getpid(), signal.SIGINT)
+
+    for primitive, wait in [
+        (lock, lambda: lock("k").__enter__()),
+        (lock, lambda: lock.acquire("k")),
+        (lock, lambda: lock.many("a", "k", "z").__enter__()),
+        (api, lambda: api.run("k", sys.exit, 1, job_id=1, retry=Retry(2))),
+    ]:
+        hold = primitive.acquire("k")
+        threading.Thread(target=interrupt, args=[primitive]).start()
+        try:
+            wait()
+        except KeyboardInterrupt:
+            assert primitive.status("k").waiting == 0
+            hold.release()
+        assert not primitive.active_keys
+        assert not primitive.status("k").holders
+    api.run("k", int, job_id=1)
+
+
+def ctrl_c_at_the_grant_and_the_release():
+    """The hook holds up the loop, so the interruption lands when the engine has already acted."""
+    moment, interrupted = None, threading.Event()
+
+    def handle(*_):
+        interrupted.set()
+        raise KeyboardInterrupt
+
+    def on_event(event):
+        nonlocal moment
+        if event.kind == moment:
+            moment = None
+            time.sleep(0.01)  # Lets the main thread reach its wait.
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            interrupted.wait()
+
+    signal.signal(signal.SIGINT, handle)
+    api = Limiter(concurrency=1, name="api", backend=backend, on_event=on_event)
+    for kind, use in [
+        ("acquired", lambda: api.run("k", sys.exit, 1)),
+        ("acquired", lambda: api.acquire("k")),
+        ("acquired", lambda: api.run("k", sys.exit, 1, job_id=1)),
+        ("released", lambda: api.run("k", int)),
+        ("retry", lambda: api.run("k", divmod, 1, 0, job_id=1, retry=Retry(2, delay=600))),
+    ]:
+        moment = kind
+        interrupted.clear()
+        try:
+            use()
+        except KeyboardInterrupt:
+            api.wait_all(20)
+        assert interrupted.is_set()
+        assert not api.status("k").holders
+
+
+def exit_with_holds_and_waiters():
+    atexit.register(lock.run, "at exit", print, "the exit handler ran")
+    lock.acquire("k")
+    threading.Thread(target=lock.acquire, args=["k"], daemon=True).start()
+    inside = threading.Event()
+
+    def sleep():
+        inside.set()
+        time.sleep(600)
+
+    api = Limiter(concurrency=1, name="users", backend=backend)
+    threading.Thread(target=lambda: api.run("job", sleep, job_id=1), daemon=True).start()
+    inside.wait()
+    until_waiting(lock, "k")
+
+
+def first_use_after_the_main_thread_has_ended():
+    def work():
+        threading.main_thread().join()
+        lock.run("k", print, "it ran")
+
+    threading.Thread(target=work).start()
+
+
+def exit_during_an_outage():
+    KeyedLock(name="users", backend=RedisBackend(URL, prefix=PREFIX, unavailable_after=0)).acquire("k")
+    print("holding", flush=True)
+    input()
+
+
+globals()[NAME]()

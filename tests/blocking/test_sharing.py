@@ -1,0 +1,89 @@
+"""Threads beside async code, on each kind of backend."""
+
+import asyncio
+import gc
+import time
+
+import pytest
+from redis.asyncio import Redis
+
+import keyedlock
+from keyedlock import BackendUnavailable, Closed, Duplicate, MemoryBackend, blocking
+from keyedlock.redis import RedisBackend
+from keyedlock.testing import override_backend
+from tests.blocking.helpers import until_waiting
+from tests.support.waiting import eventually_sync
+
+
+async def test_one_backend_from_a_url_serves_async_code_and_threads(redis_url, prefix):
+    async with RedisBackend(redis_url, prefix=prefix) as backend:
+        where = {"name": "users", "backend": backend}
+        lock, sync_lock = keyedlock.KeyedLock(**where), blocking.KeyedLock(**where)
+        async with lock("k") as hold:
+            waiter = asyncio.create_task(asyncio.to_thread(sync_lock.acquire, "k"))
+            await asyncio.to_thread(until_waiting, sync_lock, "k")
+        assert (await waiter).fencing_token > hold.fencing_token
+        assert await lock.try_acquire("k") is None
+        await asyncio.to_thread(blocking.UniqueJobs(**where).claim, "k", "a")
+        with pytest.raises(Duplicate):
+            await keyedlock.UniqueJobs(**where).claim("k", "b")
+    assert len((await asyncio.to_thread(sync_lock.status, "k")).holders) == 1
+    waiter.result().release()
+
+
+@pytest.mark.parametrize("kind", ["memory", "client"])
+async def test_other_backends_serve_one_side_and_say_so(kind, redis_url, prefix):
+    async with Redis.from_url(redis_url) as client, RedisBackend(client, prefix=prefix) as on_client:
+        where = {"name": "users", "backend": MemoryBackend() if kind == "memory" else on_client}
+        async with keyedlock.KeyedLock(**where)("k"):
+            with pytest.raises(RuntimeError, match="Make one for each"):
+                await asyncio.to_thread(blocking.KeyedLock(**where).acquire, "other")
+
+
+async def test_on_a_running_loop_it_says_what_to_use():
+    with pytest.raises(RuntimeError, match=r"keyedlock\.Semaphore, or .* asyncio\.to_thread"):
+        blocking.Semaphore(2, name="pool").acquire()
+    with pytest.raises(RuntimeError, match=r"keyedlock\.UniqueJobs"), blocking.UniqueJobs().running("k", "a"):
+        pytest.fail("It ran.")
+
+
+def test_a_hold_renews_while_its_thread_blocks(redis_url, prefix):
+    lock, rival = (
+        blocking.KeyedLock(name="users", backend=RedisBackend(redis_url, prefix=prefix, lease=1.5))
+        for _ in "ab"
+    )
+    with lock("k") as hold:
+        time.sleep(2)
+        assert rival.try_acquire("k") is None
+        assert not hold.lost
+
+
+def test_an_outage_sets_lost_and_the_block_keeps_its_result(proxy, prefix):
+    backend = RedisBackend(proxy.url, prefix=prefix, lease=1, unavailable_after=0.05)
+    lock = blocking.KeyedLock(name="users", backend=backend)
+    with lock("k") as hold:
+        proxy.refuse()
+        proxy.cut()
+        eventually_sync(lambda: hold.lost)
+    with pytest.raises(BackendUnavailable):
+        lock.acquire("k")
+
+
+def test_a_dropped_backend_disconnects(proxy, prefix):
+    blocking.KeyedLock(name="users", backend=RedisBackend(proxy.url, prefix=prefix)).run("k", str)
+    eventually_sync(lambda: gc.collect() is not None and not proxy.connections())
+
+
+def test_an_override_applies_to_threads_and_turns_their_waiters_away(proxy, threads):
+    backend = RedisBackend(proxy.url)
+    lock = blocking.KeyedLock(name="users", backend=backend)
+    unique = blocking.UniqueJobs(name="users", backend=backend)
+    for job_id in "ab":
+        with override_backend(backend, MemoryBackend()):
+            unique.claim("k", job_id)
+            hold = lock.acquire("k")
+            waiter = threads.submit(lock.acquire, "k")
+            until_waiting(lock, "k")
+        assert isinstance(waiter.exception(), Closed)
+        eventually_sync(lambda hold=hold: hold.lost)
+    assert not proxy.connections()
