@@ -211,7 +211,8 @@ async def test_foreign_entries_are_reported_and_dropped(on_redis, redis_server, 
     with pytest.raises(BackendError, match="WRONGTYPE"):
         await queue.enqueue("broken")
     assert await outcome(queue, "echo", 2) == 2
-    assert "stream:broken" in str([event.error for event in events if event.kind == "error"][-1])
+    assert await outcome(queue, "echo", 3) == 3
+    assert sum("stream:broken" in str(event.error) for event in events) == 1
 
 
 async def test_an_idle_replica_asks_nothing_while_unknown_types_wait(on_redis, own_redis, serve):

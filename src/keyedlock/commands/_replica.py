@@ -31,6 +31,7 @@ class Replica:
         self._has_reached_store = self._is_failing = False
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = 0.0
+        self._last_damage: list[str] = []
         self._dispatcher = asyncio.Task(self._dispatch(), name="keyedlock-commands")
         self._dispatcher.add_done_callback(self._on_dispatcher_done)
 
@@ -105,8 +106,11 @@ class Replica:
             task.add_done_callback(self._on_run_done)
         if taken.more_in is not None:
             self.on_ready(None, taken.more_in)
+        # Damage that cannot be cleared away is found again by every look.
+        reported, self._last_damage = self._last_damage, taken.damage
         for text in taken.damage:
-            settings.report(settings.error(BackendError, None, text))
+            if text not in reported:
+                settings.report(settings.error(BackendError, None, text))
 
     def _on_run_done(self, task: asyncio.Task[None]) -> None:
         del self.runs[task]
