@@ -1,0 +1,3 @@
+from keyedlock.cli import main
+
+main()

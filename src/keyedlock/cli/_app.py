@@ -1,0 +1,205 @@
+"""The commands and their options."""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import Hashable
+from dataclasses import asdict
+from typing import Annotated
+
+# Before `keyedlock.redis`, whose own error would name the wrong extra.
+import redis  # noqa: F401
+import typer
+
+from keyedlock._core.errors import BackendError
+from keyedlock._core.portable import encode_key
+from keyedlock.cli._errors import Failure, Misuse, complain, printable
+from keyedlock.cli._reports import hint, key_lines, listing_lines, title_of
+from keyedlock.cli._tables import line, new_console, print_lines
+from keyedlock.cli._watch import listings, screen
+from keyedlock.cli._words import lookalikes, read_key, read_name
+from keyedlock.redis import RedisBackend
+from keyedlock.redis._inspect import Inspector, inspect
+from keyedlock.redis._inspect_views import ClaimView, KeyView, Listing
+
+app = typer.Typer(
+    help="See who holds a key on Redis, and take it from them.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Name = Annotated[
+    str, typer.Argument(metavar="NAME", help="The name= of a lock, semaphore, limiter or the like.")
+]
+Key = Annotated[
+    str,
+    typer.Argument(
+        metavar="KEY",
+        help="""As ls prints it: text, 42, "'42'", "b'x'", "UUID('...')", "('a',1)" or GLOBAL.""",
+    ),
+]
+Url = Annotated[
+    str,
+    typer.Option(
+        "--url",
+        envvar="KEYEDLOCK_URL",
+        metavar="URL",
+        show_default=False,
+        help="The Redis server, or any node of a cluster. The variable keeps a password out of ps.",
+    ),
+]
+Prefix = Annotated[
+    str, typer.Option("--prefix", envvar="KEYEDLOCK_PREFIX", metavar="TEXT", help="The backend's prefix=.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one line of JSON.")]
+Limit = Annotated[int, typer.Option("--limit", min=1, metavar="N", help="The most entries in each list.")]
+
+_NEGATIVE_KEYS = {"ignore_unknown_options": True}
+_HOLDERS_TO_SEARCH = 1000
+
+
+@app.command()
+def ls(
+    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="List only this name.")] = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Refresh until Ctrl-C.")] = False,
+    limit: Limit = 100,
+    url: Url = "",
+    prefix: Prefix = "keyedlock",
+    as_json: Json = False,
+) -> None:
+    """List the keys in use, claims and command backlogs."""
+    _check_target(url, prefix)
+    wanted, console = None if name is None else read_name(name), new_console()
+
+    async def read() -> Listing:
+        async with inspect(url, prefix) as inspector:
+            return await inspector.listing(wanted, limit)
+
+    async def follow() -> None:
+        async with contextlib.aclosing(listings(url, prefix, wanted, limit)) as frames:
+            if as_json:
+                async for frame in frames:
+                    if isinstance(frame, Listing):
+                        _print_json(asdict(frame))
+                    else:
+                        complain(str(frame))
+                return
+            with screen(console) as draw:
+                async for frame in frames:
+                    if isinstance(frame, Listing):
+                        damage = [line(_summarise(frame.damaged), "red")] if frame.damaged else []
+                        draw([*damage, *listing_lines(console, frame, prefix, limit)])
+                    else:
+                        draw([line(str(frame), "red")])
+
+    if watch:
+        asyncio.run(follow())
+        return
+    listing = asyncio.run(read())
+    if as_json:
+        _print_json(asdict(listing))
+    elif lines := listing_lines(console, listing, prefix, limit):
+        print_lines(console, lines)
+    if listing.damaged:
+        raise Failure(_summarise(listing.damaged))
+
+
+@app.command(context_settings=_NEGATIVE_KEYS)
+def show(
+    name: Name,
+    key: Key,
+    limit: Limit = 100,
+    url: Url = "",
+    prefix: Prefix = "keyedlock",
+    as_json: Json = False,
+) -> None:
+    """Show a key's holders, waiters, rates and claim."""
+    _check_target(url, prefix)
+    name, wanted = read_name(name), read_key(key)
+
+    async def read() -> tuple[KeyView, ClaimView | None, list[str]]:
+        async with inspect(url, prefix) as inspector:
+            view, claim = await inspector.key(name, wanted, limit), await inspector.claim(name, wanted)
+            return view, claim, await _similar_keys(inspector, name, wanted)
+
+    view, claim, similar = asyncio.run(read())
+    if as_json:
+        counts = {"holders": view.holder_count, "waiters": view.waiter_count, "job_ids": view.job_count}
+        truncated = [part for part, count in counts.items() if count > limit]
+        _print_json(
+            asdict(view) | {"claim": claim and asdict(claim), "similar": similar, "truncated": truncated}
+        )
+    else:
+        console = new_console()
+        print_lines(console, key_lines(console, view, claim, similar))
+
+
+@app.command(context_settings=_NEGATIVE_KEYS)
+def release(
+    name: Name,
+    key: Key,
+    fencing_token: Annotated[
+        int, typer.Option("--fencing-token", min=1, metavar="N", help="The hold's token, from show.")
+    ],
+    url: Url = "",
+    prefix: Prefix = "keyedlock",
+    as_json: Json = False,
+) -> None:
+    """End one hold: its holder is told, and the next waiter gets in."""
+    _check_target(url, prefix)
+    name, wanted = read_name(name), read_key(key)
+    title = title_of(name, encode_key(wanted))
+
+    async def evict() -> bool:
+        async with inspect(url, prefix) as inspector:
+            # Looking first means that a mistake writes nothing, and tells it from a hold that has just ended.
+            view = await inspector.key(name, wanted, _HOLDERS_TO_SEARCH)
+            is_seen = any(holder.fencing_token == fencing_token for holder in view.holders)
+            may_exist = is_seen or view.holder_count > len(view.holders)
+            is_evicted = may_exist and await inspector.evict(name, wanted, fencing_token)
+            if is_seen or is_evicted:
+                return is_evicted
+            similar = await _similar_keys(inspector, name, wanted)
+            advice = hint(similar) if similar else "Use show to see its holders."
+            raise Failure(f"{title} has no hold with the token {fencing_token}. {advice}")
+
+    is_evicted = asyncio.run(evict())
+    if as_json:
+        _print_json(
+            {"name": name, "key": encode_key(wanted), "fencing_token": fencing_token, "released": is_evicted}
+        )
+    else:
+        outcome = "is released" if is_evicted else "had already ended, and is gone"
+        print(printable(f"{title}: the hold with the token {fencing_token} {outcome}."), flush=True)
+
+
+def _check_target(url: str, prefix: str) -> None:
+    if not url:
+        raise Misuse("Give the Redis URL with --url, or in the variable KEYEDLOCK_URL.")
+    try:
+        RedisBackend(url, prefix=prefix)
+    except ValueError as error:
+        if "prefix" in str(error):
+            raise Misuse(str(error).replace("RedisBackend: ", "--")) from None
+        raise Misuse(
+            "Cannot use that URL. It starts with redis://, rediss:// or unix://, "
+            "and odd characters in a password are percent-encoded."
+        ) from None
+
+
+async def _similar_keys(inspector: Inspector, name: str, key: Hashable) -> list[str]:
+    similar = []
+    for other in lookalikes(key):
+        with contextlib.suppress(BackendError):  # Damage to another key is no reason to fail.
+            if not (await inspector.key(name, other, 1)).is_fresh or await inspector.claim(name, other):
+                similar.append(encode_key(other))
+    return similar
+
+
+def _summarise(damaged: list[str]) -> str:
+    return damaged[0] + f" So are {len(damaged) - 1:,} more, which --json lists." * (len(damaged) > 1)
+
+
+def _print_json(report: object) -> None:
+    print(json.dumps(report), flush=True)

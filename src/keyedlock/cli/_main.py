@@ -1,0 +1,44 @@
+"""Starting the command, and ending it with one line whatever went wrong. This needs no extra."""
+
+import os
+import sys
+from typing import NoReturn
+
+from keyedlock._core.errors import KeyedLockError
+from keyedlock._core.extras import needs_extra
+from keyedlock.cli._errors import Failure, complain
+
+_INTERRUPTED = 130
+
+
+def main() -> NoReturn:
+    """Run the `keyedlock` command with the arguments in `sys.argv`, and exit."""
+    try:
+        status = _run()
+    except KeyboardInterrupt:
+        status = _INTERRUPTED
+    except Exception as error:
+        status = getattr(error, "exit_code", 1)
+        complain(_explain(error))
+    try:
+        sys.stdout.flush()
+    except OSError:
+        # Python would try again as it exits, and report that at length.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    sys.exit(status)
+
+
+def _run() -> int:
+    with needs_extra("cli", "redis", "rich", "typer"):
+        from keyedlock.cli._app import app
+
+    return app(sys.argv[1:] or ["--help"], prog_name="keyedlock", standalone_mode=False) or 0
+
+
+def _explain(error: Exception) -> str:
+    # Typer's usage errors are click's in some versions, and its own in others.
+    if hasattr(error, "format_message"):
+        return " ".join(error.format_message().split())
+    if isinstance(error, Failure | KeyedLockError | ModuleNotFoundError):
+        return str(error)
+    return f"{type(error).__name__}: {error}"

@@ -1,0 +1,165 @@
+"""What `ls` and `show` say to a person."""
+
+from collections.abc import Iterator
+
+from rich.console import Console
+from rich.text import Text
+
+from keyedlock._core.portable import decode_key
+from keyedlock.cli._tables import line, table
+from keyedlock.cli._words import key_word, name_word
+from keyedlock.redis._inspect_views import ClaimView, HolderView, KeyView, Listing, RateView, WaiterView
+
+_LAPSES = {None: "live", "lease": "lease ran out", "max_hold": "past max_hold"}
+
+
+def listing_lines(console: Console, listing: Listing, prefix: str, limit: int) -> list[Text]:
+    sections = []
+    for total in listing.names:
+        keys = [key for key in listing.keys if key.name == total.name]
+        counts = _count(total.key_count, "key"), _count(total.holder_count, "holder")
+        shown = f" ({len(keys):,} listed)" * (len(keys) < total.key_count)
+        title = f"{name_word(total.name)}: {counts[0]}{shown}, {counts[1]}, {total.waiter_count:,} waiting"
+        rows = [row for key in keys for row in _key_rows(key)]
+        body = table(console, ["KEY", "HOLDERS", "WAITING", "DETAILS"], rows) if rows else []
+        sections.append([line(title, "bold"), *body])
+    for name in dict.fromkeys(claim.name for claim in listing.claims):
+        rows = [
+            [key_word(claim.key), duration(claim.age), _claim(claim)]
+            for claim in listing.claims
+            if claim.name == name
+        ]
+        sections.append(
+            [line(f"{name_word(name)}: claims", "bold"), *table(console, ["KEY", "AGE", "JOB"], rows)]
+        )
+    if listing.commands:
+        rows = [[name_word(queue.name), f"{queue.backlog:,}"] for queue in listing.commands]
+        sections.append([line("Commands", "bold"), *table(console, ["QUEUE", "BACKLOG"], rows)])
+    if listing.truncated:
+        cut = " and ".join(listing.truncated)
+        sections.append(
+            [line(f"Cut: there are more than {limit:,} {cut}. Raise --limit to see more.", "yellow")]
+        )
+    if not sections and not listing.damaged:
+        sections.append([line(f"Nothing to list under the prefix {prefix}.")])
+    return _joined(sections)
+
+
+def key_lines(console: Console, key: KeyView, claim: ClaimView | None, similar: list[str]) -> list[Text]:
+    summary = [line(f"{title_of(key.name, key.key)}", "bold")]
+    if key.is_fresh and claim is None:
+        summary.append(line("Free: nothing is stored for this key."))
+    if key.slots is not None and key.slots > 1:
+        summary.append(line(f"{key.slots_used:,} of {key.slots:,} slots in use"))
+    summary += map(line, _limits(key))
+    if claim is not None:
+        summary.append(line(f"claimed {duration(claim.age)} ago by job {_claim(claim)}"))
+    sections = [summary]
+    if key.holders:
+        rows = [
+            [
+                _process(each),
+                duration(each.age),
+                str(each.weight),
+                str(each.fencing_token),
+                _LAPSES[each.lapsed],
+            ]
+            for each in key.holders
+        ]
+        headers = ["HOST:PID", "AGE", "WEIGHT", "FENCING TOKEN", "STATE"]
+        sections.append([_heading("Holders", len(rows), key.holder_count), *table(console, headers, rows)])
+    if key.waiters:
+        rows = [
+            [_process(each), str(each.priority), str(each.weight), str(each.cost), _LAPSES[each.lapsed]]
+            for each in key.waiters
+        ]
+        headers = ["HOST:PID", "PRIORITY", "WEIGHT", "COST", "STATE"]
+        heading = _heading("Waiters, next first", len(rows), key.waiter_count)
+        sections.append([heading, *table(console, headers, rows)])
+    if key.job_ids:
+        heading = _heading("Job ids", len(key.job_ids), key.job_count)
+        sections.append([heading, *(line(key_word(job_id)) for job_id in key.job_ids)])
+    if similar:
+        sections.append([line(hint(similar), "yellow")])
+    return _joined(sections)
+
+
+def title_of(name: str, key: str) -> str:
+    return f"{name_word(name)} {_typed(key)}"
+
+
+def hint(similar: list[str]) -> str:
+    return f"Did you mean {' or '.join(map(_typed, similar))}? That is another key, and in use."
+
+
+def duration(seconds: float) -> str:
+    if seconds < 59.95:
+        return f"{seconds:.1f}s"
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    return f"{days}d{hours:02}h" if days else f"{hours}h{minutes:02}m" if hours else f"{minutes}m{rest:02}s"
+
+
+def _typed(key: str) -> str:
+    return key if key == "GLOBAL" else f"{key_word(key)} ({type(decode_key(key)).__name__})"
+
+
+def _key_rows(key: KeyView) -> Iterator[list[str]]:
+    details = [
+        f"held {duration(each.age)} by {_process(each)}" + f" ({_LAPSES[each.lapsed]})" * bool(each.lapsed)
+        for each in key.holders[:3]
+    ]
+    if key.holder_count > len(details):
+        details.append(f"and {key.holder_count - len(details):,} more")
+    details += _limits(key)
+    if key.job_count:
+        details.append(_count(key.job_count, "job id"))
+    first, *rest = details or [""]
+    yield [key_word(key.key), f"{key.holder_count:,}", f"{key.waiter_count:,}", first]
+    yield from (["", "", "", detail] for detail in rest)
+
+
+def _limits(key: KeyView) -> list[str]:
+    pause = [] if key.paused_for is None else [f"paused for {duration(key.paused_for)}"]
+    return [*pause, *map(_rate, key.rates)]
+
+
+def _rate(rate: RateView) -> str:
+    label = rate.kind + (f" per {rate.period:g}s" if rate.period else "") + " (calls)" * rate.per_call
+    if rate.used is not None:
+        used = "up to " * rate.stale + f"{rate.used:,.1f}".removesuffix(".0")
+        limit = "" if rate.limit is None else f" of {rate.limit:,}"
+        return f"{label}: {used}{limit} used, clear in {duration(rate.fresh_in or 0)}"
+    if rate.refill_in is None:
+        return f"{label}: {rate.left:,} left"
+    refill = "refilled since" if rate.stale else f"refill in {duration(rate.refill_in)}"
+    return f"{label}: {rate.left:,} left, {refill}"
+
+
+def _claim(claim: ClaimView) -> str:
+    parts = [key_word(claim.job_id)]
+    if claim.runner is not None:
+        parts.append(f"running {duration(claim.runner.age)} on {_process(claim.runner)}")
+    else:
+        parts.append("lapsed" if claim.state == "lapsed" else "not running")
+    if claim.ttl_left is not None and claim.ttl_left > 0:
+        parts.append(f"ttl {duration(claim.ttl_left)}")
+    return ", ".join(parts)
+
+
+def _process(ticket: HolderView | WaiterView) -> str:
+    return "unknown" if ticket.host is None else f"{ticket.host}:{ticket.pid}"
+
+
+def _heading(title: str, shown: int, count: int) -> Text:
+    cut = f" (cut to {shown:,}; raise --limit to see more)" * (shown < count)
+    return line(f"{title}: {count:,}{cut}", "bold")
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _joined(sections: list[list[Text]]) -> list[Text]:
+    return [text for section in sections for text in (line(), *section)][1:]

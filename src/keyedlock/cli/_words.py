@@ -1,0 +1,110 @@
+"""Keys and names as they are typed at a shell. Whatever is written here can be read back."""
+
+import contextlib
+import itertools
+import re
+import shlex
+import warnings
+from collections.abc import Hashable, Iterator
+from uuid import UUID
+
+from keyedlock._core.keys import GLOBAL
+from keyedlock._core.portable import decode_key, encode_key
+from keyedlock.cli._errors import Misuse
+from keyedlock.redis._inspect import INNER_NAMES
+
+# Only an int as Python writes it, so that 007, 1_000 and 0x10 are the text that they look like.
+_LITERAL = re.compile(r"""(0|-?[1-9][0-9]*|GLOBAL)\Z|b?['"]|\(|UUID\(""")
+_BARE = re.compile(r"\w[\w@%+=:,./-]*", re.ASCII)
+_SPECIAL_IN_DOUBLE_QUOTES = re.compile(r'["$`!]|\\\\')
+_MAX_LOOKALIKES = 32
+
+
+def read_key(word: str) -> Hashable:
+    """Return the key that a Python literal stands for. Any other word is a `str`."""
+    if not word:
+        raise Misuse("KEY is empty.")
+    if not _LITERAL.match(word):
+        _refuse_option(word)
+    try:
+        key = _literal(word) if _LITERAL.match(word) else word
+    except ValueError:
+        raise Misuse(
+            f"Cannot read the key {word}. Write text, 42, \"'42'\", \"b'x'\", \"UUID('...')\", "
+            "\"('a',1)\" or GLOBAL."
+        ) from None
+    try:
+        encode_key(key)
+    except ValueError as error:
+        raise Misuse(f"Cannot use that key: {error}") from None
+    return key
+
+
+def read_name(word: str) -> str:
+    """Return the name as a backend sees it."""
+    _refuse_option(word)
+    name = word
+    if word.startswith(("'", '"')):
+        with contextlib.suppress(ValueError):
+            name = str(_literal(word))
+    if not name:
+        raise Misuse("NAME is empty.")
+    return "$" + name if name.startswith("$") and not name.startswith(("$$", *INNER_NAMES)) else name
+
+
+def key_word(text: str) -> str:
+    """Return what to type at a shell for the key that is stored as `text`."""
+    inside = text[1:-1]
+    if text.startswith("'") and _BARE.fullmatch(inside) and not _LITERAL.match(inside):
+        return inside
+    return _quoted(text)
+
+
+def name_word(name: str) -> str:
+    is_plain = name.isascii() and name.isprintable() and not name.startswith(("'", '"', "-"))
+    return shlex.quote(name) if is_plain else _quoted(ascii(name))
+
+
+def lookalikes(key: Hashable) -> list[Hashable]:
+    """Return keys of other types that a log would show much as it shows `key`."""
+    found = []
+    for other in itertools.islice(_spellings(key), _MAX_LOOKALIKES):
+        with contextlib.suppress(ValueError):
+            if encode_key(other) != encode_key(key) and other not in found:
+                found.append(other)
+    return found
+
+
+def _spellings(key: Hashable) -> Iterator[Hashable]:
+    text = key.decode(errors="replace") if isinstance(key, bytes) else str(key)
+    yield from (key, text)
+    if isinstance(key, tuple):
+        yield encode_key(key)
+        parts = (dict.fromkeys(itertools.islice(_spellings(part), _MAX_LOOKALIKES)) for part in key)
+        yield from itertools.product(*parts)
+        return
+    yield text.encode(errors="replace")
+    if text == str(GLOBAL):
+        yield GLOBAL
+    for convert in (int, UUID, _literal):
+        with contextlib.suppress(ValueError):
+            yield convert(text)
+
+
+def _literal(word: str) -> Hashable:
+    with warnings.catch_warnings(action="ignore"):  # Python warns of an escape such as \d, and keeps it.
+        return decode_key(word)
+
+
+def _refuse_option(word: str) -> None:
+    """Unknown options are let through as arguments, so that a key can be a negative number."""
+    if word.startswith("-"):
+        option = word.partition("=")[0]
+        raise Misuse(f"No such option: {option}. Text that starts with a dash is written \"'-text'\".")
+
+
+def _quoted(text: str) -> str:
+    """Double quotes where they are safe, as a literal has single ones of its own."""
+    if shlex.quote(text) == text or _SPECIAL_IN_DOUBLE_QUOTES.search(text):
+        return shlex.quote(text)
+    return f'"{text}"'
