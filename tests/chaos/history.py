@@ -84,7 +84,7 @@ class History:
     runs: list[Run] = field(default_factory=list)
     audits: list[Audit] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
-    stalls: list[Fault] = field(default_factory=list)  # As each worker measured its own event loop.
+    stalls: list[Fault] = field(default_factory=list)  # As each worker measured its loop and its link.
     killed: dict[str, float] = field(default_factory=dict)
     writes: list[tuple] = field(default_factory=list)  # Accepted by SQLite, in order: key, token, value.
     complaints: list[tuple[str, str]] = field(default_factory=list)  # What was left over, or crashed.

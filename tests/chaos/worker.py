@@ -24,6 +24,7 @@ from tests.support import children
 
 HOST = "127.0.0.1"
 TICK = 0.05
+SLOW = 0.1
 
 
 @contextlib.asynccontextmanager
@@ -57,13 +58,30 @@ async def keep_watch(workload, recorder, folder):
     reported, last = 0, time.monotonic()
     while True:
         await asyncio.sleep(TICK)
-        if (now := time.monotonic()) - last > 3 * TICK:
+        if (now := time.monotonic()) - last > TICK + SLOW:
             recorder.note("stall", at=now, began=last)
         last = now
         workload.is_stopping = (folder / "stop").exists()
         if workload.operations > reported:
             children.send(workload.operations - reported)
             reported = workload.operations
+
+
+async def probe(recorder, port):
+    """Record slow round trips, without the library: a busy machine can starve a proxy or a server too."""
+    while True:
+        with contextlib.suppress(OSError):
+            reader, writer = await asyncio.open_connection(HOST, port)
+            with contextlib.closing(writer):
+                while True:
+                    await asyncio.sleep(TICK)
+                    began = time.monotonic()
+                    writer.write(b"PING\r\n")
+                    if not await reader.readline():
+                        break
+                    if time.monotonic() - began > SLOW:
+                        recorder.note("stall", began=began)
+        await asyncio.sleep(TICK)
 
 
 async def holds_on_redis(workload):
@@ -119,6 +137,7 @@ async def work(name, seed, folder, address, routes, plant):
             workload = Workload(name, seed, recorder, backend, quiet_backend, db)
             async with asyncio.TaskGroup() as group:
                 watch = group.create_task(keep_watch(workload, recorder, folder))
+                probing = group.create_task(probe(recorder, routes[0][1]))
                 group.create_task(workload.commands.serve(concurrency=4))
                 await workload.run()
                 children.send("drained")
@@ -126,6 +145,7 @@ async def work(name, seed, folder, address, routes, plant):
                     await asyncio.sleep(TICK)
                 await workload.commands.aclose()
                 watch.cancel()
+                probing.cancel()
         complain(
             "leftovers",
             "active keys",
