@@ -24,18 +24,24 @@ class Backlog:
             self._task = self._loop.create_task(
                 self._stand_in(), name="keyedlock backlog", context=contextvars.Context()
             )
+            self._task.add_done_callback(self._on_task_done, context=contextvars.Context())
 
     def discard(self, future: asyncio.Future[Any]) -> None:
         if self._futures.pop(future, True) is None and not self._futures:
             self._emptied.set()
 
+    def is_cancelling(self, future: asyncio.Future[Any]) -> bool:
+        """Say whether `future` is about to be cancelled, and so must not start its work."""
+        return self._task is not None and self._task.cancelling() > 0 and future in self._futures
+
     async def _stand_in(self) -> None:
-        try:
-            while self._futures:
-                self._emptied.clear()
-                await self._emptied.wait()
-        except asyncio.CancelledError:
+        while self._futures:
+            self._emptied.clear()
+            await self._emptied.wait()
+
+    def _on_task_done(self, task: asyncio.Task[None]) -> None:
+        # Here, as a task that is cancelled before its first step runs no `except`.
+        if task.cancelled():
             # Last first, so that withdrawing one does not admit the one behind it.
             for future in list(self._futures)[::-1]:
                 future.cancel()
-            raise

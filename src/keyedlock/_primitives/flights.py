@@ -19,7 +19,8 @@ from keyedlock._primitives.submissions import Submission
 def _identity(fn: object) -> tuple[int, ...]:
     """Return the same value for closures of one `def`, and another for functions behind one decorator."""
     if isinstance(fn, functools.partial):
-        return _identity(fn.func)
+        inner = filter(inspect.iscoroutinefunction, (*fn.args, *fn.keywords.values()))
+        return (*_identity(fn.func), *(part for routine in inner for part in _identity(routine)))
     if inspect.ismethod(fn):
         return (id(fn.__self__), *_identity(fn.__func__))
     if inspect.isfunction(fn):

@@ -1,6 +1,7 @@
 """Cancelling a task in order to raise an error of our own inside it, as `asyncio.timeout` does."""
 
 import asyncio
+import sys
 from typing import Any
 
 
@@ -31,3 +32,16 @@ class Interruption:
     def _deliver(self) -> None:
         if not self._ended:
             self._delivered = self._task.cancel()
+
+
+def is_being_cancelled(task: asyncio.Task[Any] | None, cancelling: int, error: BaseException | None) -> bool:
+    """Say whether `task` has been cancelled since its count was `cancelling`, though it raised `error`."""
+    if task is None or task.cancelling() <= cancelling:
+        return False
+    chain = []
+    while error is not None and error not in chain:
+        chain.append(error)
+        error = error.__context__
+    # Before 3.13, a TaskGroup that fails can leave the count raised with no cancellation behind it.
+    is_left_over = sys.version_info < (3, 13) and any(isinstance(each, ExceptionGroup) for each in chain)
+    return not is_left_over or any(isinstance(each, asyncio.CancelledError) for each in chain)

@@ -11,7 +11,7 @@ from keyedlock._core.retry import Retry, delay_after
 from keyedlock._core.terms import Limits, Terms
 from keyedlock._primitives.actors import actor_of
 from keyedlock._primitives.calls import call_holding
-from keyedlock._primitives.interruption import Interruption
+from keyedlock._primitives.interruption import Interruption, is_being_cancelled
 from keyedlock._primitives.request import Request, new_request
 from keyedlock._primitives.session import Session
 from keyedlock._primitives.work import Work
@@ -40,7 +40,16 @@ class _Attempt(Request[Any]):
 class Job(Work):
     """Counts as unfinished work, and keeps its id, even between attempts when it has no ticket."""
 
-    __slots__ = ("_attempts", "_reservation", "_sessions", "call", "refusal", "session", "ticket")
+    __slots__ = (
+        "_attempts",
+        "_last_error",
+        "_reservation",
+        "_sessions",
+        "call",
+        "refusal",
+        "session",
+        "ticket",
+    )
 
     def __init__(self, sessions: PerLoop[Session], call: Call) -> None:
         self._sessions = sessions
@@ -50,6 +59,7 @@ class Job(Work):
         self.ticket: Request[Any] | None = None
         self.refusal: Exception | None = None
         self._attempts = 0
+        self._last_error: BaseException | None = None
         self._reservation: Reservation | None = None
 
     def open(self) -> None:
@@ -90,10 +100,16 @@ class Job(Work):
     def retry_delay(self, error: BaseException) -> float | None:
         """Return the pause before the next attempt, now that the function has raised `error`."""
         delay = None if self.refusal is not None else delay_after(self.call.retry, self._attempts, error)
+        self._last_error = None if delay is None else error
         if delay is not None:
             self.session.note("retry", self.call.key, error=error)
             self.session.deliver_events()
         return delay
+
+    def explain(self, error: BaseException) -> None:
+        """Have the error that turned a retry away show the failure that called for it."""
+        if error.__context__ is None and error is not self._last_error:
+            error.__context__ = self._last_error
 
     def refuse(self, error: Exception) -> None:
         """Let no further attempt start. One that is running goes on."""
@@ -198,13 +214,13 @@ class InlineJob(Job):
         call = self.call
         while True:
             own_error: Exception | None = None
-            ticket = self.next_ticket()
+            cancelling = self._task.cancelling()
             try:
-                async with ticket:
+                async with (ticket := self.next_ticket()):
                     try:
                         result = await call_holding(ticket, call.fn, call.args)
                     except Exception as error:
-                        own_error = error
+                        own_error = None if is_being_cancelled(self._task, cancelling, error) else error
                         raise
                     self._has_result = True
                     if self._interruption is not None:
@@ -213,6 +229,7 @@ class InlineJob(Job):
             except Exception as error:
                 delay = self.retry_delay(error) if error is own_error else None
                 if delay is None:
+                    self.explain(error)
                     raise
             self._backoff = asyncio.Event()
             timer = self.session.loop.call_later(delay, self._backoff.set)

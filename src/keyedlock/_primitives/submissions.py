@@ -10,6 +10,7 @@ from keyedlock._core.loops import PerLoop
 from keyedlock._primitives.actors import actor_of
 from keyedlock._primitives.calls import call_holding
 from keyedlock._primitives.deadlock import blocks_ticket, lasts
+from keyedlock._primitives.interruption import is_being_cancelled
 from keyedlock._primitives.jobs import Call, Job
 from keyedlock._primitives.session import Session
 from keyedlock._primitives.ticket import DONE, WAITING, Ticket
@@ -129,15 +130,17 @@ class Submission(Job):
         if self._is_spawning:
             # An eager task factory would run the user's code inside someone's release.
             await asyncio.sleep(0)
+        if self.session.backlog.is_cancelling(self.future):
+            raise asyncio.CancelledError
         self.session.backlog.discard(self.future)
         task = asyncio.current_task()
         ticket.start(task, actor_of(task))
         try:
             return await call_holding(ticket, self.call.fn, self.call.args)
         except BaseException as error:
+            self._own_error = None if is_being_cancelled(task, 0, error) else error
             if (loss := ticket.end_interruption(error)) is not None:
                 raise loss from error
-            self._own_error = error
             raise
 
     def _on_task_done(self, task: asyncio.Task[Any]) -> None:
@@ -186,5 +189,6 @@ class Submission(Job):
         elif error is None:
             future.set_result(result)
         else:
+            self.explain(error)
             future.set_exception(error)
         self.close(result, error)
