@@ -254,4 +254,7 @@ class Engine:
 
     def _ring(self, state: KeyState) -> None:
         state.alarm = None
-        self._review(state)
+        if self._clock() < state.head_due < _NEVER:
+            self._wake_by(state, state.head_due)
+        else:
+            self._review(state)

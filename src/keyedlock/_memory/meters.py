@@ -79,10 +79,10 @@ class WindowMeter:
 class BucketMeter:
     """How far the bucket was from full at one instant. In units of cost, so that it survives a new `n`."""
 
-    __slots__ = ("_at", "_lows", "_owed", "rate")
+    __slots__ = ("_at", "_drawn_under", "_lows", "_owed", "rate")
 
     def __init__(self, rate: Bucket) -> None:
-        self.rate = rate
+        self.rate = self._drawn_under = rate
         self._owed = 0.0
         self._at = -math.inf
         # The time of a draw and what was owed just before it, if that is less than before every later draw.
@@ -90,16 +90,17 @@ class BucketMeter:
 
     def ready_at(self, cost: int, now: float) -> float:
         rate = self.rate
-        return self._at + (self._owed - (rate.burst - cost)) * rate.per / rate.n
+        ready = self._at + (self._owed - (rate.burst - cost)) * rate.per / rate.n
+        # A bucket that has filled under its old rate may have been dropped, so it is full under any other.
+        return ready if rate is self._drawn_under else min(ready, self.fresh_at())
 
     def draw(self, cost: int, now: float, due: float) -> None:
         rate = self.rate
         if due < self._at:
             due = self._at
-        is_full = due >= self._at + self._owed * rate.per / rate.n
-        owed = 0.0 if is_full else self._owed - (due - self._at) * rate.n / rate.per
+        owed = 0.0 if due >= self.fresh_at() else max(0.0, self._owed - (due - self._at) * rate.n / rate.per)
         self._note_low(due, owed)
-        self._owed, self._at = owed + cost, due
+        self._owed, self._at, self._drawn_under = owed + cost, due, rate
 
     def refund(self, amount: int, drawn_at: float, now: float) -> None:
         # Had the draw been smaller, the bucket would have overflowed at its fullest since. That much is gone.
@@ -112,7 +113,8 @@ class BucketMeter:
             self._note_low(at, owed - back)
 
     def fresh_at(self) -> float:
-        return self._at + self._owed * self.rate.per / self.rate.n
+        # Not `rate`, or merely asking under a quicker one would have a slow bucket forgotten early.
+        return self._at + self._owed * self._drawn_under.per / self._drawn_under.n
 
     def _note_low(self, at: float, owed: float) -> None:
         lows = self._lows

@@ -4,16 +4,18 @@
 local bucket = {}
 local MAX_LOWS = 8
 
-function bucket.new()
-  return { owed = 0, at = 0, lows = {} }
+function bucket.new(rate)
+  return { owed = 0, at = 0, lows = {}, n = rate.n }
 end
 
-function bucket.ready_at(meter, rate, cost)
-  return meter.at + (meter.owed - (rate.burst - cost)) * rate.per / rate.n
-end
-
+-- By the `n` of the last draw, or merely asking under a quicker rate would have a slow bucket forgotten early.
 function bucket.fresh_at(meter, rate)
-  return meter.at + meter.owed * rate.per / rate.n
+  return meter.at + meter.owed * rate.per / meter.n
+end
+
+-- A bucket that has filled under its old rate may have been dropped, so it is full under any other.
+function bucket.ready_at(meter, rate, cost)
+  return math.min(meter.at + (meter.owed - (rate.burst - cost)) * rate.per / rate.n, bucket.fresh_at(meter, rate))
 end
 
 local function note_low(lows, at, owed)
@@ -35,9 +37,9 @@ end
 
 function bucket.draw(meter, rate, cost, due)
   due = math.max(due, meter.at)
-  local owed = due >= bucket.fresh_at(meter, rate) and 0 or meter.owed - (due - meter.at) * rate.n / rate.per
+  local owed = due >= bucket.fresh_at(meter, rate) and 0 or math.max(0, meter.owed - (due - meter.at) * rate.n / rate.per)
   note_low(meter.lows, due, owed)
-  meter.owed, meter.at = owed + cost, due
+  meter.owed, meter.at, meter.n = owed + cost, due, rate.n
 end
 
 -- Had the draw been smaller, the bucket would have overflowed at its fullest since. That much is gone.
