@@ -366,3 +366,9 @@ async def test_a_slow_and_flapping_link_never_admits_two(new_lock, proxy, start,
     await soon(asyncio.gather(*(work(lock) for lock in locks * 4)), 60)
     assert tokens == sorted(set(tokens))
     assert len(tokens) == 60
+
+
+async def test_a_slow_link_can_connect_though_the_handshake_outlasts_one_attempt(proxy, new_lock):
+    lock = new_lock(proxy.url, lease=3, unavailable_after=15)
+    proxy.delay(0.2)
+    assert await lock.run("k", echo, "done") == "done"

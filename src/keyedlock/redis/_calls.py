@@ -24,7 +24,8 @@ async def call(link: Link, about: str, action: Callable[[], Awaitable[T]]) -> T:
         if link.is_closed:
             break
         try:
-            async with asyncio.timeout(timing.patience):
+            left = max(timing.patience, give_up_at - link.loop.time())
+            async with asyncio.timeout(min(left, timing.patience_after(failures - 1))):
                 return await action()
         except Exception as cause:
             error = link.server.translate(cause)

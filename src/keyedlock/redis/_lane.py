@@ -19,7 +19,8 @@ class Lane:
         self._clock = clock_of(loop)
         self._server = server
         self._wire = wire
-        self._patience = timing.patience
+        self._timing = timing
+        self._timeouts = 0
         self._ready: dict[Shard, None] = {}
         self._idle: asyncio.Future[None] | None = None
         self._task: asyncio.Task[None] | None = None
@@ -67,8 +68,9 @@ class Lane:
         if not sending:
             return
         replies: list[str | Exception]
+        patience = self._timing.patience_after(self._timeouts)
         try:
-            async with asyncio.timeout(self._patience):
+            async with asyncio.timeout(patience):
                 replies = await self._wire.exchange(
                     [(shard.keys, arguments) for shard, _, arguments in sending]
                 )
@@ -76,9 +78,12 @@ class Lane:
             self._ready.update(shards)
             raise
         except TimeoutError:
-            replies = [TimeoutError(f"no answer within {self._patience:.3g} s")] * len(sending)
+            replies = [TimeoutError(f"no answer within {patience:.3g} s")] * len(sending)
+            self._timeouts += 1
         except Exception as error:
             replies = [error] * len(sending)
+        else:
+            self._timeouts = 0
         now = self._clock()
         for (shard, batch, _), reply in zip(sending, replies, strict=True):
             if isinstance(reply, str):

@@ -45,7 +45,7 @@ class Listener:
     async def _run(self) -> None:
         while True:
             try:
-                async with asyncio.timeout(self._timing.patience):
+                async with asyncio.timeout(self._timing.patience_after(self._failures)):
                     connection = await self._server.new_connection()
                 try:
                     await self._listen(connection)

@@ -28,6 +28,10 @@ class Timing:
         """How long one attempt may take, leaving time for another before anything is given up."""
         return min(self.lease / 3, max(self.unavailable_after / 2, 0.5))
 
+    def patience_after(self, timeouts: int) -> float:
+        """Allow longer after timeouts in a row, as on a slow link connecting takes several round trips."""
+        return self.patience * min(max(timeouts, 1), 3)
+
     def backoff(self, failures: int) -> float:
         """The first retry is at once, as the commonest failure is a connection that was closed while idle."""
         return 0 if failures <= 1 else min(0.005 * 2.0 ** min(failures, 10), 0.5, self.lease / 10)
