@@ -55,10 +55,12 @@ def screen(console: Console) -> Iterator[Callable[[list[Text]], None]]:
 
     def replace(lines: list[Text]) -> None:
         heading = line(time.strftime("%H:%M:%S  Ctrl-C to stop"), "dim")
+        if len(console.render_lines(Group(*lines))) >= console.height:
+            heading.append("  Cut to fit the window", "yellow")
         live.update(Group(heading, *lines), refresh=True)
 
     if not console.is_terminal or console.is_dumb_terminal:
         yield append
         return
-    with Live(console=console, auto_refresh=False, vertical_overflow="ellipsis") as live:
+    with Live(console=console, screen=True, auto_refresh=False) as live:
         yield replace

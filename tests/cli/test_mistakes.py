@@ -1,0 +1,69 @@
+import pytest
+
+from tests.cli.helpers import on_its_own_server
+from tests.support.redis_servers import HOST, reserved_port
+
+SECRET = "hunter2"
+URL = f"redis://:{SECRET}@{HOST}"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["ls", "--url", ""], "KEYEDLOCK_URL"),
+        (["ls", "--url", f"http://:{SECRET}@{HOST}"], "Cannot use that URL"),
+        (["ls", "--url", f"redis://:{SECRET}/x@{HOST}"], "Cannot use that URL"),
+        (["ls", "--prefix", "a b"], "--prefix must be"),
+        (["ls", "--limit", 0], "--limit"),
+        (["ls", "--limit", URL], "--limit"),
+        (["ls", "n", URL], "extra argument"),
+        (["ls", "n", f"me:{SECRET}@{HOST}"], "extra argument"),
+        (["ls", "n", f"redis://{HOST}?password={SECRET}"], "extra argument"),
+        ([URL], "No such command"),
+        (["show", "n"], "KEY"),
+        (["show", "n", f"--ulr={URL}"], "No such option: --ulr."),
+        (["show", "n", ""], "KEY is empty"),
+        (["show", "", "k"], "NAME is empty"),
+        (["show", "n", "(1.5,)"], "Cannot read the key"),
+        (["show", "n", "UUID('x')"], "Cannot read the key"),
+        (["show", "n", "(" * 5000], "Cannot read the key"),
+        (["show", "n", "x" * 5000], "4096 characters"),
+        (["release", "n", "k"], "--fencing-token"),
+        (["release", "n", "k", "--fencing-token", "x"], "--fencing-token"),
+    ],
+)
+async def test_a_wrong_argument_gets_one_line(cli, arguments, words):
+    complaint = (await cli(*arguments)).complaint(2)
+    assert words in complaint
+    assert SECRET not in complaint
+
+
+async def test_nothing_listening(cli):
+    with reserved_port() as port:
+        for arguments in (["ls"], ["ls", "--watch", "--json"], ["show", "n", "k"]):
+            complaint = (await cli(*arguments, "--url", f"{URL}:{port}")).complaint(1)
+            assert f"{HOST}:{port} is not available" in complaint
+            assert SECRET not in complaint
+
+
+@on_its_own_server
+async def test_a_wrong_or_missing_password(cli, server):
+    server.call("CONFIG", "SET", "requirepass", "right")
+    for url in (server.url, server.url_for("", SECRET)):
+        complaint = (await cli("ls", "--url", url)).complaint(1)
+        assert "refused" in complaint
+        assert SECRET not in complaint
+    assert (await cli("ls", "--url", server.url_for("", "right"))).status == 0
+
+
+@on_its_own_server
+async def test_a_server_that_does_not_answer(cli, server, monkeypatch):
+    monkeypatch.setattr("keyedlock.redis._inspect_server.PATIENCE", 0.1)
+    server.suspend()
+    assert "is not available" in (await cli("ls")).complaint(1)
+
+
+async def test_no_arguments_give_the_help(cli):
+    status, out, _ = await cli()
+    assert status == 0
+    assert "release" in out

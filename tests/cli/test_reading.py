@@ -1,0 +1,254 @@
+import asyncio
+import json
+import os
+import socket
+
+import pytest
+
+from keyedlock import Bucket, KeyedLock, Limiter, Reservoir, Semaphore, UniqueJobs, Window
+from keyedlock.commands import CommandQueue
+from keyedlock.redis import RedisBackend
+from keyedlock.redis._layout import redis_key, shard_of
+from tests.cli.helpers import on_a_cluster_too, on_its_own_server, until_waiting
+from tests.support import children
+from tests.support.docs import ROOT
+from tests.support.waiting import eventually
+
+HERE = {"host": socket.gethostname(), "pid": os.getpid()}
+
+
+async def test_an_empty_prefix_says_so(cli, prefix):
+    assert await cli("ls") == (0, f"Nothing to list under the prefix {prefix}.\n", "")
+    lists = ["names", "keys", "claims", "commands", "truncated", "damaged"]
+    assert (await cli("ls", "--json")).json == {name: [] for name in lists}
+    assert "Free: nothing is stored" in (await cli("show", "n", "k")).out
+
+
+@on_a_cluster_too
+async def test_holders_and_waiters(cli, backend, start):
+    pool = Semaphore(3, name="pool", backend=backend)
+    hold = await pool.acquire("k", weight=2)
+    start(pool.acquire("k", weight=3, priority=5))
+    await until_waiting(pool, "k", 1)
+    start(pool.acquire("k", weight=2, priority=-1))
+    await until_waiting(pool, "k", 2)
+
+    shown = (await cli("show", "pool", "k", "--json")).json
+    assert 0 < shown["holders"][0].pop("age") < 60
+    assert shown == {
+        "name": "pool",
+        "key": "'k'",
+        "holder_count": 1,
+        "waiter_count": 2,
+        "slots_used": 2,
+        "slots": 3,
+        "paused_for": None,
+        "holders": [{"fencing_token": hold.fencing_token, **HERE, "weight": 2, "lapsed": None}],
+        "waiters": [
+            {**HERE, "weight": 2, "cost": 1, "priority": -1, "lapsed": None},
+            {**HERE, "weight": 3, "cost": 1, "priority": 5, "lapsed": None},
+        ],
+        "rates": [],
+        "job_count": 0,
+        "job_ids": [],
+        "claim": None,
+        "similar": [],
+        "truncated": [],
+    }
+    listed = (await cli("ls", "--json")).json
+    assert listed["names"] == [{"name": "pool", "key_count": 1, "holder_count": 1, "waiter_count": 2}]
+    assert listed["keys"][0]["waiters"] == shown["waiters"]
+    text = (await cli("show", "pool", "k")).out
+    assert "2 of 3 slots in use" in text
+    assert f"{hold.fencing_token}  live" in text
+    assert f"by {HERE['host']}:{HERE['pid']}" in (await cli("ls")).out
+
+
+@on_a_cluster_too
+async def test_rates_pauses_and_job_ids(cli, backend, start):
+    rates = Window(10, per=600), Bucket(1, per=1000, burst=9), Reservoir(50), Reservoir(7, every=900)
+    limiter = Limiter(*rates, name="api", backend=backend)
+    running = asyncio.Event()
+
+    async def job():
+        running.set()
+        await asyncio.Event().wait()
+
+    start(limiter.run(("a", 1), job, cost=3, job_id="j,1"))
+    await running.wait()
+    await limiter.pause(("a", 1), 300)
+
+    shown = (await cli("show", "api", "('a', 1)", "--json")).json
+    bucket, standing, reservoir, window = shown["rates"]
+    assert (bucket["kind"], bucket["limit"]) == ("bucket", 9)
+    assert 2.9 < bucket["used"] < 3
+    assert (standing["left"], standing["period"], standing["fresh_in"]) == (47, None, None)
+    assert (reservoir["left"], reservoir["period"]) == (4, 900)
+    assert 800 < reservoir["refill_in"] < 900
+    assert (window["used"], window["limit"], window["period"]) == (3, 10, 600)
+    assert 200 < shown["paused_for"] < 300
+    assert (shown["holder_count"], shown["job_ids"]) == (1, ["'j,1'"])
+    [listed] = (await cli("ls", "--json")).json["keys"]
+    assert (listed["job_ids"], len(listed["rates"])) == (["'j,1'"], 4)
+    text = (await cli("ls")).out
+    for words in (
+        "paused for",
+        "window per 600s: 3 of 10 used",
+        "reservoir: 47 left",
+        "refill in",
+        "1 job id",
+    ):
+        assert words in text
+
+
+async def test_a_standing_reservoir_is_listed_with_nothing_else_stored(cli, backend):
+    await Limiter(Reservoir(5), name="credit", backend=backend).add("k", 10)
+    [key] = (await cli("ls", "--json")).json["keys"]
+    assert (key["key"], key["rates"][0]["left"]) == ("'k'", 15)
+
+
+async def test_a_window_counts_only_what_is_still_in_it(cli, backend, server, prefix):
+    limiter = Limiter(Window(10, per=600), name="api", backend=backend)
+    for cost in (4, 2, 1):
+        await (await limiter.acquire("k", cost=cost)).release()
+    # Move the first draw back to 1970, which is quicker than waiting for it to expire.
+    order = redis_key(prefix, shard_of("('api','k')"), "order")
+    first = server.call("ZRANGE", order, "[w", "(x", "BYLEX")[0]
+    server.call("ZREM", order, first)
+    server.call("ZADD", order, 0, first[:13] + "0" * 16 + first[29:])
+    [window] = (await cli("show", "api", "k", "--json")).json["rates"]
+    assert (window["used"], window["limit"], window["stale"]) == (3, None, False)
+
+
+@on_a_cluster_too
+async def test_claims_and_backlogs(cli, backend):
+    jobs = UniqueJobs(name="mail", backend=backend)
+    await jobs.claim("queued", "j1", ttl=500)
+    queue = CommandQueue(name="builds", backend=backend)
+    for _ in range(3):
+        await queue.enqueue("build")
+    async with jobs.running("busy", 2):
+        listed = (await cli("ls", "--json")).json
+        busy, queued = listed["claims"]
+        assert (busy["job_id"], busy["state"], busy["runner"]["pid"]) == ("2", "running", os.getpid())
+        assert (queued["job_id"], queued["state"], queued["runner"]) == ("'j1'", "claimed", None)
+        assert 400 < queued["ttl_left"] < 500
+        assert listed["commands"] == [{"name": "builds", "backlog": 3}]
+
+        mail = (await cli("ls", "mail", "--json", "--limit", 1)).json
+        assert (len(mail["claims"]), mail["truncated"], mail["commands"]) == (1, ["claims"], [])
+        assert [key["name"] for key in mail["keys"]] == ["$unique:mail"]
+        assert (await cli("ls", "builds")).out == "Commands\nQUEUE   BACKLOG\nbuilds  3\n"
+        assert "by job 2, running" in (await cli("show", "mail", "busy")).out
+    await queue.aclose()
+
+
+async def hold_for_ever(url, prefix):
+    hold = await KeyedLock(name="n", backend=RedisBackend(url, prefix=prefix, lease=1)).acquire("k")
+    children.send(hold.fencing_token)
+    await children.receive()
+
+
+async def test_a_dead_holder_is_marked_and_stays_until_it_is_released(cli, backend, spawn, server, prefix):
+    await KeyedLock(name="n", backend=backend).status("k")  # Its long lease keeps the shard from expiring.
+    child = spawn(hold_for_ever, server.url, prefix)
+    token = await child.receive()
+    child.kill()
+
+    async def is_marked():
+        return "lease ran out" in (await cli("ls")).out
+
+    await eventually(is_marked, interval=0.2)
+    [holder] = (await cli("show", "n", "k", "--json")).json["holders"]
+    assert (holder["pid"], holder["lapsed"]) == (child.pid, "lease")
+    assert "had already ended" in (await cli("release", "n", "k", "--fencing-token", token)).out
+    assert (await cli("ls", "--json")).json["keys"] == []
+
+
+@on_its_own_server
+async def test_the_rights_in_the_guide_are_enough_and_reading_writes_nothing(cli, backend, server, prefix):
+    guide = (ROOT / "docs/guides/inspector.md").read_text().replace("keyedlock:", f"{prefix}:")
+    reading, releasing = (block.partition("```")[0].split() for block in guide.split("```text\n")[-2:])
+    server.call("ACL", "SETUSER", "reader", "on", ">pw", *reading)
+    server.call("ACL", "SETUSER", "operator", "on", ">pw", *reading, *releasing)
+    limiter = Limiter(Window(5, per=60), Reservoir(5), name="n", backend=backend)
+    hold = await limiter.acquire("k")
+    await UniqueJobs(name="n", backend=backend).claim("k", "job")
+    queue = CommandQueue(name="n", backend=backend)
+    await queue.enqueue("build")
+    await queue.aclose()
+    release = "release", "n", "k", "--fencing-token", hold.fencing_token
+
+    writes = server.call("INFO", "persistence")["rdb_changes_since_last_save"]
+    as_reader = "--json", "--url", server.url_for("reader", "pw")
+    listed = (await cli("ls", *as_reader)).json
+    assert [len(listed[part]) for part in ("keys", "claims", "commands")] == [1, 1, 1]
+    assert (await cli("show", "n", "k", *as_reader)).json["claim"]["job_id"] == "'job'"
+    assert "permission" in (await cli(*release, *as_reader)).complaint(1)
+    assert (await cli("ls")).status == (await cli("show", "n", "k")).status == 0
+    (await cli("release", "n", "k", "--fencing-token", 1)).complaint(1)
+    assert server.call("INFO", "persistence")["rdb_changes_since_last_save"] == writes
+
+    assert (await cli(*release, "--json", "--url", server.url_for("operator", "pw"))).json["released"]
+    server.call("ACL", "SETUSER", "reader", "-hget")
+    assert "refused" in (await cli("ls", *as_reader)).complaint(1)
+
+
+async def test_a_long_listing_is_cut_and_starts_with_the_busiest_key(cli, backend, start):
+    lock = KeyedLock(name="n", backend=backend)
+    holds = await asyncio.gather(*(lock.acquire(key) for key in range(5000)))
+    start(lock.acquire(4321))
+    await until_waiting(lock, 4321, 1)
+    listed = (await cli("ls", "--json", "--limit", 3)).json
+    assert [key["key"] for key in listed["keys"]] == ["4321", "0", "1"]
+    assert (listed["names"][0]["key_count"], listed["truncated"]) == (len(holds), ["keys"])
+    assert "Cut: there are more than 100 keys" in (await cli("ls")).out
+    listed = (await cli("ls", "--json", "--limit", 5000)).json
+    assert (len({key["key"] for key in listed["keys"]}), listed["truncated"]) == (5000, [])
+
+
+async def test_a_crowded_key_is_read_in_pages(cli, backend, start):
+    pool = Semaphore(1100, name="n", backend=backend)
+    holds = await asyncio.gather(*(pool.acquire("k") for _ in range(1100)))
+    for priority in range(250):
+        start(pool.acquire("k", priority=priority))
+    await until_waiting(pool, "k", 250)
+    shown = (await cli("show", "n", "k", "--json", "--limit", 2000)).json
+    assert [each["fencing_token"] for each in shown["holders"]] == [hold.fencing_token for hold in holds]
+    assert [each["priority"] for each in shown["waiters"]] == list(range(250))
+    shown = (await cli("show", "n", "k", "--json", "--limit", 300)).json
+    assert (len(shown["holders"]), shown["truncated"]) == (300, ["holders"])
+    assert "Holders: 1,100 (cut to 100;" in (await cli("show", "n", "k")).out
+    # Holders are indexed by the text of their numbers, so this one is past the first thousand.
+    assert (await cli("release", "n", "k", "--fencing-token", holds[997].fencing_token)).status == 0
+    await eventually(lambda: holds[997].lost)
+
+
+@pytest.mark.parametrize("record", [b"\xc1", b"\x01", b"\x81\xa7holders\xa1x"])
+async def test_a_damaged_record_is_named_and_the_rest_is_listed(cli, backend, server, prefix, record):
+    hold = await KeyedLock(name="n", backend=backend).acquire("good")
+    server.call("HSET", redis_key(prefix, shard_of("('n','bad')"), "state"), "k('n','bad')", record)
+    complaint = "keyedlock: The stored record of ('n','bad') is damaged."
+    status, out, err = await cli("ls", "--json")
+    assert (status, err) == (1, complaint + "\n")
+    assert [key["holders"][0]["fencing_token"] for key in json.loads(out)["keys"]] == [hold.fencing_token]
+    assert (await cli("show", "n", "bad")).complaint(1) == complaint
+
+
+async def test_a_damaged_ticket_or_claim_is_named(cli, backend, server, prefix):
+    hold = await KeyedLock(name="n", backend=backend).acquire("k")
+    await UniqueJobs(name="n", backend=backend).claim("c", "job")
+    state = redis_key(prefix, shard_of("('n','k')"), "state")
+    [ticket] = [field for field in server.call("HKEYS", state) if field.startswith("t")]
+    [claims] = server.call("KEYS", f"{prefix}:*:claims")
+    with server.client() as client:
+        sound = client.hget(state, ticket)
+        client.hset(state, ticket, b"\x80")
+        client.hset(claims, client.hkeys(claims)[0], "nonsense")
+        status, out, err = await cli("ls", "--json")
+        assert (status, len(json.loads(out)["damaged"]), err.count("\n")) == (1, 2, 1)
+        assert "damaged" in (await cli("show", "n", "c")).complaint(1)
+        assert "damaged" in (await cli("release", "n", "k", "--fencing-token", hold.fencing_token)).complaint(
+            1
+        )
+        client.hset(state, ticket, sound)

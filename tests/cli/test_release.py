@@ -1,0 +1,37 @@
+import asyncio
+
+import pytest
+
+from keyedlock import HoldLost, KeyedLock
+from tests.cli.helpers import on_a_cluster_too, until_waiting
+
+
+@on_a_cluster_too
+async def test_the_holder_is_told_and_the_next_waiter_gets_in(cli, connect, start):
+    first, second = (KeyedLock(name="n", backend=connect(lease=6)) for _ in range(2))
+    held = asyncio.Future()
+
+    async def work():
+        async with first(42) as hold:
+            held.set_result(hold.fencing_token)
+            await asyncio.Event().wait()
+
+    holder = start(work())
+    token = await held
+    waiter = start(second.acquire(42))
+    await until_waiting(second, 42, 1)
+
+    assert "no hold with the token" in (await cli("release", "n", 42, "--fencing-token", 7)).complaint(1)
+    assert "Did you mean 42 (int)?" in (
+        await cli("release", "n", "'42'", "--fencing-token", token)
+    ).complaint(1)
+    assert not holder.done()
+    assert not waiter.done()
+
+    released = (await cli("release", "n", 42, "--fencing-token", token, "--json")).json
+    assert released == {"name": "n", "key": "42", "fencing_token": token, "released": True}
+    with pytest.raises(HoldLost, match="an operator released it"):
+        await holder
+    heir = await waiter
+    (await cli("release", "n", 42, "--fencing-token", token)).complaint(1)
+    assert [each.fencing_token for each in (await second.status(42)).holders] == [heir.fencing_token]
