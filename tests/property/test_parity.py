@@ -1,0 +1,327 @@
+"""The memory engine and the Lua make the same decisions, at the same microsecond.
+
+Each plays the same script through the `Keyspace` protocol, on a loop whose clock only the script moves. The
+Lua runs on a real Redis, and reads that clock in place of TIME. The memory engine is given Redis's units and
+epoch, so that both round alike and no tolerance is needed.
+
+For a long run, set KEYEDLOCK_PARITY_SEEDS.
+"""
+
+import asyncio
+import math
+import os
+from pprint import pformat
+from random import Random
+
+import pytest
+
+from keyedlock import Bucket, MemoryBackend, Reservoir, Window
+from keyedlock._core.rates import by_state_id, largest_cost
+from keyedlock._core.terms import Limits, Terms
+from keyedlock._memory import engine
+from keyedlock.redis import RedisBackend, _scripts
+from tests.support.clock import until_blocked
+from tests.support.redis_servers import RedisServer
+
+SEEDS = int(os.environ.get("KEYEDLOCK_PARITY_SEEDS", 150))
+SECOND = 1_000_000
+# Far enough ahead that Redis, which expires keys by its own clock, drops nothing.
+EPOCH = 4_000_000_000 * SECOND
+
+
+PERIODS = [SECOND, 2 * SECOND]
+DURATIONS = [0, 0, 1, 4_000, 250_000, 333_333, 500_000, SECOND, 2 * SECOND, 5 * SECOND]
+
+
+def draw_rate(random, kind, period, per_call):
+    n = random.randint(1, 6)
+    if kind == "standing":
+        return "reservoir", n - 1, None, None, per_call
+    extra = {
+        "window": None,
+        "bucket": random.randint(1, 4),
+        "reservoir": random.choice([n, random.randint(1, 6)]),
+    }
+    return kind, n, period, extra[kind], per_call
+
+
+def draw_plans(random):
+    """Return the limits that requests choose from. They mostly name the same rates, with other amounts."""
+    kinds = random.choices(
+        ["window", "bucket", "reservoir", "standing"], [3, 3, 2, 1], k=random.randint(0, 3)
+    )
+    shapes = [(kind, random.choice(PERIODS), random.random() < 0.2) for kind in kinds]
+    return [
+        (
+            random.choice([None, 1, 2, 3, 4]),
+            [draw_rate(random, *shape) for shape in shapes if random.random() < 0.9],
+            random.choice([None, None, None, *PERIODS]),
+        )
+        for _ in range(random.choice([1, 1, 2, 3]))
+    ]
+
+
+def draw_request(random):
+    key, which = random.choice("aaaab"), random.randrange(12)
+    options = {
+        "weight": random.choice([1, 1, 2, 3]),
+        "cost": random.choice([0, 1, 1, 2, 3, 5]),
+        "priority": random.choice([0, 0, 0, -1, 1, 0.5]),
+        "wait": random.random() < 0.8,
+    }
+    kinds = [
+        ("enter", key, which, options),
+        ("leave", which, random.random() < 0.7),
+        ("settle", which, random.randint(0, 8)),
+        ("pause", key, random.choice(DURATIONS)),
+        ("add", key, which, random.randint(1, 6)),
+        ("status", key),
+    ]
+    return random.choices(kinds, [12, 9, 3, 1, 1, 1])[0]
+
+
+def draw_script(random):
+    """A step is some requests, which share a batch; how much time then passes; and how late timers are."""
+    return [
+        (
+            [draw_request(random) for _ in range(random.choice([1, 1, 2, 4]))],
+            random.choice(DURATIONS),
+            random.choice([0, 0, 3_000, 40_000]),
+        )
+        for _ in range(30)
+    ]
+
+
+class ScriptedLoop(asyncio.SelectorEventLoop):
+    """Its clock stands still during real I/O. `now` is in microseconds, and `time` in `unit`s of them."""
+
+    def __init__(self, unit, origin, on_move):
+        super().__init__()
+        self.unit, self._origin, self._on_move = unit, origin, on_move
+        self._clock_resolution = 0.5 / unit
+        self.move_to(EPOCH)
+
+    def time(self):
+        return (self.now - self._origin) / self.unit
+
+    def move_to(self, now):
+        self.now = now
+        self._on_move(now)
+
+    def next_timer(self):
+        when = min((timer.when() for timer in self._scheduled if not timer.cancelled()), default=None)
+        return math.inf if when is None else self._origin + math.ceil(round(when * self.unit, 3))
+
+
+class Request:
+    """A `Ticket` that writes down what it is told."""
+
+    def __init__(self, player, number, key, terms):
+        self._player, self.number, self.key, self.terms = player, number, key, terms
+        self.started, self.fencing_token, self.granted_at, self.receipt = True, 0, 0.0, None
+        self.is_known = self.is_over = self.is_settled = False
+
+    def grant(self, fencing_token, expired=None):
+        assert fencing_token > self._player.tokens.get(self.key, 0)
+        self._player.tokens[self.key] = fencing_token
+        self.granted_at = self._player.loop.time()
+        if not self.is_over:
+            self.fencing_token = fencing_token
+            self._player.note(self.key, "granted", self.number)
+
+    def blocked(self):
+        # A waiter that something later in its batch lets in may never hear that it was queued.
+        if not self.terms.wait:
+            self._player.keyspace.retry_after(self)  # As a real ticket does. Asking must change nothing.
+            self._end("refused")
+
+    def lose(self, reason):
+        self._end("lost")
+
+    def fail(self, error):
+        self._end(type(error).__name__)
+
+    def _end(self, how):
+        if not self.is_over:
+            self.is_over = True
+            self._player.note(self.key, f"{how} {self.number}")
+
+
+class Player:
+    """Plays a script on one backend. `decisions` maps each time, key and kind to what was decided."""
+
+    def __init__(self, backend, plans):
+        self.loop = asyncio.get_running_loop()
+        self.keyspace = backend.keyspace("parity", on_reaped=None)
+        self.limits = [self._limits(*plan) for plan in plans]
+        self.requests, self.tokens, self.decisions = [], {}, {}
+
+    def note(self, key, kind, *details):
+        self.decisions.setdefault((self.loop.now - EPOCH, key, kind), []).extend(details)
+
+    async def play(self, script):
+        for requests, duration, lateness in script:
+            calls = [getattr(self, f"_{name}")(*arguments) for name, *arguments in requests]
+            for request in self.requests:
+                request.is_known = True
+            await asyncio.gather(*filter(None, calls))
+            await self._pass(duration, lateness)
+        await self._pass(20 * SECOND, 0)
+        await asyncio.gather(self._status("a"), self._status("b"))
+        return dict(self.decisions)
+
+    async def _pass(self, duration, lateness):
+        """Run each timer that is due within `duration`, `lateness` after its time."""
+        until = self.loop.now + duration
+        while True:
+            await until_blocked(3)
+            await self.keyspace.flush()
+            due = self.loop.next_timer()
+            if due > max(until, self.loop.now):
+                break
+            if due > self.loop.now:
+                # Late by the grid, so that a timer which only one side has cannot shift the other's.
+                self.loop.move_to(min(until, due + -due % (lateness or 1)))
+        self.loop.move_to(until)
+
+    # Each of these chooses its ticket at once, from what was known before the step, and acts when awaited.
+
+    def _enter(self, key, plan, options):
+        limits = self.limits[plan % len(self.limits)]
+        costs = [options["cost"], *map(largest_cost, limits.rates.values())]
+        fitting = {
+            "weight": min(options["weight"], limits.slots or 1),
+            "cost": min(cost for cost in costs if cost is not None),
+        }
+        request = Request(self, len(self.requests), key, Terms(limits, **options | fitting))
+        self.requests.append(request)
+        return self._call(self.keyspace.enter, request)
+
+    def _leave(self, which, has_started):
+        if request := self._choose(which, lambda each: not each.is_over):
+            request.is_over = True
+            # Only work that has started has a hold to settle.
+            request.started = request.is_settled or (has_started and bool(request.fencing_token))
+            return self._call(self.keyspace.leave, request)
+        return None
+
+    def _settle(self, which, cost):
+        if request := self._choose(
+            which, lambda each: each.fencing_token and each.started and not each.is_settled
+        ):
+            request.is_settled = True
+            if cost != request.terms.cost:  # A hold never troubles its backend with the same cost.
+                return self.keyspace.settle(request, cost)
+        return None
+
+    def _pause(self, key, duration):
+        return self.keyspace.pause(key, duration / self.loop.unit)
+
+    def _add(self, key, plan, amount):
+        return self.keyspace.add(key, self.limits[plan % len(self.limits)], amount)
+
+    async def _status(self, key):
+        status = await self.keyspace.status(key)
+        holders = [(each.weight, round(each.age * self.loop.unit)) for each in status.holders]
+        self.note(key, "status", (holders, status.waiting))
+
+    async def _call(self, method, request):
+        method(request)
+
+    def _choose(self, which, is_suitable):
+        suitable = [each for each in self.requests if each.is_known and is_suitable(each)]
+        return suitable[which % len(suitable)] if suitable else None
+
+    def _limits(self, slots, rates, max_hold):
+        return Limits(slots, by_state_id(self._rate(*rate) for rate in rates), self._span(max_hold))
+
+    def _rate(self, kind, n, period, extra, per_call):
+        if kind == "window":
+            return Window(n, per=self._span(period), per_call=per_call)
+        if kind == "bucket":
+            return Bucket(n, per=self._span(period), burst=extra, per_call=per_call)
+        return Reservoir(n, refill=extra, every=self._span(period), per_call=per_call)
+
+    def _span(self, microseconds):
+        return microseconds and microseconds / self.loop.unit
+
+
+@pytest.fixture(scope="module")
+def server():
+    """A client of a server whose scripts read the time from the key "clock"."""
+    expand = _scripts._expand
+
+    def with_our_clock(name):
+        source = expand(name)
+        if name != "clock":
+            return source
+        assert source.count('redis.call("TIME")') == 1
+        return source.replace('redis.call("TIME")', '{ 0, redis.call("GET", "clock") }')
+
+    with RedisServer() as server, server.client() as client, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_scripts, "_expand", with_our_clock)
+        patch.setattr(engine, "MAX_BACKDATE", engine.MAX_BACKDATE * SECOND)
+        _scripts.load_script.cache_clear()
+        yield server.url, client
+    _scripts.load_script.cache_clear()
+
+
+def in_memory(plans, script):
+    async def play():
+        return await Player(MemoryBackend(), plans).play(script)
+
+    with asyncio.Runner(loop_factory=lambda: ScriptedLoop(1, 0, lambda now: None)) as runner:
+        return runner.run(play())
+
+
+def on_redis(server, plans, script):
+    url, client = server
+
+    async def play():
+        async with RedisBackend(url, lease=86_400) as backend:
+            return await Player(backend, plans).play(script)
+
+    client.flushall()
+    loop = ScriptedLoop(SECOND, EPOCH, lambda now: client.set("clock", now))
+    with asyncio.Runner(loop_factory=lambda: loop) as runner:
+        return runner.run(play())
+
+
+def simpler_cases(plans, script):
+    def without(items, index, *replacement):
+        return [*items[:index], *replacement, *items[index + 1 :]]
+
+    for index, (requests, duration, lateness) in reversed(list(enumerate(script))):
+        yield plans, without(script, index)
+        for number in range(len(requests)):
+            yield plans, without(script, index, (without(requests, number), duration, lateness))
+    for index, (slots, rates, max_hold) in enumerate(plans):
+        if len(plans) > 1:
+            yield without(plans, index), script
+        for number in range(len(rates)):
+            yield without(plans, index, (slots, without(rates, number), max_hold)), script
+
+
+def shrink(case, differs):
+    """Drop one part after another, for as long as the two sides still differ."""
+    position = misses = 0
+    while misses < len(candidates := list(simpler_cases(*case))):
+        if differs(candidate := candidates[position % len(candidates)]):
+            case, misses = candidate, 0
+        else:
+            position, misses = position + 1, misses + 1
+    return case
+
+
+@pytest.mark.parametrize("first_seed", range(0, SEEDS, 25))
+def test_memory_and_lua_decide_alike(server, first_seed):
+    def differs(case):
+        return on_redis(server, *case) != in_memory(*case)
+
+    for seed in range(first_seed, first_seed + 25):
+        random = Random(seed)
+        if differs(case := (draw_plans(random), draw_script(random))):
+            case = shrink(case, differs)
+            report = f"Seed {seed} comes down to these plans and this script:\n{pformat(case, width=110)}"
+            assert on_redis(server, *case) == in_memory(*case), report
+            pytest.fail(f"{report}\nThe two differed once, and then did not.")
