@@ -106,7 +106,7 @@ class Engine:
         if state is None:
             return None
         now = self._clock()
-        ready = state.ready_at(ticket.terms, now)
+        ready = state.estimate(ticket.terms, now)
         if state.head_due < _NEVER:
             ready = max(ready, state.head_due)
         return ready - now if now < ready < _NEVER else None
@@ -128,6 +128,7 @@ class Engine:
         state = self._states.get(key)
         if state is None:
             return Status((), 0)
+        self._review(state)
         now, owner = self._clock(), this_process()
         holders = (Holder(t.fencing_token, t.terms.weight, owner, now - t.granted_at) for t in state.holders)
         return Status(tuple(holders), len(state.waiters))
@@ -137,9 +138,9 @@ class Engine:
         now, extra = self._clock(), cost - ticket.terms.cost
         for state_id, rate in ticket.terms.limits.rates.items():
             if extra > 0 and not rate.per_call:
-                state.meter(state_id, rate).draw(extra, now, now)
+                state.meter(state_id, rate, now).draw(extra, now, now)
             elif extra < 0 and not rate.per_call:
-                state.meter(state_id, rate).refund(-extra, ticket.receipt, now)
+                state.meter(state_id, rate, now).refund(-extra, ticket.receipt, now)
         self._review(state)
 
     async def pause(self, key: Hashable, seconds: float) -> None:
@@ -152,7 +153,7 @@ class Engine:
         now = self._clock()
         for state_id, rate in limits.rates.items():
             if isinstance(rate, Reservoir):
-                state.meter(state_id, rate).draw(-amount, now, now)
+                state.meter(state_id, rate, now).draw(-amount, now, now)
         self._review(state)
 
     def move_to(self, deadlines: Deadlines, *, keep_rates: bool) -> None:
@@ -236,7 +237,7 @@ class Engine:
     def _refund_all(self, state: KeyState, ticket: Ticket) -> None:
         now, terms = self._clock(), ticket.terms
         for state_id, rate in terms.limits.rates.items():
-            state.meter(state_id, rate).refund(1 if rate.per_call else terms.cost, ticket.receipt, now)
+            state.meter(state_id, rate, now).refund(1 if rate.per_call else terms.cost, ticket.receipt, now)
 
     def _expire(self, ticket: Ticket) -> None:
         # Interrupt the holder before admitting its successor, so that it is the first of the two to run.

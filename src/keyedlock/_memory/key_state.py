@@ -1,5 +1,6 @@
 """Everything that the engine knows about one key."""
 
+import copy
 import math
 from collections.abc import Hashable
 
@@ -27,9 +28,12 @@ class KeyState:
         self.head_due = math.inf
         self.alarm: Deadline | None = None
 
-    def meter(self, state_id: str, rate: Rate) -> Meter:
+    def meter(self, state_id: str, rate: Rate, now: float) -> Meter:
         meter = self.meters.get(state_id)
-        if meter is None:
+        # A reservoir at rest is new to other amounts, whether or not it has been dropped yet.
+        if meter is None or (
+            meter.rate is not rate and isinstance(rate, Reservoir) and meter.fresh_at() <= now
+        ):
             meter = self.meters[state_id] = new_meter(rate)
         meter.rate = rate
         return meter
@@ -38,7 +42,7 @@ class KeyState:
         """Return when the pause and all the rates allow `terms`."""
         ready = self.paused_until
         for state_id, rate in terms.limits.rates.items():
-            allowed = self.meter(state_id, rate).ready_at(1 if rate.per_call else terms.cost, now)
+            allowed = self.meter(state_id, rate, now).ready_at(1 if rate.per_call else terms.cost, now)
             if allowed > ready:
                 ready = allowed
         return ready
@@ -48,10 +52,19 @@ class KeyState:
         for state_id, rate in terms.limits.rates.items():
             self.meters[state_id].draw(1 if rate.per_call else terms.cost, now, due)
 
+    def estimate(self, terms: Terms, now: float) -> float:
+        """As `ready_at`, but it neither starts a reservoir's period nor changes its amounts."""
+        trial = KeyState(self.key)
+        trial.paused_until = self.paused_until
+        trial.meters = {
+            i: copy.copy(m) if isinstance(m.rate, Reservoir) else m for i, m in self.meters.items()
+        }
+        return trial.ready_at(terms, now)
+
     def can_never_fit(self, terms: Terms, now: float) -> bool:
         """Say whether `terms` needed a reservoir's first fill, which is gone, and exceeds its refills."""
         return any(
-            self.meter(state_id, rate).ready_at(terms.cost, now) == math.inf
+            self.meter(state_id, rate, now).ready_at(terms.cost, now) == math.inf
             for state_id, rate in terms.limits.rates.items()
             if isinstance(rate, Reservoir) and rate.every is not None and not rate.per_call
         )

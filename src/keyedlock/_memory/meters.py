@@ -146,7 +146,8 @@ class ReservoirMeter:
     def draw(self, cost: int, now: float, due: float) -> None:
         self._catch_up(now)
         if self._began is None:
-            self._began = due
+            # A period that had already ended would refill it again at once, and so on without end.
+            self._began = due if due + (self.rate.every or 0) > now else now
         self.level -= cost
 
     def refund(self, amount: int, drawn_at: float, now: float) -> None:

@@ -15,9 +15,9 @@ local function open_key(key)
 end
 
 -- When the pause and all the rates allow `terms`, and whether a reservoir's refills never will.
-local function ready_at(state, terms)
+local function ready_at(state, terms, is_estimate)
   if terms.rates[1] then
-    return rates().ready_at(state, terms)
+    return rates().ready_at(state, terms, is_estimate)
   end
   return state.paused or 0, false
 end

@@ -14,7 +14,7 @@ function operations.enter(number, key, terms_number)
   local is_first = not state.head or terms.priority < state.priority
   local has_room = not terms.slots or state.used + terms.weight <= terms.slots
   -- Behind a head that waits for a rate, the head's time is estimate enough for `retry_after`.
-  local ready = not is_first and terms.wait and state.due or ready_at(state, terms)
+  local ready = not is_first and terms.wait and state.due or ready_at(state, terms, not (is_first and has_room))
   local is_admitted = is_first and has_room and ready <= now
   if is_admitted or terms.wait then
     index["o" .. name] = true
@@ -29,7 +29,7 @@ function operations.enter(number, key, terms_number)
       has_waiters = true
     end
   end
-  if is_first and state.head then
+  if is_first and state.head and (is_admitted or terms.wait) then
     review(state)
   end
 end

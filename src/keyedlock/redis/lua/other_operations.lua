@@ -5,7 +5,7 @@ local others = {}
 function others.look(_, key)
   local state = open_key(key)
   state.told = nil -- The caller's timer is spent, so it needs a new one even for the same time.
-  review(state)
+  review(state, state.due and state.due > now and not may_have_lapsed(state))
 end
 
 function others.settle(_, key, terms_number, cost, drawn_at)

@@ -159,11 +159,13 @@ local function may_have_lapsed(state)
 end
 
 -- Acts on a change to a key, and tells its head's process when to look again, as nobody polls.
-local function review(state)
+local function review(state, is_early)
   if may_have_lapsed(state) then
     drop_lapsed_holders(state)
   end
-  admit(state)
+  if not is_early then
+    admit(state)
+  end
   local look = state.head and (state.due or state.expires)
   if look then
     local times = "," .. moment(math.min(look, state.expires or look)) .. "," .. moment(state.due)

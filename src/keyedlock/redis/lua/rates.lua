@@ -8,22 +8,44 @@ local function standing_field(state, rate_id)
   return "r" .. rate_id .. " " .. state.key
 end
 
-local function meter_of(state, rate)
+local function fresh_at(meter)
+  local rate = rates_used[meter]
+  return rate and kinds[rate.kind].fresh_at(meter, rate) or meter.fresh or math.huge
+end
+
+local function find_meter(state, rate)
   state.meters = state.meters or {}
   local meter = state.meters[rate.id]
   if not meter then
     local packed = rate.kind == "reservoir" and redis.call("HGET", kept_key, standing_field(state, rate.id))
     meter = packed and cmsgpack.unpack(packed) or kinds[rate.kind].new(rate)
-    state.meters[rate.id], standing[meter] = meter, packed
+    state.meters[rate.id], standing[meter], meter.fresh = meter, packed, not packed and 0 or nil
+  elseif rate.kind == "reservoir" and rates_used[meter] ~= rate and fresh_at(meter) <= now then
+    -- A reservoir at rest is new to other amounts, whether or not it has been dropped yet.
+    local old = meter
+    meter = kinds[rate.kind].new(rate)
+    state.meters[rate.id], standing[meter], meter.fresh = meter, standing[old], 0
   end
+  return meter
+end
+
+local function meter_of(state, rate)
+  local meter = find_meter(state, rate)
   rates_used[meter] = rate
   return meter
 end
 
-function all.ready_at(state, terms)
+-- For an estimate, which must neither start a reservoir's period nor change whose amounts a meter goes by.
+local function glance_at(state, rate)
+  local meter = find_meter(state, rate)
+  return rate.kind == "reservoir" and { level = meter.level, began = meter.began } or meter
+end
+
+function all.ready_at(state, terms, is_estimate)
+  local get_meter = is_estimate and glance_at or meter_of
   local ready, is_hopeless = state.paused or 0, false
   for _, rate in ipairs(terms.rates) do
-    local allowed = kinds[rate.kind].ready_at(meter_of(state, rate), rate, rate.per_call and 1 or terms.cost)
+    local allowed = kinds[rate.kind].ready_at(get_meter(state, rate), rate, rate.per_call and 1 or terms.cost)
     ready = math.max(ready, allowed)
     is_hopeless = is_hopeless or (allowed == math.huge and rate.every ~= nil)
   end
@@ -64,8 +86,7 @@ end
 function all.save(state)
   local fresh = 0
   for rate_id, meter in pairs(state.meters) do
-    local rate = rates_used[meter]
-    local meter_fresh = rate and kinds[rate.kind].fresh_at(meter, rate) or meter.fresh
+    local meter_fresh = fresh_at(meter)
     if meter_fresh == math.huge then
       state.meters[rate_id], meter.fresh = nil, nil
       redis.call("HSET", kept_key, standing_field(state, rate_id), cmsgpack.pack(meter))

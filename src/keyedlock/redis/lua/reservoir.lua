@@ -49,7 +49,8 @@ end
 
 function reservoir.draw(meter, rate, cost, due)
   catch_up(meter, rate)
-  meter.began = meter.began or due
+  -- A period that had already ended would refill it again at once, and so on without end.
+  meter.began = meter.began or (due + (rate.every or 0) > now and due or now)
   meter.level = meter.level - cost
 end
 
