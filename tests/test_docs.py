@@ -1,10 +1,14 @@
-"""Every `python` block in the README and the manual runs. The Kafka guide's run beside the broker."""
+"""Every `python` block in the README and the manual runs."""
 
 import pytest
 
 from tests.support.docs import ROOT, python_blocks, run_block
 
-PAGES = [ROOT / "README.md", *sorted(page for page in ROOT.glob("docs/**/*.md") if page.name != "kafka.md")]
+ELSEWHERE = {"kafka.md", "saq.md"}  # Run by tests/kafka and tests/saq, which have what they need.
+PAGES = [
+    ROOT / "README.md",
+    *sorted(page for page in ROOT.glob("docs/**/*.md") if page.name not in ELSEWHERE),
+]
 BLOCKS = [
     pytest.param(code, id=f"{page.relative_to(ROOT)}-{number}")
     for page in PAGES
