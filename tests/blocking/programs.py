@@ -152,6 +152,8 @@ def first_use_after_the_main_thread_has_ended():
         threading.main_thread().join()
         lock.run("k", print, "it ran")
 
+    if (3, 12) <= sys.version_info < (3, 12, 3):
+        KeyedLock().run("k", int)  # These could not start the background thread that late.
     threading.Thread(target=work).start()
 
 

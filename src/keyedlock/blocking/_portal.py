@@ -33,7 +33,10 @@ class _Loop(asyncio.SelectorEventLoop):
                 except Exception as error:
                     outcome.set_exception(error)
 
-        threading.Thread(target=work, name="keyedlock-lookup", daemon=True).start()
+        try:
+            threading.Thread(target=work, name="keyedlock-lookup", daemon=True).start()
+        except RuntimeError:  # By then, Python 3.12.0 to 3.12.2 refuse new threads too.
+            work()
         return asyncio.wrap_future(outcome, loop=self)
 
 
