@@ -174,6 +174,8 @@ async def test_a_consumer_that_could_not_commit_safely_is_refused(settings, reas
         ({"consumer": "localhost:9092"}, TypeError),
         ({"topics": "orders"}, TypeError),
         ({"topics": []}, ValueError),
+        ({"topics": ["orders,payments"]}, ValueError),
+        ({"topics": ["orders.*"]}, ValueError),
         ({"handler": None}, TypeError),
         ({"key": "user_id"}, TypeError),
         ({"dead_letter": "parked"}, TypeError),

@@ -100,7 +100,6 @@ async def test_a_cancel_scope_around_run_still_commits_and_leaves_no_task(topic)
         with pytest.raises(RuntimeError, match="already running"):
             await consumer.run()
         group.cancel_scope.cancel()
-    await consumer.aclose()
     await until_blocked()
     assert asyncio.all_tasks() <= tasks
     assert (handler.cancelled, await topic.committed()) == ([2], [2])

@@ -157,14 +157,48 @@ async def test_a_cancelled_block_cancels_and_awaits_the_work(block_takes):
     assert log.ended == {"running": 2}
 
 
-async def test_a_cancel_scope_around_the_block_ends_the_work():
+@pytest.mark.parametrize("block_takes", [0, 10])
+async def test_a_cancel_scope_around_the_block_ends_the_work_and_waits_for_it(block_takes):
     log = Log()
     with anyio.move_on_after(1):
         async with KeyedPool() as pool:
-            pool.submit("k", log.work, "running", 10)
+            pool.submit("k", log.stubborn, "running")
             pool.submit("k", log.work, "queued")
-    await pool.wait_all()
-    assert log.ended == {"running": 1}
+            await asyncio.sleep(block_takes)
+    assert log.ended == {"running": 2}
+
+
+async def test_a_cancel_scope_around_process_waits_for_the_items():
+    log = Log()
+    with anyio.move_on_after(1):
+        await KeyedPool().process(["running"], log.stubborn, key=str)
+    assert log.ended == {"running": 2}
+
+
+@pytest.mark.parametrize("turns", range(8))
+@pytest.mark.parametrize("method", ["enqueue", "process"])
+async def test_a_job_cancelled_as_it_gets_room_leaves_no_work_running(method, turns):
+    log, room, running_at_cancel = Log(), asyncio.Event(), []
+
+    async def caller():
+        try:
+            if method == "enqueue":
+                await pool.enqueue("k", log.stubborn, "inner")
+            else:
+                await pool.process(["inner"], log.stubborn, key=str)
+        except asyncio.CancelledError:
+            running_at_cancel.extend(log.started.keys() - log.ended.keys())
+            raise
+
+    async with KeyedPool(max_pending=2) as pool:
+        pool.submit("filler", room.wait)
+        future = pool.submit("caller", caller)
+        await until_blocked()
+        room.set()
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        future.cancel()
+    assert running_at_cancel == []
 
 
 async def test_an_error_in_the_block_still_waits_for_the_work():

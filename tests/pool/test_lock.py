@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from keyedlock import Deadlock, HoldLost, KeyedLock, KeyedPool, Retry
+from keyedlock import AcquireTimeout, Deadlock, HoldLost, KeyedLock, KeyedPool, Retry
 from tests.pool.helpers import Log, fail
 from tests.support.clock import now, until_blocked
 from tests.support.loops import on_virtual_clock
@@ -29,6 +29,16 @@ async def test_a_job_that_waits_for_the_lock_takes_no_worker():
     assert log.started == {"free": 0, "taken": 3}
 
 
+async def test_a_job_can_read_its_hold():
+    lock = KeyedLock()
+
+    async def job(_):
+        return lock.current_hold().fencing_token
+
+    first, second = await KeyedPool(lock=lock).process("kk", job, key=str)
+    assert first.value < second.value
+
+
 async def test_the_lock_is_kept_between_attempts():
     lock = KeyedLock()
     future = KeyedPool(lock=lock, retry=Retry(3, delay=1)).submit("k", fail, OSError())
@@ -46,6 +56,47 @@ async def test_nothing_is_retried_once_the_hold_is_lost(on_lost, kind):
     with pytest.raises(kind):
         await pool.submit("k", lambda: attempts.append(now()) or fail(OSError()))
     assert attempts == [0]
+
+
+@pytest.mark.parametrize("on_lost", ["cancel", "continue"])
+async def test_a_hold_lost_while_waiting_for_a_worker_is_taken_again(on_lost):
+    lock = KeyedLock(max_hold=2, on_lost=on_lost)
+
+    async def job():
+        return now(), lock.current_hold().lost
+
+    lock.submit("k", asyncio.sleep, 1)
+    async with KeyedPool(concurrency=1, lock=lock) as pool:
+        future = pool.submit("k", job)
+        pool.submit(None, asyncio.sleep, 5)
+        pool.submit(None, asyncio.sleep, 5)
+    assert future.result() == (5, False)
+    assert not lock.active_keys
+
+
+@pytest.mark.parametrize("turns", range(4))
+async def test_a_job_cancelled_as_its_unused_hold_is_lost_never_runs(turns):
+    log = Log()
+
+    def cancel_after(turns):
+        if turns:
+            asyncio.get_running_loop().call_soon(cancel_after, turns - 1)
+        else:
+            future.cancel()
+
+    lock = KeyedLock(max_hold=2, on_event=lambda event: event.kind == "lost" and cancel_after(turns))
+    lock.submit("k", asyncio.sleep, 1)
+    async with KeyedPool(concurrency=1, lock=lock) as pool:
+        future = pool.submit("k", log.work, "cancelled")
+        pool.submit(None, log.work, "first", 5)
+        pool.submit(None, log.work, "second")
+        pool.submit(None, log.work, "third")
+    assert log.started == {"first": 0, "second": 5, "third": 6}
+
+
+async def test_a_timeout_of_the_functions_own_is_not_taken_for_a_busy_lock():
+    with pytest.raises(AcquireTimeout):
+        await KeyedPool(lock=KeyedLock()).submit("k", fail, AcquireTimeout())
 
 
 async def test_cancelling_a_job_that_waits_for_the_lock_leaves_nothing_behind():

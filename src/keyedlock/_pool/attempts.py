@@ -4,13 +4,12 @@ import asyncio
 import inspect
 import logging
 from collections.abc import Awaitable, Callable, Container, Coroutine, Hashable
-from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from types import CoroutineType
 from typing import Any
 
 from keyedlock._core import checks
-from keyedlock._core.errors import AcquireTimeout, Deadlock, ExecutionCancelled, describe
+from keyedlock._core.errors import AcquireTimeout, Deadlock, ExecutionCancelled, HoldLost, describe
 from keyedlock._core.events import logger
 from keyedlock._core.retry import Retry, delay_after
 from keyedlock._pool.scheduler import Job, Scheduler
@@ -82,17 +81,31 @@ class Runner:
             logger.error("%s: a job failed after it was cancelled.", where, exc_info=error)
 
     async def _attempt_under(self, lock: KeyedLock[Any], job: Job, fn: Function, args: Any) -> Any:
-        key = _lock_key(job.key)
-        async with AsyncExitStack() as stack:
-            try:
-                hold = await stack.enter_async_context(lock(key, timeout=0))
-            except AcquireTimeout:
-                hold = None
-            if hold is None:
-                self.scheduler.step_aside(job)
-                hold = await stack.enter_async_context(lock(key))
-                await self.scheduler.step_back(job)
+        began = False
+
+        async def holding() -> Any:
+            nonlocal began
+            hold = lock.current_hold()
+            await self.scheduler.step_back(job)
+            if hold.lost:
+                message = f"{describe(self.scheduler.label, job.key)}: the hold was lost before the job ran."
+                raise HoldLost(message, name=self.scheduler.name, key=job.key)
+            began = True
             return await self._attempt(job, fn, args, hold)
+
+        while True:
+            waits = not job.has_worker
+            try:
+                return await lock.run(_lock_key(job.key), holding, timeout=None if waits else 0)
+            except AcquireTimeout:
+                if began:
+                    raise
+                self.scheduler.step_aside(job)
+            except HoldLost:
+                if began or not waits:
+                    raise
+                # It was lost while the job waited for a worker. Nothing has run, so start over with one.
+                await self.scheduler.step_back(job)
 
     async def _attempt(self, job: Job, fn: Function, args: Any, hold: Hold[Any] | None) -> Any:
         attempt = 0

@@ -8,6 +8,7 @@ from keyedlock._core.errors import Closed, describe
 from keyedlock._pool.attempts import Function, Runner
 from keyedlock._pool.outcomes import BatchFailed, Done, Failed, Skipped
 from keyedlock._pool.scheduler import Job
+from keyedlock._pool.unwinding import unwinding
 
 
 class Batch:
@@ -39,7 +40,8 @@ class Batch:
             scheduler.cancel(self._unfinished)
             if self._unfinished and not isinstance(error, GeneratorExit):
                 self._finished = scheduler.loop.create_future()
-                await self._finished
+                with unwinding():
+                    await self._finished
             raise
         if self._cut_short:
             raise Closed(f"{scheduler.label} was closed before the batch was done.", name=scheduler.name)

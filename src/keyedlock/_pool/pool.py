@@ -17,6 +17,7 @@ from keyedlock._pool.batch import Batch
 from keyedlock._pool.outcomes import Done, Failed
 from keyedlock._pool.scheduler import Scheduler
 from keyedlock._pool.single import SingleJob
+from keyedlock._pool.unwinding import unwinding
 from keyedlock._primitives.lock import KeyedLock
 
 T = TypeVar("T")
@@ -35,6 +36,11 @@ class _State:
         self.closed = self.aborted = True
         self.scheduler.abort()
 
+    async def abort_and_wait(self) -> None:
+        self.abort()
+        with unwinding():
+            await self.scheduler.drain()
+
 
 class KeyedPool(Generic[K]):
     """Runs jobs in order for each key, and many keys at once.
@@ -49,7 +55,8 @@ class KeyedPool(Generic[K]):
         concurrency: How many functions may run at once.
         max_pending: How many jobs may be queued or running before new ones have to wait.
         retry: When to run a failed function again. The key's later jobs wait meanwhile.
-        lock: Held for the job's key around all its attempts, to keep out other pools and processes.
+        lock: Held for the job's key around all its attempts, to keep out other pools and processes. The
+            job reads its hold with `lock.current_hold()`.
         name: Shown in errors and logs.
     """
 
@@ -241,8 +248,7 @@ class KeyedPool(Generic[K]):
                     await state.scheduler.drain()
         except TimeoutError:
             if not state.scheduler.is_idle:
-                state.abort()
-                await state.scheduler.drain()
+                await state.abort_and_wait()
                 raise TimeoutError(f"{self._label}: cancelled the work left after {limit} s.") from None
 
     async def __aenter__(self) -> Self:
@@ -257,13 +263,12 @@ class KeyedPool(Generic[K]):
             try:
                 await self.aclose()
             except asyncio.CancelledError:
-                state.abort()
-                await state.scheduler.drain()
+                await state.abort_and_wait()
                 raise
-        else:
+        elif kind is GeneratorExit:
             state.abort()
-            if kind is not GeneratorExit:
-                await state.scheduler.drain()
+        else:
+            await state.abort_and_wait()
 
     def _check_job(self, key: Hashable, fn: Function) -> _State:
         check_job_key(self._label, key)

@@ -75,7 +75,7 @@ class Scheduler:
         self._started: dict[asyncio.Task[Any] | None, Job] = {}
         self._resuming: OrderedDict[Job, asyncio.Future[None]] = OrderedDict()
 
-        self._blocked: dict[Job, tuple[asyncio.Future[Any], asyncio.Future[None]]] = {}
+        self._blocked: dict[Job, tuple[asyncio.Future[None], asyncio.Future[Any]]] = {}
         self._drains: set[_Drain] = set()
         self._sentinel: tuple[asyncio.Task[None], asyncio.Event] | None = None
 
@@ -165,30 +165,20 @@ class Scheduler:
         finally:
             self._drains.discard(drain)
 
-    async def wait_for(self, future: asyncio.Future[Any]) -> None:
-        """Await a future that only the pool's progress completes. A job gets `Deadlock`, not a hang."""
+    async def wait_for(self, future: asyncio.Future[None], cause: asyncio.Future[Any] | None = None) -> None:
+        """Await a future that only the pool's progress completes. For a job, it may get `Deadlock` instead.
+
+        If `future` merely follows another, and so completes a turn later, name that one as `cause`.
+        """
         job = self.own_job()
         if job is None:
-            await future
-            return
-        alarm = self.loop.create_future()
-        self._blocked[job] = future, alarm
+            return await future
+        self._blocked[job] = future, cause or future
         try:
             self._break_deadlock()
-            await asyncio.wait([future, alarm], return_when=asyncio.FIRST_COMPLETED)
-        except asyncio.CancelledError:
-            future.cancel()
-            raise
+            await future
         finally:
             del self._blocked[job]
-        if not future.done():
-            raise Deadlock(
-                f"{self.label}: every running job is waiting for room in the pool or for another of its "
-                "jobs. Raise max_pending or concurrency, or do not wait for the pool inside a job.",
-                name=self.name,
-                key=job.key,
-            )
-        future.result()
 
     def step_aside(self, job: Job) -> None:
         """Let others use the worker of a job that has started. The job keeps its key."""
@@ -197,7 +187,9 @@ class Scheduler:
         self._advance()
 
     async def step_back(self, job: Job) -> None:
-        """Get a worker again, ahead of the jobs that have not started."""
+        """Get a worker again if the job has none, ahead of the jobs that have not started."""
+        if job.has_worker:
+            return
         turn = self._resuming[job] = self.loop.create_future()
         try:
             self._advance()
@@ -239,7 +231,7 @@ class Scheduler:
     def _advance(self) -> None:
         while self._awaiting_room and self.has_room:
             admitted, jobs = self._awaiting_room.popitem(last=False)
-            if admitted.cancelled():
+            if admitted.done():
                 self._turn_away(jobs)
             else:
                 admitted.set_result(None)
@@ -321,10 +313,15 @@ class Scheduler:
     def _break_deadlock(self) -> None:
         if len(self._blocked) + len(self._resuming) < len(self._started):
             return
-        waits = list(self._blocked.values())
         about_to_wake = any(job.cancelled for job in self._started.values())
-        if not about_to_wake and not any(future.done() or alarm.done() for future, alarm in waits):
-            waits[-1][1].set_result(None)
+        if about_to_wake or any(future.done() or cause.done() for future, cause in self._blocked.values()):
+            return
+        job, (future, _) = next(reversed(self._blocked.items()))
+        message = (
+            f"{self.label}: every running job is waiting for room in the pool or for another of its "
+            "jobs. Raise max_pending or concurrency, or do not wait for the pool inside a job."
+        )
+        future.set_exception(Deadlock(message, name=self.name, key=job.key))
 
 
 async def _until(event: asyncio.Event) -> None:

@@ -58,5 +58,12 @@ class JobFuture(asyncio.Future[Any]):
         return super().__await__()
 
     async def _wait_inside_job(self, scheduler: Scheduler) -> Any:
-        await scheduler.wait_for(self)
+        # A future of its own takes any `Deadlock`, as this one still stands for its job afterwards.
+        ended = scheduler.loop.create_future()
+        self.add_done_callback(lambda _: None if ended.done() else ended.set_result(None))
+        try:
+            await scheduler.wait_for(ended, cause=self)
+        except asyncio.CancelledError:
+            self.cancel()
+            raise
         return self.result()

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 from collections.abc import Awaitable, Callable, Hashable, Iterable
 
 from aiokafka import AIOKafkaConsumer, ConsumerRecord
@@ -13,6 +14,7 @@ from keyedlock._core.events import logger
 from keyedlock._core.retry import Retry, check_retry
 from keyedlock._pool.attempts import Runner, check_key_function
 from keyedlock._pool.scheduler import Scheduler
+from keyedlock._pool.unwinding import unwinding
 from keyedlock.kafka import _internals
 from keyedlock.kafka._handling import Handling
 from keyedlock.kafka._member import Member
@@ -102,7 +104,8 @@ class KeyedConsumer:
             await asyncio.wait([task])
         except asyncio.CancelledError:
             self._member.abandon()
-            await asyncio.wait([task])
+            with unwinding():
+                await asyncio.wait([task])
             if self._member.error is not None:
                 logger.error("%s failed, and was then cancelled.", self._label, exc_info=self._member.error)
             raise
@@ -164,6 +167,13 @@ def _check_topics(label: str, topics: Iterable[str]) -> list[str]:
     names = list(topics)
     if not all(isinstance(name, str) for name in names):
         raise TypeError(f"{label}: each topic must be a str.")
-    if not names or not all(names):
-        raise ValueError(f"{label}: topics must name at least one topic, and none can be empty.")
+    if not names:
+        raise ValueError(f"{label}: topics must name at least one topic.")
+    for name in names:
+        # The broker refuses any other name, and aiokafka would go on asking for ever.
+        if not re.fullmatch(r"[A-Za-z0-9._-]{1,249}", name) or name in (".", ".."):
+            raise ValueError(
+                f"{label}: topics has {name!r}, which Kafka does not allow. "
+                'A name has 1 to 249 ASCII letters, digits, ".", "_" or "-".'
+            )
     return names

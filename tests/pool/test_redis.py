@@ -1,0 +1,70 @@
+"""A pool whose lock is on Redis."""
+
+import asyncio
+
+from redis.asyncio import Redis
+
+from keyedlock import BackendUnavailable, HoldLost, KeyedLock, KeyedPool, Retry, Skipped
+from keyedlock.redis import RedisBackend
+from tests.pool.helpers import echo
+from tests.support import children
+from tests.support.waiting import eventually
+
+KEYS = ["a", "b", ""]
+
+
+async def replica(url, prefix):
+    async def increment(key):
+        await client.set(f"{prefix}/{key}", int(await client.get(f"{prefix}/{key}") or 0) + 1)
+
+    async with Redis.from_url(url) as client, RedisBackend(url, prefix=prefix) as backend:
+        children.send("ready")
+        await children.receive()
+        async with KeyedPool(concurrency=2, lock=KeyedLock(name="counts", backend=backend)) as pool:
+            await pool.process(KEYS * 100, increment, key=str)
+
+
+async def test_two_processes_lose_no_update(spawn, redis_server, prefix):
+    replicas = [spawn(replica, redis_server.url, prefix) for _ in range(2)]
+    for each in replicas:
+        await each.receive()
+    for each in replicas:
+        each.send("go")
+    for each in replicas:
+        await each.result()
+    assert [redis_server.call("GET", f"{prefix}/{key}") for key in KEYS] == ["200"] * 3
+
+
+async def test_a_lost_hold_fails_its_item_with_no_retry(own_redis):
+    calls = []
+
+    async def loses_its_hold(item):
+        calls.append(item)
+        own_redis.call("FLUSHALL")
+        await asyncio.Event().wait()
+
+    async with RedisBackend(own_redis.url, lease=2) as backend:
+        pool = KeyedPool(lock=KeyedLock(name="jobs", backend=backend), retry=Retry(3, delay=0))
+        outcomes = await pool.process([1, 2], loses_its_hold, key=lambda _: "k", on_failure="skip")
+        assert [type(each.error) for each in outcomes] == [HoldLost, Skipped]
+        assert calls == [1]
+        assert await pool.submit("k", echo, "next") == "next"
+
+
+async def test_an_outage_fails_the_items_that_need_the_lock_and_the_pool_recovers(own_redis):
+    calls = []
+
+    async def handle(key):
+        calls.append(key)
+
+    async def succeeds():
+        return (await pool.process(["k"], handle, key=str, on_failure="skip"))[0].ok
+
+    async with RedisBackend(own_redis.url, unavailable_after=0.5) as backend:
+        pool = KeyedPool(lock=KeyedLock(name="jobs", backend=backend), retry=Retry(3, delay=1000))
+        own_redis.kill()
+        outcomes = await pool.process(["k", "k", None], handle, key=lambda key: key, on_failure="skip")
+        assert [type(each.error) for each in outcomes[:2]] == [BackendUnavailable, Skipped]
+        assert calls == [None]
+        own_redis.restart()
+        await eventually(succeeds)
