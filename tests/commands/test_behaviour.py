@@ -69,6 +69,7 @@ async def test_a_failure_names_its_type_and_is_not_run_again(replica, serve):
         "LookupError": LookupError(),
         "CancelledError": asyncio.CancelledError(),
         "OSError": OSError("no"),
+        "GeneratorExit": GeneratorExit(),
     }
 
     @queue.handler("job")

@@ -14,6 +14,7 @@ from keyedlock.testing import override_backend
 from tests.commands.support import Gate, Jobs, echoing, outcome
 from tests.support.clock import now, until_blocked
 from tests.support.loops import on_every_loop, on_virtual_clock
+from tests.support.waiting import eventually
 
 
 def nested(depth, width=1):
@@ -142,8 +143,64 @@ async def test_commands_are_handed_back_under_a_cancel_scope():
         group.start_soon(queue.serve)
         await gate.has_started()
         group.cancel_scope.cancel()
-    await queue.aclose()
     assert await queue.state(command_id) == "queued"
+
+
+@on_virtual_clock
+@pytest.mark.parametrize("how", ["by a cancel scope", "twice"])
+async def test_serve_awaits_its_handlers_however_often_it_is_cancelled(how):
+    queue, cleaned = CommandQueue(), []
+
+    @queue.handler("job")
+    async def job(command):
+        try:
+            await asyncio.Event().wait()
+        finally:
+            await asyncio.sleep(10)
+            cleaned.append(command.id)
+
+    command_id = await queue.enqueue("job")
+    if how == "twice":
+        serving = asyncio.create_task(queue.serve())
+        for _ in range(2):
+            await asyncio.sleep(1)
+            serving.cancel()
+        await asyncio.wait([serving])
+        assert serving.cancelled()
+    else:
+        with anyio.move_on_after(1):
+            await queue.serve()
+    assert cleaned == [command_id]
+    assert await queue.state(command_id) == "queued"
+
+
+def test_a_handler_that_raises_as_its_loop_ends_does_not_fail_its_command():
+    queue, started = CommandQueue(max_attempts=1), []
+
+    @queue.handler("job")
+    async def job(command):
+        started.append(command.id)
+        try:
+            await asyncio.Event().wait()
+        finally:
+            raise OSError("The connection is closed already.")
+
+    async def start():
+        serving = asyncio.create_task(queue.serve())
+        await queue.enqueue("job", id="a")
+        await eventually(lambda: started)
+        return serving
+
+    async def end(serving):
+        # As `asyncio.run` does, in the order in which `serve` hears of it last.
+        others = asyncio.all_tasks() - {asyncio.current_task(), serving}
+        for task in others:
+            task.cancel()
+        await asyncio.wait([*others, serving])
+
+    with asyncio.Runner() as runner:
+        runner.run(end(runner.run(start())))
+    assert asyncio.run(queue.state("a")) == "queued"
 
 
 async def test_a_handler_that_cancels_its_own_task_is_not_run_for_ever(serve):

@@ -84,6 +84,74 @@ async def test_a_result_outlasts_an_outage_longer_than_the_lease(on_redis, proxy
     assert not serving.done()
 
 
+async def test_a_result_outlasts_a_time_when_redis_refuses_the_replica(on_redis, own_redis, serve):
+    events = []
+    queue = on_redis(own_redis.url, lease=3, on_event=events.append)
+
+    @queue.handler("job")
+    async def job(command):
+        if command.attempt == 1:
+            own_redis.call("ACL", "SETUSER", "default", "-evalsha")
+        return command.attempt
+
+    await queue.enqueue("job", id="a")
+    serve(queue)
+    await eventually(lambda: ("error", "a") in [(event.kind, event.key) for event in events])
+    own_redis.call("ACL", "SETUSER", "default", "+evalsha")
+    assert await queue.result("a", PATIENCE) == 1
+
+
+async def test_a_result_that_damage_keeps_out_does_not_hold_its_worker(on_redis, redis_server, prefix, serve):
+    queue = echoing(on_redis())
+
+    @queue.handler("job")
+    async def job(command):
+        redis_server.call("SET", key_of(prefix, "schedule:job"), "x")
+
+    await queue.enqueue("job")
+    serve(queue, concurrency=1)
+    assert await outcome(queue, "echo", 1) == 1
+
+
+async def test_a_replica_does_not_start_a_command_beside_its_own_lost_run(
+    on_redis, proxy, redis_server, prefix, serve
+):
+    queue = on_redis(proxy.url, lease=1.5, unavailable_after=0)
+    started, cancelled, may_end = [], asyncio.Event(), asyncio.Event()
+
+    @queue.handler("job")
+    async def job(command):
+        started.append(command.attempt)
+        if command.attempt == 1:
+            try:
+                proxy.refuse()
+                proxy.cut()
+                await asyncio.Event().wait()
+            finally:
+                cancelled.set()
+                await may_end.wait()
+        return command.attempt
+
+    async def is_unlocked():
+        return not (await client._lock.status("a")).holders
+
+    def has_been_offered_again():
+        offers.add(redis_server.call("ZSCORE", key_of(prefix, "schedule:job"), "a"))
+        return len(offers) > 3
+
+    client, offers = on_redis(), set()
+    await client.enqueue("job", id="a")
+    serve(queue)
+    await cancelled.wait()
+    await eventually(is_unlocked)
+    proxy.heal()
+    await eventually(has_been_offered_again)
+    started_meanwhile = list(started)
+    may_end.set()
+    assert started_meanwhile == [1]
+    assert await client.result("a", PATIENCE) == 2
+
+
 async def test_a_replica_that_is_cut_off_stops_its_handler_and_another_runs_it(on_redis, proxy, serve):
     cut_off, heir = on_redis(proxy.url, lease=1.5, unavailable_after=0), on_redis(lease=1.5)
     first, second = Gate(cut_off), Gate(heir)

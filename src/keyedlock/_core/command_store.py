@@ -5,6 +5,8 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol, TypeAlias
 
+from keyedlock._core.errors import BackendError
+
 State: TypeAlias = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 Admission: TypeAlias = Literal["accepted", "duplicate", "full"]
 # Why a turn leaves its command unfinished. Only "lost" counts as a crash.
@@ -17,6 +19,10 @@ DAMAGED = "DamagedCommand"
 
 def encode_failure(error_type: str, message: str) -> str:
     return json.dumps({"type": error_type, "message": message}, separators=(",", ":"))
+
+
+class Rejection(BackendError):
+    """The store works and refused this one operation, as it does on damaged data. Waiting will not help."""
 
 
 class Delivery(NamedTuple):

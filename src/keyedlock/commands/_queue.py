@@ -1,10 +1,13 @@
 """The public face of the command queue."""
 
 import asyncio
+import contextlib
 import inspect
 import uuid
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
+
+import anyio
 
 from keyedlock._core import checks, overrides
 from keyedlock._core.checks import Duration
@@ -270,6 +273,7 @@ class CommandQueue:
 
         Cancellation:
             Handlers are cancelled and awaited, and their commands go back to the queue, which stays open.
+            Cancelling again does not cut that short.
 
         Raises:
             BackendError: The backend refused the first request, as it does a wrong password.
@@ -289,7 +293,11 @@ class CommandQueue:
             await replica.finished.wait()
         except asyncio.CancelledError:
             replica.interrupt()
-            await replica.finished.wait()
+            # Our caller may close the backend next. Unshielded, a cancel scope would make this loop spin.
+            with anyio.CancelScope(shield=True):
+                while not replica.finished.is_set():
+                    with contextlib.suppress(asyncio.CancelledError):
+                        await replica.finished.wait()
             raise
         if replica.error is not None:
             raise replica.error

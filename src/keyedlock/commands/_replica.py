@@ -98,9 +98,13 @@ class Replica:
             self.on_ready(None, _RETRY_DELAY)
             return
         self._has_reached_store, self._is_failing = True, False
+        # The lock does not show a run that has lost its hold, and is slow to end or has a result to record.
+        under_way = {run.delivery.id for run in self.runs.values() if run.is_under_way}
         for delivery in taken.deliveries:
             run = Run(self._place, delivery, self._registrations[delivery.type])
             run.is_leaving = self.is_stopping
+            if delivery.id in under_way:
+                run.decline()
             task = asyncio.Task(run.work(), name="keyedlock-command-worker", context=self._context.copy())
             self.runs[task] = run
             task.add_done_callback(self._on_run_done)

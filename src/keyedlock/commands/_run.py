@@ -7,8 +7,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 
-from keyedlock._core.command_store import UNFINISHED, CommandStore, Delivery, Pause, Record, Turn
-from keyedlock._core.errors import AcquireTimeout, BackendUnavailable, HoldLost, KeyedLockError
+from keyedlock._core.command_store import UNFINISHED, CommandStore, Delivery, Pause, Record, Rejection, Turn
+from keyedlock._core.errors import AcquireTimeout, BackendError, BackendUnavailable, HoldLost, KeyedLockError
 from keyedlock._core.events import Event, logger
 from keyedlock._primitives.lock import KeyedLock
 from keyedlock.commands import _values
@@ -47,9 +47,20 @@ class Run:
         self._registration = registration
         self._token = 0
         self._is_stopped = self._is_in_doubt = self._was_cut_short = False
+        self._worker: asyncio.Task[None] | None = None
         self._inquiry: asyncio.Task[None] | None = None
         # What to tell the store if the run ended at this point.
         self._conclusion: Callable[[], Awaitable[None]] | None = self._pause("unstarted")
+
+    @property
+    def is_under_way(self) -> bool:
+        """Whether the user's function has begun, and how it went is not yet on record."""
+        return self.handler is not None and self._conclusion is not None
+
+    def decline(self) -> None:
+        """Have `work` hand the command back untouched."""
+        self._is_stopped = True
+        self._conclusion = self._pause("unstarted", _LOCKED_DELAY)
 
     def stop(self) -> bool:
         """Cancel the user's function once, or keep it from starting. Say whether it was running."""
@@ -59,7 +70,7 @@ class Run:
         return was_stopped or self.handler.cancel()
 
     async def work(self) -> None:
-        place = self.place
+        place, self._worker = self.place, asyncio.current_task()
         try:
             if not self._is_stopped and not self.is_leaving:
                 async with place.lock(self.delivery.id, timeout=0) as hold:
@@ -68,7 +79,7 @@ class Run:
                         await self._take_turn(lambda: hold.lost)
                     await self._conclude()
         except AcquireTimeout:
-            self._conclusion = self._pause("unstarted", _LOCKED_DELAY)
+            self.decline()
         except HoldLost:
             pass  # The lock has reported it.
         except KeyedLockError as error:
@@ -110,7 +121,7 @@ class Run:
             with contextlib.suppress(asyncio.CancelledError):
                 await self.handler
             # Cancelling the worker cancels the task that it awaits instead, and `_call` swallows that.
-            if (worker := asyncio.current_task()) is not None and worker.cancelling():
+            if _is_cancelled(self._worker):
                 raise asyncio.CancelledError
 
     async def _call(self, turn: Turn, is_lost: Callable[[], bool]) -> None:
@@ -137,15 +148,18 @@ class Run:
                 self._conclusion = self._pause("waiting", registration.every, turn.handle)
             else:
                 self._succeed(answer)
-        except (KeyboardInterrupt, SystemExit, GeneratorExit):
+        except (KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:
+            if self.handler is None or asyncio.current_task(self.handler.get_loop()) is not self.handler:
+                raise  # Its loop was abandoned, and the garbage collector is closing it.
             self._on_error(error, is_lost())
 
     def _on_error(self, error: BaseException, is_lost: bool) -> None:
         is_cancellation = isinstance(error, asyncio.CancelledError)
-        was_asked_to_end = self.handler is not None and self.handler.cancelling() > 0
-        if not (self._is_stopped or (was_asked_to_end and (is_lost or is_cancellation))):
+        # The worker is cancelled when its hold is lost, and when its loop ends.
+        was_interrupted = self._is_stopped or _is_cancelled(self._worker)
+        if not (was_interrupted or (is_cancellation and _is_cancelled(self.handler))):
             self._fail(_values.failure_of(error), error)
             return
         if not is_cancellation:
@@ -172,7 +186,7 @@ class Run:
         return lambda: self.place.store.pause(self.delivery, self._token, why, delay, handle)
 
     async def _conclude(self) -> None:
-        """Write the conclusion once. A result is worth waiting out any outage for."""
+        """Write the conclusion once. A result is worth waiting out any outage, or withdrawn right, for."""
         settings, has_failed = self.place.settings, False
         while self._conclusion is not None:
             try:
@@ -181,7 +195,8 @@ class Run:
                 if not has_failed:
                     has_failed = True
                     settings.report(settings.relabel(error, self.delivery.id))
-                if isinstance(error, BackendUnavailable) and not self.is_leaving:
+                may_pass = isinstance(error, BackendUnavailable | BackendError)
+                if may_pass and not isinstance(error, Rejection) and not self.is_leaving:
                     await asyncio.sleep(_OUTAGE_DELAY)
                     continue
             self._conclusion = None
@@ -199,3 +214,7 @@ class Run:
                 record = await self.place.store.read(self.delivery.id)
                 if record is None or record.state not in UNFINISHED:
                     self.stop()
+
+
+def _is_cancelled(task: asyncio.Task[None] | None) -> bool:
+    return task is not None and task.cancelling() > 0

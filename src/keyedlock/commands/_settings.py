@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from keyedlock._core import events
-from keyedlock._core.command_store import Record
-from keyedlock._core.errors import KeyedLockError
+from keyedlock._core.command_store import Record, Rejection
+from keyedlock._core.errors import BackendError, KeyedLockError
 from keyedlock._core.events import Event, logger
 from keyedlock.commands import _values
 from keyedlock.commands._command import CommandFailed
@@ -33,7 +33,8 @@ class Settings:
 
     def relabel(self, error: KeyedLockError, command_id: str | None) -> KeyedLockError:
         """Return a store's error as a new one that names the queue and the command."""
-        labelled = self.error(type(error), command_id, str(error))
+        kind = BackendError if isinstance(error, Rejection) else type(error)
+        labelled = self.error(kind, command_id, str(error))
         labelled.__cause__ = error.__cause__
         return labelled
 

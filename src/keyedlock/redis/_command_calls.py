@@ -11,7 +11,8 @@ from typing import Any
 from redis.client import NEVER_DECODE
 from redis.exceptions import NoScriptError
 
-from keyedlock._core.errors import BackendError, BackendUnavailable, Closed, KeyedLockError
+from keyedlock._core.command_store import Rejection
+from keyedlock._core.errors import BackendUnavailable, Closed, KeyedLockError
 from keyedlock._core.loops import clock_of
 from keyedlock.redis._calls import BACKEND_CLOSED
 from keyedlock.redis._command_layout import QueueLayout
@@ -145,7 +146,7 @@ class Courier:
             if ok:
                 request.answer.set_result(answer)
             else:
-                request.answer.set_exception(BackendError(f"{link.server.address} refused ({answer})"))
+                request.answer.set_exception(Rejection(f"{link.server.address} refused ({answer})"))
 
     def _give_up(self, error: KeyedLockError, batch: list[_Request]) -> None:
         now = self._clock()
