@@ -59,7 +59,8 @@ def test_a_sweep(compare, own_redis, caplog):
             few=lambda: runner.run(sweep_all(few, FEW)),
             many=lambda: runner.run(sweep_all(many, MANY)),
         )
-        slowest = max((entry["duration"] for entry in own_redis.call("SLOWLOG GET", -1)), default=500)
+        with own_redis.client() as client:
+            slowest = max((entry["duration"] for entry in client.slowlog_get(-1)), default=500)
         peaks = [[runner.run(peak_of_a_cycle(unique))] for unique in (many, few)]
     work = "sweep of 100,000 claims against 10,000"
     compare.ratio(f"{work}: time per claim", times["many"], times["few"], unit="µs", at_most=1.5)
