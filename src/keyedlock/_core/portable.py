@@ -29,7 +29,7 @@ def encode_key(key: object, depth: int = 0) -> str:
         key = _plain(key)
     if isinstance(key, str | bytes | tuple) and len(key) > MAX_KEY_LENGTH:
         raise ValueError(_TOO_LONG)
-    if isinstance(key, int) and key.bit_length() > MAX_KEY_LENGTH:
+    if isinstance(key, int) and key.bit_length() > MAX_KEY_LENGTH * 10 // 3:
         raise ValueError(_TOO_LONG)
     text = _encode_tuple(key, depth) if isinstance(key, tuple) else ascii(key)
     if len(text) > MAX_KEY_LENGTH:

@@ -44,5 +44,5 @@ class Hold(ABC, Generic[K]):
 
         Raises:
             RuntimeError: The hold was settled before.
-            BackendUnavailable: The correction was not confirmed. It was made once or not at all.
+            BackendUnavailable: The correction was not confirmed. It may yet be made, once at most.
         """

@@ -184,8 +184,10 @@ class InlineJob(Job):
             result = await self._attempt_until_done()
         except BaseException as error:
             was_cancelled = self._interruption is not None and self._interruption.end(error)
+            # A request that was turned away must not outstay its timeout.
+            has_run = self.ticket is not None and self.ticket.fencing_token > 0
             confirmation = self.close()
-            if confirmation is not None and isinstance(error, Exception):
+            if confirmation is not None and has_run and isinstance(error, Exception):
                 await confirmation
             if was_cancelled:
                 text = f"job {self.call.job_id!r} was cancelled"

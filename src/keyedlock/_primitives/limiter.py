@@ -132,7 +132,7 @@ class Limiter(Counted[K]):
 
         Raises:
             ValueError: The key has no `Reservoir`.
-            BackendUnavailable: It was not confirmed. It was added once or not at all.
+            BackendUnavailable: It was not confirmed. It may yet be added, once at most.
         """
         check_key(self._label, key)
         about = describe(self._label, key)

@@ -1,7 +1,7 @@
 """Holding several keys at once."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from types import MappingProxyType, TracebackType
 from typing import Generic
 
@@ -43,18 +43,24 @@ class Many(Generic[K]):
                 if ticket.lost:
                     raise session.error(HoldLost, key, "the hold was lost while other keys were awaited")
         except BaseException as error:
-            await self.__aexit__(type(error), error, error.__traceback__)
+            # No confirmation is awaited, which in an outage would outlast the timeout.
+            for loss, _ in self._exit_all(error):
+                if loss is not None:
+                    raise loss from error
             raise
         return MappingProxyType({key: self._tickets[key] for key in self._terms})
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        # Release them all before awaiting anything, so that a cancellation cannot leave some held.
-        exits = [ticket.exit(error) for ticket in reversed(self._tickets.values())]
+        exits = self._exit_all(error)
         for _, confirmation in exits:
             if confirmation is not None and (error is None or isinstance(error, Exception)):
                 await confirmation
         for loss, _ in exits:
             if loss is not None:
                 raise loss from error
+
+    def _exit_all(self, error: BaseException | None) -> list[tuple[Exception | None, Awaitable[None] | None]]:
+        """Release every key before anything is awaited, so that a cancellation cannot leave some held."""
+        return [ticket.exit(error) for ticket in reversed(self._tickets.values())]

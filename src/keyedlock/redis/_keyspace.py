@@ -57,7 +57,9 @@ class RedisKeyspace:
         holders: list[Holder] = []
         cursor = False
         while True:
-            waiting, page, cursor = await self._ask(key, "status", cursor)
+            if not (answer := await self._ask(key, "status", cursor)):
+                continue
+            waiting, page, cursor = answer
             holders += map(read_holder, page)
             if not cursor:
                 return Status(tuple(sorted(holders, key=lambda holder: holder.fencing_token)), waiting)
@@ -100,4 +102,7 @@ class _JobIds(RedisKeyspace):
 
     def _locate(self, key: Any) -> tuple[int, str]:
         shard, text = super()._locate(key[0])
-        return shard, f"{text[:-1]},{encode_key(key[1])})"
+        try:
+            return shard, f"{text[:-1]},{encode_key(key[1])})"
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"a job_id follows the rules for keys, and {error}") from None

@@ -80,6 +80,10 @@ class Ledger:
                 self._block(entry, entry.ticket, notice[2])
             elif kind == "due":
                 self._look_later(entry, notice[2], notice[3])
+            elif kind == "again":
+                entry.state = "unsent"
+                self.outbox.append(entry)
+                self._send()
             elif kind == "unfit":
                 self._forget(entry).fail(ValueError(NEVER_FITS))
         elif kind == "answer" and number in self.commands:

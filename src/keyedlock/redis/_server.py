@@ -18,7 +18,12 @@ from keyedlock.redis._topology import ClusterMap, Sentinels
 
 Client: TypeAlias = Redis | RedisCluster
 
-_REFUSALS = (exceptions.AuthenticationError, exceptions.AuthorizationError, ssl.SSLCertVerificationError)
+_REFUSALS = (
+    exceptions.AuthenticationError,
+    exceptions.AuthorizationError,
+    exceptions.NoPermissionError,
+    ssl.SSLCertVerificationError,
+)
 _OUTAGES = (
     OSError,
     exceptions.ConnectionError,

@@ -1,5 +1,7 @@
 -- Opening and saving a key's record.
 
+-- Whether a window had more expired entries than one call may drop.
+local is_log_behind = false
 local rates = lazily(function()
   -- include: rates
 end)

@@ -22,6 +22,8 @@ function operations.enter(number, key, terms_number)
   end
   if is_admitted then
     grant(state, name, ticket, terms, now)
+  elseif not terms.wait and (is_unsettled(state) or (is_log_behind and terms.rates[1])) then
+    notify_ticket(name, "again", "")
   else
     notify_ticket(name, "blocked", "," .. moment(math.max(ready, state.due or 0)))
     if terms.wait then

@@ -29,9 +29,13 @@ end
 local holder_reads_left = 1000
 
 -- Answers with the number waiting, a page of holders, and where the next page starts if there may be one.
+-- An empty answer means to ask again.
 function others.status(number, key, after)
   local state, holders = open_key(key), {}
   review(state)
+  if is_unsettled(state) then
+    return notify(me, ',["answer","' .. number .. '"]')
+  end
   local limit = math.max(8, holder_reads_left)
   local places = state.holders > 0 and members("h" .. state.id, limit, after and "h" .. state.id .. after) or {}
   holder_reads_left = holder_reads_left - #places

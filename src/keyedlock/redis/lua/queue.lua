@@ -158,6 +158,12 @@ local function may_have_lapsed(state)
   return state.holders > 0 and (is_sweep_behind or (state.expires or math.huge) <= now)
 end
 
+-- Whether a key that was just reviewed may still count tickets that a larger budget would have removed.
+local function is_unsettled(state)
+  local is_overdue = (state.due or math.huge) <= now or (state.expires or math.huge) <= now
+  return is_overdue or (is_sweep_behind and state.holders + state.waiting > 1)
+end
+
 -- Acts on a change to a key, and tells its head's process when to look again, as nobody polls.
 local function review(state, is_early)
   if may_have_lapsed(state) then

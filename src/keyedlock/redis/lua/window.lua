@@ -49,6 +49,7 @@ local function walk_log(meter, rate, excess)
     end
     after, log_reads_left = page[#page], log_reads_left - #page
     if log_reads_left <= 0 then
+      is_log_behind = is_log_behind or at + rate.per <= now
       return math.max(at + rate.per, now + 1) -- Too early, so the head only looks once more.
     end
   end
