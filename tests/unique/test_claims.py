@@ -105,6 +105,38 @@ async def test_a_cancelled_job_keeps_its_claim_and_runs_again(unique):
     assert await is_free(unique, "k")
 
 
+async def test_a_job_whose_clean_up_fails_as_it_is_cancelled_keeps_its_claim(unique):
+    async def job():
+        async with unique.running("k", "a"):
+            try:
+                asyncio.current_task().cancel()
+                await asyncio.Event().wait()
+            finally:
+                raise BrokenPipeError
+
+    with pytest.raises(BrokenPipeError):
+        await asyncio.create_task(job())
+    assert await owner(unique, "k") == "a"
+
+
+@pytest.mark.parametrize("how", ["a task group", "a timeout"])
+async def test_a_cancellation_of_the_jobs_own_making_is_an_error_like_any_other(unique, how):
+    async def fail():
+        raise OSError
+
+    async def job():
+        async with unique.running("k", "a"):
+            if how == "a timeout":
+                async with asyncio.timeout(0):
+                    await asyncio.Event().wait()
+            async with asyncio.TaskGroup() as group:
+                group.create_task(fail())
+
+    with pytest.raises((ExceptionGroup, TimeoutError)):
+        await asyncio.create_task(job())
+    assert await is_free(unique, "k")
+
+
 async def test_a_job_that_was_released_while_running_leaves_its_successor_alone(unique):
     async with unique.running("k", "a"):
         await unique.release("k", "a")

@@ -146,6 +146,23 @@ async def test_a_job_that_loses_its_hold_is_interrupted_and_keeps_its_claim(dire
     assert await owner(direct, "k") == "a"
 
 
+async def test_a_job_whose_clean_up_fails_after_a_loss_keeps_its_claim(direct, connect, proxy):
+    unique = await connect(lease=1)
+
+    async def job():
+        async with unique.running("k", "a"):
+            go_down(proxy)
+            try:
+                await asyncio.Event().wait()
+            finally:
+                proxy.heal()
+                raise BrokenPipeError
+
+    with pytest.raises(BrokenPipeError):
+        await asyncio.create_task(job())
+    assert await owner(direct, "k") == "a"
+
+
 async def test_a_job_that_goes_on_after_a_loss_does_not_free_the_next_run(direct, connect, proxy):
     unique = await connect(lease=1, on_lost="continue")
 
@@ -183,8 +200,9 @@ async def test_a_reaper_rides_out_an_outage_and_ends_with_its_backend(direct, co
     proxy.heal()
     await eventually(lambda: is_free(direct, "after"))
     await unique._claims.backend.aclose()
-    with pytest.raises(Closed):
+    with pytest.raises(Closed, match=r"^UniqueJobs 'reports': [a-z]"):
         await task
+    assert {event.error.name for event in events if event.error} == {"reports"}
 
 
 async def test_a_full_redis_refuses_new_claims_and_lets_jobs_finish(own_redis):

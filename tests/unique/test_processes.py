@@ -54,7 +54,7 @@ async def reap_as_told(url, prefix, lease):
 @pytest.mark.parametrize("fate", ["kill", "suspend"])
 async def test_another_reaper_takes_over_and_there_are_never_two(unique, spawn, redis_url, prefix, fate):
     await unique.claim("k", "a")
-    office = Reaper(unique, dead)._office
+    office = unique._claims.office
 
     async def waiting():
         return (await office.status(GLOBAL)).waiting

@@ -43,6 +43,7 @@ class Claims:
             on_lost=on_lost,
             on_event=None if on_event is None else self._on_hold_event,
         )
+        self.office = KeyedLock[object](name=InnerName(f"reaper:{name or ''}"), backend=backend)
         self.stores: PerLoop[ClaimStore] = PerLoop(label, self._start)
         self._on_event = on_event
         self._background: set[asyncio.Task[Any]] = set()
@@ -110,15 +111,17 @@ class Claims:
 
     @contextlib.contextmanager
     def naming(self, key: Hashable) -> Iterator[None]:
-        """Have the errors of the store and of the inner lock name the user's object and key."""
+        """Have the errors of the store and of the inner locks name the user's object and key."""
         try:
             yield
         except KeyedLockError as error:
             raise self._renamed(error, key) from error.__cause__
 
     def _renamed(self, error: KeyedLockError, key: Hashable) -> KeyedLockError:
-        text = str(error).removeprefix(f"{describe(self.runs._label, error.key)}: ").removeprefix("claims: ")
-        about = self.label if key is None else describe(self.label, key)
+        text, about = str(error), self.label if key is None else describe(self.label, key)
+        locks = (describe(lock._label, error.key) for lock in (self.runs, self.office))
+        for label in (*locks, "claims", about):
+            text = text.removeprefix(f"{label}: ")
         return type(error)(f"{about}: {text.removesuffix('.')}.", name=self.name, key=key)
 
     def _start(self, loop: asyncio.AbstractEventLoop) -> ClaimStore:

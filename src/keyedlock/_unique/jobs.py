@@ -87,7 +87,8 @@ class UniqueJobs(Generic[K]):
             ttl: Sets the claim's ttl anew. Without it the ttl stays, and a claim taken here has none.
 
         Cancellation:
-            The job keeps its claim, and can run again. Once the block has ended, it is freed all the same.
+            The job keeps its claim, even if its clean-up raises, and can run again. Once the block has
+            ended, the claim is freed all the same, unless the backend is closed first.
 
         Raises:
             Duplicate: Another job has the claim, or this one is running: the error's `job_id` says which.
@@ -108,7 +109,7 @@ class UniqueJobs(Generic[K]):
         """Free the claim if that job has it, as when it could not be enqueued or was deleted from the queue.
 
         Cancellation:
-            The claim is freed all the same. Only the wait is cut short.
+            Only the wait is cut short. The claim is freed all the same, unless the backend is closed first.
         """
         self._claims.check(key, job_id)
         releasing = self._claims.in_background(self._claims.release(key, job_id))

@@ -8,8 +8,7 @@ from keyedlock._core import checks
 from keyedlock._core.checks import Duration
 from keyedlock._core.errors import BackendError, BackendUnavailable, HoldLost
 from keyedlock._core.events import logger
-from keyedlock._core.keys import GLOBAL, InnerName, K
-from keyedlock._primitives.lock import KeyedLock
+from keyedlock._core.keys import GLOBAL, K
 from keyedlock._unique.jobs import UniqueJobs
 from keyedlock._unique.sweep import Claim, Cycle, Rules, Sweep
 
@@ -56,9 +55,6 @@ class Reaper(Generic[K]):
             checks.seconds(f"{label}: timeout", timeout),
             checks.count(f"{label}: concurrency", concurrency),
         )
-        self._office = KeyedLock[object](
-            name=InnerName(f"reaper:{claims.name or ''}"), backend=claims.backend
-        )
 
     async def run(self) -> NoReturn:
         """Wait to be the fleet's one active reaper, then sweep at once and after every `interval`.
@@ -73,10 +69,8 @@ class Reaper(Generic[K]):
         """
         while True:
             try:
-                async with self._office(GLOBAL) as hold:
-                    while not hold.lost:
-                        await self._sweep_and_log(lambda: hold.lost)
-                        await asyncio.sleep(self._interval)
+                with self._claims.naming(None):
+                    await self._hold_office()
             except (HoldLost, BackendUnavailable, BackendError) as error:
                 self._report("it is not active for now", error)
             await asyncio.sleep(min(self._interval, _PAUSE_BEFORE_REJOINING))
@@ -92,6 +86,12 @@ class Reaper(Generic[K]):
             BackendUnavailable: The backend did not answer in time.
         """
         return await self._sweep(lambda: False)
+
+    async def _hold_office(self) -> None:
+        async with self._claims.office(GLOBAL) as hold:
+            while not hold.lost:
+                await self._sweep_and_log(lambda: hold.lost)
+                await asyncio.sleep(self._interval)
 
     async def _sweep(self, is_deposed: Callable[[], bool]) -> Sweep:
         with self._claims.naming(None):

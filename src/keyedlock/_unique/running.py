@@ -3,12 +3,13 @@
 import asyncio
 from collections.abc import Hashable
 from types import TracebackType
-from typing import Generic, Self
+from typing import Any, Generic, Self
 
 from keyedlock._core.claim_store import ClaimStore
 from keyedlock._core.errors import AcquireTimeout, HoldLost
 from keyedlock._core.keys import K
 from keyedlock._primitives.hold import Hold
+from keyedlock._primitives.interruption import is_being_cancelled
 from keyedlock._unique.claims import Claims
 
 
@@ -36,6 +37,8 @@ class Running(Generic[K]):
         self._request = claims.runs((key, job_id), timeout=0)
         self._hold: Hold[tuple[Hashable, Hashable]] | None = None
         self._store: ClaimStore | None = None  # Set while the block is open.
+        self._task: asyncio.Task[Any] | None = None
+        self._cancelling = 0
 
     @property
     def lost(self) -> bool:
@@ -46,6 +49,8 @@ class Running(Generic[K]):
         claims = self._claims
         claims.check(self.key, self.job_id)
         store = claims.stores.get()
+        self._task = asyncio.current_task()
+        self._cancelling = 0 if self._task is None else self._task.cancelling()
         try:
             with claims.naming(self.key):
                 self._hold = hold = await self._request.__aenter__()
@@ -69,12 +74,18 @@ class Running(Generic[K]):
         if store is None or self._hold is None:
             return
         freeing = None
-        if error is None or (isinstance(error, Exception) and not isinstance(error, self._keep_on)):
+        if error is None or self._is_final(error):
             freeing = self._claims.in_background(self._free(store, self._hold.fencing_token))
         # Before any wait, so that a loss can no longer interrupt a job that has finished.
         await self._let_go(error)
         if freeing is not None:
             await asyncio.wait([freeing])
+
+    def _is_final(self, error: BaseException) -> bool:
+        """Say whether the job failed for good. Clean-up that raises can hide a cancellation or a loss."""
+        if not isinstance(error, Exception) or isinstance(error, self._keep_on):
+            return False
+        return not is_being_cancelled(self._task, self._cancelling, error)
 
     async def _let_go(self, error: BaseException | None) -> None:
         with self._claims.naming(self.key):
