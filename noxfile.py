@@ -37,7 +37,7 @@ def lint(session):
 def docs(session):
     """Build the manual, strictly, into site/."""
     install(session, "docs")
-    session.run("mkdocs", "build", "--strict")
+    session.run("mkdocs", "build", "--strict", env={"NO_MKDOCS_2_WARNING": "1"})
 
 
 @nox.session

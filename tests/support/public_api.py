@@ -57,8 +57,9 @@ def _signature(function):
 
 
 def _command_line():
-    from keyedlock.cli._app import app
     from typer.main import get_command
+
+    from keyedlock.cli._app import app
 
     group = get_command(app)
     for name, command in {"": group, **group.commands}.items():
