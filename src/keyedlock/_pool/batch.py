@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import Coroutine, Hashable
 from typing import Any
 
+from keyedlock._core.cancellation import unwinding
 from keyedlock._core.errors import Closed, describe
 from keyedlock._pool.attempts import Function, Runner
 from keyedlock._pool.outcomes import BatchFailed, Done, Failed, Skipped
 from keyedlock._pool.scheduler import Job
-from keyedlock._pool.unwinding import unwinding
 
 
 class Batch:

@@ -7,6 +7,7 @@ from types import TracebackType
 from typing import Any, Generic, Literal, Self, TypeVar, TypeVarTuple, overload
 
 from keyedlock._core import checks
+from keyedlock._core.cancellation import unwinding
 from keyedlock._core.checks import Duration
 from keyedlock._core.errors import Closed, Deadlock, QueueFull, describe, label_of
 from keyedlock._core.keys import K, check_name
@@ -17,7 +18,6 @@ from keyedlock._pool.batch import Batch
 from keyedlock._pool.outcomes import Done, Failed
 from keyedlock._pool.scheduler import Scheduler
 from keyedlock._pool.single import SingleJob
-from keyedlock._pool.unwinding import unwinding
 from keyedlock._primitives.lock import KeyedLock
 
 T = TypeVar("T")

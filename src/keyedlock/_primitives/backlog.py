@@ -4,6 +4,8 @@ import asyncio
 import contextvars
 from typing import Any
 
+from keyedlock._core.cancellation import is_cancelling
+
 
 class Backlog:
     """One task stands in for all that work, for as long as there is any. Cancelling it cancels the work.
@@ -32,7 +34,7 @@ class Backlog:
 
     def is_cancelling(self, future: asyncio.Future[Any]) -> bool:
         """Say whether `future` is about to be cancelled, and so must not start its work."""
-        return self._task is not None and self._task.cancelling() > 0 and future in self._futures
+        return is_cancelling(self._task) and future in self._futures
 
     async def _stand_in(self) -> None:
         while self._futures:

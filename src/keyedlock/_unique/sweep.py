@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+from keyedlock._core.cancellation import is_cancelling
 from keyedlock._core.claim_store import Page, Record
 from keyedlock._core.errors import BackendUnavailable, KeyedLockError, describe
 from keyedlock._core.events import logger
@@ -145,8 +146,7 @@ class Cycle:
             if answer is not None and not isinstance(answer, bool):
                 raise TypeError(f"is_alive must return True, False or None, not {type(answer).__name__}.")
         except (Exception, asyncio.CancelledError) as error:
-            # Otherwise the check merely awaited something that was cancelled.
-            if isinstance(error, asyncio.CancelledError) and _is_cancelled():
+            if isinstance(error, asyncio.CancelledError) and is_cancelling(asyncio.current_task()):
                 raise
             self._claims.report(record.key, "is_alive failed, so the claim is kept", error)
             return False
@@ -156,11 +156,6 @@ class Cycle:
         if not self._may_go_on() or await self._claims.is_running(record):
             return False
         return await self._store.remove(record.key, record.job_id, version=record.version)
-
-
-def _is_cancelled() -> bool:
-    task = asyncio.current_task()
-    return task is not None and task.cancelling() > 0
 
 
 async def _by(deadline: float, step: Awaitable[T]) -> T:

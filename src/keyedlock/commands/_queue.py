@@ -7,9 +7,8 @@ import uuid
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-import anyio
-
 from keyedlock._core import checks, overrides
+from keyedlock._core.cancellation import unwinding
 from keyedlock._core.checks import Duration
 from keyedlock._core.command_store import UNFINISHED, Delivery, Record, State
 from keyedlock._core.errors import (
@@ -294,7 +293,7 @@ class CommandQueue:
         except asyncio.CancelledError:
             replica.interrupt()
             # Our caller may close the backend next. Unshielded, a cancel scope would make this loop spin.
-            with anyio.CancelScope(shield=True):
+            with unwinding():
                 while not replica.finished.is_set():
                     with contextlib.suppress(asyncio.CancelledError):
                         await replica.finished.wait()

@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 
+from keyedlock._core.cancellation import is_cancelling
 from keyedlock._core.command_store import UNFINISHED, CommandStore, Delivery, Pause, Record, Rejection, Turn
 from keyedlock._core.errors import AcquireTimeout, BackendError, BackendUnavailable, HoldLost, KeyedLockError
 from keyedlock._core.events import Event, logger
@@ -121,7 +122,7 @@ class Run:
             with contextlib.suppress(asyncio.CancelledError):
                 await self.handler
             # Cancelling the worker cancels the task that it awaits instead, and `_call` swallows that.
-            if _is_cancelled(self._worker):
+            if is_cancelling(self._worker):
                 raise asyncio.CancelledError
 
     async def _call(self, turn: Turn, is_lost: Callable[[], bool]) -> None:
@@ -158,8 +159,8 @@ class Run:
     def _on_error(self, error: BaseException, is_lost: bool) -> None:
         is_cancellation = isinstance(error, asyncio.CancelledError)
         # The worker is cancelled when its hold is lost, and when its loop ends.
-        was_interrupted = self._is_stopped or _is_cancelled(self._worker)
-        if not (was_interrupted or (is_cancellation and _is_cancelled(self.handler))):
+        was_interrupted = self._is_stopped or is_cancelling(self._worker)
+        if not (was_interrupted or (is_cancellation and is_cancelling(self.handler))):
             self._fail(_values.failure_of(error), error)
             return
         if not is_cancellation:
@@ -214,7 +215,3 @@ class Run:
                 record = await self.place.store.read(self.delivery.id)
                 if record is None or record.state not in UNFINISHED:
                     self.stop()
-
-
-def _is_cancelled(task: asyncio.Task[None] | None) -> bool:
-    return task is not None and task.cancelling() > 0

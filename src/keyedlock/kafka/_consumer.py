@@ -8,13 +8,13 @@ from collections.abc import Awaitable, Callable, Hashable, Iterable
 from aiokafka import AIOKafkaConsumer, ConsumerRecord
 
 from keyedlock._core import checks
+from keyedlock._core.cancellation import unwinding
 from keyedlock._core.checks import Duration
 from keyedlock._core.errors import Closed, Deadlock, label_of
 from keyedlock._core.events import logger
 from keyedlock._core.retry import Retry, check_retry
 from keyedlock._pool.attempts import Runner, check_key_function
 from keyedlock._pool.scheduler import Scheduler
-from keyedlock._pool.unwinding import unwinding
 from keyedlock.kafka import _internals
 from keyedlock.kafka._handling import Handling
 from keyedlock.kafka._member import Member

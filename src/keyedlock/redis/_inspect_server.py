@@ -8,6 +8,7 @@ from typing import Any
 from redis.asyncio import RedisCluster
 from redis.exceptions import NoScriptError
 
+from keyedlock._core.cancellation import is_cancelling
 from keyedlock._core.errors import BackendError
 from keyedlock.redis._scripts import Script
 from keyedlock.redis._server import Client, Server
@@ -62,6 +63,6 @@ class ReadOnlyServer(Server):
         except NoScriptError:
             reply = await client.execute_command("EVAL_RO", script.source, len(keys), *keys, *args, **options)
         # redis-py sends under `asyncio.wait_for`, which in Python 3.11 can swallow a cancellation.
-        if (task := asyncio.current_task()) is not None and task.cancelling():
+        if is_cancelling(asyncio.current_task()):
             raise asyncio.CancelledError
         return reply

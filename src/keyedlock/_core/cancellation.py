@@ -1,7 +1,14 @@
-"""Waiting for cancelled work to end, in a task that is being cancelled itself."""
+"""What a task that is being cancelled can still find out and wait for."""
 
+import asyncio
 import sys
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+
+def is_cancelling(task: asyncio.Task[Any] | None) -> bool:
+    """Say whether `task` was asked to stop, as opposed to having awaited something that was cancelled."""
+    return task is not None and task.cancelling() > 0
 
 
 def unwinding() -> AbstractContextManager[object]:
