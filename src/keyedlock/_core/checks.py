@@ -1,5 +1,6 @@
 """Argument checks, so that a mistake is a plain error at the call."""
 
+import inspect
 import math
 import operator
 from datetime import timedelta
@@ -75,3 +76,10 @@ def function(what: str, value: object) -> None:
     if not callable(value):
         hint = " Pass the function and its arguments, without calling it." * hasattr(value, "__await__")
         raise TypeError(f"{what} must be a function, not {type(value).__name__}.{hint}")
+
+
+def plain_function(what: str, value: object) -> None:
+    """Refuse an async function too, where nothing would await it."""
+    function(what, value)
+    if inspect.iscoroutinefunction(value):
+        raise TypeError(f"{what} must be a plain function, not an async one.")

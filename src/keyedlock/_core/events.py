@@ -1,14 +1,12 @@
 """What `on_event` is told, and how it is called."""
 
 import asyncio
-import inspect
 import logging
 from collections import deque
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Generic, Literal, TypeAlias
 
-from keyedlock._core import checks
 from keyedlock._core.keys import K_co
 
 logger = logging.getLogger("keyedlock")
@@ -42,14 +40,6 @@ class Event(Generic[K_co]):
     held: float | None = None
     error: BaseException | None = None
     was_queued: bool = False
-
-
-def check_hook(what: str, on_event: object) -> None:
-    """Refuse an `on_event` that would never run."""
-    if on_event is not None:
-        checks.function(what, on_event)
-        if inspect.iscoroutinefunction(on_event):
-            raise TypeError(f"{what} must be a plain function, not an async one.")
 
 
 def emit(on_event: Callable[[Event[Any]], object], event: Event[Any]) -> None:

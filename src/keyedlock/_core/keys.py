@@ -38,13 +38,13 @@ GLOBAL: Final = Global.GLOBAL
 PLAIN_KEY_TYPES: Final = frozenset({str, int, Global})
 
 
-def check_key(label: str, key: object, what: str = "key") -> None:
-    """Refuse a key that cannot be looked up, or that is probably a missing id."""
+def check_key(label: str, key: object, what: str = "key", allow_empty: bool = False) -> None:
+    """Refuse a key that cannot be looked up, or that is `None` or empty and so probably a missing id."""
     try:
         hash(key)
     except TypeError as error:
         raise TypeError(f"{label}: a {what} must be hashable ({error}).") from None
-    if key is None or (isinstance(key, str | bytes) and not key):
+    if not allow_empty and (key is None or (isinstance(key, str | bytes) and not key)):
         raise ValueError(f"{label}: {key!r} cannot be a {what}, as it is usually a missing id.")
     if key != key:
         raise ValueError(f"{label}: {key!r} cannot be a {what}, as it does not equal itself.")

@@ -6,21 +6,11 @@ from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
 
 from keyedlock._core.loops import PerLoop
-from keyedlock._core.protocols import Backend
 
 B = TypeVar("B")
 
 _replacements: dict[int, object] = {}
 _dependents: WeakKeyDictionary[PerLoop[Any], int] = WeakKeyDictionary()
-
-
-def check_backend(kind: str, backend: object) -> None:
-    """Refuse a `backend=` that is not one, such as a URL or a client."""
-    if backend is not None and (isinstance(backend, type) or not isinstance(backend, Backend)):
-        raise TypeError(
-            f"{kind}: backend must be a backend, such as MemoryBackend() or RedisBackend(url), "
-            f"not {type(backend).__name__}."
-        )
 
 
 def resolve(backend: B, dependent: PerLoop[Any]) -> B:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from types import CoroutineType
 from typing import Any
 
-from keyedlock._core import checks
 from keyedlock._core.errors import AcquireTimeout, Deadlock, ExecutionCancelled, HoldLost, describe
 from keyedlock._core.events import logger
 from keyedlock._core.retry import Retry, delay_after
@@ -18,23 +17,6 @@ from keyedlock._primitives.hold import Hold
 from keyedlock._primitives.lock import KeyedLock
 
 Function = Callable[..., Awaitable[Any]]
-
-
-def check_job_key(label: str, key: object) -> None:
-    """Refuse a key that could not be found again. `None` and empty keys are fine here."""
-    try:
-        hash(key)
-    except TypeError as error:
-        raise TypeError(f"{label}: a key must be hashable ({error}).") from None
-    if key != key:
-        raise ValueError(f"{label}: {key!r} cannot be a key, as it does not equal itself.")
-
-
-def check_key_function(label: str, key: object) -> None:
-    """Refuse an async `key`: each coroutine would be a key of its own, and nothing would be ordered."""
-    checks.function(f"{label}: key", key)
-    if inspect.iscoroutinefunction(key):
-        raise TypeError(f"{label}: key must be a plain function, not an async one.")
 
 
 @dataclass(frozen=True, slots=True)

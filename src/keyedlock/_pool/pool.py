@@ -1,4 +1,4 @@
-"""`KeyedPool`: argument checks, closing, and the documentation of both."""
+"""The public face of the pool."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Hashable, Iterable
@@ -10,10 +10,10 @@ from keyedlock._core import checks
 from keyedlock._core.cancellation import unwinding
 from keyedlock._core.checks import Duration
 from keyedlock._core.errors import Closed, Deadlock, QueueFull, describe, label_of
-from keyedlock._core.keys import K, check_name
+from keyedlock._core.keys import K, check_key, check_name
 from keyedlock._core.loops import PerLoop
 from keyedlock._core.retry import Retry, check_retry
-from keyedlock._pool.attempts import Function, Runner, check_job_key, check_key_function
+from keyedlock._pool.attempts import Function, Runner
 from keyedlock._pool.batch import Batch
 from keyedlock._pool.outcomes import Done, Failed
 from keyedlock._pool.scheduler import Scheduler
@@ -190,7 +190,7 @@ class KeyedPool(Generic[K]):
             Deadlock: The batch would have to wait for the caller, which is a job or holds `lock`.
         """
         checks.function(f"{self._label}: fn", fn)
-        check_key_function(self._label, key)
+        checks.plain_function(f"{self._label}: key", key)
         if on_failure not in ("raise", "skip", "continue"):
             raise ValueError(
                 f'{self._label}: on_failure must be "raise", "skip" or "continue", not {on_failure!r}.'
@@ -201,7 +201,7 @@ class KeyedPool(Generic[K]):
         batch_items = list(items)
         keys: list[Hashable] = [key(item) for item in batch_items]
         for each in keys:
-            check_job_key(self._label, each)
+            check_key(self._label, each, allow_empty=True)
         state = self._open_state()
         state.runner.check_can_wait_for(keys)
         batch = Batch(state.runner, fn, batch_items, keys, skips=on_failure != "continue")
@@ -271,7 +271,7 @@ class KeyedPool(Generic[K]):
             await state.abort_and_wait()
 
     def _check_job(self, key: Hashable, fn: Function) -> _State:
-        check_job_key(self._label, key)
+        check_key(self._label, key, allow_empty=True)
         if not callable(fn):
             checks.function(f"{self._label}: fn", fn)
         return self._open_state(key)

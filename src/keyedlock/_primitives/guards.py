@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
+from keyedlock._core import checks
+
 Getter: TypeAlias = Callable[[Mapping[str, Any]], Any]
 
 
@@ -27,8 +29,7 @@ def getter(what: str, source: str | Callable[..., Any], signature: inspect.Signa
         return lambda arguments: arguments[source]
     if not callable(source):
         raise TypeError(f"{what} must be a parameter's name or a function, not {type(source).__name__}.")
-    if inspect.iscoroutinefunction(source):
-        raise TypeError(f"{what} must be a plain function, not an async one.")
+    checks.plain_function(what, source)
     by_position, by_name = [], []
     for name, parameter in inspect.signature(source).parameters.items():
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):

@@ -9,9 +9,10 @@ from typing import Any, ClassVar, Generic, ParamSpec, TypeAlias, TypeVar, TypeVa
 
 from keyedlock._core import checks, overrides
 from keyedlock._core.checks import Duration
-from keyedlock._core.errors import AcquireTimeout, describe, label_of
-from keyedlock._core.events import Event, check_hook
-from keyedlock._core.keys import PLAIN_KEY_TYPES, K, check_key, check_name
+from keyedlock._core.construction import checked_label
+from keyedlock._core.errors import AcquireTimeout, describe
+from keyedlock._core.events import Event
+from keyedlock._core.keys import PLAIN_KEY_TYPES, K, check_key
 from keyedlock._core.loops import PerLoop
 from keyedlock._core.protocols import Backend
 from keyedlock._core.status import Status
@@ -54,10 +55,7 @@ class Primitive(Generic[K]):
         on_lost: OnLost,
         on_event: Callable[[Event[K]], object] | None,
     ) -> None:
-        overrides.check_backend(type(self).__name__, backend)
-        check_name(type(self).__name__, name, backend)
-        self._label = label = label_of(self, name)
-        check_hook(f"{label}: on_event", on_event)
+        self._label = label = checked_label(self, name, backend, on_event)
         if max_waiters is not None:
             max_waiters = checks.count(f"{label}: max_waiters", max_waiters, minimum=0)
         self._max_hold = None if max_hold is None else checks.seconds(f"{label}: max_hold", max_hold)

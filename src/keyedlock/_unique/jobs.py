@@ -6,11 +6,12 @@ from collections.abc import Callable, Hashable
 from contextlib import AbstractAsyncContextManager
 from typing import Generic, TypeAlias
 
-from keyedlock._core import checks, overrides
+from keyedlock._core import checks
 from keyedlock._core.checks import Duration
-from keyedlock._core.errors import describe, label_of
-from keyedlock._core.events import Event, check_hook
-from keyedlock._core.keys import K, check_key, check_name
+from keyedlock._core.construction import checked_label
+from keyedlock._core.errors import describe
+from keyedlock._core.events import Event
+from keyedlock._core.keys import K, check_key
 from keyedlock._core.protocols import Backend
 from keyedlock._core.terms import OnLost
 from keyedlock._memory.backend import MemoryBackend
@@ -42,10 +43,7 @@ class UniqueJobs(Generic[K]):
         on_lost: OnLost = "cancel",
         on_event: Callable[[Event[K]], object] | None = None,
     ) -> None:
-        overrides.check_backend(type(self).__name__, backend)
-        check_name(type(self).__name__, name, backend)
-        label = label_of(self, name)
-        check_hook(f"{label}: on_event", on_event)
+        label = checked_label(self, name, backend, on_event)
         on_lost = check_on_lost(f"{label}: on_lost", on_lost)
         self._claims = Claims(label, name, MemoryBackend() if backend is None else backend, on_lost, on_event)
 

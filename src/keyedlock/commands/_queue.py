@@ -11,6 +11,7 @@ from keyedlock._core import checks, overrides
 from keyedlock._core.cancellation import unwinding
 from keyedlock._core.checks import Duration
 from keyedlock._core.command_store import UNFINISHED, Delivery, Record, State
+from keyedlock._core.construction import checked_label
 from keyedlock._core.errors import (
     LOOP_ENDED,
     Closed,
@@ -19,10 +20,9 @@ from keyedlock._core.errors import (
     ExecutionCancelled,
     KeyedLockError,
     QueueFull,
-    label_of,
 )
-from keyedlock._core.events import Event, check_hook
-from keyedlock._core.keys import MAX_NAME_LENGTH, InnerName, check_name
+from keyedlock._core.events import Event
+from keyedlock._core.keys import MAX_NAME_LENGTH, InnerName
 from keyedlock._core.loops import PerLoop
 from keyedlock._core.protocols import Backend
 from keyedlock._memory.backend import MemoryBackend
@@ -94,10 +94,7 @@ class CommandQueue:
         retention: Duration = 86_400,
         on_event: Callable[[Event[Any]], object] | None = None,
     ) -> None:
-        overrides.check_backend(type(self).__name__, backend)
-        check_name(type(self).__name__, name, backend)
-        label = label_of(self, name)
-        check_hook(f"{label}: on_event", on_event)
+        label = checked_label(self, name, backend, on_event)
         self._settings = settings = Settings(
             label,
             name,

@@ -13,7 +13,7 @@ from keyedlock._core.checks import Duration
 from keyedlock._core.errors import Closed, Deadlock, label_of
 from keyedlock._core.events import logger
 from keyedlock._core.retry import Retry, check_retry
-from keyedlock._pool.attempts import Runner, check_key_function
+from keyedlock._pool.attempts import Runner
 from keyedlock._pool.scheduler import Scheduler
 from keyedlock.kafka import _internals
 from keyedlock.kafka._handling import Handling
@@ -60,7 +60,7 @@ class KeyedConsumer:
         self._topics = _check_topics(label, topics)
         checks.function(f"{label}: handler", handler)
         if key is not None:
-            check_key_function(label, key)
+            checks.plain_function(f"{label}: key", key)
         if dead_letter is not None:
             checks.function(f"{label}: dead_letter", dead_letter)
         max_pending = checks.count(f"{label}: max_pending", max_pending)

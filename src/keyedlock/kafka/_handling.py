@@ -8,7 +8,8 @@ from typing import Any
 from aiokafka import ConsumerRecord
 
 from keyedlock._core.events import logger
-from keyedlock._pool.attempts import Runner, check_job_key
+from keyedlock._core.keys import check_key
+from keyedlock._pool.attempts import Runner
 from keyedlock._pool.scheduler import Job
 
 
@@ -28,7 +29,7 @@ class Handling:
     def lane_of(self, record: ConsumerRecord) -> Hashable:
         """Return what the record is ordered by. This runs the user's `key`, so it can raise anything."""
         key = record.key if self.key is None else self.key(record)
-        check_job_key(self.runner.scheduler.label, key)
+        check_key(self.runner.scheduler.label, key, allow_empty=True)
         return None if key is None else (record.topic, record.partition, key)
 
     async def handle(self, job: Job, record: ConsumerRecord, key_error: Exception | None) -> Any:

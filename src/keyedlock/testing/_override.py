@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from keyedlock._core.overrides import check_backend, overridden
+from keyedlock._core.construction import check_backend
+from keyedlock._core.overrides import overridden
 from keyedlock._core.portable import PortableBackend
 from keyedlock._core.protocols import Backend
 
