@@ -103,6 +103,13 @@ class PortableBackend:
         return _PortableKeyspace(self.wrapped.keyspace(name, on_reaped), encode_key)
 
 
+def unwrapped(backend: object) -> object:
+    """Return the backend that keeps the data, however many overrides are nested around it."""
+    while isinstance(backend, PortableBackend):
+        backend = backend.wrapped
+    return backend
+
+
 class _PortableKeyspace:
     def __init__(self, wrapped: Keyspace, check: Callable[[Any], object]) -> None:
         self._wrapped = wrapped

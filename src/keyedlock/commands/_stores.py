@@ -5,15 +5,14 @@ from collections.abc import Callable
 from functools import partial
 
 from keyedlock._core.command_store import CommandStore
-from keyedlock._core.portable import PortableBackend
+from keyedlock._core.portable import unwrapped
 from keyedlock._memory.backend import MemoryBackend
 from keyedlock._memory.command_store import store_on
 
 
 def store_opener(label: str, backend: object) -> Callable[[str], CommandStore]:
     """Return a function from a queue's name to its store on `backend`, or raise `TypeError`."""
-    while isinstance(backend, PortableBackend):
-        backend = backend.wrapped
+    backend = unwrapped(backend)
     if isinstance(backend, MemoryBackend):
         return partial(store_on, backend)
     # Whoever has a RedisBackend has imported this, and nobody else needs the extra.
