@@ -1,7 +1,6 @@
 """Claims on Redis. docs/storage/claims.md gives the layout, which is stored and so cannot change."""
 
 import asyncio
-import functools
 import re
 import secrets
 import zlib
@@ -15,7 +14,7 @@ from keyedlock._core.portable import decode_key, encode_key
 from keyedlock.redis._backend import RedisBackend
 from keyedlock.redis._calls import call
 from keyedlock.redis._layout import MICROSECONDS, SHARDS, redis_key
-from keyedlock.redis._scripts import Script, load_script
+from keyedlock.redis._scripts import load_script, with_flags
 from keyedlock.redis._server import Server
 
 _CLAIMS_PER_CALL = 250
@@ -37,7 +36,8 @@ class RedisClaims:
         keys = _keys(self._backend, _shard_at(position), "", ":index", ":expiries", ":void")
         ttl_us = 0 if ttl is None else max(1, round(ttl * MICROSECONDS))
         arguments = f"{self._name} {position}", encode_key(job_id), ttl_us, run, ended_run
-        script = load_script("claim_take") if run else _take_if_memory_allows()
+        # A full Redis refuses new claims, which would pile up, and still lets the queued jobs run.
+        script = load_script("claim_take") if run else with_flags(load_script("claim_take"), "")
         attempts: list[str] = []
 
         def attempt(server: Server) -> Awaitable[Any]:
@@ -141,12 +141,6 @@ def _read_record(position: str, claim: str, now: int) -> Record:
 
 def _text(reply: str | bytes) -> str:
     return reply if isinstance(reply, str) else reply.decode(errors="replace")
-
-
-@functools.cache
-def _take_if_memory_allows() -> Script:
-    """A full Redis refuses new claims, which would pile up, and still lets the queued jobs run."""
-    return Script(load_script("claim_take").source.replace(" flags=allow-oom", "", 1))
 
 
 async def _range(

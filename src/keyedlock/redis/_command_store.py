@@ -25,7 +25,7 @@ from keyedlock.redis._command_layout import QueueLayout, escape, index_key, unes
 from keyedlock.redis._command_news import News
 from keyedlock.redis._layout import SHARDS
 from keyedlock.redis._link import Link
-from keyedlock.redis._scripts import Script, load_script
+from keyedlock.redis._scripts import load_script, with_flags
 
 _MAX_TAKE = 100
 _INDEX_PAGE = 1000
@@ -53,12 +53,6 @@ async def list_backlogs(backend: RedisBackend) -> dict[str, int]:
                 backlogs[name] = await call(link, about, count)
             offset += len(names) or 1
     return dict(sorted(backlogs.items()))
-
-
-@functools.cache
-def _script_for_adding() -> Script:
-    """Return the script without `allow-oom`: a full Redis must refuse new commands, and finish old ones."""
-    return Script("#!lua\n" + load_script("commands").source.partition("\n")[2])
 
 
 class _Connection(NamedTuple):
@@ -159,7 +153,8 @@ class RedisCommandStore:
         if self._connection is None or self._connection.link is not link:
             self._connection = _Connection(
                 link,
-                Courier(link, layout, _script_for_adding()),
+                # A full Redis must refuse new commands, and finish old ones.
+                Courier(link, layout, with_flags(load_script("commands"), "")),
                 Courier(link, layout, load_script("commands")),
                 News(link, layout.channel),
             )

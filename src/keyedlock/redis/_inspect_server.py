@@ -10,7 +10,7 @@ from redis.exceptions import NoScriptError
 
 from keyedlock._core.cancellation import is_cancelling
 from keyedlock._core.errors import BackendError
-from keyedlock.redis._scripts import Script
+from keyedlock.redis._scripts import Script, with_flags
 from keyedlock.redis._server import Client, Server
 
 # Seconds. Someone is waiting at a terminal.
@@ -52,7 +52,7 @@ class ReadOnlyServer(Server):
         self, script: Script, keys: Sequence[str], args: Sequence[str | bytes | int | float]
     ) -> Any:
         client: Any = self.client
-        script = Script("#!lua flags=no-writes\n" + script.source.partition("\n")[2])
+        script = with_flags(script, "no-writes")
         options = {}
         if isinstance(client, RedisCluster):
             # Left to itself, redis-py would ask the server where the keys of each call are.

@@ -26,6 +26,13 @@ def load_script(name: str) -> Script:
     return Script(_SHEBANG + _expand(name))
 
 
+@functools.cache
+def with_flags(script: Script, flags: str) -> Script:
+    """Return `script` with `flags` in place of `allow-oom`. With none, a full Redis refuses to run it."""
+    shebang = f"#!lua flags={flags}" if flags else "#!lua"
+    return Script(shebang + "\n" + script.source.partition("\n")[2])
+
+
 def _expand(name: str) -> str:
     source = (resources.files(__package__) / "lua" / f"{name}.lua").read_text(encoding="utf-8")
     return _INCLUDE.sub(lambda line: "\n".join(map(_expand, line[1].split(", "))), source)
