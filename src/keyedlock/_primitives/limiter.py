@@ -14,7 +14,8 @@ from keyedlock._core.rates import Rate, Reservoir, by_state_id
 from keyedlock._core.retry import Retry, check_retry
 from keyedlock._core.terms import Limits, OnLost, Terms
 from keyedlock._primitives.counted import Counted
-from keyedlock._primitives.jobs import Call, InlineJob
+from keyedlock._primitives.inline import InlineJob
+from keyedlock._primitives.jobs import Call
 from keyedlock._primitives.options import Options, check_per_key
 from keyedlock._primitives.primitive import AsyncFunction, P, T, Ts
 from keyedlock._primitives.submissions import Submission
