@@ -13,7 +13,6 @@ from keyedlock._core.checks import Duration
 from keyedlock._core.command_store import UNFINISHED, Delivery, Record, State
 from keyedlock._core.construction import checked_label
 from keyedlock._core.errors import (
-    LOOP_ENDED,
     Closed,
     Deadlock,
     Duplicate,
@@ -31,7 +30,8 @@ from keyedlock.commands import _values
 from keyedlock.commands._command import Command, Registration
 from keyedlock.commands._endings import Endings
 from keyedlock.commands._replica import Replica
-from keyedlock.commands._run import Run, Workplace, current_run
+from keyedlock.commands._run import Run, Workplace
+from keyedlock.commands._session import Session
 from keyedlock.commands._settings import Settings
 from keyedlock.commands._stores import store_opener
 
@@ -39,35 +39,6 @@ T = TypeVar("T")
 Handler = TypeVar("Handler", bound=Callable[[Command], Awaitable[object]])
 
 _SHORTEST_RETENTION = 0.1
-
-
-class _Session:
-    """What one queue has going on one event loop."""
-
-    def __init__(self, place: Workplace, loop: asyncio.AbstractEventLoop) -> None:
-        self.place = place
-        self.loop = loop
-        # More than one only while a `serve` that was cancelled twice winds down.
-        self.replicas: list[Replica] = []
-        self.is_closing = self.is_closed = False
-
-    def callers_run(self) -> Run | None:
-        """Return the unfinished run of this queue's that the calling task belongs to, or was started by."""
-        run = current_run.get()
-        is_live = run is not None and run.handler is not None and not run.handler.done()
-        return run if run is not None and is_live and run.place is self.place else None
-
-    def close(self) -> None:
-        self.is_closing = self.is_closed = True
-        self.place.endings.on_ended(None)
-
-    def end(self) -> None:
-        """Stop everything, now that another loop or backend takes over."""
-        if not self.loop.is_closed():
-            for replica in self.replicas:
-                replica.error = replica.error or self.place.settings.error(Closed, None, LOOP_ENDED)
-                replica.interrupt()
-            self.close()
 
 
 class CommandQueue:
@@ -106,7 +77,7 @@ class CommandQueue:
         if settings.retention < _SHORTEST_RETENTION:
             raise ValueError(f"{label}: retention must be at least {_SHORTEST_RETENTION} seconds.")
         self._backend = MemoryBackend() if backend is None else backend
-        store_opener(label, self._backend)
+        store_opener(label, self._backend)  # An unfit backend is refused now, not at the first command.
         self._name = str.__str__(name or "")
         self._lock = KeyedLock[str](
             name=InnerName(f"commands:{self._name}"),
@@ -114,7 +85,7 @@ class CommandQueue:
             on_event=None if on_event is None else settings.emit,
         )
         self._registrations: dict[str, Registration] = {}
-        self._sessions = PerLoop(label, self._start_session, _Session.end)
+        self._sessions = PerLoop(label, self._start_session, Session.end)
 
     def __repr__(self) -> str:
         return f"<{self._settings.label}>"
@@ -335,10 +306,10 @@ class CommandQueue:
                 f"{settings.label}: {interrupted} handler(s) outlasted the timeout and were cancelled."
             )
 
-    def _start_session(self, loop: asyncio.AbstractEventLoop) -> _Session:
+    def _start_session(self, loop: asyncio.AbstractEventLoop) -> Session:
         backend = overrides.resolve(self._backend, self._sessions)
         store = store_opener(self._settings.label, backend)(self._name)
-        return _Session(Workplace(self._settings, store, self._lock, Endings(store)), loop)
+        return Session(Workplace(self._settings, store, self._lock, Endings(store)), loop)
 
     def _text(self, what: str, value: object) -> str:
         if not isinstance(value, str):
@@ -358,7 +329,7 @@ class CommandQueue:
             for replica in session.replicas:
                 session.loop.call_soon_threadsafe(replica.on_ready, command_type, 0)
 
-    def _running_in_caller(self, session: _Session) -> Run | None:
+    def _running_in_caller(self, session: Session) -> Run | None:
         run = session.callers_run()
         return run if run is not None and run.handler is asyncio.current_task() else None
 
@@ -368,13 +339,13 @@ class CommandQueue:
         except KeyedLockError as error:
             raise self._settings.relabel(error, command_id) from error.__cause__
 
-    async def _read(self, session: _Session, command_id: str) -> Record:
+    async def _read(self, session: Session, command_id: str) -> Record:
         record = await self._ask(command_id, session.place.store.read(command_id))
         if record is None:
             raise self._unknown(command_id)
         return record
 
-    async def _wait_for_end(self, session: _Session, command_id: str) -> Record:
+    async def _wait_for_end(self, session: Session, command_id: str) -> Record:
         hint = asyncio.Event()
         with session.place.endings.watching(command_id, hint.set):
             while True:

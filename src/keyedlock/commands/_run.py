@@ -21,6 +21,8 @@ from keyedlock.commands._settings import Settings
 _LOCKED_DELAY = 0.1
 # For an external job that reached a replica where its type is a plain handler.
 _WRONG_KIND_DELAY = 1.0
+# For a command whose lock or record could not be reached.
+_FAILED_DELAY = 1.0
 _OUTAGE_DELAY = 0.1
 
 current_run: ContextVar["Run | None"] = ContextVar("keyedlock_command", default=None)
@@ -85,7 +87,7 @@ class Run:
             pass  # The lock has reported it.
         except KeyedLockError as error:
             place.settings.report(place.settings.relabel(error, self.delivery.id))
-            self._conclusion = self._pause("unstarted", 1.0)
+            self._conclusion = self._pause("unstarted", _FAILED_DELAY)
         except asyncio.CancelledError:
             # Only the end of the loop cancels a worker. That is a forced shutdown, and no crash.
             self.is_leaving = True
