@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from keyedlock.commands import CommandFailed
-from keyedlock.redis._command_store import list_backlogs
+from keyedlock.redis._inspect_backlogs import list_backlogs
 from tests.support.waiting import PATIENCE
 
 

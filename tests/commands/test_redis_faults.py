@@ -8,7 +8,7 @@ import redis.asyncio
 
 from keyedlock import BackendError, BackendUnavailable, Closed
 from keyedlock.commands import CommandFailed
-from keyedlock.redis._command_store import list_backlogs
+from keyedlock.redis._inspect_backlogs import list_backlogs
 from tests.commands.support import Gate, Jobs, command_keys, echoing, key_of, kinds, outcome
 from tests.support.docs import ROOT
 from tests.support.proxy import REPLIES, REQUESTS

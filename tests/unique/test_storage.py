@@ -10,7 +10,7 @@ import pytest
 
 from keyedlock import BackendError, Reaper, Sweep, UniqueJobs
 from keyedlock.redis import RedisBackend
-from keyedlock.redis._claim_store import claim_names, list_claims, read_claim
+from keyedlock.redis._claim_store import RedisClaims, claim_names
 from tests.support.docs import ROOT
 from tests.support.redis_servers import RedisServer
 from tests.support.waiting import eventually
@@ -62,14 +62,14 @@ async def test_claims_can_be_listed_and_read(backend, unique):
         await UniqueJobs(name=name, backend=backend).claim(0, name, ttl=600)
     await asyncio.gather(*(unique.claim(key, "a") for key in range(1, 30)))
     assert await claim_names(backend) == names
-    first = await list_claims(backend, "reports", limit=20)
-    rest = await list_claims(backend, "reports", cursor=first.cursor)
+    first = await RedisClaims(backend, "reports").page("", 20)
+    rest = await RedisClaims(backend, "reports").page(first.cursor, 1000)
     assert (len(first.records), rest.cursor) == (20, "")
     assert sorted(record.key for record in first.records + rest.records) == list(range(30))
-    claim = await read_claim(backend, "$é", 0)
+    claim = await RedisClaims(backend, "$é").read(0)
     assert claim.job_id == "$é"
     assert claim.age + claim.ttl_left == pytest.approx(600)
-    assert await read_claim(backend, "$é", 1) is None
+    assert await RedisClaims(backend, "$é").read(1) is None
 
 
 async def test_a_damaged_claim_is_reported_and_stops_no_other(unique, redis_server, prefix, caplog):

@@ -104,16 +104,6 @@ async def claim_names(backend: RedisBackend) -> list[str]:
     return sorted(names)
 
 
-async def list_claims(backend: RedisBackend, name: str, *, cursor: str = "", limit: int = 1000) -> Page:
-    """Return some of a name's claims. Pass the page's cursor for more, until it is `""`."""
-    return await RedisClaims(backend, name).page(cursor, limit)
-
-
-async def read_claim(backend: RedisBackend, name: str, key: Hashable) -> Record | None:
-    """Return the claim on `key`. One that `is_overdue` has lapsed, unless its job is running."""
-    return await RedisClaims(backend, name).read(key)
-
-
 def _position_of(key: Hashable) -> str:
     text = encode_key(key)
     return f"{zlib.crc32(text.encode('ascii')):08x} {text}"

@@ -11,8 +11,8 @@ from keyedlock._core.events import logger
 from keyedlock._core.keys import backend_name
 from keyedlock._core.portable import encode_key
 from keyedlock.redis._backend import RedisBackend
-from keyedlock.redis._claim_store import claim_names, list_claims, read_claim
-from keyedlock.redis._command_store import list_backlogs
+from keyedlock.redis._claim_store import RedisClaims, claim_names
+from keyedlock.redis._inspect_backlogs import list_backlogs
 from keyedlock.redis._inspect_queues import QueueReader, Sighting
 from keyedlock.redis._inspect_server import PATIENCE, ReadOnlyServer, open_client
 from keyedlock.redis._inspect_views import BacklogView, ClaimView, KeyView, Listing, NameView
@@ -69,7 +69,7 @@ class Inspector:
     async def claim(self, name: str, key: Hashable) -> ClaimView | None:
         if name.startswith(INNER_NAMES):
             return None
-        record = await read_claim(self._backend, _users_name(name), key)
+        record = await RedisClaims(self._backend, _users_name(name)).read(key)
         if record is None:
             return None
         reader = self._reader()
@@ -122,7 +122,7 @@ class Inspector:
             cursor, has_more = "", not each.startswith(INNER_NAMES)
             while has_more:
                 room = limit - len(listing.claims)
-                page = await list_claims(self._backend, _users_name(each), cursor=cursor, limit=room + 1)
+                page = await RedisClaims(self._backend, _users_name(each)).page(cursor, room + 1)
                 listing.claims += await _view_claims(reader, each, page.records[:room])
                 if len(page.records) > room:
                     listing.truncated.append("claims")
