@@ -5,7 +5,7 @@ from itertools import accumulate
 from hypothesis import given
 from hypothesis import strategies as st
 
-from keyedlock._pool.offsets import OffsetTracker
+from keyedlock.kafka._offsets import OffsetTracker
 
 
 @given(st.lists(st.integers(1, 5), max_size=30), st.data())

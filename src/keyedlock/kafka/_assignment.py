@@ -9,9 +9,9 @@ from typing import Any
 from aiokafka import ConsumerRecord, TopicPartition
 
 from keyedlock._core.events import logger
-from keyedlock._pool.offsets import OffsetTracker
 from keyedlock._pool.scheduler import Job
 from keyedlock.kafka._handling import Handling, locate
+from keyedlock.kafka._offsets import OffsetTracker
 
 _UNWIND_SECONDS = 0.5
 
