@@ -220,7 +220,7 @@ class Ticket(Work, Hold[K]):
             logger.warning("A release was not confirmed. %s", error)
             session.note("error", self.key, fencing_token=self.fencing_token, error=error)
 
-    # The rest.
+    # Bookkeeping that both sides share.
 
     def _join(self, line: Line, state: str) -> None:
         self.state = state

@@ -1,4 +1,4 @@
-"""Hearing of grants that other processes' batches made."""
+"""Hearing of what other processes did: their grants, or news of a command queue."""
 
 import asyncio
 import contextvars
@@ -12,7 +12,7 @@ from keyedlock.redis._timing import Timing
 
 
 class Listener:
-    """One subscription, made when a request first waits. It only saves time: replies carry it all too."""
+    """One subscription, which reconnects. It can lose messages, so its users must only save time by it."""
 
     def __init__(
         self,

@@ -64,7 +64,7 @@ def _done() -> Generator[Any, None, None]:
 
 
 class Command:
-    """Any other operation of `operations.lua`. If `terms` is given, it goes before the `arguments`."""
+    """An operation of `other_operations.lua`. If `terms` is given, it goes before the `arguments`."""
 
     __slots__ = ("answer", "arguments", "future", "is_dropped", "key", "name", "number", "since", "terms")
 
