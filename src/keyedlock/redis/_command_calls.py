@@ -8,9 +8,6 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
-from redis.client import NEVER_DECODE
-from redis.exceptions import NoScriptError
-
 from keyedlock._core.command_store import Rejection
 from keyedlock._core.errors import BackendUnavailable, Closed, KeyedLockError
 from keyedlock._core.loops import clock_of
@@ -24,8 +21,6 @@ _MAX_OPERATIONS = 100
 _MAX_PAYLOAD = 1 << 20
 # A short lease makes the backend impatient, but no lease hangs on these calls and they can be large.
 _LEAST_PATIENCE = 1.0
-# A damaged value must not make the user's `decode_responses` fail a whole reply.
-_RAW = {NEVER_DECODE: True}
 
 
 def milliseconds(seconds: float) -> int:
@@ -131,12 +126,7 @@ class Courier:
             keys = [positions.setdefault(key, len(positions) + 1) for key in each.keys]
             operations.append([each.name, each.server_sent_at, keys, each.arguments])
         header = [layout.name, layout.channel, milliseconds(link.timing.lease / 2), offset is None]
-        rest = len(positions), *positions, to_json(header), to_json(operations)
-        client: Any = link.server.client
-        try:
-            reply = await client.execute_command("EVALSHA", self._script.sha, *rest, **_RAW)
-        except NoScriptError:
-            reply = await client.execute_command("EVAL", self._script.source, *rest, **_RAW)
+        reply = await link.server.run(self._script, list(positions), [to_json(header), to_json(operations)])
         received_at = self._clock()
         server_time, *answers = json.loads(reply.decode("latin-1"))
         self._clock_offset = server_time - received_at * 1000

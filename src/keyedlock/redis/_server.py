@@ -10,11 +10,12 @@ from redis import exceptions
 from redis.asyncio import BlockingConnectionPool, Redis, RedisCluster
 from redis.asyncio.connection import AbstractConnection, parse_url
 from redis.asyncio.sentinel import SentinelConnectionPool
+from redis.client import NEVER_DECODE
 from redis.exceptions import NoScriptError
 
 from keyedlock._core.errors import BackendError, BackendUnavailable
 from keyedlock.redis._scripts import Script
-from keyedlock.redis._topology import ClusterMap, Sentinels
+from keyedlock.redis._topology import ClusterMap, MasterConnections, Sentinels
 
 Client: TypeAlias = Redis | RedisCluster
 
@@ -71,6 +72,7 @@ class Server:
         )
         self.sentinels: Sentinels | None = None
         self._cluster_map: ClusterMap | None = None
+        self._to_master: MasterConnections | None = None
         if isinstance(self.client, RedisCluster):
             self._cluster_map = ClusterMap(self.client)
             options = self.client.connection_kwargs
@@ -82,6 +84,7 @@ class Server:
             self.address = f"Redis at {where}"
             if isinstance(pool, SentinelConnectionPool):
                 self.sentinels = Sentinels(pool)
+                self._to_master = MasterConnections(self.sentinels, self.new_connection)
                 self.address = f"Redis (Sentinel's {pool.service_name!r})"
         password = options.get("password")
         if isinstance(password, bytes):
@@ -120,16 +123,22 @@ class Server:
     async def run(
         self, script: Script, keys: Sequence[str], args: Sequence[str | bytes | int | float]
     ) -> Any:
-        """Run a script through the client, which may send it more than once. Errors are redis-py's."""
-        client: Any = self.client
+        """Run a script, perhaps more than once. Strings come back as bytes, and errors are redis-py's."""
 
         async def evaluate() -> Any:
             try:
-                return await client.execute_command("EVALSHA", script.sha, len(keys), *keys, *args)
+                return await self._execute("EVALSHA", script.sha, len(keys), *keys, *args)
             except NoScriptError:
-                return await client.execute_command("EVAL", script.source, len(keys), *keys, *args)
+                return await self._execute("EVAL", script.source, len(keys), *keys, *args)
 
         return await (evaluate() if self._cluster_map is None else self._cluster_map.call(keys[0], evaluate))
+
+    async def _execute(self, *command: object) -> Any:
+        if self._to_master is not None:
+            return await self._to_master.execute(*command)
+        client: Any = self.client
+        # A damaged value must not make the user's `decode_responses` fail a whole reply.
+        return await client.execute_command(*command, **{NEVER_DECODE: True})
 
     def translate(self, error: BaseException) -> BackendUnavailable | BackendError:
         """Return our error for redis-py's, with no password: `BackendUnavailable` if waiting may help."""
@@ -151,6 +160,8 @@ class Server:
         return translated
 
     async def aclose(self) -> None:
+        if self._to_master is not None:
+            await self._to_master.aclose()
         if self._owns_client:
             await self.client.aclose()
 

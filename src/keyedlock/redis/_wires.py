@@ -12,7 +12,7 @@ from redis.exceptions import NoScriptError, ReadOnlyError, RedisError, ResponseE
 from keyedlock.redis._scripts import load_script
 from keyedlock.redis._server import Server
 from keyedlock.redis._timing import Timing
-from keyedlock.redis._topology import Sentinels
+from keyedlock.redis._topology import Sentinels, address_of
 
 # A script's keys and its arguments, all in ASCII.
 Call: TypeAlias = tuple[tuple[str, ...], Sequence[str]]
@@ -33,7 +33,7 @@ class ClusterWire:
 
     async def exchange(self, calls: Sequence[Call]) -> list[str | Exception]:
         replies = [await self._server.run(load_script("batch"), keys, arguments) for keys, arguments in calls]
-        return [reply.decode() if isinstance(reply, bytes) else reply for reply in replies]
+        return [reply.decode() for reply in replies]
 
     async def aclose(self) -> None:
         """Do nothing: the client is the user's."""
@@ -98,7 +98,7 @@ class DirectWire:
         with contextlib.suppress(RedisError, OSError):
             async with asyncio.timeout(self._timing.patience / 4):
                 master = await sentinels.find_master()
-            if master != (self._connection.host, self._connection.port):  # type: ignore[attr-defined]
+            if master != address_of(self._connection):
                 await self.aclose()
 
 
