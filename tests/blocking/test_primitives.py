@@ -1,5 +1,7 @@
 """The async classes' options, order and errors, seen from threads."""
 
+import contextlib
+import functools
 import inspect
 import threading
 import time
@@ -279,6 +281,10 @@ def generator(key):
     yield
 
 
+def decorated(fn, then=lambda result: result):
+    return functools.wraps(fn)(lambda key: then(fn(key)))
+
+
 @pytest.mark.parametrize(
     ("mistake", "error", "text"),
     [
@@ -290,6 +296,8 @@ def generator(key):
         (lambda lock: lock.run("k", coroutine, 1), TypeError, "plain function"),
         (lambda lock: lock.run("k", lambda: coroutine(1)), TypeError, "cannot await"),
         (lambda lock: lock.guard(key="key")(generator), TypeError, "plain function"),
+        (lambda lock: lock.guard(key="key")(decorated(generator))(1), TypeError, "plain function"),
+        (lambda lock: lock.run("k", contextlib.contextmanager(generator), 1), TypeError, "plain function"),
         (lambda lock: lock.guard(key="user")(lambda key: 0), ValueError, "not a parameter"),
         (lambda lock: lock.guard(key="key", timeout=-1), ValueError, "timeout"),
     ],
@@ -299,3 +307,31 @@ def test_mistakes_get_a_plain_error(mistake, error, text):
     with pytest.raises(error, match=text):
         mistake(lock)
     assert not lock.active_keys
+
+
+def test_a_function_that_does_its_work_before_it_returns_is_plain():
+    lock = KeyedLock()
+    assert lock.run("k", decorated(generator, then=list), 1) == [None]
+    assert list(lock.run("k", lambda: (row for row in "ab"))) == ["a", "b"]
+
+
+async def test_async_with_is_told_what_to_use():
+    with pytest.raises(RuntimeError, match="Use the async class"):
+        async with KeyedLock()("k"):
+            pytest.fail("It was let in.")
+
+
+def test_a_block_entered_by_hand_lasts_until_it_is_exited():
+    lock = KeyedLock()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(lock("stacked"))
+        block = lock("inspected")
+        assert isinstance(block, contextlib.AbstractContextManager)
+        assert block.__exit__
+        block.__enter__()
+        assert block.__exit__
+        lock("dropped").__enter__()
+        lock.run("other", int)
+        assert lock.active_keys == {"stacked", "inspected", "dropped"}
+        block.__exit__(None, None, None)
+    assert lock.active_keys == {"dropped"}

@@ -2,22 +2,39 @@
 
 import asyncio
 import functools
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from types import TracebackType
-from typing import Generic, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
-from keyedlock.blocking._calls import Call, portal_for
+from keyedlock.blocking._calls import Call, on_a_loop, portal_for
 from keyedlock.blocking._portal import Portal
 
 T = TypeVar("T")
 W = TypeVar("W")
 
 
+class _WatchedExit:
+    """`Block.__exit__`. Ctrl-C can strike as a function starts, before any `try` of its own.
+
+    `with` looks up the exit before it enters, and keeps it until the statement ends. So if it drops the exit
+    while the block is open, the exit was cut short, and nobody else would ever give the key back.
+    """
+
+    def __get__(self, block: "Block[Any, Any] | None", owner: object = None) -> Callable[..., None]:
+        if block is None:
+            return Block._exit
+        leave = functools.partial(Block._exit, block)  # A bound method would be dropped before its call.
+        if block._portal is None:
+            block._watch = weakref.ref(leave, block._abandon)
+        return leave
+
+
 class Block(Generic[T, W]):
     """`wrap` turns what the async block gives into what the thread gets. Any thread may exit it."""
 
-    __slots__ = ("_label", "_portal", "_request", "_wrap")
+    __slots__ = ("_is_open", "_label", "_portal", "_request", "_watch", "_wrap")
 
     def __init__(
         self, label: str, request: AbstractAsyncContextManager[T, None], wrap: Callable[[str, Portal, T], W]
@@ -26,21 +43,46 @@ class Block(Generic[T, W]):
         self._request = request
         self._wrap = wrap
         self._portal: Portal | None = None
+        self._watch: object = None
+        self._is_open = False
 
     def __enter__(self) -> W:
         self._portal = portal = portal_for(self._label)
         return Call(portal, self._enter, self._undo).ask(self._label)
 
-    def __exit__(
+    __exit__ = _WatchedExit()
+
+    async def __aenter__(self) -> NoReturn:
+        raise on_a_loop(self._label)
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        """Never reached, but `async with` looks for it first."""
+
+    def _exit(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         if self._portal is not None:
-            Call(self._portal, functools.partial(self._request.__aexit__, kind, error, traceback)).finish()
+            Call(self._portal, functools.partial(self._leave, kind, error, traceback)).finish()
+        self._watch = None
+
+    def _abandon(self, watch: object) -> None:
+        self._watch = None
+        if self._is_open and self._portal is not None:
+            Call(self._portal, self._undo).set_off()
 
     async def _enter(self) -> W:
         # Wrapped here, so that the thread has nothing left to do in which it could be interrupted.
         assert self._portal is not None
-        return self._wrap(self._label, self._portal, await self._request.__aenter__())
+        entered = await self._request.__aenter__()
+        self._is_open = True
+        return self._wrap(self._label, self._portal, entered)
 
-    async def _undo(self, entered: W) -> None:
-        await self._request.__aexit__(asyncio.CancelledError, asyncio.CancelledError(), None)
+    async def _leave(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if self._is_open:
+            self._is_open = False
+            await self._request.__aexit__(kind, error, traceback)
+
+    async def _undo(self, entered: object = None) -> None:
+        await self._leave(asyncio.CancelledError, asyncio.CancelledError(), None)

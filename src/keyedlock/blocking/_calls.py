@@ -29,7 +29,11 @@ def portal_for(label: str) -> Portal:
         raise exiting(label)
     if (own := existing_portal()) is not None and loop is own.loop:
         raise RuntimeError(f"{label} cannot be used from on_event, which runs on keyedlock's own thread.")
-    raise RuntimeError(
+    raise on_a_loop(label)
+
+
+def on_a_loop(label: str) -> RuntimeError:
+    return RuntimeError(
         f"{label} from keyedlock.blocking would block this thread's running event loop. Use the async class "
         f"keyedlock.{label.split()[0]}, or move the call to a thread with asyncio.to_thread."
     )
@@ -49,7 +53,17 @@ def ask(label: str, work: Callable[[], Awaitable[T]]) -> T:
 class Call(Generic[T]):
     """`work()`, awaited on the loop for the calling thread. `undo` reverses it, if it succeeded too late."""
 
-    __slots__ = ("_actor", "_answered", "_error", "_portal", "_result", "_task", "_undo", "_work")
+    __slots__ = (
+        "_actor",
+        "_answered",
+        "_error",
+        "_has_started",
+        "_portal",
+        "_result",
+        "_task",
+        "_undo",
+        "_work",
+    )
 
     _result: T
 
@@ -64,6 +78,7 @@ class Call(Generic[T]):
         self._undo = undo
         self._actor = portal.this_thread.actor
         self._task: asyncio.Task[None] | None = None
+        self._has_started = False
         self._error: Exception | None = None
         self._answered = threading.Lock()
         self._answered.acquire()
@@ -88,15 +103,20 @@ class Call(Generic[T]):
             if asyncio._get_running_loop() is None:
                 self._wait()
             else:
-                self._portal.post(self._start)  # As when the loop's own thread collects a generator.
+                self.set_off()  # As when the loop's own thread collects a generator.
         except BaseException:
-            self._portal.post(self._start, insist=True)
+            self.set_off()
             raise
         if self._error is not None:
             raise self._error
 
+    def set_off(self) -> None:
+        """Have the work done, and do not wait for it."""
+        self._portal.post(self._start, insist=True)
+
     def _start(self) -> None:
-        if self._task is None and self._portal.is_open:
+        if not self._has_started and self._portal.is_open:
+            self._has_started = True
             self._task = self._portal.spawn(self._run())
 
     def _withdraw(self) -> None:
@@ -127,6 +147,8 @@ class Call(Generic[T]):
         except Exception as error:
             self._error = error
         finally:
+            # Freeing a task runs a weakref callback, and in the caller's thread that could swallow a Ctrl-C.
+            self._task = None
             self._wake()
 
     async def _cancel_or_undo(self, withdrawn: threading.Event) -> None:

@@ -3,7 +3,9 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping
+from contextlib import AsyncContextDecorator, ContextDecorator
 from contextvars import ContextVar
+from types import AsyncGeneratorType, GeneratorType
 from typing import Any, ParamSpec, TypeVar
 
 from keyedlock._core import checks
@@ -15,16 +17,21 @@ T = TypeVar("T")
 
 _enclosing: ContextVar[tuple[tuple[object, Hold[Any]], ...]] = ContextVar("keyedlock.blocking", default=())
 _LAZY = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
+_DEFERRED = (GeneratorType, AsyncGeneratorType, ContextDecorator, AsyncContextDecorator)
 
 
 def check_plain(label: str, fn: object) -> None:
     """Refuse a function whose body would run only after the key was given back."""
     checks.function(f"{label}: fn", fn)
     if any(is_lazy(fn) or is_lazy(type(fn).__call__) for is_lazy in _LAZY):
-        raise TypeError(
-            f"{label} from keyedlock.blocking needs a plain function, and {fn!r} is not one. For an async "
-            "function, use the async class. In a generator, use `with` around the part that needs the key."
-        )
+        raise _not_plain(label, fn)
+
+
+def _not_plain(label: str, fn: object) -> TypeError:
+    return TypeError(
+        f"{label} from keyedlock.blocking needs a plain function, and {fn!r} is not one. For an async "
+        "function, use the async class. In a generator, use `with` around the part that needs the key."
+    )
 
 
 def call_holding(owner: object, hold: Hold[Any], fn: Callable[..., T], args: tuple[Any, ...]) -> T:
@@ -36,6 +43,11 @@ def call_holding(owner: object, hold: Hold[Any], fn: Callable[..., T], args: tup
     if inspect.iscoroutine(result):
         result.close()
         raise TypeError(f"{hold._label} from keyedlock.blocking cannot await what {fn!r} returned.")
+    if isinstance(result, _DEFERRED):
+        # A decorator hides a generator from `check_plain`, and only the result tells whether it ran it.
+        inner = inspect.unwrap(fn.func if isinstance(fn, functools.partial) else fn)
+        if any(is_lazy(inner) for is_lazy in _LAZY):
+            raise _not_plain(hold._label, inner)
     return result
 
 

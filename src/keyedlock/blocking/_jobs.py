@@ -52,7 +52,11 @@ class Job:
                     if (hold := Call(self._portal, self._next).ask(self._label)) is None:
                         raise
         finally:
-            Call(self._portal, self._end).finish()
+            try:
+                Call(self._portal, self._end).finish()
+            except BaseException:  # It may have struck before `finish` could see to it.
+                Call(self._portal, self._end).set_off()
+                raise
 
     async def _begin(self, key: Hashable, options: dict[str, Any]) -> Hold[Any] | None:
         retry = self._retry and Retry(self._retry.attempts, delay=lambda attempt, error: self._delay)
@@ -74,6 +78,7 @@ class Job:
         if self._admitted.cancelled():
             self._task.cancel()
         await asyncio.wait([self._task])
+        self._task = None  # It is to be freed on the loop, as a `Call`'s is.
 
     async def _drive(self, key: Hashable, options: dict[str, Any]) -> None:
         self._act_as_the_thread()

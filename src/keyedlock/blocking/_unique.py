@@ -14,6 +14,7 @@ from keyedlock._unique.running import Running
 from keyedlock.blocking._backends import host, per_portal
 from keyedlock.blocking._blocks import Block
 from keyedlock.blocking._calls import ask
+from keyedlock.blocking._portal import Portal
 from keyedlock.blocking._primitive import OnLost, check_on_lost
 
 
@@ -59,8 +60,13 @@ class UniqueJobs(Generic[K]):
             Duplicate: Another job has the claim, or this one is running: the error's `job_id` says which.
         """
         request = self._inner.running(key, job_id, keep_on=keep_on, ttl=ttl)
-        return Block(self._label, request, lambda label, portal, run: run)
+        return Block(self._label, request, _for_a_thread)
 
     def release(self, key: K, job_id: Hashable) -> None:
         """Free the claim if that job has it."""
         ask(self._label, lambda: self._inner.release(key, job_id))
+
+
+def _for_a_thread(label: str, portal: Portal, run: Running[K]) -> Running[K]:
+    run._task = None  # It ends with the entry, and is to be freed on the loop, as a `Call`'s is.
+    return run
