@@ -17,14 +17,17 @@ from keyedlock.cli._errors import Failure, Misuse, complain, printable
 from keyedlock.cli._reports import hint, key_lines, listing_lines, title_of
 from keyedlock.cli._tables import line, new_console, print_lines
 from keyedlock.cli._watch import listings, screen
-from keyedlock.cli._words import lookalikes, read_key, read_name
+from keyedlock.cli._words import lookalikes, read_key, read_name, refuse_url
 from keyedlock.redis import RedisBackend
 from keyedlock.redis._inspect import Inspector, inspect
 from keyedlock.redis._inspect_views import ClaimView, KeyView, Listing
 
+HELP = ["-h", "--help"]
+
 app = typer.Typer(
     help="See who holds a key on Redis, and take it from them.",
     add_completion=False,
+    context_settings={"help_option_names": HELP},
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
@@ -89,7 +92,7 @@ def ls(
                 async for frame in frames:
                     if isinstance(frame, Listing):
                         damage = [line(_summarise(frame.damaged), "red")] if frame.damaged else []
-                        draw([*damage, *listing_lines(console, frame, prefix, limit)])
+                        draw([*damage, *listing_lines(console, frame, prefix, wanted, limit)])
                     else:
                         draw([line(str(frame), "red")])
 
@@ -99,7 +102,7 @@ def ls(
     listing = asyncio.run(read())
     if as_json:
         _print_json(asdict(listing))
-    elif lines := listing_lines(console, listing, prefix, limit):
+    elif lines := listing_lines(console, listing, prefix, wanted, limit):
         print_lines(console, lines)
     if listing.damaged:
         raise Failure(_summarise(listing.damaged))
@@ -177,6 +180,7 @@ def release(
 def _check_target(url: str, prefix: str) -> None:
     if not url:
         raise Misuse("Give the Redis URL with --url, or in the variable KEYEDLOCK_URL.")
+    refuse_url("--prefix", prefix)
     try:
         RedisBackend(url, prefix=prefix)
     except ValueError as error:
@@ -184,7 +188,7 @@ def _check_target(url: str, prefix: str) -> None:
             raise Misuse(str(error).replace("RedisBackend: ", "--")) from None
         raise Misuse(
             "Cannot use that URL. It starts with redis://, rediss:// or unix://, "
-            "and odd characters in a password are percent-encoded."
+            "has only redis-py's options in its query, and odd characters in a password are percent-encoded."
         ) from None
 
 

@@ -1,18 +1,22 @@
 """Starting the command, and ending it with one line whatever went wrong. This needs no extra."""
 
+import io
 import os
 import sys
 from typing import NoReturn
 
 from keyedlock._core.errors import KeyedLockError
 from keyedlock._core.extras import needs_extra
-from keyedlock.cli._errors import Failure, complain
+from keyedlock.cli._errors import Failure, Misuse, complain
 
 _INTERRUPTED = 130
 
 
 def main() -> NoReturn:
     """Run the `keyedlock` command with the arguments in `sys.argv`, and exit."""
+    for stream in ("stdout", "stderr"):
+        if getattr(sys, stream) is None:  # It was closed, as by `>&-`.
+            setattr(sys, stream, io.StringIO())
     try:
         status = _run()
     except KeyboardInterrupt:
@@ -30,9 +34,12 @@ def main() -> NoReturn:
 
 def _run() -> int:
     with needs_extra("cli", "redis", "rich", "typer"):
-        from keyedlock.cli._app import app
+        from keyedlock.cli._app import HELP, app
 
-    return app(sys.argv[1:] or ["--help"], prog_name="keyedlock", standalone_mode=False) or 0
+    arguments = sys.argv[1:] or ["--help"]
+    if arguments[0].startswith("-") and arguments[0] not in HELP:
+        raise Misuse("Start with ls, show or release. Options go after the command.")
+    return app(arguments, prog_name="keyedlock", standalone_mode=False) or 0
 
 
 def _explain(error: Exception) -> str:

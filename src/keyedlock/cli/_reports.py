@@ -13,7 +13,9 @@ from keyedlock.redis._inspect_views import ClaimView, HolderView, KeyView, Listi
 _LAPSES = {None: "live", "lease": "lease ran out", "max_hold": "past max_hold"}
 
 
-def listing_lines(console: Console, listing: Listing, prefix: str, limit: int) -> list[Text]:
+def listing_lines(
+    console: Console, listing: Listing, prefix: str, only: str | None, limit: int
+) -> list[Text]:
     sections = []
     for total in listing.names:
         keys = [key for key in listing.keys if key.name == total.name]
@@ -41,7 +43,8 @@ def listing_lines(console: Console, listing: Listing, prefix: str, limit: int) -
             [line(f"Cut: there are more than {limit:,} {cut}. Raise --limit to see more.", "yellow")]
         )
     if not sections and not listing.damaged:
-        sections.append([line(f"Nothing to list under the prefix {prefix}.")])
+        for_name = "" if only is None else f" for {name_word(only)}"
+        sections.append([line(f"Nothing to list{for_name} under the prefix {prefix}.")])
     return _joined(sections)
 
 

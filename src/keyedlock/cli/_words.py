@@ -17,6 +17,7 @@ from keyedlock.redis._inspect import INNER_NAMES
 _LITERAL = re.compile(r"""(0|-?[1-9][0-9]*|GLOBAL)\Z|b?['"]|\(|UUID\(""")
 _BARE = re.compile(r"\w[\w@%+=:,./-]*", re.ASCII)
 _SPECIAL_IN_DOUBLE_QUOTES = re.compile(r'["$`!]|\\\\')
+_REDIS_URL = re.compile(r"(rediss?|unix)://", re.IGNORECASE)
 _MAX_LOOKALIKES = 32
 
 
@@ -26,6 +27,7 @@ def read_key(word: str) -> Hashable:
         raise Misuse("KEY is empty.")
     if not _LITERAL.match(word):
         _refuse_option(word)
+        refuse_url("KEY", word)
     try:
         key = _literal(word) if _LITERAL.match(word) else word
     except ValueError:
@@ -43,6 +45,7 @@ def read_key(word: str) -> Hashable:
 def read_name(word: str) -> str:
     """Return the name as a backend sees it."""
     _refuse_option(word)
+    refuse_url("NAME", word)
     name = word
     if word.startswith(("'", '"')):
         with contextlib.suppress(ValueError):
@@ -55,14 +58,19 @@ def read_name(word: str) -> str:
 def key_word(text: str) -> str:
     """Return what to type at a shell for the key that is stored as `text`."""
     inside = text[1:-1]
-    if text.startswith("'") and _BARE.fullmatch(inside) and not _LITERAL.match(inside):
-        return inside
-    return _quoted(text)
+    is_bare = text.startswith("'") and _BARE.fullmatch(inside) and not _LITERAL.match(inside)
+    return inside if is_bare and not _REDIS_URL.match(inside) else _quoted(text)
 
 
 def name_word(name: str) -> str:
     is_plain = name.isascii() and name.isprintable() and not name.startswith(("'", '"', "-"))
-    return shlex.quote(name) if is_plain else _quoted(ascii(name))
+    return shlex.quote(name) if is_plain and not _REDIS_URL.match(name) else _quoted(ascii(name))
+
+
+def refuse_url(what: str, word: str) -> None:
+    """Taken as text, it would be looked up on the wrong server, and printed with its password."""
+    if _REDIS_URL.match(word):
+        raise Misuse(f"{what} looks like a Redis URL. Give that with --url.")
 
 
 def lookalikes(key: Hashable) -> list[Hashable]:
