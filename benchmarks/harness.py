@@ -69,10 +69,21 @@ def number(value):
 
 
 def render(rows):
-    lines = ["| work | median | spread | goal | met | figures |", "| --- | --- | --- | --- | --- | --- |"]
+    """Return a Markdown table. Rows that differ only in their goal share a line."""
+    lines = ["| work | median | spread | goals | figures |", "| --- | --- | --- | --- | --- |"]
+    alike = {}
     for row in rows:
+        alike.setdefault((row.work, row.unit), []).append(row)
+    for same in alike.values():
+        row = same[0]
         spread = f"{number(min(row.figures))} to {number(max(row.figures))}"
-        met = ("yes" if row.met else "**no**") if row.goal else ""
-        cells = [row.work, number(row.median) + row.unit, spread, row.goal, met, row.detail]
+        goals = "; ".join(f"{each.goal}: {'met' if each.met else '**missed**'}" for each in same if each.goal)
+        cells = [
+            row.work,
+            number(row.median) + row.unit,
+            spread if len(row.figures) > 1 else "",
+            goals,
+            row.detail,
+        ]
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)

@@ -8,10 +8,11 @@ import pytest
 import redis.asyncio
 import uvloop
 
-from keyedlock import Closed, HoldLost, KeyedLock, Limiter
+from keyedlock import Closed, HoldLost, KeyedLock, Limiter, UniqueJobs
 from keyedlock.redis import RedisBackend
 from tests.redis import programs
 from tests.redis.helpers import NO_RENEWAL, SLACK, echo, hand_over, soon, until_subscribed, until_waiting
+from tests.support.clock import until_blocked
 from tests.support.loops import on_every_loop
 from tests.support.waiting import eventually, eventually_sync
 
@@ -171,3 +172,18 @@ async def test_entering_opens_a_closed_backend_again(redis_url, prefix):
         for _ in range(2):
             async with backend:
                 await lock.acquire("k", timeout=0)
+
+
+async def test_closing_waits_for_a_claim_that_is_being_released(proxy, connect):
+    backend = connect(proxy.url)
+    unique = UniqueJobs(name="u", backend=backend)
+    await unique.claim("k", "a")
+    proxy.hold()
+    release = asyncio.create_task(unique.release("k", "a"))
+    await eventually(proxy.held)
+    closing = asyncio.create_task(backend.aclose())
+    await until_blocked(200)
+    assert not closing.done()
+    proxy.deliver()
+    await asyncio.gather(release, closing)
+    await UniqueJobs(name="u", backend=connect()).claim("k", "b")

@@ -1,5 +1,6 @@
 """The user's Redis, as one event loop sees it: connections to it, and what its errors mean."""
 
+import asyncio
 import re
 import ssl
 from collections.abc import Iterator, Sequence
@@ -70,6 +71,7 @@ class Server:
         self.client: Client = (
             Redis.from_pool(BlockingConnectionPool.from_url(target)) if isinstance(target, str) else target
         )
+        self._running: set[asyncio.Future[None]] = set()
         self.sentinels: Sentinels | None = None
         self._cluster_map: ClusterMap | None = None
         self._to_master: MasterConnections | None = None
@@ -131,7 +133,13 @@ class Server:
             except NoScriptError:
                 return await self._execute("EVAL", script.source, len(keys), *keys, *args)
 
-        return await (evaluate() if self._cluster_map is None else self._cluster_map.call(keys[0], evaluate))
+        finished = asyncio.get_running_loop().create_future()
+        self._running.add(finished)
+        try:
+            return await (self._cluster_map.call(keys[0], evaluate) if self._cluster_map else evaluate())
+        finally:
+            self._running.remove(finished)
+            finished.set_result(None)
 
     async def _execute(self, *command: object) -> Any:
         if self._to_master is not None:
@@ -160,6 +168,9 @@ class Server:
         return translated
 
     async def aclose(self) -> None:
+        # Each has a time limit. One left running would use the client after its owner has closed it.
+        if self._running:
+            await asyncio.wait(self._running)
         if self._to_master is not None:
             await self._to_master.aclose()
         if self._owns_client:
