@@ -124,3 +124,8 @@ def test_guard_is_checked_when_decorating():
             lock.guard(key=key)(echo)
     with pytest.raises(ValueError, match="timeout"):
         lock.guard(key="value", timeout=-1)
+
+
+def test_a_plain_with_is_told_what_to_use():
+    with pytest.raises(TypeError, match=r"async with.*keyedlock\.blocking"), KeyedLock()("k"):
+        pass

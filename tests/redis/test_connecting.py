@@ -216,6 +216,7 @@ async def test_a_client_with_a_full_pool_and_a_short_timeout(new_lock, redis_ser
         "redis://:hunter2@localhost?db=hunter2",
         "redis://:hunter2@localhost?no_such_option=1",
         "redis://:hunter2/x@localhost",
+        "redis://localhost/0x",
         # Passwords that were not percent-encoded, whose pieces would be taken for the address.
         "redis://:1/hunter2@localhost",
         "redis://:1#hunter2@localhost",

@@ -8,7 +8,8 @@ import pytest
 import redis.asyncio
 import uvloop
 
-from keyedlock import Closed, HoldLost, KeyedLock, Limiter, UniqueJobs
+from keyedlock import Closed, HoldLost, KeyedLock, Limiter
+from keyedlock.commands import CommandQueue
 from keyedlock.redis import RedisBackend
 from tests.redis import programs
 from tests.redis.helpers import NO_RENEWAL, SLACK, echo, hand_over, soon, until_subscribed, until_waiting
@@ -174,16 +175,15 @@ async def test_entering_opens_a_closed_backend_again(redis_url, prefix):
                 await lock.acquire("k", timeout=0)
 
 
-async def test_closing_waits_for_a_claim_that_is_being_released(proxy, connect):
+async def test_closing_waits_for_a_call_that_was_sent(proxy, connect):
     backend = connect(proxy.url)
-    unique = UniqueJobs(name="u", backend=backend)
-    await unique.claim("k", "a")
+    queue = CommandQueue(name="q", backend=backend)
+    command_id = await queue.enqueue("render")
     proxy.hold()
-    release = asyncio.create_task(unique.release("k", "a"))
+    state = asyncio.create_task(queue.state(command_id))
     await eventually(proxy.held)
     closing = asyncio.create_task(backend.aclose())
     await until_blocked(200)
     assert not closing.done()
     proxy.deliver()
-    await asyncio.gather(release, closing)
-    await UniqueJobs(name="u", backend=connect()).claim("k", "b")
+    assert await asyncio.gather(state, closing) == ["queued", None]

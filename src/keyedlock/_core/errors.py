@@ -4,7 +4,7 @@ import reprlib
 from typing import Any
 
 # What every backend says in the same case.
-LOOP_ENDED = "its event loop has ended, or its backend was replaced"
+LOOP_ENDED = "its process or event loop has ended, or its backend was replaced"
 MAX_HOLD_PASSED = "it was held for longer than max_hold"
 NEVER_FITS = "the cost is more than the reservoir has left or will be refilled to. Lower the cost"
 

@@ -12,7 +12,7 @@ from collections import OrderedDict
 from collections.abc import Awaitable
 from functools import partial
 from types import TracebackType
-from typing import Any, ClassVar, Final
+from typing import TYPE_CHECKING, Any, ClassVar, Final
 
 from keyedlock._core import checks
 from keyedlock._core.errors import Deadlock, describe
@@ -120,6 +120,13 @@ class Request(Ticket[K]):
             heir.granted_at = session.clock()
             heir._wake()
 
+    if not TYPE_CHECKING:
+
+        def __enter__(self):
+            raise TypeError("Use `async with`. For threads and sync code, there is keyedlock.blocking.")
+
+        __exit__ = __enter__
+
     @property
     def lost(self) -> bool:
         if self.error is not None:
@@ -190,7 +197,7 @@ class Request(Ticket[K]):
             is_stuck = partial(waits_for_itself, session, self.key, self.terms, actor)
             if is_stuck() and await lasts(is_stuck):
                 raise session.reject(
-                    Deadlock, self.key, "this task holds what it would wait for. Release it first"
+                    Deadlock, self.key, "the caller holds what it would wait for. Release it first"
                 )
         if session.closing and self.minds_closing:
             session.check_open(self.key, actor)

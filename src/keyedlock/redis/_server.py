@@ -53,7 +53,9 @@ def check_target(target: object) -> None:
         BlockingConnectionPool(**parse_url(target)).make_connection()  # type: ignore[no-untyped-call]
         # An "@" past the host means that part of a password was taken for the address, which errors show.
         past_host = parts.path + parts.query.partition("=")[0] + parts.fragment
-        is_usable = parts.scheme == "unix" or "@" not in past_host
+        # redis-py takes a path that is not a number for database 0.
+        names_database = re.fullmatch(r"/?\d*/?", parts.path) is not None
+        is_usable = parts.scheme == "unix" or (names_database and "@" not in past_host)
     except (TypeError, ValueError, exceptions.RedisError):
         is_usable = False
     if not is_usable:
