@@ -1,5 +1,8 @@
 """Per-key locks, slots and rates for asyncio."""
 
+import importlib as _importlib
+import typing as _typing
+
 from keyedlock._core.errors import (
     AcquireTimeout,
     BackendError,
@@ -19,13 +22,31 @@ from keyedlock._core.rates import Bucket, Reservoir, Window
 from keyedlock._core.retry import Retry
 from keyedlock._core.status import Holder, Status
 from keyedlock._memory.backend import MemoryBackend
-from keyedlock._pool import BatchFailed, Done, Failed, KeyedPool, Skipped
 from keyedlock._primitives.executions import Execution
 from keyedlock._primitives.hold import Hold
 from keyedlock._primitives.limiter import Limiter
 from keyedlock._primitives.lock import KeyedLock
 from keyedlock._primitives.semaphore import Semaphore
-from keyedlock._unique import Claim, Reaper, Sweep, UniqueJobs
+
+if _typing.TYPE_CHECKING:
+    from keyedlock._pool import BatchFailed, Done, Failed, KeyedPool, Skipped
+    from keyedlock._unique import Claim, Reaper, Sweep, UniqueJobs
+else:
+    # These would double the time of `import keyedlock`, so they load when first named.
+    _LAZY = {
+        **dict.fromkeys(["BatchFailed", "Done", "Failed", "KeyedPool", "Skipped"], "keyedlock._pool"),
+        **dict.fromkeys(["Claim", "Reaper", "Sweep", "UniqueJobs"], "keyedlock._unique"),
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'keyedlock' has no attribute {name!r}")
+        value = globals()[name] = getattr(_importlib.import_module(_LAZY[name]), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_LAZY})
+
 
 __all__ = [
     "GLOBAL",

@@ -1,7 +1,6 @@
 """When to try failed work again."""
 
 import inspect
-import random
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 
@@ -59,6 +58,8 @@ def delay_after(retry: Retry | None, attempt: int, error: BaseException) -> floa
     if not (isinstance(error, retry.on) if isinstance(retry.on, type | tuple) else retry.on(error)):
         return None
     if retry.delay is None:
+        import random  # Here, as it is a twentieth of the time of `import keyedlock`.
+
         return min(_LONGEST_DELAY, _FIRST_DELAY * 2.0 ** min(attempt - 1, 20)) * random.uniform(0.5, 1)
     delay = retry.delay(attempt, error) if callable(retry.delay) else retry.delay
     return checks.seconds("Retry: delay", delay, allow_zero=True)

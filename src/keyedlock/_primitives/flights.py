@@ -34,7 +34,7 @@ class Flight:
 
     def __init__(self, sessions: PerLoop[Session], call: Call, flight_id: Hashable) -> None:
         # Each caller keeps its own timeout, as a later one may be more patient than the first.
-        patient = dataclasses.replace(call, terms=dataclasses.replace(call.terms, timeout=None))
+        patient = call._replace(terms=dataclasses.replace(call.terms, timeout=None))
         self._submission = Submission(sessions, patient)
         self._session = self._submission.session
         self._ticket = self._submission.ticket

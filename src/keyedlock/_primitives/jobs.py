@@ -2,8 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Hashable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from keyedlock._core.errors import Duplicate
 from keyedlock._core.loops import PerLoop
@@ -15,8 +14,7 @@ from keyedlock._primitives.session import Session
 from keyedlock._primitives.work import Work
 
 
-@dataclass(slots=True)
-class Call:
+class Call(NamedTuple):
     """What to run, and how."""
 
     key: Hashable

@@ -3,8 +3,7 @@
 import asyncio
 import os
 from collections.abc import Awaitable, Callable, Hashable, Iterator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 from keyedlock._core.errors import LOOP_ENDED, Closed, KeyedLockError, describe
 from keyedlock._core.events import Event, EventKind, EventQueue, logger
@@ -28,8 +27,7 @@ T = TypeVar("T")
 E = TypeVar("E", bound=KeyedLockError)
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(NamedTuple):
     """What a primitive was constructed with, beyond its limits."""
 
     label: str
