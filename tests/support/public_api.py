@@ -39,7 +39,10 @@ def _describe(path, value):
             members |= dict.fromkeys(inspect.get_annotations(owner)) | dict(vars(owner))
     for name, member in members.items():
         is_ours = inspect.isfunction(member) and member.__module__.startswith("keyedlock")
-        is_public = not name.startswith(("_", "test_", "rig", "pytestmark")) or name in PROTOCOL_METHODS
+        is_public = (
+            not name.startswith(("_", "test_", "rig", "anyio_backend", "pytestmark"))
+            or name in PROTOCOL_METHODS
+        )
         if is_public or (name == "__init__" and is_ours and value.__name__ not in MADE_BY_US):
             yield f"{path}.{name}{_signature(member) if is_ours else ''}"
 

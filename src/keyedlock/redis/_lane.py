@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 
+from keyedlock._core.cancellation import is_cancelling
 from keyedlock._core.loops import clock_of
 from keyedlock.redis._server import Server
 from keyedlock.redis._shard import Shard
@@ -55,7 +56,8 @@ class Lane:
             self._start()
 
     async def _run(self) -> None:
-        while not self._is_closed:
+        # redis-py can swallow a cancellation, and `asyncio.run` would then wait for this task for ever.
+        while not self._is_closed and not is_cancelling(self._task):
             if not self._ready:
                 self._idle = self._loop.create_future()
                 await self._idle

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from redis.asyncio.connection import AbstractConnection
 
+from keyedlock._core.cancellation import is_cancelling
 from keyedlock._core.events import logger
 from keyedlock.redis._server import Server
 from keyedlock.redis._timing import Timing
@@ -43,7 +44,8 @@ class Listener:
             await asyncio.wait([self._task], timeout=0.1)
 
     async def _run(self) -> None:
-        while True:
+        # A cancellation that lands as the connection fails can come out as that failure.
+        while not is_cancelling(asyncio.current_task()):
             try:
                 async with asyncio.timeout(self._timing.patience_after(self._failures)):
                     connection = await self._server.new_connection()

@@ -137,11 +137,17 @@ class Server:
 
         finished = asyncio.get_running_loop().create_future()
         self._running.add(finished)
+        task = asyncio.current_task()
+        cancelling = 0 if task is None else task.cancelling()
         try:
-            return await (self._cluster_map.call(keys[0], evaluate) if self._cluster_map else evaluate())
+            reply = await (self._cluster_map.call(keys[0], evaluate) if self._cluster_map else evaluate())
         finally:
             self._running.remove(finished)
             finished.set_result(None)
+        # redis-py sends under `asyncio.wait_for`, which on Python 3.11 can swallow a cancellation.
+        if task is not None and task.cancelling() > cancelling:
+            raise asyncio.CancelledError
+        return reply
 
     async def _execute(self, *command: object) -> Any:
         if self._to_master is not None:
