@@ -5,6 +5,7 @@ import contextvars
 
 from keyedlock._core.cancellation import is_cancelling
 from keyedlock._core.loops import clock_of
+from keyedlock.redis._alarm import Watchdog
 from keyedlock.redis._server import Server
 from keyedlock.redis._shard import Shard
 from keyedlock.redis._timing import ServerClock, Timing
@@ -21,6 +22,7 @@ class Lane:
         self._server = server
         self._wire = wire
         self._timing = timing
+        self._watchdog = Watchdog(loop)
         self._timeouts = 0
         self._ready: dict[Shard, None] = {}
         self._idle: asyncio.Future[None] | None = None
@@ -39,6 +41,7 @@ class Lane:
         if self._task is not None:
             self._task.cancel()
             await asyncio.wait([self._task])
+        self._watchdog.stop()
         await self._wire.aclose()
 
     def _start(self) -> None:
@@ -72,7 +75,7 @@ class Lane:
         replies: list[str | Exception]
         patience = self._timing.patience_after(self._timeouts)
         try:
-            async with asyncio.timeout(patience):
+            with self._watchdog.watch(self._task, sent_at + patience):
                 replies = await self._wire.exchange(
                     [(shard.keys, arguments) for shard, _, arguments in sending]
                 )
