@@ -3,9 +3,10 @@
 import math
 from collections import deque
 from collections.abc import Callable
+from json.encoder import encode_basestring_ascii as quote
 
 from keyedlock._core.terms import Terms
-from keyedlock.redis._layout import encode_terms
+from keyedlock.redis._layout import encode_terms, to_json
 from keyedlock.redis._requests import Command, Entry
 
 # Keeps a script call to a few milliseconds.
@@ -36,7 +37,7 @@ class Batch:
 
     def __init__(self, outbox: deque[Entry | Command]) -> None:
         self.was_late = False
-        self.operations: list[tuple[object, ...]] = []
+        self.operations: list[str] = []  # Each is JSON.
         self.leaving: list[Entry] = []
         self.commands: list[Command] = []
         # Pushed notices that follow this batch's reply, and overtook it.
@@ -52,17 +53,20 @@ class Batch:
                 continue
             elif item.state == "unsent":
                 item.state = "waiting"
-                self.operations.append(("enter", item.number, item.key, self._position(item.ticket.terms)))
+                terms = self._position(item.ticket.terms)
+                self.operations.append(f'["enter","{item.number}",{quote(item.key)},{terms}]')
             else:
                 self.leaving.append(item)
-                self.operations.append(("leave", item.number, item.key, item.ticket.started))
-        self.terms = [encode_terms(terms) for terms in self._terms]
+                started = "true" if item.ticket.started else "false"
+                self.operations.append(f'["leave","{item.number}",{quote(item.key)},{started}]')
+        self.terms = list(map(encode_terms, self._terms))
 
     def _add_command(self, command: Command) -> None:
         if not command.is_dropped:
             terms = () if command.terms is None else (self._position(command.terms),)
             self.commands.append(command)
-            self.operations.append((command.name, command.number, command.key, *terms, *command.arguments))
+            fields = (command.name, command.number, command.key, *terms, *command.arguments)
+            self.operations.append(to_json(fields))
 
     def _position(self, terms: Terms) -> int:
         return self._terms.setdefault(terms, len(self._terms) + 2)

@@ -21,6 +21,8 @@ _FORGOTTEN = "Redis no longer has it, as after a restart or a failover"
 # Redis rewrites a session's mail on each push, so collect it before it grows long.
 _MAX_PUSHED = 16_000
 
+_parse_json = json.JSONDecoder().raw_decode
+
 
 class Host(Protocol):
     """What a shard needs from the link that it belongs to."""
@@ -52,6 +54,7 @@ class Shard:
         self._host = host
         self._number = number
         self._timing = host.timing
+        self._lease = round(host.timing.lease * MICROSECONDS)
         self._clock = clock_of(host.loop)
         self._server_clock = server_clock
         self._mark_ready = mark_ready
@@ -102,18 +105,14 @@ class Shard:
         if session.ends_at == math.inf:
             session.ends_at = now + self._timing.trusted_for
             self._alarm.ring_by(session.ends_at)
-        request = [
-            session.id,
-            session.confirmed + 1,
-            self._server_clock.deadline(session.ends_at),
-            round(self._timing.lease * MICROSECONDS),
-            bool(ledger.waiting),
-            self._batch.operations,
-        ]
+        deadline = self._server_clock.deadline(session.ends_at)
+        header = f'"{session.id}",{session.confirmed + 1},{deadline},{self._lease},{len(ledger.waiting)}'
+        opening = ""
         if not session.confirmed:
             # In ASCII, as Redis counts a session's mail in bytes and we count it in characters.
-            request += this_process().encode("ascii", "backslashreplace").decode(), self._host.channel
-        return self._batch, [to_json(request), *self._batch.terms]
+            owner = this_process().encode("ascii", "backslashreplace").decode()
+            opening = f",{to_json(owner)},{to_json(self._host.channel)}"
+        return self._batch, [f"[{header},[{','.join(self._batch.operations)}]{opening}]", *self._batch.terms]
 
     def on_reply(self, batch: Batch, reply: str, sent_at: float, now: float) -> None:
         outcome, server_time, look_at, notices = reply.split(" ", 3)
@@ -186,7 +185,7 @@ class Shard:
 
     def _apply(self, notices: str) -> None:
         session, ledger = self._session, self.ledger
-        for notice in json.loads(f"[{notices[1:]}]"):
+        for notice in _parse_json(f"[{notices[1:]}]")[0]:
             if notice[0] == "reaped":
                 self._host.on_reaped(notice[2], notice[3])
             elif notice[0] == "look":

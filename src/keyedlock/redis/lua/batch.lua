@@ -5,8 +5,8 @@
 -- KEYS[3]  leases   sorted set: session id -> when to check its lease, in µs
 -- KEYS[4]  idle     sorted set: an idle key or a finished window log -> when to drop it, in µs
 -- KEYS[5]  kept     hash that never expires: the last fencing token, and standing reservoirs
--- ARGV[1]  JSON: [session id, batch number from 1, deadline in µs, lease in µs, whether the session has
---          waiters, operations, owner, channel]. The last two come with batch 1 only.
+-- ARGV[1]  JSON: [session id, batch number from 1, deadline in µs, lease in µs, how many of its tickets are
+--          not granted yet, operations, owner, channel]. The last two come with batch 1 only.
 -- ARGV[2…] JSON terms, which operations refer to by their position in ARGV
 -- Returns  "<outcome> <now in µs> <when to send the next batch at the latest, or 0> <notices>", where outcome is
 --          "ok"    applied, now or before
@@ -15,9 +15,9 @@
 -- include: clock
 
 local state_key, order_key, leases_key, idle_key, kept_key = unpack(KEYS)
-local me, number, deadline, lease, was_waiting, batch, owner, channel = unpack(cjson.decode(ARGV[1]))
+local me, number, deadline, lease, waiting, batch, owner, channel = unpack(cjson.decode(ARGV[1]))
 
--- include: store
+local NO_DEADLINE = "9999999999999999"
 
 local wanted = { "shard", "s" .. me, "m" .. me }
 for _, operation in ipairs(batch) do
@@ -26,14 +26,21 @@ for _, operation in ipairs(batch) do
     wanted[#wanted + 1] = "t" .. me .. ":" .. operation[2]
   end
 end
-prefetch(wanted)
+local packed = redis.call("HMGET", state_key, unpack(wanted))
 -- Eviction takes one Redis key at a time. What is left would wedge the queues, so it counts as lost too.
-local is_whole = read("shard") and redis.call("PTTL", order_key) ~= -2 and redis.call("PTTL", leases_key) ~= -2
-if not is_whole then
-  for _, field in ipairs(wanted) do
-    records[field] = false
-  end
+local is_whole = packed[1] and redis.call("PTTL", order_key) ~= -2 and redis.call("PTTL", leases_key) ~= -2
+
+local function take_shortcut()
+  -- include: shortcut
 end
+local quick_reply = is_whole and take_shortcut()
+if quick_reply then
+  return quick_reply
+end
+
+-- include: store
+
+remember(wanted, is_whole and packed or {})
 local shard = read("shard") or { serial = 0, sweep_at = 0, expires = 0 }
 local session = read("s" .. me)
 
@@ -60,7 +67,7 @@ end
 
 local function reply(outcome, text)
   local look_at = "0"
-  if outcome == "ok" and (was_waiting or has_waiters) then
+  if outcome == "ok" and waiting > 0 then
     -- Whoever waits watches the other leases, so a dead holder is noticed without polling or a sweeper.
     local first = redis.call("ZRANGE", leases_key, 0, 1, "WITHSCORES")
     look_at = moment(tonumber(first[1] == me and first[4] or first[1] ~= me and first[2] or nil))

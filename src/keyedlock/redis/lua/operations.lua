@@ -2,7 +2,6 @@
 -- The number, a string, is the ticket's in the caller's session, or identifies a question.
 
 local operations = {}
-local has_waiters = false
 
 function operations.enter(number, key, terms_number)
   local text = ARGV[terms_number]
@@ -22,13 +21,13 @@ function operations.enter(number, key, terms_number)
   end
   if is_admitted then
     grant(state, name, ticket, terms, now)
+    waiting = waiting - 1
   elseif not terms.wait and (is_unsettled(state) or (is_log_behind and terms.rates[1])) then
     notify_ticket(name, "again", "")
   else
     notify_ticket(name, "blocked", "," .. moment(math.max(ready, state.due or 0)))
     if terms.wait then
       add_waiter(state, name, ticket, terms)
-      has_waiters = true
     end
   end
   if is_first and state.head and (is_admitted or terms.wait) then

@@ -4,7 +4,6 @@
 --   holder   "h", the key's id, when its max_hold ends (16), its name
 
 local MAX_BACKDATE = 10000
-local NO_DEADLINE = "9999999999999999"
 
 -- Bounds a script's running time. What is left over is done when the head looks again, which is at once.
 local steps_left = 400

@@ -10,11 +10,14 @@ end
 
 local records, changed = {}, {}
 
-local function prefetch(fields)
-  local packed = redis.call("HMGET", state_key, unpack(fields))
+local function remember(fields, packed)
   for i = 1, #fields do
-    records[fields[i]] = packed[i] and cmsgpack.unpack(packed[i])
+    records[fields[i]] = packed[i] and cmsgpack.unpack(packed[i]) or false
   end
+end
+
+local function prefetch(fields)
+  remember(fields, redis.call("HMGET", state_key, unpack(fields)))
 end
 
 -- Returns false for a record that does not exist.

@@ -1,0 +1,69 @@
+-- Most batches only take free keys, with no rate or max_hold, and give back keys that nobody waits for.
+-- This writes what the rest of the script would for those, without making its functions and tables, which
+-- are half of a small batch's cost. It returns the reply, or else nothing, having changed nothing.
+-- Needs `packed`, the records that `wanted` names: the shard, the session, its mail, and then the operations'.
+
+if waiting > #batch or now > deadline or not packed[2] or packed[3] then
+  return
+end
+local shard, session = cmsgpack.unpack(packed[1]), cmsgpack.unpack(packed[2])
+local is_next = number == session.batch + 1 and not session.ended and session.expires > now
+local needs_extending = session.check_at < now + lease - lease / 6 or now + lease + lease / 2 > shard.expires
+if not is_next or needs_extending or shard.sweep_at <= now then
+  return
+end
+
+local written, deleted, added, removed, granted, seen = {}, {}, {}, {}, {}, {}
+local position, token, text, terms = 4, nil, nil, nil
+for _, operation in ipairs(batch) do
+  local kind, key, name, key_field = operation[1], operation[3], me .. ":" .. operation[2], wanted[position]
+  if seen[key] then
+    return
+  elseif kind == "enter" and not packed[position] then
+    if text ~= ARGV[operation[4]] then
+      text = ARGV[operation[4]]
+      terms = cjson.decode(text)
+    end
+    if terms.rates[1] or terms.max_hold then
+      return
+    end
+    token = math.max((token or tonumber(redis.call("HGET", kept_key, "token")) or 0) + 1, now)
+    shard.serial = shard.serial + 1
+    local id = string.format("%012x", shard.serial)
+    local place, at = "h" .. id .. NO_DEADLINE .. name, #added
+    local state = cmsgpack.pack({ id = id, used = terms.weight, holders = 1, waiting = 0 })
+    local ticket = cmsgpack.pack({ key = key, terms = text, place = place, token = token, at = now })
+    written[at + 1], written[at + 2], written[at + 3], written[at + 4] = key_field, state, "t" .. name, ticket
+    added[at + 1], added[at + 2], added[at + 3], added[at + 4] = "0", place, "0", "o" .. name
+    granted[#granted + 1] = string.format(',["granted","%s",%d,%d]', operation[2], token, now)
+    position = position + 1
+  elseif kind == "leave" and packed[position + 1] then
+    local state, at = cmsgpack.unpack(packed[position]), #deleted
+    if state.holders ~= 1 or state.waiting > 0 or state.meters or state.paused then
+      return
+    end
+    deleted[at + 1], deleted[at + 2] = key_field, wanted[position + 1]
+    removed[at + 1], removed[at + 2] = cmsgpack.unpack(packed[position + 1]).place, "o" .. name
+    position = position + 2
+  else
+    return
+  end
+  seen[key] = true
+end
+if waiting > #granted then
+  return -- Whoever is left waiting needs a time to look again.
+end
+
+local answer = table.concat(granted)
+session.batch, session.expires = number, now + lease
+if token then
+  redis.call("HSET", kept_key, "token", digits(token))
+  redis.call("ZADD", order_key, unpack(added))
+  written[#added + 1], written[#added + 2] = "shard", cmsgpack.pack(shard)
+end
+if deleted[1] then
+  redis.call("ZREM", order_key, unpack(removed))
+  redis.call("HDEL", state_key, unpack(deleted))
+end
+redis.call("HSET", state_key, wanted[2], cmsgpack.pack(session), "a" .. me, cmsgpack.pack(answer), unpack(written))
+return string.format("ok %d 0 ", now) .. answer
