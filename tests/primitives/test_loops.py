@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -172,3 +173,23 @@ asyncio.run(main(KeyedLock(name="a", backend=MemoryBackend())))
 def test_a_forked_child_starts_with_no_holds():
     done = subprocess.run([sys.executable, "-c", FORK], capture_output=True, text=True, timeout=60)
     assert (done.stdout.split(), done.stderr) == (["child", "parent"] * 2, "")
+
+
+def test_a_loop_that_moved_to_another_thread_is_not_mistaken_for_the_running_one(lock, new_loop, run):
+    async def hold_while_the_first_thread_asks():
+        async with lock("k") as hold:
+            holding.set()
+            asked.wait()
+            return hold.lost
+
+    holding, asked = threading.Event(), threading.Event()
+    with contextlib.closing(new_loop()) as loop, ThreadPoolExecutor() as thread:
+        loop.run_until_complete(contend(lock))
+        was_lost = thread.submit(loop.run_until_complete, hold_while_the_first_thread_asks())
+        holding.wait()
+        try:
+            with pytest.raises(RuntimeError, match=r"keyedlock\.blocking"):
+                run(lock.run("other", echo))
+        finally:
+            asked.set()
+        assert was_lost.result() is False

@@ -5,17 +5,20 @@ import os
 import sys
 import threading
 import time
+from asyncio import get_running_loop
 from collections.abc import Callable
+from threading import get_ident
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
 _rebinding = threading.RLock()
+_pid = os.getpid()
 
 
 def _reset_after_fork() -> None:
-    global _rebinding
-    _rebinding = threading.RLock()
+    global _rebinding, _pid
+    _rebinding, _pid = threading.RLock(), os.getpid()
 
 
 if hasattr(os, "register_at_fork"):
@@ -34,11 +37,33 @@ def clock_of(loop: asyncio.AbstractEventLoop) -> Callable[[], float]:
     return time.monotonic if is_standard else loop.time
 
 
+def _running_check(loop: asyncio.AbstractEventLoop) -> Callable[[], bool]:
+    """Return a function that says whether `loop` runs in the calling thread of this process."""
+    if sys.version_info < (3, 12) and getattr(loop, "_thread_id", None) == get_ident():
+        # Before 3.12, `get_running_loop` makes a system call, which can be a third of an uncontended hold.
+        standard_loop: Any = loop
+        pid = _pid
+        return lambda: standard_loop._thread_id == get_ident() and pid is _pid
+    return lambda: get_running_loop() is loop
+
+
 def second_loop_error(label: str) -> RuntimeError:
     return RuntimeError(
         f"{label} is in use by another running event loop. "
         "To share it between threads, use keyedlock.blocking."
     )
+
+
+class Binding(Generic[T]):
+    """Some state and its loop. `is_here` says whether that loop is the running one."""
+
+    __slots__ = ("is_here", "loop", "pid", "state")
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, state: T) -> None:
+        self.loop = loop
+        self.state = state
+        self.pid = os.getpid()
+        self.is_here = _running_check(loop)
 
 
 class PerLoop(Generic[T]):
@@ -56,34 +81,32 @@ class PerLoop(Generic[T]):
         self._label = label
         self._start = start
         self._end = end
-        self.bound: tuple[asyncio.AbstractEventLoop, int, T] | None = None
+        self.bound: Binding[T] | None = None
 
     def get(self) -> T:
         """Return the running loop's state."""
-        loop = asyncio.get_running_loop()
         bound = self.bound
-        if bound is not None and bound[0] is loop:
-            return bound[2]
+        if bound is not None and (bound.is_here() or bound.loop is get_running_loop()):
+            return bound.state
+        loop = get_running_loop()
         with _rebinding:
             if self._in_use_elsewhere():
                 raise second_loop_error(self._label)
             self.reset()
             state = self._start(loop)
-            self.bound = loop, os.getpid(), state
+            self.bound = Binding(loop, state)
             return state
 
     def peek(self) -> T | None:
         """Return the state unless its loop has ended. This needs no running loop."""
-        if self.bound is None:
-            return None
-        loop, pid, state = self.bound
-        return None if loop.is_closed() or pid != os.getpid() else state
+        bound = self.bound
+        return None if bound is None or bound.loop.is_closed() or bound.pid != os.getpid() else bound.state
 
     def reset(self) -> None:
         """End the present state, so that the next `get` starts afresh."""
         bound, self.bound = self.bound, None
         if bound is not None and self._end is not None:
-            self._end(bound[2])
+            self._end(bound.state)
 
     def _in_use_elsewhere(self) -> bool:
-        return self.bound is not None and self.bound[1] == os.getpid() and self.bound[0].is_running()
+        return self.bound is not None and self.bound.pid == os.getpid() and self.bound.loop.is_running()

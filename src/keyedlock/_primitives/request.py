@@ -51,10 +51,11 @@ class Request(Ticket[K]):
     async def __aenter__(self) -> Hold[K]:
         if self.state is not NEW:
             raise RuntimeError("A request can be entered once. Call the primitive again for each block.")
-        loop = get_running_loop()
         bound = self._sessions.bound
-        self.session = session = bound[2] if bound is not None and bound[0] is loop else self._sessions.get()
-        task = task_running_on(loop)
+        self.session = session = (
+            bound.state if bound is not None and bound.is_here() else self._sessions.get()
+        )
+        task = task_running_on(session.loop)
         actor = inherited_actor.get()
         if actor.task_id != id(task):
             actor = actor_of(task)
@@ -74,7 +75,7 @@ class Request(Ticket[K]):
             parked[self] = None
             self._parked = parked
             self.state = PARKED
-            self._waker = waker = loop.create_future()
+            self._waker = waker = session.loop.create_future()
             try:
                 await waker
             except BaseException as error:
