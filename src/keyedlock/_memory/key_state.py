@@ -42,7 +42,10 @@ class KeyState:
         """Return when the pause and all the rates allow `terms`."""
         ready = self.paused_until
         for state_id, rate in terms.limits.rates.items():
-            allowed = self.meter(state_id, rate, now).ready_at(1 if rate.per_call else terms.cost, now)
+            meter = self.meters.get(state_id)
+            if meter is None or meter.rate is not rate:
+                meter = self.meter(state_id, rate, now)
+            allowed = meter.ready_at(1 if rate.per_call else terms.cost, now)
             if allowed > ready:
                 ready = allowed
         return ready

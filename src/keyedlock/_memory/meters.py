@@ -98,8 +98,11 @@ class BucketMeter:
         rate = self.rate
         if due < self._at:
             due = self._at
-        owed = 0.0 if due >= self.fresh_at() else max(0.0, self._owed - (due - self._at) * rate.n / rate.per)
-        self._note_low(due, owed)
+        owed = self._owed - (due - self._at) * rate.n / rate.per
+        if owed <= 0 or due >= self.fresh_at():
+            owed, self._lows = 0.0, [(due, 0.0)]
+        else:
+            self._note_low(due, owed)
         self._owed, self._at, self._drawn_under = owed + cost, due, rate
 
     def refund(self, amount: int, drawn_at: float, now: float) -> None:
