@@ -15,4 +15,4 @@ def test_importing_keyedlock_loads_no_extra():
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     ).stdout.split()
     packages = {name.partition(".")[0] for name in loaded} - sys.stdlib_module_names
-    assert {name for name in packages if name[0] != "_"} == {"keyedlock", "sortedcontainers"}
+    assert {name for name in packages if name[0] != "_"} == {"keyedlock"}

@@ -2,44 +2,47 @@
 
 import asyncio
 import contextvars
+import heapq
 import itertools
 import math
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
-from sortedcontainers import SortedList
-
 from keyedlock._core.loops import clock_of
 
 T = TypeVar("T")
 
-# When it is due, a tie-breaker, what to call, and with what.
-Deadline: TypeAlias = tuple[float, int, Callable[[Any], None], Any]
+# When it is due, and a tie-breaker.
+Deadline: TypeAlias = tuple[float, int]
 
 
 class Deadlines:
-    """Unlike the loop's own timers, these leave nothing behind when cancelled, and never fire early."""
+    """Unlike the loop's own timers, these do not pile up when cancelled, and never fire early."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
         self.clock = clock_of(loop)
-        self._entries: SortedList[Deadline] = SortedList()
+        self._calls: dict[Deadline, tuple[Callable[[Any], None], Any]] = {}
+        self._heap: list[Deadline] = []  # Those of `_calls`, and some that were cancelled.
         self._sequence = itertools.count()
         self._timer: asyncio.TimerHandle | None = None
         self._armed_for = math.inf
 
     def add(self, when: float, callback: Callable[[T], None], argument: T) -> Deadline:
-        deadline = (when, next(self._sequence), callback, argument)
-        self._entries.add(deadline)
+        deadline = when, next(self._sequence)
+        self._calls[deadline] = callback, argument
+        heapq.heappush(self._heap, deadline)
         if when < self._armed_for:
             self._arm(when)
         return deadline
 
     def cancel(self, deadline: Deadline) -> None:
-        self._entries.discard(deadline)
+        self._calls.pop(deadline, None)
+        if len(self._heap) > 2 * len(self._calls):
+            self._heap = sorted(self._calls)
 
     def clear(self) -> None:
-        self._entries.clear()
+        self._calls, self._heap = {}, []
 
     def _arm(self, when: float) -> None:
         if self._timer is not None:
@@ -53,10 +56,11 @@ class Deadlines:
         self._armed_for = -math.inf  # The callbacks add deadlines; arm once, after them all.
         now = self.clock()
         try:
-            while self._entries and self._entries[0][0] <= now:
-                _, _, callback, argument = self._entries.pop(0)
-                callback(argument)
+            while self._heap and (self._heap[0][0] <= now or self._heap[0] not in self._calls):
+                if call := self._calls.pop(heapq.heappop(self._heap), None):
+                    callback, argument = call
+                    callback(argument)
         finally:
             self._armed_for = math.inf
-            if self._entries:
-                self._arm(self._entries[0][0])
+            if self._heap:
+                self._arm(self._heap[0][0])

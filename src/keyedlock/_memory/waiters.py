@@ -3,8 +3,6 @@
 from collections import OrderedDict
 from collections.abc import Iterator, MutableMapping
 
-from sortedcontainers import SortedDict
-
 from keyedlock._core.protocols import Ticket
 
 
@@ -28,7 +26,9 @@ class Waiters:
         priority = ticket.terms.priority
         level = self._levels.get(priority)
         if level is None:
-            if self._levels and not isinstance(self._levels, SortedDict):
+            if self._levels and type(self._levels) is dict:
+                from sortedcontainers import SortedDict  # Here, as it is a tenth of `import keyedlock`.
+
                 self._levels = SortedDict(self._levels)
             level = self._levels[priority] = OrderedDict()
             if self.head is None or priority < self.head.terms.priority:
