@@ -1,6 +1,7 @@
 """When to try failed work again."""
 
 import inspect
+import os
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 
@@ -58,8 +59,7 @@ def delay_after(retry: Retry | None, attempt: int, error: BaseException) -> floa
     if not (isinstance(error, retry.on) if isinstance(retry.on, type | tuple) else retry.on(error)):
         return None
     if retry.delay is None:
-        import random  # Here, as it is a twentieth of the time of `import keyedlock`.
-
-        return min(_LONGEST_DELAY, _FIRST_DELAY * 2.0 ** min(attempt - 1, 20)) * random.uniform(0.5, 1)
+        share = 1 - os.urandom(1)[0] / 512  # Not `random`, which is slow to import.
+        return min(_LONGEST_DELAY, _FIRST_DELAY * 2.0 ** min(attempt - 1, 20)) * share
     delay = retry.delay(attempt, error) if callable(retry.delay) else retry.delay
     return checks.seconds("Retry: delay", delay, allow_zero=True)

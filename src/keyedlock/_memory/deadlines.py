@@ -39,7 +39,9 @@ class Deadlines:
     def cancel(self, deadline: Deadline) -> None:
         self._calls.pop(deadline, None)
         if len(self._heap) > 2 * len(self._calls):
+            # A new dict too, as one that has emptied keeps its size.
             self._heap = sorted(self._calls)
+            self._calls = {each: self._calls[each] for each in self._heap}
 
     def clear(self) -> None:
         self._calls, self._heap = {}, []
