@@ -56,7 +56,7 @@ class Link:
     ) -> None:
         self.loop = loop
         self.timing = timing
-        self.server = server = Server(target)
+        self.server = server = Server(target, timing.patience)
         self.on_reaped = on_reaped
         self.is_closed = self._is_stopped = False
         self._pid = os.getpid()

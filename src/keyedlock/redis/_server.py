@@ -1,6 +1,7 @@
 """The user's Redis, as one event loop sees it: connections to it, and what its errors mean."""
 
 import asyncio
+import math
 import re
 import ssl
 from collections.abc import Iterator, Sequence
@@ -66,9 +67,12 @@ def check_target(target: object) -> None:
 
 
 class Server:
-    """Makes a client from a URL and closes it in the end, or borrows the user's."""
+    """Makes a client from a URL and closes it in the end, or borrows the user's.
 
-    def __init__(self, target: str | Client) -> None:
+    `patience` is the least time that its callers give an attempt.
+    """
+
+    def __init__(self, target: str | Client, patience: float = math.inf) -> None:
         self._owns_client = isinstance(target, str)
         self.client: Client = (
             Redis.from_pool(BlockingConnectionPool.from_url(target)) if isinstance(target, str) else target
@@ -78,7 +82,7 @@ class Server:
         self._cluster_map: ClusterMap | None = None
         self._to_master: MasterConnections | None = None
         if isinstance(self.client, RedisCluster):
-            self._cluster_map = ClusterMap(self.client)
+            self._cluster_map = ClusterMap(self.client, patience)
             options = self.client.connection_kwargs
             self.address = "Redis Cluster"
         else:

@@ -104,8 +104,10 @@ async def _disconnect(connections: list[AbstractConnection]) -> None:
 class ClusterMap:
     """Has the client read the cluster's map again before it goes back to a node that left it waiting."""
 
-    def __init__(self, client: RedisCluster) -> None:
+    def __init__(self, client: RedisCluster, patience: float) -> None:
         self._client = client
+        # A caller who cancels sooner than this says nothing about the node.
+        self._suspect_after = min(patience / 2, 0.5)
         self._suspects: set[str] = set()
 
     async def call(self, key: str, action: Callable[[], Awaitable[T]]) -> T:
@@ -113,10 +115,12 @@ class ClusterMap:
         if self._suspects and (owner := self._owner(key)) in self._suspects:
             self._suspects.remove(owner)
             await self._reread(owner)
+        clock = asyncio.get_running_loop().time
+        began = clock()
         try:
             return await action()
         except asyncio.CancelledError:
-            if (owner := self._owner(key)) is not None:
+            if clock() - began >= self._suspect_after and (owner := self._owner(key)) is not None:
                 self._suspects.add(owner)
             raise
 
