@@ -22,7 +22,33 @@ def signature_of(label: str, fn: Callable[..., Any]) -> inspect.Signature:
     return inspect.signature(fn)
 
 
-def getter(what: str, source: str | Callable[..., Any], signature: inspect.Signature) -> Getter:
+def limiter_sources(
+    key: str | Callable[..., Any] | None, cost: int | str | Callable[..., int], options: Any
+) -> dict[str, Any]:
+    """Return those of `key` and `cost` that are read from each call. A fixed cost goes into `options`."""
+    sources: dict[str, Any] = {} if key is None else {"key": key}
+    if isinstance(cost, str) or callable(cost):
+        sources["cost"] = cost
+    else:
+        options["cost"] = cost
+    return sources
+
+
+def options_reader(
+    label: str, signature: inspect.Signature, sources: Mapping[str, Any], fixed: Mapping[str, Any]
+) -> Callable[[tuple[Any, ...], Mapping[str, Any]], dict[str, Any]]:
+    """Return a function from a call's arguments to `fixed`, with `sources` read from the call over them."""
+    getters = {option: _getter(f"{label}: {option}", source, signature) for option, source in sources.items()}
+
+    def read(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        call = signature.bind(*args, **kwargs)
+        call.apply_defaults()
+        return {**fixed, **{option: get(call.arguments) for option, get in getters.items()}}
+
+    return read
+
+
+def _getter(what: str, source: str | Callable[..., Any], signature: inspect.Signature) -> Getter:
     """Return a function from a call's arguments, by name, to the value that `source` stands for."""
     if isinstance(source, str):
         _check_known(what, source, signature)

@@ -14,6 +14,7 @@ from keyedlock._core.rates import Rate, Reservoir, by_state_id
 from keyedlock._core.retry import Retry, check_retry
 from keyedlock._core.terms import Limits, OnLost, Terms
 from keyedlock._primitives.counted import Counted
+from keyedlock._primitives.guards import limiter_sources
 from keyedlock._primitives.inline import InlineJob
 from keyedlock._primitives.jobs import Call
 from keyedlock._primitives.options import Options, check_per_key
@@ -157,11 +158,7 @@ class Limiter(Counted[K]):
     ) -> Callable[[AsyncFunction[P, T]], AsyncFunction[P, T]]:
         """As `KeyedLock.guard`. Without `key`, every call uses `GLOBAL`. `cost` can be read as `key` is."""
         options = Options(timeout=timeout, priority=priority, weight=weight, on_lost=on_lost)
-        sources: dict[str, Any] = {} if key is None else {"key": key}
-        if isinstance(cost, str) or callable(cost):
-            sources["cost"] = cost
-        else:
-            options["cost"] = cost
+        sources = limiter_sources(key, cost, options)
         return self._guard(
             sources, {"key": GLOBAL, "retry": check_retry(f"{self._label}: retry", retry)}, options
         )

@@ -272,33 +272,28 @@ class Primitive(Generic[K]):
         self, sources: Mapping[str, Any], fixed: Mapping[str, Any], options: Options
     ) -> Callable[[AsyncFunction[P, T]], AsyncFunction[P, T]]:
         """Return a decorator that gives `run` the `options`, `fixed`, and `sources` read from each call."""
-        try:
-            limits = _NO_LIMITS if self._plain_terms is None else self._plain_terms.limits
-            read_options(options, self._accepted, limits, self._on_lost)
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"{self._label}: {error}") from None
+        self._check_options(options)
 
         def decorate(fn: AsyncFunction[P, T]) -> AsyncFunction[P, T]:
             signature = guards.signature_of(self._label, fn)
-            getters = {
-                option: guards.getter(f"{self._label}: {option}", source, signature)
-                for option, source in sources.items()
-            }
+            read = guards.options_reader(self._label, signature, sources, {**options, **fixed})
 
             @functools.wraps(fn)
             async def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
-                call = signature.bind(*args, **kwargs)
-                call.apply_defaults()
-                values = {
-                    **options,
-                    **fixed,
-                    **{option: get(call.arguments) for option, get in getters.items()},
-                }
+                values = read(args, kwargs)
                 return await self.run(values.pop("key"), functools.partial(fn, *args, **kwargs), **values)
 
             return guarded
 
         return decorate
+
+    def _check_options(self, options: Options) -> None:
+        """Refuse a guard's bad options now, not at the first call."""
+        try:
+            limits = _NO_LIMITS if self._plain_terms is None else self._plain_terms.limits
+            read_options(options, self._accepted, limits, self._on_lost)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{self._label}: {error}") from None
 
     def _lines(self) -> Mapping[Any, object]:
         session = self._sessions.peek()

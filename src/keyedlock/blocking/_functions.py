@@ -62,17 +62,11 @@ def guard_with(
 
     def decorate(fn: Callable[P, T]) -> Callable[P, T]:
         check_plain(label, fn)
-        signature = inspect.signature(fn)
-        getters = {
-            option: guards.getter(f"{label}: {option}", source, signature)
-            for option, source in sources.items()
-        }
+        read = guards.options_reader(label, inspect.signature(fn), sources, fixed)
 
         @functools.wraps(fn)
         def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
-            call = signature.bind(*args, **kwargs)
-            call.apply_defaults()
-            values = {**fixed, **{option: get(call.arguments) for option, get in getters.items()}}
+            values = read(args, kwargs)
             result: T = run(values.pop("key"), functools.partial(fn, *args, **kwargs), **values)
             return result
 

@@ -1,7 +1,7 @@
 """Rates, and optionally slots, per key, for threads."""
 
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any, Unpack
+from typing import Unpack
 
 import keyedlock
 from keyedlock._core.checks import Duration
@@ -10,6 +10,7 @@ from keyedlock._core.keys import GLOBAL, K
 from keyedlock._core.protocols import Backend
 from keyedlock._core.rates import Rate
 from keyedlock._core.retry import Retry, check_retry
+from keyedlock._primitives.guards import limiter_sources
 from keyedlock.blocking._calls import ask
 from keyedlock.blocking._functions import P, call_holding, check_plain
 from keyedlock.blocking._jobs import Job
@@ -103,10 +104,6 @@ class Limiter(Counted[K]):
     ) -> Callable[[Callable[P, T]], Callable[P, T]]:
         """As `KeyedLock.guard`. Without `key`, every call uses `GLOBAL`. `cost` can be read as `key` is."""
         options = Options(timeout=timeout, priority=priority, weight=weight, on_lost=on_lost)
-        sources: dict[str, Any] = {} if key is None else {"key": key}
-        if isinstance(cost, str) or callable(cost):
-            sources["cost"] = cost
-        else:
-            options["cost"] = cost
+        sources = limiter_sources(key, cost, options)
         fixed = {"key": GLOBAL, "retry": check_retry(f"{self._label}: retry", retry)}
         return self._guard(sources, fixed, options)

@@ -175,7 +175,7 @@ class Primitive(Generic[K]):
     def _guard(
         self, sources: Mapping[str, Any], fixed: Mapping[str, Any], options: Options
     ) -> Callable[[Callable[P, T]], Callable[P, T]]:
-        self._inner._guard({}, {}, self._checked(options))  # Refuses bad options now, not at the first call.
+        self._inner._check_options(self._checked(options))
         return guard_with(self._label, self.run, sources, {**options, **fixed})
 
 
