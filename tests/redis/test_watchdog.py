@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from keyedlock.redis._alarm import Watchdog
+from keyedlock.redis._watchdog import Watchdog
 from tests.support.clock import now, until_blocked
 from tests.support.loops import on_virtual_clock
 

@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 from collections.abc import Mapping
 
+from keyedlock._core.alarm import Alarm
 from keyedlock._core.errors import BackendError, BackendUnavailable, KeyedLockError
 from keyedlock.commands._command import Registration
 from keyedlock.commands._run import Run, Workplace
@@ -29,8 +30,7 @@ class Replica:
         self._wake = asyncio.Event()
         self._may_have_work = True
         self._has_reached_store = self._is_failing = False
-        self._timer: asyncio.TimerHandle | None = None
-        self._timer_at = 0.0
+        self._alarm = Alarm(self._loop, lambda: self.on_ready(None, 0))
         self._last_damage: list[str] = []
         self._dispatcher = asyncio.Task(self._dispatch(), name="keyedlock-commands")
         self._dispatcher.add_done_callback(self._on_dispatcher_done)
@@ -56,18 +56,11 @@ class Replica:
         if delay <= 0:
             self._may_have_work = True
             self._wake.set()
-        elif self._timer is None or self._loop.time() + delay < self._timer_at:
-            if self._timer is not None:
-                self._timer.cancel()
-            self._timer_at = self._loop.time() + delay
-            self._timer = self._loop.call_at(self._timer_at, self._on_timer)
+        else:
+            self._alarm.ring_by(self._loop.time() + delay)
 
     def on_ended(self, command_id: str | None) -> None:
         """Do nothing: each run watches its own command."""
-
-    def _on_timer(self) -> None:
-        self._timer = None
-        self.on_ready(None, 0)
 
     async def _dispatch(self) -> None:
         unwatch = self._place.store.watch(self)
@@ -122,8 +115,7 @@ class Replica:
         self._note_end(task)
 
     def _on_dispatcher_done(self, task: asyncio.Task[None]) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
+        self._alarm.cancel()
         self._note_end(task)
         self.stop()
 

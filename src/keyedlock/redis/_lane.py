@@ -5,10 +5,10 @@ import contextvars
 
 from keyedlock._core.cancellation import is_cancelling
 from keyedlock._core.loops import clock_of
-from keyedlock.redis._alarm import Watchdog
 from keyedlock.redis._server import Server
 from keyedlock.redis._shard import Shard
 from keyedlock.redis._timing import ServerClock, Timing
+from keyedlock.redis._watchdog import Watchdog
 from keyedlock.redis._wires import Wire
 
 

@@ -6,10 +6,10 @@ import math
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from keyedlock._core.alarm import Alarm
 from keyedlock._core.errors import BackendError, BackendUnavailable
 from keyedlock._core.loops import clock_of
 from keyedlock._core.status import this_process
-from keyedlock.redis._alarm import Alarm
 from keyedlock.redis._batches import Batch, Session
 from keyedlock.redis._layout import MICROSECONDS, to_json
 from keyedlock.redis._ledger import Ledger
