@@ -43,7 +43,7 @@ def _running_check(loop: asyncio.AbstractEventLoop) -> Callable[[], bool]:
         # Before 3.12, `get_running_loop` makes a system call, which can be a third of an uncontended hold.
         standard_loop: Any = loop
         pid = _pid
-        return lambda: standard_loop._thread_id == get_ident() and pid is _pid
+        return lambda: standard_loop._thread_id == get_ident() and pid == _pid
     return lambda: get_running_loop() is loop
 
 

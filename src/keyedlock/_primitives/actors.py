@@ -47,6 +47,11 @@ class Actor:
         elif self.inner is not None:
             del self.inner[ticket]
 
+    def move_to(self, task: asyncio.Task[Any] | None) -> None:
+        """Make these the blocks of `task`, which must be the running one."""
+        self.task_id = id(task)
+        inherited_actor.set(self)
+
     def enclosing_tickets(self) -> Iterator["Ticket[Any]"]:
         for actor in (self, *self.ancestors):
             yield from actor

@@ -11,7 +11,6 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Generic, TypeVar
 
 from keyedlock._core.errors import Closed
-from keyedlock._primitives.actors import inherited_actor
 from keyedlock.blocking._portal import Portal, existing_portal, open_portal
 
 T = TypeVar("T")
@@ -140,8 +139,7 @@ class Call(Generic[T]):
             self._answered.release()
 
     async def _run(self) -> None:
-        self._actor.task_id = id(self._task)
-        inherited_actor.set(self._actor)
+        self._actor.move_to(self._task)
         try:
             self._result = await self._work()
         except Exception as error:

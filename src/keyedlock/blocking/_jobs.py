@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 
 import keyedlock
 from keyedlock._core.retry import Retry, delay_after
-from keyedlock._primitives.actors import inherited_actor
 from keyedlock.blocking._calls import Call, portal_for
 from keyedlock.blocking._hold import Hold
 
@@ -81,7 +80,7 @@ class Job:
         self._task = None  # It is to be freed on the loop, as a `Call`'s is.
 
     async def _drive(self, key: Hashable, options: dict[str, Any]) -> None:
-        self._act_as_the_thread()
+        self._actor.move_to(self._task)
         try:
             await self._limiter.run(key, self._attempt, **options)
         except Exception as error:
@@ -101,10 +100,6 @@ class Job:
             # `cancel` cannot stop the thread, so it must not free the key under it.
             with contextlib.suppress(asyncio.CancelledError):
                 await self._attempted.wait()
-        self._act_as_the_thread()
+        self._actor.move_to(self._task)
         if self._failure is not None:
             raise self._failure
-
-    def _act_as_the_thread(self) -> None:
-        self._actor.task_id = id(self._task)
-        inherited_actor.set(self._actor)

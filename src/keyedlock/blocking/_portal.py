@@ -13,6 +13,7 @@ from typing import Any, TypeVar, TypeVarTuple
 
 from anyio.from_thread import start_blocking_portal
 
+from keyedlock._core.leaks import never_collect
 from keyedlock._primitives.actors import Actor
 
 T = TypeVar("T")
@@ -88,7 +89,7 @@ class Portal:
         self._thread.join(_TIME_TO_EXIT)
         self._close()
         if self._thread.is_alive():
-            _never_collect(self)
+            never_collect(self)  # Collecting it would wait for a thread that will never answer.
         else:
             self._lifetime.__exit__(None, None, None)
 
@@ -112,13 +113,6 @@ class Portal:
 
 def _whereabouts() -> tuple[asyncio.AbstractEventLoop, threading.Thread]:
     return asyncio.get_running_loop(), threading.current_thread()
-
-
-def _never_collect(portal: Portal) -> None:
-    """Collecting it would wait for a thread that will never answer."""
-    import ctypes
-
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(portal))
 
 
 _portal: Portal | None = None
@@ -153,7 +147,7 @@ def _start_afresh_after_fork() -> None:
     portal, _portal, _starting = _portal, None, threading.RLock()
     if portal is not None:
         portal.is_open = False
-        _never_collect(portal)
+        never_collect(portal)  # Its thread is not in this process.
 
 
 # On import rather than on first use, so that the application's own exit handlers run before this one.

@@ -9,6 +9,7 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
+from keyedlock._core.cancellation import is_cancelling
 from keyedlock._core.errors import BackendUnavailable
 from keyedlock.cli._tables import line, print_lines
 from keyedlock.redis._inspect import inspect
@@ -41,7 +42,7 @@ async def listings(
 
 async def _rest(seconds: float) -> None:
     # redis-py can swallow the cancellation that Ctrl-C causes.
-    if (task := asyncio.current_task()) is not None and task.cancelling():
+    if is_cancelling(asyncio.current_task()):
         raise asyncio.CancelledError
     await asyncio.sleep(seconds)
 

@@ -13,6 +13,7 @@ from redis.asyncio import RedisCluster
 
 from keyedlock._core.errors import LOOP_ENDED, Closed, KeyedLockError
 from keyedlock._core.events import logger
+from keyedlock._core.leaks import never_collect
 from keyedlock.redis._lane import Lane
 from keyedlock.redis._layout import SHARDS, queue_keys, wake_channel
 from keyedlock.redis._listener import Listener
@@ -27,12 +28,9 @@ _open_links: WeakSet["Link"] = WeakSet()
 
 def _disown_after_fork() -> None:
     """Never collect the parent's connections: closing one would take it out of the parent's own epoll."""
-    if _open_links:
-        import ctypes
-
-        for link in _open_links:
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(link))
-        _open_links.clear()
+    for link in _open_links:
+        never_collect(link)
+    _open_links.clear()
 
 
 if hasattr(os, "register_at_fork"):
