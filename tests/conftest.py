@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -13,3 +15,18 @@ settings.load_profile("seeded")
 def anyio_backend():
     """The default loop, unless a test asks for `on_every_loop` or `on_virtual_clock`."""
     return "asyncio"
+
+
+@pytest.fixture
+async def start():
+    """`start(coroutine)` gives a task that does not outlive the test."""
+    tasks = []
+
+    def start(coroutine):
+        tasks.append(asyncio.create_task(coroutine))
+        return tasks[-1]
+
+    yield start
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)

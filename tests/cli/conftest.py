@@ -60,18 +60,9 @@ def backend(connect):
 
 
 @pytest.fixture
-async def start(connect):
+def start(connect, start):
     """`start(coroutine)` gives a task that ends before the backends do."""
-    tasks = []
-
-    def start(coroutine):
-        tasks.append(asyncio.create_task(coroutine))
-        return tasks[-1]
-
-    yield start
-    for task in tasks:
-        task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)
+    return start
 
 
 @pytest.fixture

@@ -1,4 +1,3 @@
-import asyncio
 import contextlib
 
 import pytest
@@ -33,18 +32,3 @@ def new_lock(connect):
     return lambda *target, on_event=None, **options: KeyedLock(
         name="n", backend=connect(*target, **options), on_event=on_event
     )
-
-
-@pytest.fixture
-async def start():
-    """`start(coroutine)` gives a task that does not outlive the test."""
-    tasks = []
-
-    def start(coroutine):
-        tasks.append(asyncio.create_task(coroutine))
-        return tasks[-1]
-
-    yield start
-    for task in tasks:
-        task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)
