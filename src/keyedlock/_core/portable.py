@@ -17,27 +17,26 @@ from keyedlock._core.status import Holder, Status
 from keyedlock._core.terms import Limits
 from keyedlock._core.usage import Allowance
 
-SHARED_KEY = "a key on Redis or PostgreSQL"  # How errors name one.
 MAX_KEY_LENGTH = 4096
 MAX_KEY_DEPTH = 16
 _SURELY_FITS = (MAX_KEY_LENGTH - 2) // 10  # A character takes up to ten, and the quotes two.
 
-_TOO_LONG = f"{SHARED_KEY} may take up to {MAX_KEY_LENGTH} characters when written out. Hash a longer one."
+_TOO_LONG = f"may take up to {MAX_KEY_LENGTH} characters when written out. Hash a longer one."
 
 
-def encode_key(key: object, depth: int = 0) -> str:
-    """Return the text of `key`, or raise `TypeError` or `ValueError`."""
+def encode_key(key: object, what: str = "a key on Redis or PostgreSQL", depth: int = 0) -> str:
+    """Return the text of `key`, or raise a `TypeError` or `ValueError` that calls it `what`."""
     if type(key) is str and len(key) <= _SURELY_FITS:
         return ascii(key)
     if type(key) not in (str, int, bytes, tuple, UUID) and key is not GLOBAL:
-        key = _plain(key)
+        key = _plain(key, what)
     if isinstance(key, str | bytes | tuple) and len(key) > MAX_KEY_LENGTH:
-        raise ValueError(_TOO_LONG)
+        raise ValueError(f"{what} {_TOO_LONG}")
     if isinstance(key, int) and key.bit_length() > MAX_KEY_LENGTH * 10 // 3:
-        raise ValueError(_TOO_LONG)
-    text = _encode_tuple(key, depth) if isinstance(key, tuple) else ascii(key)
+        raise ValueError(f"{what} {_TOO_LONG}")
+    text = _encode_tuple(key, what, depth) if isinstance(key, tuple) else ascii(key)
     if len(text) > MAX_KEY_LENGTH:
-        raise ValueError(_TOO_LONG)
+        raise ValueError(f"{what} {_TOO_LONG}")
     return text
 
 
@@ -49,18 +48,18 @@ def decode_key(text: str) -> Hashable:
         raise ValueError(f"{text!a} is not a key.") from None
 
 
-def _encode_tuple(key: tuple[object, ...], depth: int) -> str:
+def _encode_tuple(key: tuple[object, ...], what: str, depth: int) -> str:
     if depth == MAX_KEY_DEPTH:
-        raise ValueError(f"{SHARED_KEY} may nest tuples up to {MAX_KEY_DEPTH} deep.")
+        raise ValueError(f"{what} may nest tuples up to {MAX_KEY_DEPTH} deep.")
     text = ""
     for part in key:
-        text += encode_key(part, depth + 1) + ","
+        text += encode_key(part, what, depth + 1) + ","
         if len(text) > MAX_KEY_LENGTH + 1:
-            raise ValueError(_TOO_LONG)
+            raise ValueError(f"{what} {_TOO_LONG}")
     return f"({text if len(key) == 1 else text[:-1]})"
 
 
-def _plain(key: object) -> object:
+def _plain(key: object, what: str) -> object:
     """Return the built-in value that an instance of a subclass equals."""
     plain: object
     if isinstance(key, str):
@@ -75,7 +74,7 @@ def _plain(key: object) -> object:
         plain = UUID(int=key.int)
     else:
         raise TypeError(
-            f"{SHARED_KEY} must be a str, bytes, int, UUID or a tuple of these, not {type(key).__name__}."
+            f"{what} must be a str, bytes, int, UUID or a tuple of these, not {type(key).__name__}."
         )
     if key != plain or hash(key) != hash(plain):
         raise TypeError(f"{type(key).__name__} has its own idea of equality, which a server cannot follow.")

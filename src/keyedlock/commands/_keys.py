@@ -5,17 +5,17 @@ from collections.abc import Hashable
 
 from keyedlock._core.command_store import Delivery
 from keyedlock._core.keys import check_key
-from keyedlock._core.portable import SHARED_KEY, decode_key, encode_key
+from keyedlock._core.portable import decode_key, encode_key
 
 
 def key_text(label: str, key: Hashable) -> str:
     """Return `key` as it is stored. The rules are the same on every backend, as they are for parameters."""
     check_key(label, key)
     try:
-        encode_key((key,))  # Its lock's key has to fit too.
+        encode_key((key,), "a command's key")  # Its lock's key has to fit too.
         return encode_key(key)
     except (TypeError, ValueError) as error:
-        raise type(error)(f"{label}: " + str(error).replace(SHARED_KEY, "a command's key")) from None
+        raise type(error)(f"{label}: {error}") from None
 
 
 def key_of(text: str | None) -> Hashable:
