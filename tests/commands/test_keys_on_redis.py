@@ -113,14 +113,48 @@ async def test_a_key_goes_on_when_its_head_is_damaged(on_redis, redis_server, pr
     assert [each.id for each in await found(queue, state="failed", key="k")] == ["bad"]
 
 
-@pytest.mark.parametrize("place", ["{", '{"since":1}'])
-async def test_a_key_goes_on_when_its_heads_place_is_damaged(on_redis, redis_server, prefix, serve, place):
-    queue = echoing(on_redis())
-    await queue.enqueue("echo", id="bad", key="k")
-    await queue.enqueue("echo", 1, id="good", key="k")
-    redis_server.call("HSET", key_of(prefix, "places"), "bad", place)
+@pytest.mark.parametrize("damage", [("HSET", "{"), ("HSET", '{"since":1}'), ("HDEL",)])
+@pytest.mark.parametrize("line", [["bad", "good"], ["first", "bad", "good"]])
+async def test_a_command_whose_place_is_damaged_fails_and_its_key_goes_on(
+    on_redis, redis_server, prefix, serve, damage, line
+):
+    events = []
+    queue = echoing(on_redis(on_event=events.append))
+    for command_id in line:
+        await queue.enqueue("echo", 1, id=command_id, key="k")
+    redis_server.call(damage[0], key_of(prefix, "places"), "bad", *damage[1:])
     serve(queue)
     assert await queue.result("good", PATIENCE) == 1
+    with pytest.raises(CommandFailed, match="DamagedCommand"):
+        await queue.result("bad", 0)
+    assert any(event.kind == "error" and "'bad'" in str(event.error) for event in events)
+    members = redis_server.call("ZRANGE", key_of(prefix, "order"), 0, -1)
+    assert {member[0] for member in members} == set("!fsx")
+    assert await queue.retry("bad")
+    assert await queue.result("bad", PATIENCE) == 1
+
+
+async def test_a_key_goes_on_when_its_running_commands_place_is_damaged(
+    on_redis, redis_server, prefix, serve
+):
+    queue = echoing(on_redis(lease=1.5))
+    gate = Gate(queue)
+    await queue.enqueue("job", id="bad", key="k")
+    await queue.enqueue("echo", 1, id="good", key="k")
+    serve(queue)
+    await gate.has_started()
+    redis_server.call("HSET", key_of(prefix, "places"), "bad", "{")
+    assert await queue.result("good", PATIENCE) == 1
+    assert (await queue.state("bad"), gate.cancelled) == ("failed", gate.started)
+
+
+async def test_a_command_with_no_key_runs_though_its_place_is_damaged(on_redis, redis_server, prefix, serve):
+    queue = echoing(on_redis())
+    await queue.enqueue("echo", 1, id="a")
+    redis_server.call("HSET", key_of(prefix, "places"), "a", "{")
+    serve(queue)
+    assert await queue.result("a", PATIENCE) == 1
+    assert not redis_server.call("HEXISTS", key_of(prefix, "places"), "a")
 
 
 @pytest.mark.parametrize("part", ["order", "places"])

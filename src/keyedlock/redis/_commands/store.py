@@ -109,7 +109,7 @@ class RedisCommandStore:
         keys = [key for each in map(escape, known) for key in (layout.stream(each), layout.schedule(each))]
         rota = self._news().rota
         arguments = [min(limit, _MAX_TAKE), [*map(escape, known)], rota.id, rota.has_vacancy(known)]
-        found, more_in, damage = await self._ask(CommandOperation("take", keys, arguments))
+        found, more_in, damage, unplaced = await self._ask(CommandOperation("take", keys, arguments))
         taken = Taken([], 0 if more_in is not False and not more_in else None, list(damage))
         for each in known if more_in else ():
             rota.on_ready(each, more_in / 1000)  # Or every replica that has looked would come back then.
@@ -120,6 +120,10 @@ class RedisCommandStore:
                 schedule = keys[2 * number - 1]
                 await self._ask(CommandOperation("drop", [schedule], [escaped]))
                 taken.damage.append(f"dropped {escaped!r} from {schedule}, as it is not an id")
+        mending = [self._ask(CommandOperation("mend", [layout.record(each)], [each])) for each in unplaced]
+        for escaped, has_failed in zip(unplaced, await asyncio.gather(*mending), strict=True):
+            if has_failed:
+                taken.damage.append(f"failed the command {unescape(escaped)!r}, as its place cannot be read")
         return taken
 
     async def begin(

@@ -157,6 +157,22 @@ function operations.pause(keys, _, kind, id, key, token, why, delay, note)
   offer_later(keys, kind, id, place, record.check_at > now_ms and record.check_at - now_ms or delay)
 end
 
+-- Takes only the record's key, and writes anew a place that cannot be read. A command with a key then fails, as its
+-- line may have gone on without it, or it may have been replaced. Says whether it failed. A resend finds nothing to do.
+function operations.mend(keys, _, id)
+  local record = read_record(keys[1])
+  if not record or record.has_ended or not is_since(record.since) or read_place(id) then
+    return false
+  elseif not record.key then
+    write_place(id, { since = record.since, retention = record.retention })
+    return false
+  end
+  write_place(id, { since = record.since, retention = record.retention, key = record.key, type = record.type, at = 0 })
+  end_command(keys, id, record, "failed", failure("DamagedCommand", "its place in its key's line cannot be read"))
+  offer_head(record.key)
+  return true
+end
+
 -- Takes only a schedule's key, and removes a member that the client could not read as an id.
 function operations.drop(keys, _, member)
   may_have_emptied = redis.call("ZREM", keys[1], member) == 1
