@@ -65,7 +65,8 @@ async def test_a_replica_that_could_not_take_the_lock_runs_the_command_later(on_
     assert await on_redis().result(command_id, PATIENCE) == 1
 
 
-async def test_a_result_outlasts_an_outage_longer_than_the_lease(on_redis, proxy, serve):
+@pytest.mark.parametrize("key", [None, "k"])
+async def test_a_result_outlasts_an_outage_longer_than_the_lease(on_redis, proxy, serve, caplog, key):
     events = []
     queue = on_redis(proxy.url, lease=1.5, unavailable_after=0.1, on_event=events.append)
 
@@ -76,8 +77,9 @@ async def test_a_result_outlasts_an_outage_longer_than_the_lease(on_redis, proxy
         return command.attempt
 
     serving = serve(queue)
-    command_id = await on_redis().enqueue("job")
+    command_id = await on_redis().enqueue("job", key=key)
     await eventually(lambda: {"lost", "error"} <= set(kinds(events)))
+    assert f"CommandQueue 'q', command '{command_id}': the hold was lost" in caplog.text
     proxy.heal()
     assert await on_redis().result(command_id, PATIENCE) == 1
     assert not serving.done()

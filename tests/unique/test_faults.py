@@ -145,6 +145,14 @@ async def test_a_job_that_loses_its_hold_is_interrupted_and_keeps_its_claim(dire
     assert await owner(direct, "k") == "a"
 
 
+async def test_a_loss_is_logged_under_the_users_name_and_key(connect, proxy, caplog):
+    unique = await connect(lease=1, on_lost="continue", unavailable_after=0.05)
+    async with unique.running("k", "a"):
+        go_down(proxy)
+        await eventually(lambda: "UniqueJobs 'reports', key 'k', job 'a': the hold was lost" in caplog.text)
+    assert "KeyedLock" not in caplog.text
+
+
 async def test_a_job_whose_clean_up_fails_after_a_loss_keeps_its_claim(direct, connect, proxy):
     unique = await connect(lease=1)
 
@@ -197,7 +205,7 @@ async def test_nothing_is_claimed_or_run_without_redis(connect, proxy):
         await Reaper(unique, dead).sweep()
 
 
-async def test_a_reaper_rides_out_an_outage_and_ends_with_its_backend(direct, connect, proxy, events):
+async def test_a_reaper_rides_out_an_outage_and_ends_with_its_backend(direct, connect, proxy, events, caplog):
     unique = await connect(lease=1, unavailable_after=0.05)
     task = asyncio.create_task(Reaper(unique, dead, grace=0, interval=0.01).run())
     await direct.claim("before", "a")
@@ -211,6 +219,7 @@ async def test_a_reaper_rides_out_an_outage_and_ends_with_its_backend(direct, co
     with pytest.raises(Closed, match=r"^UniqueJobs 'reports': [a-z]"):
         await task
     assert {event.error.name for event in events if event.error} == {"reports"}
+    assert "Reaper of UniqueJobs 'reports': the hold was lost" in caplog.text
 
 
 async def test_a_full_redis_refuses_new_claims_and_lets_jobs_finish(own_redis):

@@ -24,16 +24,19 @@ from keyedlock._primitives.primitive import gate_of
 from keyedlock._unique.stores import open_store
 
 
+class _LockSubject(Subject):
+    """Words what the inner locks log, in the user's terms. Only a run's key is a tuple."""
+
+    def about(self, key: object) -> str:
+        if isinstance(key, tuple):
+            return f"{super().about(key[0])}, job {key[1]!r}"
+        return f"Reaper of {self.label}"
+
+
 class Claims:
     """What `UniqueJobs`, its `running` blocks and its reaper share."""
 
-    def __init__(
-        self,
-        subject: Subject,
-        backend: Backend,
-        on_lost: OnLost,
-        hooks: Hooks,
-    ) -> None:
+    def __init__(self, subject: Subject, backend: Backend, on_lost: OnLost, hooks: Hooks) -> None:
         self.subject = subject
         self.label = label = subject.label
         self.name = name = subject.name
@@ -45,6 +48,8 @@ class Claims:
             on_event=self._on_hold_event if hooks else None,
         )
         self.office = KeyedLock[object](name=InnerName(f"reaper:{name or ''}"), backend=backend)
+        for gate in gate_of(self.runs), gate_of(self.office):
+            gate.settings = gate.settings._replace(subject=_LockSubject(label, name))
         self.stores: PerLoop[ClaimStore] = PerLoop(label, self._start)
         self._hooks = hooks
         self._adapt: Callable[[Backend], Backend] = lambda backend: backend

@@ -47,5 +47,5 @@ def lock_key(command: Delivery) -> Hashable:
 
 
 def command_id_of(key: object) -> object:
-    """Return the id behind an event's key, or `None` for a key's lock that another process held."""
+    """Return the id behind a lock's key, or `None` for a key's lock that another process held."""
     return getattr(key, "command_id", None) if isinstance(key, tuple) else key

@@ -28,7 +28,8 @@ class QueueSettings(Subject):
         self.hooks = hooks
 
     def about(self, key: object) -> str:
-        return self.label if key is None else f"{self.label}, command {key!r}"
+        command_id = command_id_of(key)
+        return self.label if command_id is None else f"{self.label}, command {command_id!r}"
 
     def relabel(self, error: Exception, key: object) -> Any:
         return super().relabel(BackendError(str(error)) if isinstance(error, Rejection) else error, key)
@@ -39,9 +40,9 @@ class QueueSettings(Subject):
         return self.error(CommandFailed, command_id, text, error_type=kind, error_message=message)
 
     def emit(self, event: Event[Any]) -> None:
-        """Tell `on_event`, under the queue's name and a command's id even for its inner lock's events."""
+        """Tell `on_event`, under a command's id even for its inner lock's events."""
         if self.hooks:
-            events.emit(self.hooks, replace(event, name=self.name, key=command_id_of(event.key)))
+            events.emit(self.hooks, replace(event, key=command_id_of(event.key)))
 
     def report(self, error: KeyedLockError, *, raised: BaseException | None = None) -> None:
         """Log an error that has no caller to go to, with the traceback of what a handler `raised`."""
