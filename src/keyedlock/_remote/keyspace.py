@@ -24,11 +24,6 @@ def read_holder(fields: list[Any]) -> Holder:
     return Holder(fencing_token, weight, owner, max(0, age) / MICROSECONDS, *label[:1])
 
 
-def _shard_with(entry: Entry) -> Shard:
-    shard: Shard = entry.home
-    return shard
-
-
 class RemoteKeyspace:
     """Writes a key as `('name',key)`, and hands its requests to the shard that this text falls in."""
 
@@ -68,7 +63,7 @@ class RemoteKeyspace:
 
     def retry_after(self, ticket: Ticket) -> float | None:
         entry: Entry | None = ticket.receipt
-        return None if entry is None else _shard_with(entry).ledger.retry_after(entry)
+        return None if entry is None else entry.home.ledger.retry_after(entry)
 
     def outage(self, ticket: Ticket) -> str | None:
         return self._get_link().shards[shard_of(self._texts(ticket.key)[0])].outage()
@@ -108,10 +103,8 @@ class RemoteKeyspace:
 
     async def settle(self, ticket: Ticket, cost: int) -> None:
         shard, text = self._locate(ticket.key)
-        drawn_at, judged_by = (
-            getattr(ticket.receipt, "drawn_at", 0),
-            getattr(ticket.receipt, "judged_by", False),
-        )
+        drawn_at = getattr(ticket.receipt, "drawn_at", 0)
+        judged_by = getattr(ticket.receipt, "judged_by", False)
         settling = Operation("settle", text, cost, drawn_at, judged_by, terms=ticket.terms)
         if shard.down() is None:
             await shard.ledger.ask(settling)
@@ -142,11 +135,7 @@ class RemoteKeyspace:
 
     def obstacle(self, ticket: Ticket) -> Rate | None:
         entry: Entry | None = ticket.receipt
-        return (
-            None
-            if entry is None
-            else ticket.terms.limits.rates.get(_shard_with(entry).ledger.obstacle(entry))
-        )
+        return None if entry is None else ticket.terms.limits.rates.get(entry.home.ledger.obstacle(entry))
 
     def _texts(self, key: Any) -> tuple[str, str]:
         """Return the text that picks the shard and orders the requests, and the key's own."""

@@ -234,7 +234,7 @@ class Ledger:
                 self._block(entry, ticket, ready)
             case ["due", _, look, ready, *obstacle]:
                 entry.obstacle = obstacle[0] if obstacle else None
-                self._look_later(entry, ticket, look, ready)
+                self._look_later(entry, look, ready)
             case ["again" | "expired" | "evicted", _]:  # Only a booking can be lost while it waits.
                 entry.state, entry.booking = "unsent", None
                 self.outbox.add(entry)
@@ -300,7 +300,7 @@ class Ledger:
         if entry.first_delay or entry.obstacle:
             self._best_informed[entry.key] = entry
 
-    def _look_later(self, entry: Entry, ticket: Ticket, look: int, ready: int) -> None:
+    def _look_later(self, entry: Entry, look: int, ready: int) -> None:
         self._note_ready(entry, ready)
         self._stop_timer(entry)
         if look:

@@ -11,17 +11,18 @@ from collections.abc import Callable, Coroutine, Hashable
 from typing import Any
 
 from keyedlock._core import overrides
+from keyedlock._core.capabilities import KeepsClaims
 from keyedlock._core.claim_store import ClaimStore, Record
 from keyedlock._core.errors import Duplicate, KeyedLockError, Subject
 from keyedlock._core.events import Event, EventKind, Hooks, emit, logger
 from keyedlock._core.keys import InnerName, check_key
 from keyedlock._core.loops import PerLoop
+from keyedlock._core.portable import unwrapped
 from keyedlock._core.protocols import Backend
 from keyedlock._core.terms import OnLost
 from keyedlock._holds.loop_state import LoopState
 from keyedlock._primitives.lock import KeyedLock
 from keyedlock._primitives.primitive import gate_of
-from keyedlock._unique.stores import open_store
 
 
 class _LockSubject(Subject):
@@ -54,16 +55,13 @@ class Claims:
         self._hooks = hooks
         self._adapt: Callable[[Backend], Backend] = lambda backend: backend
         self._background: set[asyncio.Task[Any]] = set()
-        self.open(backend)  # A backend that cannot keep claims is refused now, not at the first job.
+        self._open(backend)  # A backend that cannot keep claims is refused now, not at the first job.
 
     def host(self, adapt: Callable[[Backend], Backend], end: Callable[[LoopState], object]) -> None:
         """As `Gate.host`, for the store and for the locks."""
         self._adapt = adapt
         gate_of(self.runs).host(adapt, end)
         gate_of(self.office).host(adapt, end)
-
-    def open(self, backend: object) -> ClaimStore:
-        return open_store(self.label, backend, self.name or "")
 
     def check(self, key: Hashable, job_id: Hashable) -> None:
         """Refuse a key or a job id that the backend in use could not run a job under."""
@@ -122,7 +120,16 @@ class Claims:
             emit(self._hooks, Event(kind, self.name, key, error=error))
 
     def _start(self, loop: asyncio.AbstractEventLoop) -> ClaimStore:
-        return self.open(self._adapt(overrides.resolve(self.backend, self.stores)))
+        return self._open(self._adapt(overrides.resolve(self.backend, self.stores)))
+
+    def _open(self, backend: object) -> ClaimStore:
+        backend = unwrapped(backend)
+        if isinstance(backend, KeepsClaims):
+            return backend.__keyedlock_claims__(self.name or "")
+        raise TypeError(
+            f"{self.label}: {type(backend).__name__} cannot keep claims. "
+            "Use a MemoryBackend, a RedisBackend or a PostgresBackend."
+        )
 
     def _on_hold_event(self, event: Event[tuple[Hashable, Hashable]]) -> None:
         if event.kind in ("lost", "error") and isinstance(event.error, KeyedLockError):

@@ -30,7 +30,7 @@ class UniqueJobs(PickledAsArguments, Generic[K]):
 
     Args:
         name: With a `backend` it is required: the same name means the same claims.
-        backend: A `RedisBackend` or a `MemoryBackend`. The default is private and in memory.
+        backend: Where the claims live: in memory, on Redis or on PostgreSQL. The default is private memory.
         on_lost: What becomes of a `running` block whose lease runs out. `"cancel"` interrupts it, and it
             raises `HoldLost`. `"continue"` only sets its `lost`.
         on_event: Given each `Event`: `rejected` for a duplicate, `lost`, `reaped`, and `error`.

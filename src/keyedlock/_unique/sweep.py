@@ -24,7 +24,7 @@ class Claim(Generic[K_co]):
     """What `is_alive` is asked about.
 
     Attributes:
-        key: The key that is claimed. From Redis, an instance of a subclass comes back as the plain value.
+        key: The key that is claimed. From a server, an instance of a subclass comes back plain.
         job_id: The job that has it.
         age: Seconds since the job first claimed it.
     """

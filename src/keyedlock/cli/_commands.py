@@ -15,7 +15,7 @@ from keyedlock._core.keys import backend_name
 from keyedlock._core.portable import encode_key
 from keyedlock.cli._errors import Failure, Misuse, printable
 from keyedlock.cli._options import Json, Limit, RedisPrefix, Url, check_redis_target, print_json
-from keyedlock.cli._reports import duration
+from keyedlock.cli._reports import cut_line, duration
 from keyedlock.cli._tables import line, new_console, print_lines, table
 from keyedlock.cli._words import key_word, name_word, read_key, read_name, refuse_url
 from keyedlock.commands._info import info_of
@@ -183,10 +183,7 @@ def _listing_lines(console: Console, report: dict[str, Any], prefix: str, limit:
     if rows := [*map(_row, report["commands"])]:
         lines += [line(), *table(console, ["ID", "STATE", "TYPE", "KEY", "ATTEMPT", "AGE", "ERROR"], rows)]
     for cut in report["truncated"]:
-        lines += [
-            line(),
-            line(f"Cut: there are more than {limit:,} {cut}. Raise --limit to see more.", "yellow"),
-        ]
+        lines += [line(), cut_line(cut, limit)]
     return lines
 
 

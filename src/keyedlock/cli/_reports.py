@@ -38,10 +38,7 @@ def listing_lines(
         rows = [[name_word(queue.name), f"{queue.backlog:,}"] for queue in listing.commands]
         sections.append([line("Commands", "bold"), *table(console, ["QUEUE", "BACKLOG"], rows)])
     if listing.truncated:
-        cut = " and ".join(listing.truncated)
-        sections.append(
-            [line(f"Cut: there are more than {limit:,} {cut}. Raise --limit to see more.", "yellow")]
-        )
+        sections.append([cut_line(" and ".join(listing.truncated), limit)])
     if not sections and not listing.damaged:
         for_name = "" if only is None else f" for {name_word(only)}"
         sections.append([line(f"Nothing to list{for_name} under the prefix {prefix}.")])
@@ -49,7 +46,7 @@ def listing_lines(
 
 
 def key_lines(console: Console, key: KeyView, claim: ClaimView | None, similar: list[str]) -> list[Text]:
-    summary = [line(f"{title_of(key.name, key.key)}", "bold")]
+    summary = [line(title_of(key.name, key.key), "bold")]
     if key.is_fresh and claim is None:
         summary.append(line("Free: nothing is stored for this key."))
     if key.slots is not None and key.slots > 1:
@@ -89,6 +86,10 @@ def key_lines(console: Console, key: KeyView, claim: ClaimView | None, similar: 
     if similar:
         sections.append([line(hint(similar), "yellow")])
     return _joined(sections)
+
+
+def cut_line(what: str, limit: int) -> Text:
+    return line(f"Cut: there are more than {limit:,} {what}. Raise --limit to see more.", "yellow")
 
 
 def title_of(name: str, key: str) -> str:

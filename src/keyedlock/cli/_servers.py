@@ -35,7 +35,7 @@ def postgres_schema(schema: str) -> str:
     from keyedlock.postgres._schema import check_schema, schema_sql
 
     try:
-        check_schema(schema)
+        check_schema("--schema", schema)
     except ValueError as error:
-        raise Misuse(str(error).replace("PostgresBackend: ", "--")) from None
+        raise Misuse(str(error)) from None
     return schema_sql(schema)

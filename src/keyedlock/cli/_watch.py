@@ -9,7 +9,6 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from keyedlock._core.cancellation import is_cancelling
 from keyedlock._core.errors import BackendUnavailable
 from keyedlock._remote.inspection.views import Listing
 from keyedlock.cli._servers import inspect
@@ -32,19 +31,12 @@ async def listings(
                     has_worked, took = True, time.monotonic() - started
                     yield listing
                     # However many keys there are, the server is left alone for most of the time.
-                    await _rest(max(_INTERVAL, 3 * took))
+                    await asyncio.sleep(max(_INTERVAL, 3 * took))
         except BackendUnavailable as outage:
             if not has_worked:
                 raise
             yield outage
-            await _rest(_INTERVAL)
-
-
-async def _rest(seconds: float) -> None:
-    # redis-py can swallow the cancellation that Ctrl-C causes.
-    if is_cancelling(asyncio.current_task()):
-        raise asyncio.CancelledError
-    await asyncio.sleep(seconds)
+            await asyncio.sleep(_INTERVAL)
 
 
 @contextlib.contextmanager

@@ -2,10 +2,7 @@
 
 import asyncio
 
-from keyedlock._core.errors import (
-    LOOP_ENDED,
-    Closed,
-)
+from keyedlock._core.errors import LOOP_ENDED, Closed
 from keyedlock.commands._replica import Replica
 from keyedlock.commands._run import QueueContext, Run, live_run
 
@@ -16,7 +13,7 @@ class QueueState:
     def __init__(self, place: QueueContext, loop: asyncio.AbstractEventLoop) -> None:
         self.place = place
         self.loop = loop
-        # More than one only while a `serve` that was cancelled twice winds down.
+        # More than one only while a `serve` that was cancelled winds down.
         self.replicas: list[Replica] = []
         self.is_closing = self.is_closed = False
 

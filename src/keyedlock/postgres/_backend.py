@@ -45,7 +45,7 @@ class PostgresBackend(RemoteBackend):
         read_address("url", url)
         if listen_url is not None:
             read_address("listen_url", listen_url)
-        check_schema(schema)
+        check_schema("PostgresBackend: schema", schema)
         super().__init__("PostgresBackend", lease, unavailable_after, confirm_release)
         self._url = url
         self._listen_url = listen_url

@@ -2,14 +2,15 @@
 
 import functools
 from collections.abc import Awaitable, Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from keyedlock._core.claim_store import Page, Record
 from keyedlock._core.errors import BackendError
 from keyedlock._core.events import logger
-from keyedlock._core.portable import decode_key, encode_key
+from keyedlock._core.portable import encode_key
 from keyedlock._remote.batches import SHARDS
 from keyedlock._remote.link import Couriers, Link
+from keyedlock._remote.stored_claim import StoredClaim
 from keyedlock._remote.timing import MICROSECONDS
 from keyedlock.postgres._connection.database import Database
 from keyedlock.postgres._connection.requests import OperationCodec, Query, run_queries
@@ -20,23 +21,12 @@ FIRST_CLAIM_SHARD = SHARDS
 _CLAIMS_PER_CALL = 1000
 
 
-class _ClaimRow(NamedTuple):
-    """Times are in microseconds. `expires_at` and `run` are 0 if there is none."""
-
-    key: str
-    job_id: str
-    version: int
-    claimed_at: int
-    expires_at: int
-    run: int
-
-
 class _Change(NamedTuple):
     """`apply` takes the claim and the time, and returns the claim to keep and the answer. A read has none."""
 
     name: str
     claim_id: tuple[str, str]
-    apply: Callable[[_ClaimRow | None, int], tuple[_ClaimRow | None, Any]] | None
+    apply: Callable[[StoredClaim | None, int], tuple[StoredClaim | None, Any]] | None
 
 
 class PostgresClaims:
@@ -54,12 +44,12 @@ class PostgresClaims:
         text, job = encode_key(key), encode_key(job_id)
         ttl_us = 0 if ttl is None else max(1, round(ttl * MICROSECONDS))
         now, claim = await self._change(text, functools.partial(_take, text, job, ttl_us, run, ended_run))
-        return _record(claim, now, {job: job_id, text: key})
+        return cast(StoredClaim, claim).record(id_of(text), now, {job: job_id, text: key})
 
     async def read(self, key: Hashable) -> Record | None:
         text = encode_key(key)
         now, claim = await self._change(text, None)
-        return None if claim is None else _record(claim, now, {text: key})
+        return None if claim is None else claim.record(id_of(text), now, {text: key})
 
     async def remove(self, key: Hashable, job_id: Hashable, *, version: int = 0, run: int = 0) -> bool:
         removal = functools.partial(_remove, encode_key(job_id), version, run)
@@ -72,7 +62,7 @@ class PostgresClaims:
             now, rows = await self._call("page_of_claims", after=cursor, most=wanted)
             for _, cursor, *fields in rows:
                 try:
-                    records.append(_record(_ClaimRow(*fields), now, {}))
+                    records.append(StoredClaim(*fields).record(cursor, now, {}))
                 except BackendError:
                     logger.warning("Passed over the damaged claim %a.", f"{self._name} {cursor}")
             if len(rows) < wanted:
@@ -96,8 +86,8 @@ class PostgresClaims:
 
 
 def _take(
-    key: str, job_id: str, ttl: int, run: int, ended_run: int, claim: _ClaimRow | None, now: int
-) -> tuple[_ClaimRow, _ClaimRow]:
+    key: str, job_id: str, ttl: int, run: int, ended_run: int, claim: StoredClaim | None, now: int
+) -> tuple[StoredClaim, StoredClaim]:
     if claim is not None:
         # One job has one hold at a time, so a later run proves that the earlier one has ended.
         has_ended = claim.run in (0, ended_run) or (claim.job_id == job_id and run > claim.run)
@@ -105,7 +95,7 @@ def _take(
             claim = None
         elif claim.job_id != job_id:
             return claim, claim
-    claim = claim or _ClaimRow(key, job_id, 0, now, 0, 0)
+    claim = claim or StoredClaim(key, job_id, 0, now, 0, 0)
     claim = claim._replace(
         version=max(now, claim.version + 1),
         expires_at=now + ttl if ttl else claim.expires_at if run else 0,
@@ -115,8 +105,8 @@ def _take(
 
 
 def _remove(
-    job_id: str, version: int, run: int, claim: _ClaimRow | None, now: int
-) -> tuple[_ClaimRow | None, bool]:
+    job_id: str, version: int, run: int, claim: StoredClaim | None, now: int
+) -> tuple[StoredClaim | None, bool]:
     if claim is not None and claim.job_id == job_id and (claim.version == version or claim.run == run > 0):
         return None, True
     return claim, False
@@ -128,8 +118,8 @@ def _apply_changes(database: Database, changes: list[_Change]) -> list[Any]:
 
     def decide(rows: Any) -> tuple[str | None, list[Any]]:
         now, revisions, found = rows
-        claims: dict[tuple[str, str], _ClaimRow | None] = {
-            (row[0], row[1]): _ClaimRow(*row[2:]) for row in found
+        claims: dict[tuple[str, str], StoredClaim | None] = {
+            (row[0], row[1]): StoredClaim(*row[2:]) for row in found
         }
         names, answers = {}, []
         for name, claim_id, apply in changes:
@@ -158,15 +148,3 @@ def _apply_changes(database: Database, changes: list[_Change]) -> list[Any]:
 
 def _shard_of(claim_id: tuple[str, str]) -> int:
     return FIRST_CLAIM_SHARD + int(claim_id[1][0], 16)
-
-
-def _record(claim: _ClaimRow, now: int, known: dict[str, Hashable]) -> Record:
-    """`known` has values by their text, as decoding one takes longer than all the rest."""
-    try:
-        key, job_id = (known[text] if text in known else decode_key(text) for text in claim[:2])
-        position = id_of(claim.key)
-    except ValueError:
-        raise BackendError("the stored claim is damaged") from None
-    age, unchanged_for = (max(0, now - then) / MICROSECONDS for then in (claim.claimed_at, claim.version))
-    ttl_left = (claim.expires_at - now) / MICROSECONDS if claim.expires_at else None
-    return Record(key, job_id, claim.version, claim.run, age, unchanged_for, ttl_left, position)

@@ -13,13 +13,13 @@ _LONGEST_NAME = 63
 _VACUUM = "autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_cost_delay = 0, vacuum_truncate = false"
 
 
-def check_schema(schema: str) -> None:
+def check_schema(what: str, schema: str) -> None:
     if not isinstance(schema, str):
-        raise TypeError(f"PostgresBackend: schema must be a str, not {type(schema).__name__}.")
+        raise TypeError(f"{what} must be a str, not {type(schema).__name__}.")
     if not schema.isprintable() or not 0 < len(schema.encode()) <= _LONGEST_NAME:
-        raise ValueError(f"PostgresBackend: schema must be printable, and take 1 to {_LONGEST_NAME} bytes.")
+        raise ValueError(f"{what} must be printable, and take 1 to {_LONGEST_NAME} bytes.")
     if schema.startswith("pg_") or schema == "$user":
-        raise ValueError(f"PostgresBackend: schema cannot be {schema!r}, a name that PostgreSQL reserves.")
+        raise ValueError(f"{what} cannot be {schema!r}, a name that PostgreSQL reserves.")
 
 
 def quoted(name: str) -> str:

@@ -11,11 +11,12 @@ from keyedlock._core.events import logger
 from keyedlock._core.portable import decode_key, encode_key
 from keyedlock._remote.batches import SHARDS
 from keyedlock._remote.link import Couriers, Link
+from keyedlock._remote.stored_claim import DAMAGED_CLAIM, StoredClaim
 from keyedlock._remote.timing import MICROSECONDS
 from keyedlock.redis._claims.codec import ClaimCodec
 from keyedlock.redis._connection.calls import SingleCalls
 from keyedlock.redis._connection.keys import redis_key
-from keyedlock.redis._connection.scripts import Script, ScriptCall
+from keyedlock.redis._connection.scripts import Script
 
 _CURSOR_SCRIPT = Script(__package__, "cursor")
 _CLAIMS_PER_CALL = 250
@@ -28,7 +29,7 @@ class RedisClaims:
     def __init__(self, get_link: Callable[[], Link], prefix: str, name: str) -> None:
         self._name = ascii(str.__str__(name))
         self._couriers = Couriers(get_link, lambda shard: ClaimCodec(prefix, shard))
-        self._cursor_couriers = Couriers(get_link, lambda shard: SingleCalls())
+        self._calls = SingleCalls(get_link)
         self._cursors_key = redis_key(prefix, 0, "claims:cursors")
 
     async def take(
@@ -100,9 +101,7 @@ class RedisClaims:
     async def _cursor(self, *new: str) -> str:
         # The position of a damaged claim need not be ASCII. Any text near it will do.
         arguments = [self._name, *(each.encode("ascii", "replace").decode() for each in new)]
-        return str(
-            await self._cursor_couriers.of(0).ask(ScriptCall(_CURSOR_SCRIPT, (self._cursors_key,), arguments))
-        )
+        return await self._calls.run(_CURSOR_SCRIPT, 0, [self._cursors_key], *arguments)
 
 
 def _position_of(key: Hashable) -> str:
@@ -115,13 +114,9 @@ def _shard_at(position: str) -> int:
 
 
 def _read_record(position: str, claim: str, now: int, known: dict[str, Hashable]) -> Record:
-    """`known` has values by their text, as decoding one takes longer than all the rest."""
     try:
-        *numbers, job_id = claim.split(" ", 4)
-        version, claimed_at, expires_at, run = map(int, numbers)
-        key, job = (known[text] if text in known else decode_key(text) for text in (position[9:], job_id))
+        version, claimed_at, expires_at, run, job_id = claim.split(" ", 4)
+        stored = StoredClaim(position[9:], job_id, *map(int, (version, claimed_at, expires_at, run)))
     except ValueError:
-        raise BackendError("the stored claim is damaged") from None
-    age, unchanged_for = (max(0, now - then) / MICROSECONDS for then in (claimed_at, version))
-    ttl_left = (expires_at - now) / MICROSECONDS if expires_at else None
-    return Record(key, job, version, run, age, unchanged_for, ttl_left, position)
+        raise BackendError(DAMAGED_CLAIM) from None
+    return stored.record(position, now, known)

@@ -5,11 +5,11 @@ from collections.abc import AsyncIterator, Callable
 from typing import Any, get_args
 
 from keyedlock._core.command_store import DAMAGED, UNFINISHED, Details, Search, State, encode_failure
-from keyedlock._remote.link import Couriers, Link
+from keyedlock._remote.link import Link
 from keyedlock._remote.timing import MICROSECONDS
 from keyedlock.redis._commands.layout import QueueLayout, escape, unescape
 from keyedlock.redis._connection.calls import SingleCalls
-from keyedlock.redis._connection.scripts import Script, ScriptCall
+from keyedlock.redis._connection.scripts import Script
 
 _LISTED, _UNLISTED, _DETAILS = (Script(__package__, name) for name in ("listed", "unlisted", "details"))
 _PAGE = 200
@@ -31,7 +31,7 @@ class Finder:
 
     def __init__(self, get_link: Callable[[], Link], layout: QueueLayout) -> None:
         self._layout = layout
-        self._couriers = Couriers(get_link, lambda shard: SingleCalls())
+        self._calls = SingleCalls(get_link)
 
     async def details(self, command_id: str) -> Details | None:
         found = [each async for each in self._read([(None, escape(command_id))], Search())]
@@ -90,8 +90,7 @@ class Finder:
             entries = entries[len(records) :]
 
     async def _run(self, script: Script, keys: list[str], *arguments: str | int) -> Any:
-        call = ScriptCall(script, tuple(keys), [*map(str, arguments)])
-        return json.loads(await self._couriers.of(self._layout.shard).ask(call))
+        return json.loads(await self._calls.run(script, self._layout.shard, keys, *arguments))
 
 
 def _details_of(command_id: str, record: dict[str, Any], now: int) -> Details:

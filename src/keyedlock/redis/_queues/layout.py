@@ -17,8 +17,8 @@ def queue_keys(prefix: str, shard: int) -> tuple[str, ...]:
     return tuple(redis_key(prefix, shard, part) for part in ("state", "order", "leases", "idle", "kept"))
 
 
-def wake_channel(prefix: str, process_id: str) -> str:
-    return f"{prefix}:v1:wake:{process_id}"
+def wake_channel(prefix: str, link_id: str) -> str:
+    return f"{prefix}:v1:wake:{link_id}"
 
 
 def encode_terms(terms: Terms, server_time: int = 0) -> str:

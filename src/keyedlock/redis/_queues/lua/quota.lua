@@ -17,13 +17,13 @@ local function period_of(rate)
   return period_in(period_in(rate.bounds) and rate.bounds or newer_bounds[rate.id])
 end
 
-local function spent_in(meter, rate, start)
+local function spent_in(meter, start)
   return meter.began and meter.began >= start and meter.n - meter.level or 0
 end
 
 local function catch_up(meter, rate)
   local start, ends = period_of(rate)
-  meter.level, meter.n, meter.began, meter.ends = rate.n - spent_in(meter, rate, start), rate.n, start, ends
+  meter.level, meter.n, meter.began, meter.ends = rate.n - spent_in(meter, start), rate.n, start, ends
 end
 
 function quota.learn(rate)
@@ -63,5 +63,5 @@ end
 
 function quota.allowance(meter, rate)
   local start, ends = period_of(rate)
-  return rate.n - spent_in(meter, rate, start), ends - now
+  return rate.n - spent_in(meter, start), ends - now
 end
