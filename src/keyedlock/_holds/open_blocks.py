@@ -40,7 +40,9 @@ def _empty_list() -> OpenBlock:
     return block
 
 
-innermost: ContextVar[OpenBlock] = ContextVar("keyedlock.blocks", default=_empty_list())  # noqa: B039
+_front: ContextVar[OpenBlock] = ContextVar("keyedlock.blocks", default=_empty_list())  # noqa: B039
+# Bound once, as Python binds a method of an imported name anew for each call.
+get_front, set_front = _front.get, _front.set
 
 
 class ThreadBlocks(OpenBlock):
@@ -62,7 +64,7 @@ class ThreadBlocks(OpenBlock):
 
     def act(self) -> None:
         """Have the running context act as this thread from now on."""
-        innermost.set(self)
+        set_front(self)
 
 
 def nest(block: OpenBlock, front: OpenBlock) -> None:
@@ -79,25 +81,25 @@ def nest(block: OpenBlock, front: OpenBlock) -> None:
         block.owner = front
         front.outer = block
     else:
-        innermost.set(block)
+        set_front(block)
 
 
 def is_in_own_block(task: asyncio.Task[Any] | None) -> bool:
     """Say whether the running `task` has a block open. Its own come before those that it inherited."""
-    front = innermost.get()
+    front = get_front()
     block = None if front.request is None and front.outer is None else _first_open(front)
     return block is not None and (block.owner is task or block.owner is front)
 
 
 def caller() -> object:
     """Return the `owner` of any block that the running code enters."""
-    front = innermost.get()
+    front = get_front()
     return front if type(front) is ThreadBlocks else asyncio.current_task()
 
 
 def enclosing_requests() -> Iterator[LocalRequest]:
     """Yield the requests of the open blocks around the running code, innermost first."""
-    block: OpenBlock | None = innermost.get()
+    block: OpenBlock | None = get_front()
     while block is not None:
         if block.request is not None:
             yield block.request

@@ -29,7 +29,15 @@ from keyedlock._holds.hold import Hold
 from keyedlock._holds.interruption import Interruption
 from keyedlock._holds.local_queue import LocalQueue
 from keyedlock._holds.loop_state import LoopState
-from keyedlock._holds.open_blocks import OpenBlock, ThreadBlocks, caller, innermost, is_in_own_block, nest
+from keyedlock._holds.open_blocks import (
+    OpenBlock,
+    ThreadBlocks,
+    caller,
+    get_front,
+    is_in_own_block,
+    nest,
+    set_front,
+)
 from keyedlock._holds.work import Work
 
 NEW: Final[str] = "new"
@@ -238,10 +246,10 @@ class Request(Work, Hold[K]):
         block.request = self
         block.owner = task
         block.cancelling = 0 if task is None else task.cancelling()
-        front = innermost.get()
+        front = get_front()
         if front.request is None and front.outer is None:
             block.outer = None
-            innermost.set(block)
+            set_front(block)
         else:
             nest(block, front)
         if self._asked is not None and (events := (here := self.loop_state).events) is not None:

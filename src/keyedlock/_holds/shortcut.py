@@ -22,7 +22,7 @@ from keyedlock._core.tokens import tokens
 from keyedlock._holds.hold import Hold
 from keyedlock._holds.local_queue import LocalQueue
 from keyedlock._holds.loop_state import Settings
-from keyedlock._holds.open_blocks import OpenBlock, innermost, is_in_own_block, nest
+from keyedlock._holds.open_blocks import OpenBlock, get_front, is_in_own_block, nest, set_front
 from keyedlock._holds.request import DONE, GRANTED, HELD, NEW, WAITING, Request
 from keyedlock._memory.engine import Engine
 
@@ -67,7 +67,7 @@ class QuickRequest(Request[K]):
             return await Request.__aenter__(self)
         self.loop_state = here
         task = task_running_on(loop)
-        front = innermost.get()
+        front = get_front()
         is_outermost = front.request is None and front.outer is None
         holder: Any = here.queues.setdefault(self.key, self)
         if holder is self:
@@ -114,7 +114,7 @@ class QuickRequest(Request[K]):
         block.cancelling = 0 if self._expired is None or task is None else task.cancelling()
         if is_outermost:
             block.outer = None
-            innermost.set(block)
+            set_front(block)
         else:
             nest(block, front)
         return self

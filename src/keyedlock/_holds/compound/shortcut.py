@@ -14,7 +14,7 @@ from keyedlock._core.loops import task_running_on
 from keyedlock._core.tokens import tokens
 from keyedlock._holds.compound.request import CompoundRequest
 from keyedlock._holds.hold import Hold
-from keyedlock._holds.open_blocks import OpenBlock, innermost, nest
+from keyedlock._holds.open_blocks import OpenBlock, get_front, nest, set_front
 from keyedlock._holds.request import DONE, GRANTED, HELD, NEW, Request, new_request
 from keyedlock._holds.shortcut import NOBODY, QuickRequest
 
@@ -51,13 +51,13 @@ class QuickPair(QuickRequest[K]):
                     block.request, outer_block.request = self, other
                     block.owner = outer_block.owner = task_running_on(loop)
                     block.cancelling = outer_block.cancelling = 0
-                    front = innermost.get()
+                    front = get_front()
                     if front.request is None and front.outer is None:
                         block.outer, outer_block.outer = outer_block, None
-                        innermost.set(block)
+                        set_front(block)
                     else:
                         nest(outer_block, front)
-                        nest(block, innermost.get())
+                        nest(block, get_front())
                     return self
                 self.state = GRANTED
                 self.local_queue()
