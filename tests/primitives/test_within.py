@@ -193,6 +193,36 @@ async def test_callers_of_many_cannot_deadlock_on_the_outer(on):
     assert now() == pytest.approx(4, abs=0.1)
 
 
+async def test_many_takes_each_key_of_the_outermost_level_once(on):
+    account = Limiter(Reservoir(10), concurrency=1, **on("account"))
+    provider = Semaphore(1, within=account, **on("provider"))
+    lock = KeyedLock(within=provider, outer_key=lambda key: key % 3 + 1, **on("users"))
+    callers = [(1, 2), (4, 5), (6, 7, 8), (2, 1), (9,)]
+    await asyncio.gather(*(hold_for(lock.many(*keys, timeout=60), 1) for keys in callers))
+    assert now() == pytest.approx(5, abs=0.1)
+    assert await left(account) == [5]
+
+
+async def test_callers_of_many_cannot_deadlock_on_the_outermost_level(on):
+    regions = Semaphore(1, **on("regions"))
+    region_of = {1: "east", 2: "west", 3: "west", 4: "east"}
+    provider = Semaphore(1, within=regions, outer_key=region_of.get, **on("provider"))
+    lock = KeyedLock(within=provider, outer_key=int, **on("users"))
+    async with regions.many("east", "west"):
+        callers = [await spawn(hold_for(lock.many(*keys, timeout=60), 1)) for keys in [(1, 2), (3, 4)]]
+        await asyncio.sleep(1)
+    await asyncio.gather(*callers)
+    assert now() == pytest.approx(3, abs=0.1)
+
+
+@pytest.mark.parametrize("keys", ["ab", "bc"])
+async def test_many_takes_the_outer_for_just_the_keys_that_it_does_not_enter_again(on, keys):
+    provider = Limiter(Reservoir(10), **on("provider"))
+    lock = KeyedLock(within=provider, outer_key=str.upper, reentrant=True, **on("users"))
+    async with lock("b"), lock.many(*keys):
+        assert [await left(provider, key) for key in keys.upper()] == [[9], [9]]
+
+
 async def test_options_apply_at_each_level_that_knows_them(on):
     account = Limiter(Reservoir(1000), **on("account"))
     provider = Limiter(Reservoir(100), concurrency=5, within=account, **on("provider"))

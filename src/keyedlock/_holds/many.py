@@ -8,9 +8,11 @@ from typing import Any, Generic
 from keyedlock._core.errors import HoldLost
 from keyedlock._core.keys import K
 from keyedlock._core.terms import Terms
-from keyedlock._holds.compound.terms import CompoundTerms
+from keyedlock._holds.compound.terms import CompoundTerms, Step
 from keyedlock._holds.gate import Gate
 from keyedlock._holds.hold import Hold
+from keyedlock._holds.loop_state import LoopState
+from keyedlock._holds.reentrant import Reentrant
 from keyedlock._holds.request import Request
 
 
@@ -28,14 +30,11 @@ class Many(Generic[K]):
             raise RuntimeError("A request can be entered once. Call many() again for each block.")
         self._entered = True
         here = self._gate.states.get()
-        ranks = {}
-        try:
-            for key in self._terms:
-                ranks[key] = here.keyspace.rank(key)
-        except (TypeError, ValueError) as error:
-            raise here.subject.relabel(error, key) from None
-        in_order = {key: self._terms[key] for key in sorted(ranks, key=ranks.__getitem__)}
-        outer_ranks = _take_the_outer_last(in_order) if self._gate.outer_gates else None
+        # A key that is entered again takes nothing at any level, so it cannot take the outer for the others.
+        held = self._gate.keys_held_by_caller() if issubclass(self._gate.request_type, Reentrant) else ()
+        in_order = {key: self._terms[key] for key in held if key in self._terms}
+        ranks: list[object] = []  # A backend keeps to an order only while its ranks are in use.
+        in_order |= _plan(here, {k: terms for k, terms in self._terms.items() if k not in in_order}, ranks)
         began = here.clock()
         try:
             for key, terms in in_order.items():
@@ -54,7 +53,6 @@ class Many(Generic[K]):
                 if loss is not None:
                     raise loss from error
             raise
-        del outer_ranks  # A backend keeps to an order only while its ranks are in use.
         return MappingProxyType({key: self._requests[key] for key in self._terms})
 
     async def __aexit__(
@@ -73,19 +71,24 @@ class Many(Generic[K]):
         return [request.exit(error) for request in reversed(self._requests.values())]
 
 
-def _take_the_outer_last(in_order: dict[K, Terms]) -> dict[Any, Any]:
-    """Have the last key take each outer key once, for all of them. Return the outer keys' ranks.
+def _plan(there: LoopState, wanted: dict[Any, Terms], ranks: list[object]) -> dict[Any, Terms]:
+    """Put one level's keys in order, and have the last of them take each key of the next level once.
 
     Two callers that each took an outer slot with their first key could wait for each other's for ever.
     """
-    compound = {key: terms for key, terms in in_order.items() if isinstance(terms, CompoundTerms)}
-    steps = {step.key: step for terms in compound.values() for step in terms.outer}
-    ranks = {}
-    for step in steps.values():
-        there = step.states.get()
-        with there.subject.labelling(step.key, TypeError, ValueError):
-            ranks[step.key] = there.keyspace.rank(step.key)
-    outer = tuple(steps[key] for key in sorted(ranks, key=ranks.__getitem__))
-    for key, terms in reversed(compound.items()):
-        in_order[key], outer = dataclasses.replace(terms, outer=outer), ()
-    return ranks
+    rank_of: dict[Any, Any] = {}
+    ranks.append(rank_of)
+    try:
+        for key in wanted:
+            rank_of[key] = there.keyspace.rank(key)
+    except (TypeError, ValueError) as error:
+        raise there.subject.relabel(error, key) from None
+    plan = {key: wanted[key] for key in sorted(rank_of, key=rank_of.__getitem__)}
+    compound = {key: terms for key, terms in plan.items() if isinstance(terms, CompoundTerms)}
+    if steps := [step for terms in compound.values() for step in terms.outer]:
+        states = steps[0].states
+        beyond = _plan(states.get(), {step.key: step.terms for step in steps}, ranks)
+        outer = tuple(Step(states, key, terms) for key, terms in beyond.items())
+        for key, terms in reversed(compound.items()):
+            plan[key], outer = dataclasses.replace(terms, outer=outer), ()
+    return plan
