@@ -17,6 +17,7 @@ from keyedlock._core.usage import Usage, usage_of
 from keyedlock._holds.loop_state import LoopState, Settings
 from keyedlock._holds.open_blocks import own_requests
 from keyedlock._holds.options import Options, apply_options
+from keyedlock._holds.reentrant import Reentrant
 from keyedlock._holds.request import Request, new_request
 from keyedlock._holds.shortcut import QuickRequest, Shortcut
 from keyedlock._memory.backend import MemoryBackend
@@ -63,6 +64,10 @@ class Gate(Generic[K]):
             self.plain_terms = Terms(limits, on_lost=self.on_lost)
         else:
             self._limits_of = limits
+
+    def make_reentrant(self) -> None:
+        """Have a new gate make requests that can be entered again."""
+        self.request_type = self.job_request_type = Reentrant
 
     def host(self, adapt: Callable[[Backend], Backend], end: Callable[[LoopState], object]) -> None:
         """Use `adapt(backend)` on each new loop, and call `end` in place of `LoopState.end`."""

@@ -9,9 +9,7 @@ from collections.abc import Awaitable
 from typing import Any
 
 from keyedlock._core.keys import K
-from keyedlock._holds.compound.request import CompoundRequest
 from keyedlock._holds.deadlock import own_holds
-from keyedlock._holds.gate import Gate
 from keyedlock._holds.hold import Hold
 from keyedlock._holds.interruption import Interruption
 from keyedlock._holds.open_blocks import is_in_own_block
@@ -100,12 +98,3 @@ class Reentrant(Request[K]):
             if isinstance(held, Reentrant) and held.terms.weight >= self.terms.weight:
                 return held
         return None
-
-
-class ReentrantCompound(Reentrant[K], CompoundRequest[K]):
-    """The same for a lock that is `within` another primitive. Its inner holds take nothing more of that."""
-
-
-def make_reentrant(gate: Gate[Any]) -> None:
-    """Have a new gate make requests that can be entered again."""
-    gate.request_type = gate.job_request_type = ReentrantCompound if gate.outer_gates else Reentrant

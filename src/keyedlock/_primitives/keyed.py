@@ -1,6 +1,7 @@
 """What every primitive has: its settings, a view of its keys, and a way to close."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any, ClassVar, Generic
 
@@ -13,7 +14,6 @@ from keyedlock._core.pickling import MadeAnew, PickledAsArguments
 from keyedlock._core.protocols import Backend
 from keyedlock._core.status import Status
 from keyedlock._core.terms import OnLost
-from keyedlock._holds.compound.gate import CompoundGate, Links
 from keyedlock._holds.gate import Gate
 from keyedlock._holds.loop_state import Settings
 from keyedlock._holds.options import OnDeadlock, check_on_deadlock, check_on_lost, check_per_key
@@ -48,27 +48,27 @@ class Keyed(PickledAsArguments, Generic[K]):
         if max_waiters is not None:
             max_waiters = checks.count(f"{label}: max_waiters", max_waiters, minimum=0)
         self._max_hold = None if max_hold is None else checks.seconds(f"{label}: max_hold", max_hold)
-        links = _links(label, within, outer_key, share, fallback)
+        make_gate = _gate_maker(label, within, outer_key, share, fallback)
         raises = check_on_deadlock(f"{label}: on_deadlock", on_deadlock) == "raise"
         stored_name = backend_name(
             InnerName(f"{self._name_prefix}{name}") if self._name_prefix else name or ""
         )
-        arguments = (
-            Settings(
-                subject,
-                max_waiters,
-                hooks,
-                raises,
-                stored_name,
-                backend is not None,
-                max_hold is not None,
-                has_rates,
-            ),
+        settings = Settings(
+            subject,
+            max_waiters,
+            hooks,
+            raises,
+            stored_name,
+            backend is not None,
+            max_hold is not None,
+            has_rates,
+        )
+        self._gate: Gate[K] = make_gate(
+            settings,
             MemoryBackend() if backend is None else backend,
             check_on_lost(f"{label}: on_lost", on_lost),
             self._accepted,
         )
-        self._gate: Gate[K] = Gate(*arguments) if links is None else CompoundGate(*arguments, links)
         self._keywords: dict[str, Any] = {
             "name": name,
             "backend": backend,
@@ -151,8 +151,10 @@ class Keyed(PickledAsArguments, Generic[K]):
         await draining.close(self._gate.states.get(), seconds)
 
 
-def _links(label: str, within: object, outer_key: Any, share: Any, fallback: object) -> Links | None:
-    """Check the arguments that involve other primitives. Return `None` if there are no others."""
+def _gate_maker(
+    label: str, within: object, outer_key: Any, share: Any, fallback: object
+) -> Callable[..., Gate[Any]]:
+    """Check the arguments that involve other primitives, and return what makes the gate for them."""
     if outer_key is not None and not callable(outer_key):
         raise TypeError(f"{label}: outer_key must be a function of the key. A request's can be a key itself.")
     check_per_key(f"{label}: outer_key", outer_key)
@@ -164,7 +166,11 @@ def _links(label: str, within: object, outer_key: Any, share: Any, fallback: obj
     outer, stand_in = _counted_gate(f"{label}: within", within), _counted_gate(f"{label}: fallback", fallback)
     if stand_in is not None and not isinstance(stand_in.backend, MemoryBackend):
         raise ValueError(f"{label}: a fallback must be in memory, to work when the backend does not.")
-    return None if outer is None and stand_in is None else Links(outer, outer_key, share, stand_in)
+    if outer is None and stand_in is None:
+        return Gate
+    from keyedlock._holds.compound.gate import CompoundGate, Links  # Slow to import.
+
+    return functools.partial(CompoundGate, links=Links(outer, outer_key, share, stand_in))
 
 
 def _counted_gate(what: str, other: object) -> Gate[Any] | None:

@@ -12,7 +12,6 @@ from keyedlock._core.protocols import Backend
 from keyedlock._core.terms import Limits, OnLost
 from keyedlock._holds.hold import Hold
 from keyedlock._holds.options import OnDeadlock, Options
-from keyedlock._holds.reentrant import make_reentrant
 from keyedlock._holds.request import new_request
 from keyedlock._primitives.counted import Counted
 from keyedlock._primitives.primitive import AsyncFunction, P, Primitive, T
@@ -60,7 +59,7 @@ class KeyedLock(Primitive[K]):
         )
         self._gate.set_limits(Limits(1, {}, self._max_hold))
         if checks.flag(f"{self._label}: reentrant", reentrant):
-            make_reentrant(self._gate)
+            self._gate.make_reentrant()
         self._remember(KeyedLock, self._label, reentrant=reentrant, **self._keywords)
 
     def __call__(self, key: K, **options: Unpack[Options]) -> AbstractAsyncContextManager[Hold[K], None]:

@@ -13,7 +13,7 @@ from keyedlock._core.protocols import Backend
 from keyedlock._core.terms import Limits, OnLost
 from keyedlock._holds.hold import Hold
 from keyedlock._holds.options import OnDeadlock, Options
-from keyedlock._holds.reentrant import Reentrant, make_reentrant
+from keyedlock._holds.reentrant import Reentrant
 from keyedlock._primitives.counted import Counted
 from keyedlock._primitives.keyed import Keyed
 
@@ -52,7 +52,7 @@ class ReadWriteLock(Keyed[K]):
         )
         self._gate.set_limits(Limits(_SLOTS, {}, self._max_hold))
         self._writer_reenters = checks.flag(f"{self._label}: reentrant", reentrant)
-        make_reentrant(self._gate)
+        self._gate.make_reentrant()
         self._remember(ReadWriteLock, self._label, reentrant=reentrant, **self._keywords)
 
     def read(self, key: K, **options: Unpack[Options]) -> AbstractAsyncContextManager[Hold[K], None]:

@@ -15,6 +15,7 @@ from keyedlock._holds.compound.terms import CompoundTerms, Step
 from keyedlock._holds.gate import Gate
 from keyedlock._holds.loop_state import LoopState, Settings
 from keyedlock._holds.options import Options, apply_options
+from keyedlock._holds.reentrant import Reentrant
 from keyedlock._holds.request import Request, new_request
 from keyedlock._holds.shortcut import QuickRequest
 
@@ -28,6 +29,10 @@ class Links(NamedTuple):
     outer_key: Callable[[Any], Hashable] | None
     share: int | Callable[[Any], int]
     fallback: Gate[Any] | None
+
+
+class ReentrantCompound(Reentrant[K], CompoundRequest[K]):
+    """A re-entrant hold of a lock that is `within` another primitive. Inner holds take no more of that."""
 
 
 class CompoundGate(Gate[K]):
@@ -56,6 +61,9 @@ class CompoundGate(Gate[K]):
         others_are_fixed = all(gate is None or gate.plain_terms is not None for gate in (outer, fallback))
         if isinstance(limits, Limits) and others_are_fixed and outer_key is None and not callable(share):
             self.plain_terms = self._read(GLOBAL, {}, limits)
+
+    def make_reentrant(self) -> None:
+        self.request_type = self.job_request_type = ReentrantCompound
 
     def held_back(self, key: K) -> int:
         entrance: Any = self.states.get().entrance
