@@ -34,7 +34,7 @@ class Global(enum.Enum):
 GLOBAL: Final = Global.GLOBAL
 """The key of a `Semaphore` or `Limiter` request that names none."""
 
-# A true key of one of these types needs no `check_key`, which costs a tenth of an uncontended hold.
+# A truthy key of one of these types needs no `check_key`, which costs a tenth of an uncontended hold.
 PLAIN_KEY_TYPES: Final = frozenset({str, int, Global})
 
 

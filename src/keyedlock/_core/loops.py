@@ -15,7 +15,7 @@ _rebinding = threading.RLock()
 
 
 def after_fork() -> None:
-    """Take note of the new process. This is also called for hosts that fork without the at-fork hooks."""
+    """Replace the lock, which a thread of the parent may have held. Some hosts fork without the hooks."""
     global _rebinding
     _rebinding = threading.RLock()
 

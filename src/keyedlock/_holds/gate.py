@@ -33,7 +33,7 @@ class Gate(Generic[K]):
     Attributes:
         states: The primitive's state on the running loop.
         plain_terms: The terms of a request with no options, unless they depend on the key.
-        job_request_type: What a job asks with. It may be entered without a task, which the shortcut needs.
+        job_request_type: What a job asks with. A job may queue with no task, so it takes no shortcut.
         outer_gates: Those of the primitives that this one is within, nearest first.
     """
 
@@ -56,7 +56,7 @@ class Gate(Generic[K]):
         self._adapt: Callable[[Backend], Backend] = lambda backend: backend
         self._end_state: Callable[[LoopState], object] = LoopState.end
         # The last `timeout` that was a request's only option, and its terms. Most callers pass a constant.
-        self._timed: tuple[object, Terms | None] = None, None
+        self._timed: tuple[object, Terms] = object(), Terms(_NO_LIMITS)
 
     def set_limits(self, limits: Limits | Callable[[K], Limits]) -> None:
         """Say what the limits of every key are, or how to work out a key's."""
@@ -80,15 +80,15 @@ class Gate(Generic[K]):
         """Check a request, and return its terms. This calls the user's functions of the key."""
         if type(key) not in PLAIN_KEY_TYPES or not key:
             check_key(self.subject.label, key)
-        if not options:
-            return self.plain_terms or self._read(key, options, self._limits_of(key))
-        timeout, terms = self._timed
-        if terms is not None and len(options) == 1 and "timeout" in options and options["timeout"] is timeout:
-            return terms
-        terms = self._read(key, options, self.limits(key))
-        if self.plain_terms is not None and len(options) == 1 and "timeout" in options:
-            self._timed = options["timeout"], terms
-        return terms
+        plain = self.plain_terms
+        if plain is None:
+            return self._read(key, options, self._limits_of(key))
+        if "timeout" not in options or len(options) > 1:
+            return self._read(key, options, plain.limits) if options else plain
+        timed = self._timed
+        if timed[0] is not options["timeout"]:
+            timed = self._timed = options["timeout"], self._read(key, options, plain.limits)
+        return timed[1]
 
     def check_options(self, options: Options) -> Terms | None:
         """Refuse a guard's bad options before its first call. Return its terms if no key changes them."""
@@ -124,10 +124,7 @@ class Gate(Generic[K]):
 
     async def refresh(self, key: K, limits: Limits) -> None:
         if limits.answered_at is not None:
-            here = self.states.get()
-            here.queue(key)  # The backend has not heard of the requests that took the shortcut.
-            with self.subject.labelling(key, TypeError, ValueError):
-                await knowing_limits(here.keyspace, "refresh").refresh(key, limits)
+            await self.states.get().refresh(key, limits)
 
     async def usage(self, key: K, limits: Limits) -> Usage:
         if not limits.rates:

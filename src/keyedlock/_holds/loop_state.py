@@ -4,16 +4,17 @@ import asyncio
 import os
 from collections.abc import Awaitable, Hashable
 from contextvars import Context
-from typing import Any, NamedTuple, Protocol, TypeVar, cast
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from keyedlock._core.bursts import BurstLog
-from keyedlock._core.capabilities import knows_limits, obstacle_of, outage_of
+from keyedlock._core.capabilities import knowing_limits, knows_limits, obstacle_of, outage_of
 from keyedlock._core.deadlines import Deadlines
 from keyedlock._core.errors import LOOP_ENDED, AcquireTimeout, Closed, E, Subject, TimeoutInOutage
 from keyedlock._core.events import EventKind, EventQueue, Hooks, new_event
 from keyedlock._core.loops import clock_of
 from keyedlock._core.protocols import Backend, Ticket
 from keyedlock._core.status import Holder
+from keyedlock._core.terms import Limits
 from keyedlock._holds.local_queue import LocalQueue, LocalRequest
 from keyedlock._holds.open_blocks import enclosing_requests
 from keyedlock._holds.work import Work
@@ -29,13 +30,9 @@ class Settings(NamedTuple):
     hooks: Hooks
     raises_on_deadlock: bool
     name_on_backend: str
-    may_share_backend: bool
+    engine_knows_holders: bool  # It may share its backend, or has a `max_hold`: see `shortcut.py`.
     has_max_hold: bool
     has_rates: bool  # It is a `Limiter`, whose keys can also be paused.
-
-    @property
-    def engine_knows_holders(self) -> bool:
-        return self.may_share_backend or self.has_max_hold
 
 
 class Entrance(Protocol):
@@ -103,7 +100,7 @@ class LoopState:
         work: list[Any] = list(self.other_work)
         for queue in map(self.queue, list(self.queues)):
             work += [*queue.waiters, *queue.holders]
-        return cast(list[Work], work)
+        return work
 
     def close(self) -> None:
         self.shortcut = None
@@ -139,6 +136,12 @@ class LoopState:
         """Await something of the backend's, with its errors labelled."""
         with self.subject.labelling(key, TypeError, ValueError):
             return await question
+
+    async def refresh(self, key: Hashable, limits: Limits) -> None:
+        """Have the key's waiters judged by `limits`, which are live."""
+        self.queue(key)  # The backend has not heard of the requests that took the shortcut.
+        with self.subject.labelling(key, TypeError, ValueError):
+            await knowing_limits(self.keyspace, "refresh").refresh(key, limits)
 
     def tell(self, kind: EventKind, key: Hashable, error: BaseException) -> None:
         """Call `on_event` now. A backend's callback must use `post`, so that no user code runs inside it."""

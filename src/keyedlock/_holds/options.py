@@ -37,19 +37,15 @@ class Options(TypedDict, total=False):
 
 
 def check_on_lost(what: str, value: Any) -> OnLost:
-    if value == "cancel":
-        return "cancel"
-    if value == "continue":
-        return "continue"
-    kind = ValueError if isinstance(value, str) else TypeError
-    raise kind(f"{what} must be 'cancel' or 'continue', not {value!r}.")
+    return "cancel" if is_first_choice(what, value, "cancel", "continue") else "continue"
 
 
-def check_on_deadlock(what: str, value: Any) -> OnDeadlock:
-    if value not in ("log", "raise"):
+def is_first_choice(what: str, value: object, first: str, second: str) -> bool:
+    """Refuse a value that is neither of two words, and say whether it is the first."""
+    if value not in (first, second):
         kind = ValueError if isinstance(value, str) else TypeError
-        raise kind(f"{what} must be 'log' or 'raise', not {value!r}.")
-    return "log" if value == "log" else "raise"
+        raise kind(f"{what} must be {first!r} or {second!r}, not {value!r}.")
+    return value == first
 
 
 def _check_label(label: object) -> str | None:

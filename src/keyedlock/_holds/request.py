@@ -135,8 +135,7 @@ class Request(Work, Hold[K]):
             self.start(task)
         except BaseException as error:
             self.finish(error)
-            if here.events is not None:
-                here.events.deliver()
+            here.deliver_events()
             raise
         return self
 

@@ -5,8 +5,9 @@ request on the shortcut goes through the same states, but it has no `LocalQueue`
 key, and a lock's waiters are parked in a row behind it. The engine hears of the holder only if it has to, in
 order to share the key with other primitives or to enforce `max_hold`.
 
-The one way in is `__aenter__`. The one way out, short of ending the block, is `local_queue`: whoever needs
-more of the key calls it, and the holder and its row become ordinary requests, in the same order.
+The way in is `__aenter__`, here or in `compound/shortcut.py`. The one way out, short of ending the block, is
+`local_queue`: whoever needs more of the key calls it, and the holder and its row become ordinary requests, in
+the same order.
 """
 
 from asyncio import Future, get_running_loop

@@ -1,7 +1,6 @@
 """The backend for one process."""
 
 import asyncio
-import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -11,6 +10,7 @@ from keyedlock._core.protocols import Keyspace
 from keyedlock._core.status import Holder
 from keyedlock._memory.by_name import ByName
 from keyedlock._memory.engine import Engine
+from keyedlock._memory.wall_clock import calendar_of
 
 if TYPE_CHECKING:
     from keyedlock._memory.claim_store import MemoryClaims
@@ -70,7 +70,7 @@ class MemoryBackend:
     def _start(self, loop: asyncio.AbstractEventLoop) -> Deadlines:
         deadlines = Deadlines(loop)
         # Times read from a test's virtual clock mean nothing on any other loop.
-        was_real, self._on_real_time = self._on_real_time, abs(loop.time() - time.monotonic()) < 1
+        was_real, self._on_real_time = self._on_real_time, calendar_of(deadlines).is_real
         self._is_contested |= self._last_loop is not None and not self._last_loop.is_closed()
         self._last_loop = loop
         for engine in self._engines.all():

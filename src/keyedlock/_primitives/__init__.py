@@ -1,1 +1,1 @@
-"""The public classes KeyedLock, Semaphore and Limiter."""
+"""The public classes KeyedLock, ReadWriteLock, Semaphore and Limiter."""

@@ -16,7 +16,7 @@ from keyedlock._core.status import Status
 from keyedlock._core.terms import OnLost
 from keyedlock._holds.gate import Gate
 from keyedlock._holds.loop_state import Settings
-from keyedlock._holds.options import OnDeadlock, check_on_deadlock, check_on_lost, check_per_key
+from keyedlock._holds.options import OnDeadlock, check_on_lost, check_per_key, is_first_choice
 from keyedlock._memory.backend import MemoryBackend
 from keyedlock._work import draining
 
@@ -49,19 +49,14 @@ class Keyed(PickledAsArguments, Generic[K]):
             max_waiters = checks.count(f"{label}: max_waiters", max_waiters, minimum=0)
         self._max_hold = None if max_hold is None else checks.seconds(f"{label}: max_hold", max_hold)
         make_gate = _gate_maker(label, within, outer_key, share, fallback)
-        raises = check_on_deadlock(f"{label}: on_deadlock", on_deadlock) == "raise"
+        raises = not is_first_choice(f"{label}: on_deadlock", on_deadlock, "log", "raise")
         stored_name = backend_name(
             InnerName(f"{self._name_prefix}{name}") if self._name_prefix else name or ""
         )
+        has_max_hold = max_hold is not None
+        engine_knows_holders = backend is not None or has_max_hold
         settings = Settings(
-            subject,
-            max_waiters,
-            hooks,
-            raises,
-            stored_name,
-            backend is not None,
-            max_hold is not None,
-            has_rates,
+            subject, max_waiters, hooks, raises, stored_name, engine_knows_holders, has_max_hold, has_rates
         )
         self._gate: Gate[K] = make_gate(
             settings,

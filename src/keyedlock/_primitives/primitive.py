@@ -139,8 +139,7 @@ class Primitive(Keyed[K]):
     def _many(
         self, keys: tuple[K, ...], options: Options
     ) -> AbstractAsyncContextManager[Mapping[K, Hold[K]], None]:
-        terms = [self._gate.terms(key, options) for key in keys]
-        return Many(self._gate, dict(zip(keys, terms, strict=True)))
+        return Many(self._gate, {key: self._gate.terms(key, options) for key in keys})
 
     def _guard(
         self, sources: Mapping[str, Any], options: Options, retry: Retry | None = None

@@ -1,7 +1,6 @@
 """Waiting for work to end: `wait_all` and `aclose`."""
 
 import asyncio
-from collections.abc import Iterable
 from typing import Any
 
 from keyedlock._core.errors import Closed, Deadlock
@@ -47,10 +46,9 @@ async def _check_outside(here: LoopState, method: str) -> None:
         )
 
 
-async def _wait_for(here: LoopState, work: Iterable[Work], deadline: float | None) -> int:
+async def _wait_for(here: LoopState, work: list[Work], deadline: float | None) -> int:
     """Wait for `work` to end, always yielding to the loop. Return how much of it had not by `deadline`."""
-    watched = list(work)
-    left = len(watched)
+    left = len(work)
     over = asyncio.Event()
 
     def on_end(result: Any, error: BaseException | None) -> None:
@@ -59,7 +57,7 @@ async def _wait_for(here: LoopState, work: Iterable[Work], deadline: float | Non
         if not left:
             over.set()
 
-    for each in watched:
+    for each in work:
         each.watch(on_end)
     timer = None if deadline is None else here.loop.call_at(deadline, over.set)
     try:
@@ -67,7 +65,7 @@ async def _wait_for(here: LoopState, work: Iterable[Work], deadline: float | Non
     finally:
         if timer is not None:
             timer.cancel()
-        for each in watched:
+        for each in work:
             each.unwatch(on_end)
     return left
 

@@ -38,7 +38,7 @@ class Submission(HoldingJob):
             if request.state is WAITING:
                 self._is_in_backlog = True
                 workload_of(here).add_queued(self.future)
-            elif request.error is not None and isinstance(request.error, QueueFull):
+            elif isinstance(request.error, QueueFull):
                 self.future.result()  # Raises it at the call, where a producer can slow down.
         except BaseException:
             self.close()

@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Hashable
 from contextvars import Context
 
-from keyedlock._core.capabilities import knowing_limits
 from keyedlock._core.errors import KeyedLockError
 from keyedlock._core.terms import Limits
 from keyedlock._holds.compound.terms import Step, outer_steps
@@ -28,7 +27,6 @@ class LimitNews(dict[tuple[LoopState, Hashable], Limits]):
 
 
 async def _refresh(there: LoopState, key: Hashable, limits: Limits) -> None:
-    there.queue(key)  # The backend has not heard of the requests that took the shortcut.
     # The request itself meets any such error when its turn comes.
     with contextlib.suppress(KeyedLockError, TypeError, ValueError):
-        await knowing_limits(there.keyspace, "refresh").refresh(key, limits)
+        await there.refresh(key, limits)

@@ -9,7 +9,7 @@ import dataclasses
 from collections.abc import Awaitable, Callable, Generator, Hashable
 from contextvars import Context, copy_context
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from keyedlock._core.capabilities import is_down, outage_of
 from keyedlock._core.errors import (
@@ -280,8 +280,7 @@ class CompoundRequest(Leg[K]):
 
     @property
     def _entrance(self) -> CompoundEntrance:
-        entrance: Any = self.loop_state.entrance
-        return entrance  # type: ignore[no-any-return]
+        return cast(CompoundEntrance, self.loop_state.entrance)
 
     def _is_distant(self) -> bool:
         return any(type(each.loop_state.keyspace) is not Engine for each in (self, *self._legs))

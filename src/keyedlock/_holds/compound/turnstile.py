@@ -78,9 +78,8 @@ class Turnstile:
         self.sent: dict[Passenger, tuple[float, int]] = {}
         self.stuck: dict[Passenger, bool] = {}
         self.behind: dict[Passenger, list[Any]] = {}
-        self._heap: list[
-            list[Any]
-        ] = []  # Of [priority, arrival, request], with `None` for one that has left.
+        # Of [priority, arrival, request], with `None` for a request that has left.
+        self._heap: list[list[Any]] = []
         self._untold: deque[list[Any]] = deque()
         self._arrivals = itertools.count()
         self._extra = _FIRST_EXTRA
