@@ -6,15 +6,18 @@ of the jobs would get one turn in a thousand. So the jobs wait here by age, and 
 
 import asyncio
 import heapq
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 from keyedlock._core import checks
 from keyedlock._core.bursts import BurstLog
-from keyedlock._core.errors import BackendUnavailable, HoldLost, QueueFull, describe
+from keyedlock._core.errors import MAX_HOLD_PASSED, BackendUnavailable, HoldLost, QueueFull, describe
 from keyedlock._core.keys import check_key
+from keyedlock._core.terms import Terms
+from keyedlock._holds.compound.terms import CompoundTerms, Step
 from keyedlock._holds.interruption import is_being_cancelled
+from keyedlock._holds.request import Request
 from keyedlock._pool.job import PoolJob
 from keyedlock._pool.scheduler import Scheduler
 from keyedlock._primitives.limiter import Limiter
@@ -24,6 +27,7 @@ AnyLimiter: TypeAlias = Semaphore[Any] | Limiter[Any]
 
 _TIMER_SLACK_SECONDS = 0.002
 _ASK_AGAIN_SECONDS = 1.0
+_NEARLY_ALL = 0.9  # A grant always takes some of `max_hold` to reach its call.
 
 
 def check_limiter(label: str, limiter: object, limiter_key: object) -> None:
@@ -63,7 +67,7 @@ class Throttle:
     Args:
         key_of: Gives a job's key of the limiter.
         is_patient: Whether to ask again, and not fail the job, when the limiter is full, cannot be reached,
-            or interrupts the call as its hold is lost.
+            or interrupts the call as its hold is lost. Outlasting `max_hold` is then the call's own failure.
     """
 
     def __init__(
@@ -92,17 +96,18 @@ class Throttle:
             nonlocal is_asking, is_interrupted
             lending.cancel()
             await scheduler.step_back(job)
-            hold = self._limiter.current_hold()
+            hold = cast(Request[Any], self._limiter.current_hold())
             if hold.lost:
                 raise HoldLost
-            is_asking = False
-            askers.adapt(loop.time() - asked_at, was_alone, scheduler.concurrency)
+            is_asking, called_at = False, loop.time()
+            askers.adapt(called_at - asked_at, was_alone, scheduler.concurrency)
             self._pass_turn_on(key, askers)
             try:
                 return await call()
             except BaseException as error:
                 # Not told by the error: the call may disguise it, or lose a hold of its own.
-                is_interrupted = hold.lost and is_being_cancelled(job.task, 0, error)
+                if hold.lost and is_being_cancelled(job.task, 0, error):
+                    is_interrupted = not (self._is_patient and _overstayed(hold, loop.time() - called_at))
                 raise
 
         askers = await self._wait_for_turn(job, key)
@@ -183,3 +188,19 @@ class Throttle:
         self._log.warn("refusals by the limiter", message, where, error, _ASK_AGAIN_SECONDS)
         self._scheduler.step_aside(job)
         await asyncio.sleep(_ASK_AGAIN_SECONDS)
+
+
+def _overstayed(hold: Request[Any], ran_for: float) -> bool:
+    """Say whether a call was too slow for `max_hold`. It was not if a wait, as for a worker, used that up."""
+    return MAX_HOLD_PASSED in str(hold.error) and any(
+        ran_for >= _NEARLY_ALL * max_hold for max_hold in _max_holds(hold.terms)
+    )
+
+
+def _max_holds(terms: Terms) -> Iterator[float]:
+    if terms.limits.max_hold is not None:
+        yield terms.limits.max_hold
+    if isinstance(terms, CompoundTerms):
+        for step in *terms.outer, terms.fallback:
+            if isinstance(step, Step):
+                yield from _max_holds(step.terms)

@@ -47,7 +47,8 @@ class KeyedConsumer:
         batch: The handler gets up to this many of one key's queued records, in order. It never waits to fill
             a batch. A batch that fails is retried whole.
         limiter: Admits each call of the handler, the oldest record first. A record that waits for it takes
-            no worker, and goes on waiting while the limiter's backend cannot be reached.
+            no worker, and goes on waiting while the limiter's backend cannot be reached. A call that
+            outlasts its `max_hold` has failed. One whose hold is lost in any other way is made again.
         limiter_key: Gives a record's key of `limiter`. The default is `GLOBAL` for all.
         retry: When to run a failed handler again. The key's later records wait meanwhile.
         dead_letter: Awaited with each record that failed for good, and its error. The record then counts as
