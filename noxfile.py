@@ -146,10 +146,20 @@ def chaos(session):
     session.run("python", "-m", "tests.chaos", *session.posargs)
 
 
-@nox.session(python=["3.12", "3.13"], default=False)
+@nox.session(python=["3.12", "3.13", "3.14"], default=False)
 def pythons(session):
     """The `tests` session on newer Pythons, which add eager tasks."""
     tests(session)
+
+
+@nox.session(python="3.14t", default=False)
+def free_threaded(session):
+    """The `tests` session with no GIL. Redis must be on PATH, or have been fetched by another session."""
+    # These have no free-threaded build, or turn the GIL back on. So does aiokafka.
+    unfit = {"hiredis", "psycopg[binary]", "py-rattler"}
+    needed = [each for each in nox.project.dependency_groups(PROJECT, "test", "guides") if each not in unfit]
+    install(session, project=EVERYTHING.replace("kafka,", ""), also=needed)
+    pytest(session, *PARALLEL, *OWN_SESSION)
 
 
 @nox.session(default=False)

@@ -1,5 +1,7 @@
 import asyncio
 import signal
+import sys
+import sysconfig
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -13,6 +15,13 @@ settings.load_profile("seeded")
 
 # A shell's background job ignores Ctrl-C, and so would the children that tests send it to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def gil_stays_off():
+    """On a free-threaded Python, one import that is not fit for it would turn the GIL on for all tests."""
+    yield
+    assert not (sysconfig.get_config_var("Py_GIL_DISABLED") and sys._is_gil_enabled())
 
 
 @pytest.fixture
