@@ -265,3 +265,16 @@ def test_a_backend_that_cannot_keep_claims_is_refused():
 async def test_mistakes_get_a_plain_error(mistake, error, text):
     with pytest.raises(error, match=text):
         await mistake(UniqueJobs())
+
+
+@pytest.mark.parametrize(
+    "use", [lambda unique: unique.claim("k", "a"), lambda unique: Reaper(unique, dead).run()]
+)
+async def test_a_second_running_loop_is_refused_under_the_users_name(use):
+    unique = UniqueJobs(name="reports")
+    await unique.claim("k", "a")
+    reaping = asyncio.create_task(Reaper(unique, dead).run())
+    await until_blocked()
+    with pytest.raises(RuntimeError, match=r"^UniqueJobs 'reports' is in use by another running event loop"):
+        await asyncio.to_thread(asyncio.run, use(unique))
+    await stop(reaping)

@@ -1,7 +1,7 @@
 """The checks on what every object that lives on a backend is constructed with."""
 
 from keyedlock._core.errors import Subject, label_of
-from keyedlock._core.keys import check_name
+from keyedlock._core.keys import InnerName, check_name
 from keyedlock._core.protocols import Backend
 
 
@@ -9,6 +9,8 @@ def checked_subject(owner: object, name: str | None, backend: object) -> Subject
     """Refuse a bad `name` or `backend`, and return what labels the errors of `owner`."""
     check_backend(type(owner).__name__, backend)
     check_name(type(owner).__name__, name, backend)
+    if isinstance(name, InnerName) and name.owner is not None:
+        return name.owner
     return Subject(label_of(owner, name), name)
 
 

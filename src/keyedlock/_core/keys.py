@@ -2,7 +2,9 @@
 
 import enum
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any, Final, TypeVar
+from typing import TYPE_CHECKING, Any, Final, Self, TypeVar
+
+from keyedlock._core.errors import Subject
 
 if TYPE_CHECKING:
     import typing_extensions
@@ -51,9 +53,20 @@ def check_key(label: str, key: object, what: str = "key", allow_empty: bool = Fa
 
 
 class InnerName(str):
-    """The name of a primitive that keyedlock itself uses. It never meets a user's name on a backend."""
+    """The name of a primitive that keyedlock itself uses. It never meets a user's name on a backend.
 
-    __slots__ = ()
+    Attributes:
+        owner: What the primitive's errors and warnings name, if the user never made the primitive.
+    """
+
+    __slots__ = ("owner",)
+
+    owner: Subject | None
+
+    def __new__(cls, text: str, owner: Subject | None = None) -> Self:
+        name = super().__new__(cls, text)
+        name.owner = owner
+        return name
 
 
 def check_name(kind: str, name: str | None, backend: object) -> None:

@@ -42,15 +42,14 @@ class Claims:
         self.label = label = subject.label
         self.name = name = subject.name
         self.backend = backend
+        owner = _LockSubject(label, name)
         self.runs: KeyedLock[tuple[Hashable, Hashable]] = KeyedLock(
-            name=InnerName(f"unique:{name or ''}"),
+            name=InnerName(f"unique:{name or ''}", owner),
             backend=backend,
             on_lost=on_lost,
             on_event=self._on_hold_event if hooks else None,
         )
-        self.office = KeyedLock[object](name=InnerName(f"reaper:{name or ''}"), backend=backend)
-        for gate in gate_of(self.runs), gate_of(self.office):
-            gate.settings = gate.settings._replace(subject=_LockSubject(label, name))
+        self.office = KeyedLock[object](name=InnerName(f"reaper:{name or ''}", owner), backend=backend)
         self.stores: PerLoop[ClaimStore] = PerLoop(label, self._start)
         self._hooks = hooks
         self._adapt: Callable[[Backend], Backend] = lambda backend: backend

@@ -30,7 +30,6 @@ from keyedlock._core.retry import Retry, check_retry
 from keyedlock._holds.open_blocks import own_requests
 from keyedlock._memory.backend import MemoryBackend
 from keyedlock._primitives.lock import KeyedLock
-from keyedlock._primitives.primitive import gate_of
 from keyedlock.commands import _values
 from keyedlock.commands._command import Command, Registration
 from keyedlock.commands._endings import Endings
@@ -88,12 +87,10 @@ class CommandQueue:
         store_opener(label, self._backend)  # An unfit backend is refused now, not at the first command.
         self._name = str.__str__(name or "")
         self._lock = KeyedLock[Hashable](
-            name=InnerName(f"commands:{self._name}"),
+            name=InnerName(f"commands:{self._name}", settings),
             backend=self._backend,
             on_event=settings.emit if settings.hooks else None,
         )
-        gate = gate_of(self._lock)
-        gate.settings = gate.settings._replace(subject=settings)  # What the lock logs is about a command.
         self._adapt: Callable[[Backend], Backend] = lambda backend: backend
         self._registrations: dict[str, Registration] = {}
         self._sessions = PerLoop(label, self._start_session, QueueState.end)
