@@ -186,13 +186,9 @@ def _value_reader(label: str, signature: inspect.Signature, unique_on: object) -
     if callable(unique_on):
         checks.plain_function(f"{label}: unique_on", unique_on)
         return lambda *args, **kwargs: [unique_on(*args, **kwargs)]
-    names = (
-        list(signature.parameters)
-        if unique_on is None
-        else [unique_on]
-        if isinstance(unique_on, str)
-        else unique_on
-    )
+    names = list(signature.parameters) if unique_on is None else unique_on
+    if isinstance(names, str):
+        names = [names]
     if not isinstance(names, list | tuple):
         raise TypeError(f"{label}: unique_on must be an argument's name, a list of them or a function.")
     for name in names:

@@ -163,9 +163,7 @@ def _named(name: str | None) -> dict[str, Any]:
 
 @functools.lru_cache(maxsize=1024)
 def _outcome(name: str | None, kind: str) -> dict[str, Any]:
-    return (
-        {"keyedlock.outcome": kind} if name is None else {"keyedlock.name": name, "keyedlock.outcome": kind}
-    )
+    return {**_named(name), "keyedlock.outcome": kind}
 
 
 def _error_type(error: BaseException) -> str:

@@ -1,4 +1,4 @@
-"""The primitives for threads, greenlets and sync code. They share keys with async code through Redis."""
+"""The primitives for threads and greenlets. They share keys with async code through Redis or PostgreSQL."""
 
 from keyedlock.blocking._classes import KeyedLock, Limiter, ReadWriteLock, Semaphore
 from keyedlock.blocking._commands import CommandQueue

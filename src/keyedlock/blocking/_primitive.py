@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Hashable, Mapping
 from contextlib import AbstractContextManager
 from types import MappingProxyType
-from typing import Any, Final, Generic, TypedDict, TypeVar, TypeVarTuple, Unpack
+from typing import Any, Generic, TypedDict, TypeVar, TypeVarTuple, Unpack
 
 import keyedlock
 from keyedlock._core.checks import Duration
@@ -13,6 +13,7 @@ from keyedlock._core.keys import GLOBAL, K, check_key
 from keyedlock._core.status import Status
 from keyedlock._core.terms import Terms
 from keyedlock._holds.gate import Gate
+from keyedlock._primitives.counted import ANY_GLOBAL
 from keyedlock._primitives.primitive import gate_of
 from keyedlock.blocking._blocks import SyncBlock
 from keyedlock.blocking._calls import PortalCall, ask, portal_for
@@ -23,9 +24,6 @@ from keyedlock.blocking._portal import Portal, existing_portal
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
-
-# Untyped, so that it can be the default of a key of any type.
-_GLOBAL: Final[Any] = GLOBAL
 
 
 class BlockingOptions(TypedDict, total=False):
@@ -170,30 +168,30 @@ class BlockingCounted(BlockingPrimitive[K]):
     """A primitive whose key defaults to `GLOBAL`."""
 
     def __call__(
-        self, key: K = _GLOBAL, **options: Unpack[BlockingOptions]
+        self, key: K = ANY_GLOBAL, **options: Unpack[BlockingOptions]
     ) -> AbstractContextManager[Hold[K], None]:
         """Return a context manager that waits to be admitted as `acquire` does, and releases on exit."""
         return super().__call__(key, **options)
 
-    def acquire(self, key: K = _GLOBAL, **options: Unpack[BlockingOptions]) -> Hold[K]:
+    def acquire(self, key: K = ANY_GLOBAL, **options: Unpack[BlockingOptions]) -> Hold[K]:
         """As [keyedlock.KeyedLock.acquire][]."""
         return super().acquire(key, **options)
 
-    def try_acquire(self, key: K = _GLOBAL, **options: Unpack[BlockingOptions]) -> Hold[K] | None:
+    def try_acquire(self, key: K = ANY_GLOBAL, **options: Unpack[BlockingOptions]) -> Hold[K] | None:
         """As [keyedlock.KeyedLock.try_acquire][]."""
         return super().try_acquire(key, **options)
 
-    def status(self, key: K = _GLOBAL) -> Status:
+    def status(self, key: K = ANY_GLOBAL) -> Status:
         """As [keyedlock.KeyedLock.status][]."""
         return super().status(key)
 
-    def refresh(self, key: K = _GLOBAL) -> None:
+    def refresh(self, key: K = ANY_GLOBAL) -> None:
         """As [keyedlock.Semaphore.refresh][]."""
         check_key(self._label, key)
         limits = self._gate.limits(key)
         ask(self._label, lambda: self._gate.refresh(key, limits))
 
-    def is_active(self, key: K = _GLOBAL) -> bool:
+    def is_active(self, key: K = ANY_GLOBAL) -> bool:
         """As [keyedlock.KeyedLock.is_active][]."""
         return super().is_active(key)
 

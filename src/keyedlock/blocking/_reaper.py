@@ -11,7 +11,6 @@ from keyedlock import Claim, Sweep
 from keyedlock._core import checks
 from keyedlock._core.checks import Duration
 from keyedlock._core.keys import K
-from keyedlock._unique.jobs import claims_of
 from keyedlock.blocking._calls import PortalCall, ask, portal_for
 from keyedlock.blocking._face import with_linked_docs
 from keyedlock.blocking._portal import existing_portal
@@ -79,7 +78,7 @@ class Reaper(Generic[K]):
         if not isinstance(unique, UniqueJobs):
             kind = f"{type(unique).__module__}.{type(unique).__name__}"
             raise TypeError(f"blocking.Reaper needs a keyedlock.blocking.UniqueJobs, not {kind}.")
-        self._label = f"Reaper of {claims_of(unique._inner).label}"
+        self._label = f"Reaper of {unique._label}"
         checks.plain_function(f"{self._label}: is_alive", is_alive)
         self._is_alive = is_alive
         self._new_reaper = functools.partial(

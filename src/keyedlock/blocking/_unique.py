@@ -20,7 +20,7 @@ from keyedlock.blocking._face import Face, OnlyContinue, arguments, host, with_l
 
 @with_linked_docs
 class UniqueJobs(Face[keyedlock.UniqueJobs[K]], Generic[K]):
-    """[keyedlock.UniqueJobs][] for threads. A `Reaper` on the async class of the same name looks after it."""
+    """[keyedlock.UniqueJobs][] for threads. A `Reaper` for its name, blocking or async, looks after it."""
 
     def __init__(
         self,

@@ -143,8 +143,9 @@ class Fetcher:
             # Until a group has an offset, a crash would restart it wherever auto_offset_reset says.
             self._on_first_offset()
         position, wanted = partition.bookmark.offsets.position, partition.bookmark.offsets.next_wanted
-        is_far = position is not None and wanted is not None and wanted - position >= _WORTH_A_SEEK
-        return {partition: wanted} if is_far and wanted is not None else {}
+        if position is None or wanted is None or wanted - position < _WORTH_A_SEEK:
+            return {}
+        return {partition: wanted}
 
     def _verify(self, partition: Partition, found: Anchor | None) -> int:
         """Judge the commit's metadata by the record at its anchor, and return the offset to go back to."""

@@ -96,9 +96,9 @@ class AiokafkaClient(ConsumerRebalanceListener):  # type: ignore[misc]
             self._consumer.seek(self._assigned[name], offset)
 
     def position(self, name: PartitionName) -> int | None:
-        return (
-            internals.position(self._consumer, TopicPartition(*name)) if self._positions_are_sound else None
-        )
+        if not self._positions_are_sound:
+            return None
+        return internals.position(self._consumer, TopicPartition(*name))
 
     def last_seen_end(self, name: PartitionName) -> int | None:
         partition = TopicPartition(*name)

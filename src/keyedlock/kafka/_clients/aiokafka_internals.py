@@ -10,6 +10,7 @@ from aiokafka.consumer.fetcher import FetchError
 from aiokafka.errors import NodeNotReadyError
 
 from keyedlock.kafka._clients.aiokafka_topic_id import TopicIdRequest, TopicIdResponse
+from keyedlock.kafka._clients.protocol import revoke_limit
 
 
 def check_consumer(kind: str, consumer: AIOKafkaConsumer) -> str:
@@ -32,10 +33,7 @@ def loop_of(consumer: AIOKafkaConsumer) -> asyncio.AbstractEventLoop:
 
 
 def group_patience(consumer: AIOKafkaConsumer) -> float:
-    """Return how long a revoke may take before the group gives our partitions away regardless."""
-    limit: float = consumer._rebalance_timeout_ms / 1000
-    # We hear of a rebalance up to one heartbeat late, and still have to unwind and commit.
-    return max(limit - float(consumer._heartbeat_interval_ms) / 1000 - 1, limit / 4)
+    return revoke_limit(consumer._rebalance_timeout_ms, consumer._heartbeat_interval_ms)
 
 
 def wrap_deserializers(

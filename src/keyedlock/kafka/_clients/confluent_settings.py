@@ -5,6 +5,8 @@ from typing import Any
 
 from confluent_kafka import OFFSET_BEGINNING, OFFSET_END, OFFSET_STORED
 
+from keyedlock.kafka._clients.protocol import revoke_limit
+
 _DEFAULTS = {
     # librdkafka's own default stops fetching for a second each time its queue is full.
     "fetch.queue.backoff.ms": 10,
@@ -41,17 +43,15 @@ class ConfluentSettings:
         }
         # Errors only, or it would warn of each setting that is a consumer's.
         self.for_admin = {**self.for_observer, "log_level": 3}
+        given = {**settings.get("default.topic.config", {}), **settings}
 
         def lowered(name: str, default: object = "") -> str:
-            return str(
-                settings.get(name, settings.get("default.topic.config", {}).get(name, default))
-            ).lower()
+            return str(given.get(name, default)).lower()
 
-        self.is_incremental = lowered("group.protocol") == "consumer" or "cooperative" in lowered(
-            "partition.assignment.strategy"
-        )
+        strategy = lowered("partition.assignment.strategy")
+        self.is_incremental = lowered("group.protocol") == "consumer" or "cooperative" in strategy
         reset = lowered("auto.offset.reset", lowered("topic.auto.offset.reset", "latest"))
         self.start_without_commit: int = _RESET_OFFSETS.get(reset, OFFSET_STORED)
-        # We hear of a rebalance up to one heartbeat late, and still have to unwind and commit.
-        limit = float(lowered("max.poll.interval.ms", 300_000)) / 1000
-        self.revoke_limit = max(limit - float(lowered("heartbeat.interval.ms", 5000)) / 1000 - 1, limit / 4)
+        self.revoke_limit = revoke_limit(
+            float(lowered("max.poll.interval.ms", 300_000)), float(lowered("heartbeat.interval.ms", 5000))
+        )

@@ -28,6 +28,12 @@ class MetadataTooLarge(Exception):
     """The broker refused a commit for the length of its metadata."""
 
 
+def revoke_limit(rebalance_ms: float, heartbeat_ms: float) -> float:
+    """Return the seconds that a revoke may take, in a group that waits `rebalance_ms` for a member."""
+    # We hear of a rebalance up to one heartbeat late, and still have to unwind and commit.
+    return max(rebalance_ms - heartbeat_ms - 1000, rebalance_ms / 4) / 1000
+
+
 class RebalanceListener(Protocol):
     """The client delivers no record of the partitions concerned during these calls, which do not raise."""
 
