@@ -10,6 +10,9 @@ from keyedlock.kafka._clients.protocol import revoke_limit
 _DEFAULTS = {
     # librdkafka's own default stops fetching for a second each time its queue is full.
     "fetch.queue.backoff.ms": 10,
+    # While the partitions with a backlog are paused, a fetch for the quiet ones waits this long at the
+    # broker, and none other can go out. At librdkafka's own 500, we would stand idle most of the time.
+    "fetch.wait.max.ms": 50,
     # A tenth of its own default. Records queue up in the consumer anyway, where `max_pending` bounds them.
     "queued.min.messages": 10_000,
 }
