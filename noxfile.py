@@ -155,7 +155,7 @@ def pythons(session):
 @nox.session(python="3.14t", default=False)
 def free_threaded(session):
     """The `tests` session with no GIL. Redis must be on PATH, or have been fetched by another session."""
-    # These have no free-threaded build, or turn the GIL back on. So does aiokafka.
+    # hiredis and aiokafka turn the GIL back on, and the other two have no free-threaded build.
     unfit = {"hiredis", "psycopg[binary]", "py-rattler"}
     needed = [each for each in nox.project.dependency_groups(PROJECT, "test", "guides") if each not in unfit]
     install(session, project=EVERYTHING.replace("kafka,", ""), also=needed)
