@@ -22,8 +22,8 @@ from keyedlock.postgres._connection.database import Database
 from keyedlock.postgres._connection.requests import OperationCodec, Query, run_queries
 from keyedlock.postgres._driver import PostgresDriver
 from keyedlock.postgres._queues.keys import UNREADABLE, StoredKey
+from keyedlock.postgres._queues.snapshot import Snapshot
 from keyedlock.postgres._queues.tickets import StoredTicket
-from keyedlock.postgres._queues.transaction import Snapshot
 from keyedlock.postgres._schema import id_of
 
 # Seconds. Someone is waiting at a terminal.
@@ -123,7 +123,7 @@ def _read_keys(sightings: list[Sighting], rows: int, database: Database) -> dict
         tickets=[],
     )
     opening = f"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {database.begin([])}"
-    snapshot, views = Snapshot(database.call, *database.connection.run(f"{opening}; {read}")), {}
+    snapshot, views = Snapshot(database, [], database.connection.run(f"{opening}; {read}")), {}
     for sighting in sightings:
         with contextlib.suppress(*UNREADABLE):
             views[sighting.text] = _view_key(snapshot, sighting, rows)

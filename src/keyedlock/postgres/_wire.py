@@ -10,7 +10,7 @@ from keyedlock._remote.shard import Shard
 from keyedlock._remote.timing import Timing
 from keyedlock._remote.wire import Sender
 from keyedlock.postgres._claims import FIRST_CLAIM_SHARD
-from keyedlock.postgres._connection.database import Database
+from keyedlock.postgres._connection.database import Database, turn_timeout
 from keyedlock.postgres._connection.listener import ECHO, Listener
 from keyedlock.postgres._connection.pipe import Pipe
 from keyedlock.postgres._connection.requests import WireRequest, run_queries
@@ -85,9 +85,9 @@ class PostgresWire:
         return None
 
     def silence(self, sender: Sender, seconds: float) -> str | None:
-        return (
-            f"{self._address.name} does not answer" if self._pipe_of(sender).is_silent_for(seconds) else None
-        )
+        # A server that is well is silent too, for as long as we may have to wait for our turn.
+        is_silent = self._pipe_of(sender).is_silent_for(seconds + turn_timeout(self._timing))
+        return f"{self._address.name} does not answer" if is_silent else None
 
     def subscribe(self, channel: str, on_message: Callable[[str], None], on_live: Callable[[], None]) -> None:
         if self._is_closed:

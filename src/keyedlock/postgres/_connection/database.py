@@ -68,10 +68,19 @@ class Database:
                 f"version {VERSION}. Upgrade keyedlock"
             )
 
-    def select(self, function: str, **arguments: object) -> str:
-        """Return the statement that calls one of the schema's functions."""
+    def expression(self, function: str, **arguments: object) -> str:
+        """Return the SQL of a call of one of the schema's functions."""
         listed = ", ".join(f"{name} => {self.connection.literal(value)}" for name, value in arguments.items())
-        return f"SELECT {self.schema}.keyedlock_{function}({listed})"
+        return f"{self.schema}.keyedlock_{function}({listed})"
+
+    def select(self, function: str, **arguments: object) -> str:
+        return f"SELECT {self.expression(function, **arguments)}"
+
+    def call_together(self, expressions: list[str]) -> list[Any]:
+        """Return the value of each, in one round trip within a transaction, or in none if there are none."""
+        if not expressions:
+            return []
+        return list(self.connection.run(f"SELECT pg_catalog.to_json(ARRAY[{', '.join(expressions)}])"))
 
     def call(self, function: str, **arguments: object) -> Any:
         """Call a function within a transaction."""
@@ -92,20 +101,21 @@ class Database:
         `decide` may read more, and is called again if another transaction comes in between.
         """
         run, give_up_at = self.connection.run, time.monotonic() + self._patience
-        turns = sorted(shards)
+        turns, undo = sorted(shards), ""
         while True:
             has_read = False
             try:
-                rows = run(f"BEGIN ISOLATION LEVEL READ COMMITTED; {self.begin(turns)}; {read}")
+                rows = run(f"{undo}BEGIN ISOLATION LEVEL READ COMMITTED; {self.begin(turns)}; {read}")
                 has_read = True
                 write, result = decide(rows)
                 run("ROLLBACK" if write is None else f"{write}; COMMIT")
                 return result
             except _CONFLICTS as conflict:
-                if time.monotonic() > give_up_at:
+                if isinstance(conflict, errors.NotNullViolation):  # Another has committed, so all is well.
+                    give_up_at = time.monotonic() + self._patience
+                elif time.monotonic() > give_up_at:
                     raise psycopg.OperationalError("other transactions keep its rows locked") from conflict
-                run("ROLLBACK")
-                turns = sorted(shards) if has_read else []
+                turns, undo = sorted(shards) if has_read else [], "ROLLBACK; "
 
     def _look_for_tables(self) -> tuple[bool, bool]:
         found = self.connection.run(

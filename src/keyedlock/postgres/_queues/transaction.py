@@ -3,7 +3,7 @@
 A batch is safe to resend: the same number gets the same notices back, and only renews the lease.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from typing import Any
 
 from keyedlock._remote.batches import BatchReply
@@ -11,29 +11,17 @@ from keyedlock._remote.timing import MICROSECONDS
 from keyedlock.postgres._connection.connection import to_json
 from keyedlock.postgres._connection.database import Database
 from keyedlock.postgres._queues.codec import BatchRequest, BatchStep
-from keyedlock.postgres._queues.keys import UNREADABLE, Call, StoredKey, Writes
+from keyedlock.postgres._queues.keys import UNREADABLE, StoredKey, Writes
 from keyedlock.postgres._queues.operations import KeyOperations
 from keyedlock.postgres._queues.sessions import StoredSession
+from keyedlock.postgres._queues.snapshot import MOST_REAPED, Snapshot, abandoned_by, by_key, first_read
 
-_MOST_REAPED = 400
-# Besides one for each step, which may admit one.
-_SPARE_WAITERS = 3
 _DAMAGED = "what PostgreSQL has stored for it is damaged, or is of a later version"
 
 
 def apply_batches(database: Database, batches: list[BatchRequest]) -> list[BatchReply]:
-    shards = [batch.shard for batch in batches]
-    steps_by_key = Counter(step.key_id for batch in batches for step in batch.steps if step.key)
-    read = database.select(
-        "read_queues",
-        shards=shards,
-        batches={batch.session: batch.number for batch in batches},
-        keys=[(key_id, steps + _SPARE_WAITERS) for key_id, steps in steps_by_key.items()],
-        tickets=[(batch.session, number) for batch in batches for number in _tickets_named(batch)],
-    )
-
     def decide(rows: Any) -> tuple[str | None, list[BatchReply]]:
-        snapshot = Snapshot(database.call, *rows)
+        snapshot = Snapshot(database, batches, rows)
         writes: Writes = defaultdict(list)
         try:
             replies = [_ShardUpdate(snapshot, batch, writes).apply() for batch in batches]
@@ -49,34 +37,7 @@ def apply_batches(database: Database, batches: list[BatchRequest]) -> list[Batch
         write = database.select("write_queues", as_of=snapshot.now, most_forgotten=most_forgotten, **writes)
         return write, replies
 
-    return database.transact(shards, read, decide)
-
-
-def _tickets_named(batch: BatchRequest) -> list[str]:
-    leaving = [step.number for step in batch.steps if step.name == "leave"]
-    return leaving + [step.arguments[0] for step in batch.steps if step.name == "give_back"]
-
-
-class Snapshot:
-    """What `keyedlock_read_queues` returned."""
-
-    def __init__(
-        self,
-        call: Call,
-        now: int,
-        shards: list[list[int]],
-        sessions: list[list[Any]],
-        keys: dict[str, list[Any]],
-        tickets: list[list[Any]],
-    ) -> None:
-        self.call = call
-        self.now = now
-        self.shards = {shard: (revision, last_token) for shard, revision, last_token in shards}
-        self.sessions: defaultdict[int, dict[str, StoredSession]] = defaultdict(dict)
-        for row in sessions:
-            self.sessions[row[0]][row[1]] = StoredSession(*row)
-        self.keys = keys
-        self.tickets = _by_key(tickets)
+    return database.transact([batch.shard for batch in batches], first_read(database, batches), decide)
 
 
 class _ShardUpdate:
@@ -107,7 +68,8 @@ class _ShardUpdate:
         if batch.number > sender.batch:
             self._sweep()
             for step in batch.steps:
-                self._apply_step(step)
+                if step.key:
+                    self._apply_step(step)
         answer = sender.unsent + "".join(self._save())
         row = (batch.shard, sender.id, sender.owner, sender.channel, sender.expires_at, batch.number, answer)
         self._writes["sessions"].append(row)
@@ -122,12 +84,7 @@ class _ShardUpdate:
         self._sessions[self._sender.id] = self._sender
 
     def _apply_step(self, step: BatchStep) -> None:
-        if step.name == "abandon":
-            # The sender has given up on an earlier session of its own, so nobody need wait for that lease.
-            if (session := self._sessions.get(step.arguments[0])) is not None:
-                session.is_abandoned = True
-                self._sweep()
-        elif (key := self._open(step.key_id, step.key)) is None:
+        if (key := self._open(step.key_id, step.key)) is None:
             self._sender.news.append("," + to_json(["refused", step.number, _DAMAGED]))
         else:
             getattr(self._operations, step.name)(key, step.number, *step.arguments)
@@ -148,19 +105,17 @@ class _ShardUpdate:
         return self._keys[key_id]
 
     def _sweep(self) -> None:
+        for session_id in self._sessions.keys() & abandoned_by(self._batch):
+            self._sessions[session_id].is_abandoned = True  # So nobody need wait for its lease.
         dead = [session.id for session in self._sessions.values() if not session.is_alive(self._now)]
         if not dead:
             return
-        snapshot = self._snapshot
-        rows = snapshot.call("read_tickets_of", sessions=dead, most=_MOST_REAPED)
-        if len(rows) == _MOST_REAPED:
+        rows = self._snapshot.dead_tickets[self._batch.shard]
+        if len(rows) == MOST_REAPED:
             self._operations.steps_left = 0  # Or a dead waiter that is still queued could be admitted.
-        by_key = _by_key(rows)
-        if unread := [(key_id, _SPARE_WAITERS) for key_id in by_key if key_id not in snapshot.keys]:
-            snapshot.keys |= snapshot.call("read_keys", keys=unread)
-        for key_id, tickets in by_key.items():
+        for key_id, tickets in by_key(rows).items():
             self._reap(key_id, tickets)
-        if len(rows) < _MOST_REAPED:
+        if len(rows) < MOST_REAPED:
             for session_id in dead:
                 del self._sessions[session_id]
                 self._writes["dropped_sessions"].append((self._batch.shard, session_id))
@@ -197,10 +152,3 @@ class _ShardUpdate:
             return 0
         others = (each for each in self._sessions.values() if each is not self._sender)
         return min((self._now if each.is_abandoned else each.expires_at for each in others), default=0)
-
-
-def _by_key(tickets: list[list[Any]]) -> dict[str, list[list[Any]]]:
-    by_key = defaultdict(list)
-    for key_id, *row in tickets:
-        by_key[key_id].append(row)
-    return by_key
