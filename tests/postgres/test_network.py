@@ -10,7 +10,17 @@ import pytest
 from keyedlock import BackendUnavailable, Duplicate, HoldLost, Limiter, Reservoir, UniqueJobs
 from keyedlock.postgres._connection import database
 from tests.postgres.helpers import until_listening
-from tests.redis.helpers import LEASE, NO_RENEWAL, SLACK, echo, hand_over, soon, until_free, until_waiting
+from tests.redis.helpers import (
+    LEASE,
+    NO_RENEWAL,
+    SLACK,
+    echo,
+    hand_over,
+    served_late_in_a_flood,
+    soon,
+    until_free,
+    until_waiting,
+)
 from tests.support.proxy import REPLIES, REQUESTS
 from tests.support.waiting import eventually
 
@@ -154,3 +164,10 @@ async def test_a_full_executor_delays_nothing_and_names_are_resolved_off_the_loo
         done.set()
     assert threads
     assert threading.current_thread() not in threads
+
+
+async def test_a_flooded_key_is_not_granted_only_to_waiters_that_have_timed_out(new_lock, proxy, proxied_url):
+    proxy.delay(0.01)
+    lock = new_lock(proxied_url)
+    assert await served_late_in_a_flood(lock) > 5
+    await until_free(lock)

@@ -1,8 +1,10 @@
 """What the tests of faults share."""
 
 import asyncio
+import contextlib
 import traceback
 
+from keyedlock import AcquireTimeout
 from tests.support.waiting import eventually
 
 # For tests that wait for a lease to run out. Those that must not lose a hold take a longer one.
@@ -64,3 +66,15 @@ def all_text_of(error):
         text += repr(error) + "".join(traceback.format_exception_only(error))
         error = error.__cause__ or error.__context__
     return text
+
+
+async def served_late_in_a_flood(lock):
+    """Ask for far more than the key can serve, each with a timeout. Count the later half's holds."""
+
+    async def call(number):
+        await asyncio.sleep(number / 200)
+        with contextlib.suppress(AcquireTimeout):
+            return await lock.run("k", asyncio.sleep, 0.02, True, timeout=1)
+
+    await lock.status("k")
+    return sum(map(bool, (await asyncio.gather(*map(call, range(800))))[400:]))

@@ -93,6 +93,11 @@ def outage_of(keyspace: Keyspace, ticket: Ticket) -> str | None:
     return cast(ReportsOutages, keyspace).outage(ticket) if _has(keyspace, "outage") else None
 
 
+def deadline_of(ticket: Ticket) -> float | None:
+    """Return when, on the loop's clock, a waiting ticket is certain to leave, if it says so."""
+    return getattr(ticket, "deadline", None)
+
+
 def is_down(keyspace: Keyspace, key: Hashable) -> bool:
     return _has(keyspace, "is_down") and cast(ReportsOutages, keyspace).is_down(key)
 

@@ -42,7 +42,8 @@ class Hold(ABC, Generic[K]):
     async def settle(self, cost: int) -> None:
         """Replace the cost that a `Limiter` charged with the real one, once, before or after the release.
 
-        Later requests wait out a debt. Rates that are `per_call` are not affected.
+        Later requests wait out a debt. Rates that are `per_call` are not affected. While the backend is
+        down, it returns at once, and the correction is sent if the server comes back in time.
 
         Cancellation:
             The correction is made all the same.

@@ -384,6 +384,11 @@ class Request(Work, Hold[K]):
     # Bookkeeping.
 
     @property
+    def deadline(self) -> float | None:
+        """When its timeout ends."""
+        return None if self._timer is None else self._timer[0]
+
+    @property
     def owner(self) -> object:
         """The task or thread that is in the block, if there is one."""
         return None if self._block is None else self._block.owner

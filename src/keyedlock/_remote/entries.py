@@ -35,6 +35,7 @@ class Entry:
         "timer",
         "times_late",
         "was_queued",
+        "withdrawal",
     )
 
     def __init__(self, home: Any, ticket: Ticket, key: str, group: str, number: str, since: float) -> None:
@@ -53,6 +54,7 @@ class Entry:
         self.ready_at = self.first_delay = 0.0
         self.booking: object = None
         self.timer: Deadline | None = None
+        self.withdrawal: Deadline | None = None
         self.confirmation: asyncio.Future[None] | None = None
 
     def __await__(self) -> Generator[Any, None, None]:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from keyedlock._core.bursts import BurstLog
+from keyedlock._core.capabilities import deadline_of
 from keyedlock._core.deadlines import Deadlines
 from keyedlock._core.errors import MAX_HOLD_PASSED, NEVER_FITS, BackendError, NeverFits
 from keyedlock._core.loops import clock_of
@@ -21,6 +22,8 @@ from keyedlock._remote.outbox import Outbox
 from keyedlock._remote.timing import ServerClock
 
 _LOSSES = {"expired": MAX_HOLD_PASSED, "evicted": "an operator released it"}
+# One behind the batch that is under way, one for itself, and one to spare.
+_ROUND_TRIPS_TO_WITHDRAW = 3
 
 
 class _Flush(NamedTuple):
@@ -290,9 +293,24 @@ class Ledger:
         entry.was_queued = True
         if not ticket.terms.wait:
             entry.state = "unsent"  # The server kept nothing of it, so there is nothing to withdraw.
+        else:
+            self._plan_withdrawal(entry, ticket)
         ticket.blocked()
         if not ticket.terms.wait:
             self.leave(entry)
+
+    def _plan_withdrawal(self, entry: Entry, ticket: Ticket) -> None:
+        """Have a waiter leave the server's queue while a grant could still reach it before its timeout.
+
+        In a flood, the head is always the waiter whose timeout is about to end. If it left only then, every
+        grant would cross a leaving waiter on the way, and nobody would be served.
+        """
+        if entry.withdrawal is None and (deadline := deadline_of(ticket)) is not None:
+            lead = min(_ROUND_TRIPS_TO_WITHDRAW * self._server_clock.round_trip, (deadline - entry.since) / 2)
+            entry.withdrawal = self._deadlines.add(deadline - lead, self._withdraw, entry)
+
+    def _withdraw(self, entry: Entry) -> None:
+        self.tell(Operation("withdraw", entry.key, entry.number))
 
     def _note_ready(self, entry: Entry, ready: int) -> None:
         entry.ready_at = self._server_clock.latest(ready) if ready else 0.0
@@ -367,6 +385,8 @@ class Ledger:
         else:
             del self.waiting[entry.number]
             entry.booking = None
+            if entry.withdrawal is not None:
+                self._deadlines.cancel(entry.withdrawal)
             if entry.first_token:
                 self._late_grants.forget(entry)
             if self._best_informed and self._best_informed.get(entry.key) is entry:

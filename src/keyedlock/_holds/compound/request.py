@@ -33,6 +33,8 @@ from keyedlock._memory.engine import Engine
 
 # An outer that takes this long to answer is as good as full, and what waits for it must not pile up.
 _SLOW_ANSWER = 0.25
+# In a flood, the next request to be sent has this many times as long as the one that missed its turn had.
+_MORE_TIME = 4
 
 
 class CompoundEntrance:
@@ -68,6 +70,8 @@ class CompoundRequest(Leg[K]):
         "_legs",
         "_outer_asked_at",
         "_own",
+        "_passed_over_for",
+        "_set_out_at",
         "_turnstile",
     )
 
@@ -82,7 +86,8 @@ class CompoundRequest(Leg[K]):
         self._expected_by: list[LoopState] = []
         self._expiry: asyncio.TimerHandle | None = None
         self._has_fallen_back = False
-        self._outer_asked_at = 0.0
+        self._passed_over_for: Obstacle | None = None
+        self._outer_asked_at = self._set_out_at = 0.0
 
     # The caller's side.
 
@@ -156,7 +161,7 @@ class CompoundRequest(Leg[K]):
         if turnstile is not None and self in turnstile.behind:
             ahead: Any = next(iter(turnstile.stuck or turnstile.sent), None)
             return None if ahead is None else CompoundRequest.obstacle(ahead)
-        return None
+        return self._passed_over_for
 
     def timeout_error(self, text: str) -> AcquireTimeout:
         if (obstacle := self.obstacle()) is None:
@@ -206,8 +211,16 @@ class CompoundRequest(Leg[K]):
     def destination(self) -> object:
         return [step.key for step in self.terms.outer]
 
+    def pass_over(self, unless_left: float) -> bool:
+        deadline, timeout = self.deadline, self.terms.timeout or 0
+        if deadline is None or deadline - self.loop_state.clock() >= min(unless_left, timeout / 2):
+            return False
+        assert self._turnstile is not None
+        self._passed_over_for, self._turnstile = self.obstacle() or self._turnstile.last_obstacle, None
+        return True
+
     def set_out(self) -> None:
-        keyspace = self.loop_state.keyspace
+        keyspace, self._set_out_at = self.loop_state.keyspace, self.loop_state.clock()
         try:
             if self.terms.fallback is not None and is_down(keyspace, self.key):
                 self._fall_back()
@@ -425,6 +438,14 @@ class CompoundRequest(Leg[K]):
         for error in await asyncio.shield(asyncio.gather(*corrections, return_exceptions=True)):
             if error is not None:
                 raise error
+
+    def _time_out(self) -> None:
+        turnstile, had = self._turnstile, self.loop_state.clock() - self._set_out_at
+        if turnstile is not None and self in turnstile.sent and had * _MORE_TIME < (self.terms.timeout or 0):
+            obstacle = self.obstacle()
+            closed_for = obstacle and obstacle[0].keyspace.retry_after(obstacle[1])
+            turnstile.note_miss(had * _MORE_TIME, closed_for or 0)
+        Request._time_out(self)
 
     def _turn_away(self, kind: type[KeyedLockError], text: str) -> None:
         here, obstacle = self.loop_state, self.obstacle()

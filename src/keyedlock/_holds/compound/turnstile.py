@@ -6,6 +6,9 @@ which is first come first served, gives each key its share of the turns.
 With so few on their way at once, round trips would cap a key's rate. So more are sent ahead: extra ones while
 the outer keeps up, and one for each slot that the key gives back. As soon as the outer makes more than
 `share` wait, all but those are recalled, and get their cost back.
+
+In a flood, the request whose turn comes is always about to time out, and so never gets through the outer's
+queue. Once that is seen to happen, those that have too little time left are passed over.
 """
 
 import heapq
@@ -21,6 +24,10 @@ _FIRST_EXTRA = 16
 _MOST_EXTRA = 256
 # After the slots that a key gave back went to others, it lets this many go before it sends for one again.
 _RELEASES_TO_SKIP = 4
+# So many in a row time out soon after their turn came before it counts as a flood.
+_MISSES_IN_A_FLOOD = 2
+# Each admission lowers the time that a request must have left, so that nobody is passed over for long after.
+_EASING = 0.95
 
 
 class Passenger(Protocol):
@@ -32,6 +39,9 @@ class Passenger(Protocol):
     @property
     def destination(self) -> object:
         """Equal for requests that will be in the same queues, and so cannot overtake one another."""
+
+    def pass_over(self, unless_left: float) -> bool:
+        """Leave the turnstile and wait out the timeout, unless it has that many seconds, or half, left."""
 
     def set_out(self) -> None:
         """Ask the backend for the key."""
@@ -50,7 +60,7 @@ class Turnstile:
         sent: Those that are on their way, each with its place in the order.
         stuck: Those of `sent` that some level has told to wait, and whether it is an outer level.
         behind: The others, each with its item in the heap.
-        last_obstacle: What the last of them to wait was waiting for, until one is admitted.
+        last_obstacle: What the last of them to wait was waiting for.
     """
 
     __slots__ = (
@@ -59,8 +69,10 @@ class Turnstile:
         "_freed",
         "_heap",
         "_is_busy",
+        "_misses",
         "_on_empty",
         "_steps",
+        "_time_needed",
         "_to_skip",
         "_untold",
         "behind",
@@ -83,7 +95,8 @@ class Turnstile:
         self._untold: deque[list[Any]] = deque()
         self._arrivals = itertools.count()
         self._extra = _FIRST_EXTRA
-        self._freed = self._to_skip = 0
+        self._freed = self._to_skip = self._misses = 0
+        self._time_needed = 0.0
         self._steps: deque[Callable[[], object]] = deque()
         self._is_busy = False
         self._on_empty = on_empty
@@ -120,8 +133,18 @@ class Turnstile:
             self._freed -= 1
         elif request not in self.stuck:
             self._extra = min(self._extra + 1, _MOST_EXTRA)
-        self.last_obstacle = None
         self.remove(request)
+        self._misses = 0
+        if self._time_needed:
+            self._time_needed *= _EASING
+            self._pass_over(self._time_needed)
+
+    def note_miss(self, time_needed: float, closed_for: float) -> None:
+        """Hear that a request timed out soon after it was sent. A rate or a pause may add to its need."""
+        self._misses += 1
+        if self._misses >= _MISSES_IN_A_FLOOD:
+            self._time_needed = time_needed
+            self._pass_over(time_needed + closed_for)
 
     def note_release(self) -> None:
         if self._to_skip:
@@ -170,6 +193,10 @@ class Turnstile:
             self._is_busy = False
         if not self.sent:
             self._on_empty()
+
+    def _pass_over(self, unless_left: float) -> None:
+        while len(self.behind) > 1 and (request := self._first()[2]).pass_over(unless_left):
+            self.remove(request)
 
     def _may_send(self) -> bool:
         if len(self.sent) < self.share:

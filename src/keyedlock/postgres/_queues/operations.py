@@ -100,6 +100,11 @@ class KeyOperations:
             key.told = None
             self.review(key)
 
+    def withdraw(self, key: StoredKey, number: str, ticket_number: str) -> None:
+        """Remove a waiter whose timeout is too near for a grant to reach it. One on its way stands."""
+        if (ticket := key.find(self._sender.id, ticket_number)) is not None and not ticket.token:
+            self.leave(key, ticket_number, has_started=False)
+
     def pause(self, key: StoredKey, number: str, duration: int) -> None:
         key.rules.pause(duration / MICROSECONDS, self._seconds)
         self.review(key)

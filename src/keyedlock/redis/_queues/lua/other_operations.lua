@@ -53,6 +53,14 @@ function others.give_back(_, key, number)
   review(state)
 end
 
+-- The waiter's timeout is too near for a grant to reach it. One that is on its way already stands.
+function others.withdraw(_, key, number)
+  local ticket = read("t" .. me .. ":" .. number)
+  if ticket and not ticket.token then
+    operations.leave(number, key, false)
+  end
+end
+
 function others.pause(_, key, duration)
   local state = open_key(key)
   state.paused = math.max(state.paused or 0, now + duration)
