@@ -1,4 +1,4 @@
-"""Run workers under faults on a single server, Sentinel and Cluster at once, and judge what they saw.
+"""Run workers under faults on one Redis, Sentinel, Cluster and PostgreSQL, and judge what they saw.
 
 The seed fixes the faults and what each task asks for. How they interleave is up to the machine, so a run that
 finds a breach keeps its histories.
@@ -14,10 +14,10 @@ import tempfile
 import time
 from collections import Counter
 from pathlib import Path
+from random import Random
 
 from tests.chaos import rules
-from tests.chaos.faults import BY_TOPOLOGY
-from tests.chaos.fleet import WORKERS
+from tests.chaos.faults import BY_TOPOLOGY, deal
 from tests.chaos.run import run
 from tests.support.children import Child
 
@@ -32,7 +32,14 @@ CHECKS = {
     "answers": "requests: all answered",
     "strictly": "requests: far from any data loss, long fault or stall, so with no allowance",
     "commands": "commands: run, and again only with cause",
-    "leftovers": "nothing left in Redis or in a worker",
+    "lines": "commands with a key: in order, one at a time",
+    "claims": "claims: one job for each key, and none for a finished job",
+    "live": "holds under a lowered limit: no more than it allows",
+    "quotas": "quotas: never exceeded, and none refused early",
+    "waits": "waits: the key never stood free",
+    "deaths": "holds of killed workers that someone waited for: freed in time",
+    "wedges": "keys tried at the end: none wedged",
+    "leftovers": "nothing left on a server or in a worker",
 }
 
 
@@ -45,20 +52,22 @@ def count(text):
 def parse_arguments():
     parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--operations", type=count, default=9_000, help="at least this many requests in all")
-    parser.add_argument("--faults", type=count, default=18, help="at least this many faults in all")
+    parser.add_argument("--operations", type=count, default=20_000, help="at least this many requests in all")
+    parser.add_argument("--faults", type=count, default=20, help="at least this many faults in all")
     parser.add_argument("--topology", choices=list(BY_TOPOLOGY), action="append", help="default: all")
     return parser.parse_args()
 
 
 async def run_all(arguments, folder):
     topologies = list(dict.fromkeys(arguments.topology or BY_TOPOLOGY))
-    shares = [math.ceil(total / len(topologies)) for total in (arguments.operations, arguments.faults)]
+    operations, faults = (math.ceil(n / len(topologies)) for n in (arguments.operations, arguments.faults))
     with contextlib.ExitStack() as stack:
-        runs = {
-            name: stack.enter_context(Child(run, name, arguments.seed, *shares, str(folder / name)))
-            for name in topologies
-        }
+        runs = {}
+        for name in topologies:
+            hand = deal(name, faults, Random(f"{arguments.seed} {name}"))
+            runs[name] = stack.enter_context(
+                Child(run, name, arguments.seed, operations, hand, str(folder / name))
+            )
         while any(each.alive for each in runs.values()):
             await asyncio.sleep(0.2)
         return {name: await each.result() for name, each in runs.items()}
@@ -78,6 +87,7 @@ def report(results, seed, seconds):
         return {topology: figures[name] for topology, figures in results.items()}
 
     print_table("faults", part("faults"))
+    print_table("requests", part("names"))
     print_table("how requests ended", part("outcomes"))
     print_table("judged", part("judged"), CHECKS)
     print_table("allowed, and counted apart", part("excused"))
@@ -94,7 +104,7 @@ def report(results, seed, seconds):
     operations = sum(part("operations").values())
     print(
         f"\nSeed {seed}: {operations:,} operations and {faults} faults in {seconds:.0f} s, "
-        f"with {WORKERS} workers per topology and a lease of {rules.LEASE:g} s. {total} breaches."
+        f"with a lease of {rules.LEASE:g} s. {total} breaches."
     )
     return total
 

@@ -4,7 +4,7 @@ import contextlib
 import shutil
 import time
 
-from tests.chaos.fleet import WORKERS
+from tests.chaos.fleet import SEATS
 from tests.chaos.rules import LEASE, PREFIX
 from tests.support.proxy import BOTH, REPLIES, REQUESTS
 
@@ -17,7 +17,7 @@ def _recorded(fleet, kind, seat=None, **details):
 
 
 def _on_proxies(fleet, random, kind, seconds, harm, **details):
-    seat = random.randrange(WORKERS)
+    seat = random.choice(fleet.seats)
     with _recorded(fleet, kind, seat, **details):
         for proxy in fleet.proxies[seat]:
             harm(proxy)
@@ -35,13 +35,15 @@ def _long(random):
 
 
 def kill_worker(fleet, random):
-    with _recorded(fleet, "worker killed and restarted", seat := random.randrange(WORKERS), hinders=False):
+    with _recorded(fleet, "worker killed and restarted", seat := random.choice(fleet.seats), hinders=False):
         fleet.kill_worker(seat)
     fleet.start_worker(seat)
+    time.sleep(1.5 * LEASE)  # So that no other fault can excuse a late end of its holds.
+    fleet.wait_until_all_work()
 
 
 def _stop_worker(fleet, random, kind, seconds):
-    with _recorded(fleet, kind, seat := random.randrange(WORKERS)):
+    with _recorded(fleet, kind, seat := random.choice(fleet.seats)):
         fleet.workers[seat].suspend()
         time.sleep(seconds)
         fleet.workers[seat].resume()
@@ -53,6 +55,15 @@ def stop_worker_briefly(fleet, random):
 
 def stop_worker_for_long(fleet, random):
     _stop_worker(fleet, random, "worker stopped for about a lease", _long(random))
+
+
+def slow_the_loop(fleet, random):
+    seat = random.choice([seat for seat in fleet.seats if not SEATS[seat].is_released])
+    with _recorded(fleet, "very slow loop turns", seat, hinders=False, slows=True):
+        (signal := fleet.signal(f"{fleet.names[seat]}.slow")).touch()
+        time.sleep(LEASE + _long(random))
+        signal.unlink()
+        time.sleep(LEASE / 4)
 
 
 def cut_connections(fleet, random):
@@ -73,8 +84,9 @@ def lose_replies(fleet, random):
 def lose_messages(fleet, random):
     def deafen(proxy):
         proxy.swallow(REPLIES, matching=b"\r\nSUBSCRIBE\r\n")  # The word is in scripts too.
+        proxy.swallow(REPLIES, matching=b"LISTEN ")
 
-    _on_proxies(fleet, random, "subscriptions deafened", _long(random), deafen, hinders=False)
+    _on_proxies(fleet, random, "subscriptions deafened", _long(random), deafen, hinders=False, slows=True)
 
 
 def hold_traffic(fleet, random):
@@ -95,20 +107,20 @@ def cut_off_worker(fleet, random):
 
 def flush_scripts(fleet, random):
     with _recorded(fleet, "scripts flushed", hinders=False):
-        for node in fleet.masters:
+        for node in fleet.topology.masters:
             node.call("SCRIPT", "FLUSH")
 
 
 def restart_with_data(fleet, random):
     with _recorded(fleet, "Redis restarted with its data"):
-        fleet.servers.restart()
+        fleet.topology.servers.restart()
 
 
 def restart_empty(fleet, random):
     with _recorded(fleet, "Redis restarted empty", lost_data_at=time.monotonic()):
-        fleet.servers.kill()
-        shutil.rmtree(fleet.servers.folder / "appendonlydir")
-        fleet.servers.restart()
+        fleet.topology.servers.kill()
+        shutil.rmtree(fleet.topology.servers.folder / "appendonlydir")
+        fleet.topology.servers.restart()
 
 
 def _fail_over(fleet, random, kind, master, fail_over):
@@ -118,58 +130,128 @@ def _fail_over(fleet, random, kind, master, fail_over):
             time.sleep(_brief(random))
         details["lost_data_at"] = time.monotonic()
         fail_over()
-    fleet.servers.revive(master)
+    fleet.topology.servers.revive(master)
 
 
 def fail_over_sentinel(fleet, random):
     _fail_over(
-        fleet, random, "Sentinel failover, master killed", fleet.servers.master, fleet.servers.failover
+        fleet,
+        random,
+        "Sentinel failover, master killed",
+        fleet.topology.servers.master,
+        fleet.topology.servers.failover,
     )
 
 
 def replace_live_master(fleet, random):
     with _recorded(fleet, "Sentinel failover, master alive", lost_data_at=time.monotonic()):
-        fleet.servers.failover(graceful=True)
+        fleet.topology.servers.failover(graceful=True)
 
 
-def _slot_in_use(fleet, random):
-    return fleet.servers.slot_of(f"{PREFIX}:v1:{{{random.randrange(16)}}}:state")
+def _slot_of(fleet, shard):
+    return fleet.topology.servers.slot_of(f"{PREFIX}:v1:{{{shard}}}:state")
 
 
 def fail_over_cluster(fleet, random):
-    master = fleet.servers.owner(_slot_in_use(fleet, random))
-    _fail_over(fleet, random, "Cluster failover", master, lambda: fleet.servers.failover(master))
+    master = fleet.topology.servers.owner(_slot_of(fleet, random.randrange(16)))
+    _fail_over(fleet, random, "Cluster failover", master, lambda: fleet.topology.servers.failover(master))
 
 
 def move_slot(fleet, random):
-    slot = _slot_in_use(fleet, random)
-    with _recorded(fleet, "Cluster slot moved"), fleet.servers.moving_slot(slot) as move_keys:
+    slot = _slot_of(fleet, random.randrange(16))
+    with _recorded(fleet, "Cluster slot moved"), fleet.topology.servers.moving_slot(slot) as move_keys:
         move_keys(2)
         time.sleep(_brief(random) / 2)
+
+
+@contextlib.contextmanager
+def _open_moves(fleet, kind, shards):
+    """Keep the shards' slots migrating, with none of their keys moved until the end."""
+    servers = fleet.topology.servers
+    with _recorded(fleet, kind, hinders=False, hinders_stores=True), contextlib.ExitStack() as moves:
+        moves.enter_context(servers.moving_slots([_slot_of(fleet, shard) for shard in shards]))
+        yield
+        with _recorded(fleet, "the end of the moves", is_counted=False):
+            moves.close()
+
+
+def keep_moves_open(fleet, random):
+    with _open_moves(fleet, "Cluster slot moves kept open, and a worker killed", random.sample(range(16), 4)):
+        fleet.kill_worker(seat := random.choice(fleet.seats))
+        fleet.start_worker(seat)
+        time.sleep(1.75 * LEASE)
+    fleet.wait_until_all_work()
+
+
+def sweep_all_in_open_moves(fleet, random):
+    """One worker dies and the rest stand still, so each shard's next batch sweeps its holds and idle keys."""
+    with (
+        _open_moves(fleet, "Cluster slot moves kept open, one worker killed and all stopped", range(16)),
+        _recorded(fleet, "all workers stopped", is_counted=False),
+    ):
+        for worker in fleet.workers.values():
+            worker.suspend()
+        fleet.kill_worker(seat := random.choice(fleet.seats))
+        time.sleep(1.1 * LEASE)
+        fleet.start_worker(seat)
+        for worker in fleet.workers.values():
+            worker.resume()
+        time.sleep(LEASE / 2)
+    fleet.wait_until_all_work()
+
+
+def end_sessions(fleet, random):
+    with _recorded(fleet, "PostgreSQL's sessions terminated", hinders=False):
+        fleet.topology.primary.sql(
+            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity"
+            " WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()"
+        )
+
+
+def crash_postgres(fleet, random):
+    primary = fleet.topology.primary
+    with _recorded(fleet, "PostgreSQL crashed and restarted"):
+        primary.crash()
+        primary.start()
+        fleet.topology.wait_for_standby()
+
+
+def fail_over_postgres(fleet, random):
+    """The standby is synchronous, so this excuses no loss of data."""
+    topology = fleet.topology
+    with _recorded(fleet, "PostgreSQL failover"):
+        topology.primary.crash()
+        topology.standby.promote()
+    topology.primary = topology.standby
+    topology.attach_standby()
+    for proxies in fleet.proxies.values():
+        for proxy, node in zip(proxies, topology.nodes, strict=True):
+            proxy.target = node.port
 
 
 ANYWHERE = [
     kill_worker,
     stop_worker_briefly,
     stop_worker_for_long,
+    slow_the_loop,
     cut_connections,
     delay_traffic,
     lose_replies,
     lose_messages,
     hold_traffic,
     cut_off_worker,
-    flush_scripts,
 ]
 BY_TOPOLOGY = {
-    "single": [restart_with_data, restart_empty],
-    "sentinel": [fail_over_sentinel, replace_live_master],
-    "cluster": [fail_over_cluster, move_slot],
+    "single": [restart_with_data, restart_empty, flush_scripts],
+    "sentinel": [fail_over_sentinel, replace_live_master, flush_scripts],
+    "cluster": [fail_over_cluster, move_slot, keep_moves_open, sweep_all_in_open_moves, flush_scripts],
+    "postgres": [end_sessions, crash_postgres, fail_over_postgres],
 }
 
 
 def deal(topology, count, random):
-    """Return `count` faults: the topology's own kinds for certain, and every kind once before any twice."""
+    """Name `count` faults: the topology's own kinds first of all, and every kind once before any twice."""
     hand = []
     while len(hand) < count:
         hand += BY_TOPOLOGY[topology] + random.sample(ANYWHERE, len(ANYWHERE))
-    return random.sample(hand[:count], count)
+    return [fault.__name__ for fault in random.sample(hand[:count], count)]

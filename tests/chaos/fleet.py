@@ -1,71 +1,89 @@
-"""The servers of one run, its workers, and the proxies between them."""
+"""The workers of one run, and the proxies between them and the servers."""
 
 import contextlib
 import itertools
+import sys
 import time
+from typing import NamedTuple
+from unittest import mock
 
-from tests.chaos import rules
 from tests.chaos.worker import work
 from tests.support.children import Child
 from tests.support.proxy import Proxy
-from tests.support.redis_servers import RedisCluster, RedisSentinel, RedisServer
+from tests.support.release import unpack_release
 
-WORKERS = 3
+
+class Seat(NamedTuple):
+    round_trip: float
+    is_released: bool = False
+
+
+SEATS = [Seat(0.001), Seat(0.010), Seat(0.050), Seat(0.005, is_released=True)]
 
 
 class Fleet(contextlib.ExitStack):
-    """Each of the `WORKERS` seats has a proxy to every node, and a new worker when its last is killed."""
+    """Each seat has a proxy to every node, and a new worker when its last is killed."""
 
     def __init__(self, topology, seed, folder, recorder, plant=None):
         super().__init__()
-        self.topology, self.recorder = topology, recorder
+        self.topology, self.folder, self.recorder = topology, folder, recorder
+        # A plant changes today's code, and the release would undo some of its harm.
+        with_release = topology.runs_the_release and plant is None
+        self.seats = [number for number, seat in enumerate(SEATS) if with_release or not seat.is_released]
         self.operations = 0
-        self.names, self.workers, self.proxies, self.drained = {}, {}, {}, set()
-        self._seed, self._folder, self._plant = seed, folder, plant
+        self.names, self.workers, self.proxies = {}, {}, {}
+        self._seed, self._plant = seed, plant
         self._numbers = itertools.count(1)
-        self._working = set()
+        self._working, self._stages = set(), {}
 
     def start(self):
-        if self.topology == "single":
-            # The file is written before each reply, so killing the process loses nothing even without a sync.
-            self.servers = self.enter_context(RedisServer(appendonly=True, appendfsync="no"))
-            self.nodes = [self.servers]
-            self._address = ["single", self.servers.port]
-        elif self.topology == "sentinel":
-            # Slow to judge, or a busy machine would cause failovers that the history knows nothing of.
-            self.servers = self.enter_context(RedisSentinel(down_after=2))
-            self.nodes = self.servers.nodes
-            self._address = ["sentinel", self.servers.service, self.servers.sentinels[0].port]
-        else:
-            self.servers = self.enter_context(RedisCluster(replicas=True))
-            self.nodes = self.servers.nodes
-            self._address = ["cluster", *(node.port for node in self.nodes)]
-        for seat in range(WORKERS):
-            self.proxies[seat] = [self.enter_context(Proxy(node.port)) for node in self.nodes]
+        self._release = unpack_release(self.folder)
+        for seat in self.seats:
+            latency = SEATS[seat].round_trip / 2
+            self.proxies[seat] = [
+                self.enter_context(Proxy(node.port, latency)) for node in self.topology.nodes
+            ]
             self.start_worker(seat)
-        self.wait_until(lambda: len(self._working) == WORKERS, "the workers to start")
+        self.wait_until_all_work()
 
     def start_worker(self, seat):
-        name = self.names[seat] = f"worker{next(self._numbers)}"
+        round_trip, is_released = SEATS[seat]
+        name = self.names[seat] = f"{'released' if is_released else 'worker'}{next(self._numbers)}"
         routes = [(proxy.target, proxy.port) for proxy in self.proxies[seat]]
-        arguments = name, self._seed, str(self._folder), self._address, routes, self._plant
-        self.workers[seat] = self.enter_context(Child(work, *arguments))
+        arguments = name, self._seed, str(self.folder), self.topology.address, routes, round_trip, self._plant
+        # A child is given our path.
+        with mock.patch.object(sys, "path", [str(self._release)] * is_released + sys.path):
+            self.workers[seat] = self.enter_context(Child(work, *arguments))
 
     def kill_worker(self, seat):
         self.poll()
         self.recorder.note("killed", worker=self.names[seat])
         self.workers[seat].kill()
+        self._working.discard(seat)
+        self.signal(f"{self.names[seat]}.dead").touch()
+
+    def signal(self, name):
+        """Return the file whose presence tells the workers something."""
+        return self.folder / name
 
     def poll(self):
         for seat, worker in self.workers.items():
             for message in worker.drain():
-                if message == "drained":
-                    self.drained.add(seat)
+                if isinstance(message, str):
+                    self._stages[seat] = message
                 else:
                     self.operations += message
                     self._working.add(seat)
             if not worker.alive:
                 raise RuntimeError(f"{self.names[seat]} crashed:\n{worker.stderr}")
+
+    def wait_until_all_work(self):
+        self.wait_until(lambda: len(self._working) == len(self.seats), "the workers to start")
+
+    def wait_until_all_are(self, stage):
+        self.wait_until(
+            lambda: all(self._stages.get(seat) == stage for seat in self.seats), f"the workers to be {stage}"
+        )
 
     def wait_until(self, condition, what, timeout=60):
         give_up_at = time.monotonic() + timeout
@@ -76,11 +94,3 @@ class Fleet(contextlib.ExitStack):
             if time.monotonic() > give_up_at:
                 raise TimeoutError(f"Waited {timeout} s for {what}.")
             time.sleep(0.05)
-
-    @property
-    def masters(self):
-        return [node for node in self.nodes if node.alive and node.call("ROLE")[0] == "master"]
-
-    def stored_keys(self):
-        """Return each Redis key that has not expired, with its master."""
-        return {key: node for node in self.masters for key in node.call("KEYS", f"{rules.PREFIX}:*")}

@@ -35,14 +35,17 @@ class Request:
     cost: int = 1
     priority: int = 0
     timeout: float | None = None
-    queued: float | None = None  # After Redis had confirmed its place. For a command, its enqueue.
+    job: str | None = None  # A claim's job id.
+    line: str | None = None  # A command's key.
+    is_last: bool = False  # Whether it tries its key after all other work has ended.
+    queued: float | None = None  # After the server had confirmed its place. For a command, its enqueue.
     admitted: float | None = None  # After its admission.
     token: int | None = None
     live_until: float | None = None  # Before `hold.lost` was last seen to be false.
     lost: float | None = None  # After it was lost.
     ended: float | None = None  # After the library had let go of it.
     outcome: str | None = None
-    value: object = None  # A command's result, or whether a fenced write was accepted.
+    value: object = None  # A command's result, the job that had a claim, or whether a fence took a write.
 
 
 @dataclass(slots=True)
@@ -54,7 +57,7 @@ class Run:
     token: int
     began: float
     ended: float | None = None
-    is_complete: bool = False
+    ending: str | None = None  # "complete", "failed" or "interrupted"
 
 
 @dataclass(slots=True)
@@ -74,7 +77,10 @@ class Fault:
     began: float
     ended: float
     worker: str | None = None  # Otherwise it hit them all.
-    hinders: bool = True  # Whether it can keep a worker from Redis for as long as it lasts.
+    hinders: bool = True  # Whether it can keep a worker from the server for as long as it lasts.
+    hinders_stores: bool = False  # Whether it can do that to claims and commands, which queues do not feel.
+    slows: bool = False  # Whether a worker must ride it out, but may be late to hear of a grant.
+    is_counted: bool = True  # Otherwise it is a part of another.
     lost_data_at: float | None = None  # Before Redis first went on without writes made since `began`.
 
 
@@ -115,7 +121,7 @@ def _read(history, worker, records):
                 history.runs.append(unfinished[number])
             case "ran":
                 run = unfinished.pop(number)
-                run.ended, run.is_complete = at, details["is_complete"]
+                run.ended, run.ending = at, details["ending"]
             case "audit":
                 history.audits.append(Audit(worker, ended=at, **details))
             case "stall":

@@ -2,17 +2,25 @@
 
 import asyncio
 import dataclasses
+import socket
 
+from keyedlock._remote import sockets
 from keyedlock._remote.keyspace import RemoteKeyspace
 from keyedlock._remote.ledger import Ledger
 from keyedlock._remote.shard import Shard
 from keyedlock._remote.timing import Timing
+from keyedlock.redis._queues.codec import BATCH_SCRIPT
 from tests.chaos.rules import LEASE
 
 
 def _replace(owner, name, replacement):
     getattr(owner, name)  # Fail here if the library has changed, rather than plant nothing.
     setattr(owner, name, replacement)
+
+
+def _rewrite_script(old, new):
+    assert old in BATCH_SCRIPT.body, f"The script no longer has {old!r}."
+    BATCH_SCRIPT.body = BATCH_SCRIPT.body.replace(old, new)
 
 
 def nothing():
@@ -64,3 +72,25 @@ def double_charge():
         enter(self, ticket)
 
     _replace(RemoteKeyspace, "enter", enter_at_twice_the_cost)
+
+
+def sweep_that_fails_half_way():
+    """A sweep may empty the idle keys, which aborts it in a migrating slot, and nothing repairs that."""
+    _rewrite_script("local function anchor_idle()", "local function anchor_idle() do return end")
+    _rewrite_script("local function is_recount_due(state)", "local function is_recount_due() do return end")
+
+
+def lookup_on_the_executor():
+    """A host's name is resolved on the loop's executor, behind the application's work."""
+
+    async def look_up(host, port):
+        return await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+
+    _replace(sockets, "look_up", look_up)
+
+
+def forgotten_reservoir():
+    """A reservoir is dropped whenever its level equals the caller's `n`."""
+    _rewrite_script(
+        "return meter.began and math.huge or 0", "return meter.level ~= rate.n and math.huge or 0"
+    )

@@ -5,10 +5,28 @@ LEASE = 2.0
 UNAVAILABLE_AFTER = 3.0
 RETENTION = 4.0
 
-# By the primitive's name.
-SLOTS = {"hot": 1, "wide": 1, "long": 1, "capped": 1, "fenced": 1, "weighted": 5, "window": 4}
+# By the primitive's name. A writer of "read-write" weighs all of its slots.
+LOCKS = "hot", "wide", "long", "capped", "fenced", "reentrant", "claims"
+SLOTS = dict.fromkeys(LOCKS, 1) | {
+    "weighted": 5,
+    "window": 4,
+    "burst": 50,
+    "read-write": 1_000,
+    "live": 4,
+    "tenants": 2,
+    "provider": 3,
+}
 MAX_HOLD = {"capped": 0.2}
-
-WINDOW_N, WINDOW_PER = 20, 0.25
+WITHIN = {"tenants": "provider", "nested budget": "provider"}
+WINDOWS = {"window": 20, "provider": 12, "resting": 5}
+WINDOW_PER = 0.25
 BUCKET_PER_SECOND, BUCKET_BURST = 80, 6
 BUDGET = 1_000
+QUOTA, QUOTAS_SHARD = 30, 0
+
+PLAN_LASTS = 3.0
+
+
+def live_slots(now):
+    """The plan of "live", which every process reads off the same clock."""
+    return 1 if now // PLAN_LASTS % 2 else SLOTS["live"]

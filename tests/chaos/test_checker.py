@@ -1,11 +1,13 @@
 """Each check on a small history: the breach, the nearest history that is none, and what may excuse it."""
 
+import dataclasses
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from tests.chaos import rules
 from tests.chaos.checker import judge
 from tests.chaos.history import Audit, Fault, History, Recorder, Request, Run, read_history
 
@@ -62,7 +64,7 @@ def test_tokens_must_rise_across_data_loss():
     ],
 )
 def test_a_queued_waiter_is_not_overtaken(rival, faults, expected):
-    waiter = hold(2, 104, asked=100, queued=100.1)
+    waiter = hold(2, 101.9, asked=100, queued=100.1)
     assert failed_checks(waiter, hold(1, 101, worker="b", **rival), faults=faults) == expected
 
 
@@ -84,10 +86,10 @@ def test_a_loss_needs_a_cause_in_its_own_worker():
 
 
 def test_only_a_kill_excuses_a_request_that_never_ended():
-    request = Request("a", "hot", "k", 190)
+    request = Request("a", "refresh", "k", 190)
     assert failed_checks(request) == {"answers"}
     assert not failed_checks(request, killed={"a": 191})
-    assert failed_checks(Request("a", "hot", "k", 100), killed={"a": 191}) == {"answers"}
+    assert failed_checks(Request("a", "refresh", "k", 100), killed={"a": 191}) == {"answers"}
 
 
 @pytest.mark.parametrize("outcome", ["BackendUnavailable", "AcquireTimeout", "Closed"])
@@ -110,7 +112,7 @@ def test_a_reservoir_is_charged_exactly_and_then_dropped():
 
 def test_a_command_runs_to_its_end_and_again_only_for_a_reason():
     command = Request("c", "commands", "k", 100, queued=100.1, ended=105, outcome="done", value=2)
-    first, second = Run("a", "k", 1, 100.2), Run("b", "k", 2, 103, 104, is_complete=True)
+    first, second = Run("a", "k", 1, 100.2), Run("b", "k", 2, 103, 104, ending="complete")
     assert not failed_checks(command, runs=[second])
     assert failed_checks(command, runs=[first], killed={"a": 101}) == {"commands"}
     assert failed_checks(command, runs=[first, second]) == {"commands"}
@@ -119,6 +121,106 @@ def test_a_command_runs_to_its_end_and_again_only_for_a_reason():
     vanished = Request("c", "commands", "k", 100, queued=100.1, ended=101, outcome="unknown")
     assert failed_checks(vanished) == {"commands"}
     assert not failed_checks(vanished, faults=[FAILOVER])
+
+
+def test_a_timeout_is_blamed_on_an_outage_only_if_there_was_one():
+    request = Request("a", "hot", "k", 100, timeout=0.2, ended=100.2, outcome="TimeoutInOutage")
+    assert failed_checks(request) == {"answers"}
+    assert not failed_checks(request, faults=[BRIEF_STOP])
+
+
+def test_an_open_slot_move_excuses_claims_and_commands_alone():
+    move = Fault("move", 100, 104, hinders=False, hinders_stores=True)
+    for name, expected in ("claims", set()), ("refresh", {"answers"}):
+        request = Request("a", name, "k", 100, ended=103, outcome="BackendUnavailable")
+        assert failed_checks(request, faults=[move]) == expected
+
+
+def test_slow_turns_excuse_a_loss_only_beside_another_fault():
+    slow = Fault("slow", 99, 103, "a", hinders=False, slows=True)
+    assert failed_checks(hold(1, 100, lost=102), faults=[slow]) == {"losses"}
+    assert not failed_checks(hold(1, 100, lost=102), faults=[slow, BRIEF_STOP])
+
+
+@pytest.mark.parametrize(
+    ("admitted", "faults", "expected"),
+    [
+        (103.5, [], set()),
+        (104.5, [], {"waits"}),
+        (104.5, [BRIEF_STOP], {"waits"}),
+        (104.5, [Fault("stop", 103, 104, "b")], set()),
+    ],
+)
+def test_a_dead_holder_is_freed_within_its_lease(admitted, faults, expected):
+    dead = Request("a", "hot", "k", 100, admitted=100, token=1)
+    heir = hold(2, admitted, worker="b", asked=100.5)
+    assert failed_checks(dead, heir, killed={"a": 101}, faults=faults) == expected
+
+
+def test_nobody_times_out_on_a_free_key():
+    request = Request("b", "hot", "k", 100, timeout=2, ended=102, outcome="AcquireTimeout")
+    assert failed_checks(request) == {"waits"}
+    assert not failed_checks(request, hold(1, 99, 103))
+
+
+def test_nothing_excuses_a_key_that_is_wedged_at_the_end():
+    last = Request("a", "hot", "k", 100, timeout=2, is_last=True, ended=102, outcome="AcquireTimeout")
+    assert failed_checks(last, faults=[LONG_STOP, FAILOVER]) == {"wedges"}
+
+
+def test_the_outer_limits_hold_across_inner_keys():
+    def tenants(count, cost):
+        holds = [hold(1, 100 + n / 100, 101, name="tenants", cost=cost) for n in range(count)]
+        return [dataclasses.replace(each, key=str(n)) for n, each in enumerate(holds)]
+
+    assert not failed_checks(*tenants(3, cost=4))
+    assert failed_checks(*tenants(4, cost=1)) == {"exclusion"}
+    assert failed_checks(*tenants(3, cost=5)) == {"rates"}
+
+
+@pytest.mark.parametrize(("at", "expected"), [(98, set()), (99.2, set()), (100, {"live"})])
+def test_a_lowered_limit_binds_what_is_asked_after_it(at, expected):
+    assert [rules.live_slots(now) for now in (98, 99.2, 100)] == [4, 1, 1]
+    assert failed_checks(hold(1, 97, 101, name="live"), hold(2, at, name="live")) == expected
+
+
+def test_a_quota_is_neither_exceeded_nor_refused_early():
+    def refusal(cost):
+        return Request("a", "quota", "k", 101, cost=cost, timeout=0, ended=101, outcome="AcquireTimeout")
+
+    first = hold(1, 100, name="quota", cost=rules.QUOTA - 2)
+    assert not failed_checks(first, refusal(3))
+    assert failed_checks(first, refusal(2)) == {"quotas"}
+    assert failed_checks(first, hold(2, 101, name="quota", cost=3)) == {"quotas"}
+
+
+def test_a_keys_commands_run_in_order_and_one_at_a_time():
+    def checks(*runs):
+        runs = [Run("a", command, *times, ending="complete") for command, *times in runs]
+        asked = {"first": 100, "second": 100.2}
+        done = {"line": "k", "ended": 105, "outcome": "done"}
+        commands = [
+            Request("c", "commands", run.command, at, queued=at + 0.1, value=run.token, **done)
+            for run in runs
+            for at in [asked[run.command]]
+        ]
+        return failed_checks(*commands, runs=runs)
+
+    assert not checks(("first", 1, 101, 102), ("second", 2, 102, 103))
+    assert checks(("second", 1, 101, 102), ("first", 2, 102, 103)) == {"lines"}
+    assert checks(("first", 1, 101, 102), ("second", 2, 101.5, 103)) == {"lines"}
+
+
+def test_a_claim_is_one_jobs_from_its_claim_to_its_end():
+    def duplicate(asked, **fields):
+        ending = {"ended": asked + 0.1, "outcome": "Duplicate", "value": "one"}
+        return Request("b", "claims", "k", asked, job="two", **ending | fields)
+
+    job = hold(None, 100, 101, name="claims", job="one")
+    assert not failed_checks(job, duplicate(100.5))
+    assert failed_checks(job, duplicate(101.5)) == {"claims"}
+    assert failed_checks(job, duplicate(99, admitted=99, ended=100.5)) == {"claims"}
+    assert failed_checks(job, hold(None, 100.5, name="claims", job="two")) == {"exclusion"}
 
 
 def test_a_history_that_a_kill_cut_short_can_be_read(tmp_path):

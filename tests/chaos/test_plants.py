@@ -8,22 +8,29 @@ from tests.chaos.rules import LEASE
 from tests.chaos.run import run
 
 
-def breaches(folder, plant, *, operations=600, seconds=0):
-    figures = asyncio.run(run("single", 1, operations, 0, folder / "run", plant, seconds))
+def breaches(folder, plant, *, on="single", operations=600, faults=(), seconds=0):
+    figures = asyncio.run(run(on, 1, operations, faults, folder / "run", plant, seconds))
     assert figures["operations"] >= operations
     return [f"{check}: {text}" for check, text in figures["breaches"]]
 
 
 @pytest.mark.parametrize(
-    ("plant", "size", "expected"),
+    ("plant", "setting", "expected"),
     [
         ("unowned_release", {"seconds": 1.5}, "exclusion: more holders than slots"),
         ("missed_renewal", {"seconds": 1.6 * LEASE}, "exclusion: more holders than slots"),
-        ("double_charge", {"operations": 1_500}, "charges: a reservoir was charged too much"),
+        ("double_charge", {"seconds": LEASE}, "charges: a reservoir was charged too much"),
+        ("forgotten_reservoir", {"seconds": LEASE}, "charges: a reservoir was charged too little"),
+        ("lookup_on_the_executor", {"seconds": 2 * LEASE}, "answers: a request got BackendUnavailable"),
+        (
+            "sweep_that_fails_half_way",
+            {"on": "cluster", "faults": ["sweep_all_in_open_moves"]},
+            "wedges: a key was wedged at the end",
+        ),
     ],
 )
-def test_a_planted_bug_is_caught(tmp_path, plant, size, expected):
-    found = breaches(tmp_path, plant, **size)
+def test_a_planted_bug_is_caught(tmp_path, plant, setting, expected):
+    found = breaches(tmp_path, plant, **setting)
     assert any(breach.startswith(expected) for breach in found), found
 
 

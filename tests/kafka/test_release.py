@@ -2,15 +2,13 @@
 
 import asyncio
 import contextlib
-import subprocess
 
 import pytest
 
 from tests.kafka import released
 from tests.kafka.support import QUICK, Handler
-from tests.release.conftest import RELEASE
 from tests.support import children
-from tests.support.docs import ROOT
+from tests.support.release import unpack_release
 from tests.support.waiting import eventually
 
 KEYS = ["hung", "a", "b", "hung", "c"]
@@ -18,9 +16,7 @@ KEYS = ["hung", "a", "b", "hung", "c"]
 
 @pytest.fixture
 def start_released(topic, tmp_path):
-    archive = subprocess.check_output(["git", "archive", RELEASE, "src"], cwd=ROOT)
-    subprocess.run(["tar", "-x"], input=archive, cwd=tmp_path, check=True)
-    release_folder = tmp_path / "src"
+    release_folder = unpack_release(tmp_path)
 
     def start():
         settings = {"bootstrap_servers": topic.bootstrap, "group_id": topic.name, **QUICK}

@@ -7,8 +7,7 @@ import pytest
 from tests.release import programs
 from tests.support.children import Child
 from tests.support.docs import ROOT
-
-RELEASE = "df17cd864941"
+from tests.support.release import RELEASE
 
 
 @pytest.fixture(scope="session")

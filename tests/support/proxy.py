@@ -44,9 +44,13 @@ def _on_proxy_thread(method):
 
 
 class Proxy:
-    """Listens on `.port` (`.url`) in front of the loopback port `target`. `.accepted` counts connections."""
+    """Listens on `.port` (`.url`) in front of the loopback port `target`. `.accepted` counts connections.
 
-    def __init__(self, target):
+    `latency` delays all traffic in each direction, and is no fault: `heal` leaves it.
+    """
+
+    def __init__(self, target, latency=0):
+        self.latency = latency
         self.target = target  # May be changed; new connections follow it.
         self.accepted = 0
         self._links = set()
@@ -243,7 +247,7 @@ class _Link:
         if not stream.damaged and not stream.shut:
             if stream is self.requests and data:
                 self._arm_trap(len(data))
-            delay = sum(fault.seconds for fault in self._faults(stream, "delay"))
+            delay = self._proxy.latency + sum(fault.seconds for fault in self._faults(stream, "delay"))
             stream.queue.append((self._loop.time() + delay, data))
         self.flush()
 

@@ -236,8 +236,23 @@ class RedisCluster(_Running):
         Yields `move_keys(count)`, which moves up to `count` keys and returns their names. Clients get ASK for
         keys that have moved or are new, and TRYAGAIN for a command whose keys are on both sides.
         """
+        with self.moving_slots([slot], to) as [move_keys]:
+            yield move_keys
+
+    @contextlib.contextmanager
+    def moving_slots(self, slots, to=None):
+        """The same for several slots at once. Yields a `move_keys` for each."""
+        masters = self.masters
+        try:
+            with contextlib.ExitStack() as moves:
+                yield [moves.enter_context(self._moving(slot, to, masters)) for slot in slots]
+        finally:
+            eventually_sync(self._settled)
+
+    @contextlib.contextmanager
+    def _moving(self, slot, to, masters):
         source = self.owner(slot)
-        target = to or next(node for node in self.masters if node is not source)
+        target = to or next(node for node in masters if node is not source)
 
         def move_keys(count):
             with source.client(protocol=2) as client:  # Not `call`, since a key need not be UTF-8.
@@ -254,9 +269,8 @@ class RedisCluster(_Running):
             while move_keys(100):
                 pass
             # The target first, or the two would send clients back and forth.
-            for node in dict.fromkeys([target, source, *self.masters]):
+            for node in dict.fromkeys([target, source, *masters]):
                 node.call("CLUSTER", "SETSLOT", slot, "NODE", self._ids[target])
-            eventually_sync(self._settled)
 
     def failover(self, master=None):
         """Kill `master` (by default, slot 0's), wait until its replica serves, and return the killed node."""

@@ -1,0 +1,49 @@
+"""Checks that nobody waits for nothing."""
+
+from tests.chaos import rules
+from tests.chaos.checker.excuses import Spans
+
+# The outer of a nested request is judged in its place, and a claim has no queue.
+NAMES = {*rules.SLOTS, *rules.WINDOWS, "bucket"} - {*rules.WITHIN, "claims"}
+# Room for a grant to reach a slow worker across a slow link, and for any of the rates to rest.
+LONGEST_GAP = rules.LEASE / 2
+
+
+def check_waits(verdict, excuses, history, requests):
+    """Nobody waits for long while nobody can have the key. A killed worker can, for one lease.
+
+    It misses a semaphore that has lost only some of its slots, which `check_wedges` finds.
+    """
+    taken, deaths = [], []
+    for request in requests:
+        killed = history.killed.get(request.worker)
+        if request.ended is None and killed is not None:
+            # A waiter may be granted the key after its death.
+            taken.append((request.admitted or killed, killed + rules.LEASE))
+            deaths += [killed + rules.LEASE] * (request.admitted is not None)
+        elif request.admitted is not None:
+            taken.append((request.admitted, request.ended or history.ended))
+    taken, waits = Spans(taken), []
+    for request in requests:
+        until = request.admitted or request.ended or history.killed.get(request.worker, history.ended)
+        waits.append((request.asked, until))
+        for gap in taken.gaps(request.asked, until):
+            if gap[1] - gap[0] > LONGEST_GAP:
+                is_unexplained = any(b - a > LONGEST_GAP for a, b in excuses.of_anyone.gaps(*gap))
+                excuse = not is_unexplained and "some process was cut off, stalled or slow"
+                verdict.report("waits", "a key stood free while someone waited", [gap, request], excuse)
+                break
+    verdict.judged["waits"] += len(requests)
+    waits = Spans(waits)
+    verdict.judged["deaths"] += sum(
+        waits.touch(due - LONGEST_GAP, due) and not excuses.of_anyone.touch(due, due + LONGEST_GAP)
+        for due in deaths
+    )
+
+
+def check_wedges(verdict, excuses, history):
+    """Once the faults and the work are over, every worker can take the whole of every key."""
+    for request in history.requests:
+        if request.is_last and request.admitted is None and request.lost is None:
+            verdict.report("wedges", "a key was wedged at the end", request)
+        verdict.judged["wedges"] += request.is_last

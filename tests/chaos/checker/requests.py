@@ -1,0 +1,120 @@
+"""Checks of how each request ended, and of what it spent or wrote."""
+
+import math
+from collections import Counter, defaultdict
+
+from tests.chaos import rules
+from tests.chaos.checker.excuses import CLOCK_SLACK, CUT_OFF, DATA_LOSS, LONGEST_WAIT
+
+LATEST_TIMEOUT = rules.LEASE
+RECONNECTS_WITHIN = rules.LEASE / 2
+USUAL_OUTCOMES = None, "done", "cancelled", "AcquireTimeout", "HoldLost", "unknown"
+
+
+def check_losses(verdict, excuses, history):
+    """A hold is lost only to `max_hold`, to a long hindrance, or with Redis's data."""
+    for request in history.requests:
+        if request.lost is not None:
+            # A holder counts from the earliest that it could have been admitted, so it may give up early.
+            is_overdue = 2 * (request.lost - request.asked) >= rules.MAX_HOLD.get(request.name, math.inf)
+            excuse = is_overdue and "its max_hold may have passed"
+            excuse = excuse or excuses.of(request.worker, request.asked, request.lost)
+            verdict.report("losses", "a hold was lost", request, excuse)
+    verdict.judged["losses"] += sum(request.token is not None for request in history.requests)
+
+
+def check_answers(verdict, excuses, history):
+    """Every request of a worker that lived on has ended, in good time, in a way that its options allow.
+
+    A timeout of 0 waits for a round trip, however slow, so only the others can be late.
+    """
+    for request in history.requests:
+        killed = history.killed.get(request.worker)
+        answered = request.admitted or request.ended or killed or history.ended
+        waited = answered - request.asked
+        if (request.ended is None and killed is None) or waited > LONGEST_WAIT:
+            verdict.report("answers", "a request was left waiting", request)
+        elif request.timeout and waited > request.timeout + LATEST_TIMEOUT:
+            excuse = excuses.was_cut_off(request.worker, request.asked, answered) and CUT_OFF
+            verdict.report("answers", "an answer came well after its timeout", request, excuse)
+        if not excuses.of(request.worker, request.asked, request.ended or answered):
+            verdict.judged["strictly"] += 1
+        _check_outcome(verdict, excuses, request, waited)
+    verdict.judged["answers"] += len(history.requests)
+
+
+def _check_outcome(verdict, excuses, request, waited):
+    outcome, span = request.outcome, (request.asked, request.ended)
+    if outcome in ("AcquireTimeout", "TimeoutInOutage") and waited < (request.timeout or 0) - CLOCK_SLACK:
+        verdict.report("answers", "a request timed out early", request)
+    elif outcome in ("AcquireTimeout", "TimeoutInOutage") and request.timeout is None:
+        verdict.report("answers", "a request timed out that had no timeout", request)
+    elif outcome == "BackendUnavailable":
+        excuse = excuses.was_cut_off(request.worker, *span, request.name) and CUT_OFF
+        verdict.report("answers", "a request got BackendUnavailable", request, excuse)
+    elif outcome == "TimeoutInOutage":
+        # The shortest outage will do, if the timeout ends in it.
+        is_excused = excuses.was_disturbed(request.worker, request.ended - RECONNECTS_WITHIN, request.ended)
+        is_excused = is_excused or excuses.was_cut_off(request.worker, *span)
+        verdict.report(
+            "answers", "a timeout was blamed on an outage", request, is_excused and "there was one"
+        )
+    elif outcome not in USUAL_OUTCOMES and (request.name, outcome) != ("claims", "Duplicate"):
+        verdict.report("answers", "a request ended in an error", request)
+
+
+def check_fence(verdict, excuses, history):
+    """Holders add one to a counter, without looking whether they are lost. Nothing excuses a stale write.
+
+    A write is stale if it did not see the one before, or if a hold asked for after its own began wrote first.
+    """
+    holds = {(r.key, r.token): r for r in history.requests if r.name == "fenced" and r.token is not None}
+    counts, last_asked = Counter(), defaultdict(float)
+    for key, token, value in history.writes:
+        hold = holds[key, token]
+        if value != counts[key] + 1 or hold.admitted < last_asked[key]:
+            verdict.report("fencing", "a stale write was accepted", [value, hold])
+        counts[key], last_asked[key] = value, max(last_asked[key], hold.asked)
+    for hold in holds.values():
+        if hold.value is False:
+            is_forgotten = excuses.may_be_forgotten_hold(hold, hold.live_until or hold.admitted)
+            excuse = "its hold was lost" if hold.lost else is_forgotten and DATA_LOSS
+            verdict.report("fencing", "a write was refused", hold, excuse)
+    verdict.judged["fencing"] += len(history.writes)
+
+
+def check_charges(verdict, excuses, history):
+    """A reservoir has exactly what was not spent.
+
+    A process that loses its lease before it hears of an admission asks again, and so pays again.
+    """
+    for audit in history.audits:
+        is_forgotten = excuses.may_have_forgotten(audit.began, audit.ended) and DATA_LOSS
+        if audit.found == "less":
+            excuse = excuses.of(audit.worker, audit.began, audit.ended)
+            verdict.report("charges", "a reservoir was charged too much", audit, excuse)
+        elif audit.found == "more":
+            verdict.report("charges", "a reservoir was charged too little", audit, is_forgotten)
+    verdict.judged["charges"] += len(history.audits)
+
+
+def check_quotas(verdict, excuses, history):
+    """All workers together spend no more than a quota, and are refused only what does not fit in it."""
+    by_key = defaultdict(list)
+    for request in history.requests:
+        if request.name == "quota":
+            by_key[request.key].append(request)
+    for key, requests in by_key.items():
+        since, until = (
+            min(each.asked for each in requests),
+            max(each.ended or each.asked for each in requests),
+        )
+        refused = [each for each in requests if each.outcome == "AcquireTimeout"]
+        if (spent := sum(each.cost for each in requests if each.admitted)) > rules.QUOTA:
+            excuse = excuses.may_have_forgotten(since, until) and DATA_LOSS
+            verdict.report("quotas", "a quota was exceeded", [key, spent], excuse)
+        may_be_spent = sum(each.cost for each in requests if each.outcome != "AcquireTimeout")
+        if refused and may_be_spent + min(each.cost for each in refused) <= rules.QUOTA:
+            excuse = next(filter(None, (excuses.of(each.worker, since, until) for each in requests)), None)
+            verdict.report("quotas", "a quota refused what it had room for", [key, may_be_spent], excuse)
+    verdict.judged["quotas"] += len(by_key)

@@ -1,0 +1,112 @@
+"""The servers of each kind of run. Each has `.nodes`, and an `.address` for `connections.connect`."""
+
+import contextlib
+import re
+import time
+
+from tests.chaos import rules
+from tests.support.postgres_servers import PostgresServer
+from tests.support.redis_servers import RedisCluster, RedisSentinel, RedisServer
+from tests.support.waiting import eventually_sync
+
+# A shard's last token and its standing reservoirs outlive everything, and a quota keeps its shard for a day.
+KEPT = re.compile(rf"{rules.PREFIX}:v1:\{{\d+\}}:kept")
+KEPT_FIELD = re.compile(r"token|r\S+ \('(nested )?budget','.+'\)")
+QUOTAS_SHARD = re.compile(rf"{rules.PREFIX}:v1:\{{{rules.QUOTAS_SHARD}\}}:(state|order|leases|idle)")
+EXPIRY_PATIENCE = rules.RETENTION + 5 * rules.LEASE
+
+
+class _Redis(contextlib.ExitStack):
+    runs_the_release = True
+
+    @property
+    def masters(self):
+        return [node for node in self.nodes if node.alive and node.call("ROLE")[0] == "master"]
+
+    def has_commands(self):
+        return any(node.call("KEYS", "*:commands:*:pending") for node in self.masters)
+
+    def leftovers(self):
+        """Return whatever should have expired and has not."""
+        give_up_at = time.monotonic() + EXPIRY_PATIENCE
+        while (left := list(self._leftovers())) and time.monotonic() < give_up_at:
+            time.sleep(0.2)
+        return left
+
+    def _leftovers(self):
+        for node in self.masters:
+            for key in node.call("KEYS", f"{rules.PREFIX}:*"):
+                if KEPT.fullmatch(key):
+                    yield from (field for field in node.call("HKEYS", key) if not KEPT_FIELD.fullmatch(field))
+                elif key.endswith(":state") and QUOTAS_SHARD.fullmatch(key):
+                    yield from (field for field in node.call("HKEYS", key) if field.startswith("t"))
+                elif not QUOTAS_SHARD.fullmatch(key) and not key.endswith(":void"):
+                    yield key
+
+
+class Single(_Redis):
+    def start(self):
+        # The file is written before each reply, so killing the process loses nothing even without a sync.
+        self.servers = self.enter_context(RedisServer(appendonly=True, appendfsync="no"))
+        self.nodes = [self.servers]
+        self.address = ["single"]
+
+
+class Sentinel(_Redis):
+    def start(self):
+        # Slow to judge, or a busy machine would cause failovers that the history knows nothing of.
+        self.servers = self.enter_context(RedisSentinel(down_after=2))
+        self.nodes = self.servers.nodes
+        self.address = ["sentinel", self.servers.service, self.servers.sentinels[0].port]
+
+
+class Cluster(_Redis):
+    def start(self):
+        self.servers = self.enter_context(RedisCluster(replicas=True))
+        self.nodes = self.servers.nodes
+        self.address = ["cluster"]
+
+
+class Postgres(contextlib.ExitStack):
+    """A primary and its synchronous standby. A standby that is made anew takes its forerunner's place."""
+
+    runs_the_release = False
+
+    def start(self):
+        self.primary = self.enter_context(PostgresServer())
+        self.nodes = [self.primary, None]
+        self.address = ["postgres"]
+        self.attach_standby()
+
+    def attach_standby(self):
+        place = 1 - self.nodes.index(self.primary)
+        self.standby = self.nodes[place] = self.enter_context(
+            PostgresServer(self.primary, wal_retrieve_retry_interval=50)
+        )
+        eventually_sync(
+            lambda: self.primary.sql("SELECT 1 FROM pg_stat_replication WHERE state = 'streaming'")
+        )
+        self.primary.sql("ALTER SYSTEM SET synchronous_standby_names = 'standby'")
+        self.primary.sql("SELECT pg_reload_conf()")
+        self.wait_for_standby()
+
+    def wait_for_standby(self):
+        eventually_sync(
+            lambda: self.primary.sql("SELECT 1 FROM pg_stat_replication WHERE sync_state = 'sync'")
+        )
+
+    def has_commands(self):
+        return False
+
+    def leftovers(self):
+        tables = f"{rules.PREFIX}.keyedlock_"
+        return [
+            *self.primary.sql(f"SELECT session, terms FROM {tables}tickets"),
+            *self.primary.sql(f"SELECT key, job_id FROM {tables}claims"),
+            *self.primary.sql(
+                f"SELECT key FROM {tables}keys WHERE forget_at IS NULL AND key NOT LIKE '%budget%'"
+            ),
+        ]
+
+
+TOPOLOGIES = {"single": Single, "sentinel": Sentinel, "cluster": Cluster, "postgres": Postgres}

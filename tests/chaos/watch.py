@@ -1,0 +1,81 @@
+"""Measures the stalls that nobody ordered, as a busy machine starves a worker, a proxy or a server."""
+
+import contextlib
+import socket
+import threading
+import time
+
+from tests.chaos.connections import HOST, postgres_url
+
+TICK = 0.05
+SLOW = 0.1
+
+
+class Watch(contextlib.ExitStack):
+    """Its threads use no part of the library, and do not count the host's own slow turns as stalls."""
+
+    def __init__(self, recorder, loop, host, address, ports, round_trip):
+        super().__init__()
+        self._recorder, self._loop, self._host = recorder, loop, host
+        self._ports, self._round_trip = ports, round_trip
+        self._connect = self._to_postgres if address == ["postgres"] else self._to_redis
+        self._is_over = threading.Event()
+
+    def __enter__(self):
+        for target in self._watch_loop, self._watch_link:
+            thread = threading.Thread(target=target)
+            thread.start()
+            self.callback(thread.join)
+        self.callback(self._is_over.set)
+        return self
+
+    def _note_if_slow(self, began, expected):
+        if time.monotonic() - began > expected + SLOW:
+            self._recorder.note("stall", began=began)
+
+    def _watch_loop(self):
+        has_turned = threading.Event()
+        while not self._is_over.is_set():
+            began, turn = time.monotonic(), self._host.turn
+            time.sleep(TICK)
+            has_turned.clear()
+            self._loop.call_soon_threadsafe(has_turned.set)
+            while not has_turned.wait(TICK) and not self._is_over.is_set():
+                pass
+            # The call may have to wait for the end of one turn, and for most of the next.
+            self._note_if_slow(began, TICK + 2 * max(turn, self._host.turn))
+
+    def _watch_link(self):
+        """A ping that fails lasts until one on a new connection succeeds, which any client would need."""
+        began = time.monotonic()
+        while not self._is_over.wait(TICK):
+            with self._connect() as ping:
+                while ping and not self._is_over.is_set():
+                    ping()
+                    self._note_if_slow(began, self._round_trip)
+                    time.sleep(TICK)
+                    began = time.monotonic()
+
+    @contextlib.contextmanager
+    def _to_redis(self):
+        def ping():
+            link.sendall(b"PING\r\n")
+            if not link.recv(100):
+                raise ConnectionResetError
+
+        with contextlib.suppress(OSError), socket.socket() as link:
+            link.settimeout(10)
+            self._ports.append(self._ports.pop(0))  # The last node may be gone for good.
+            yield None if link.connect_ex((HOST, self._ports[0])) else ping
+
+    @contextlib.contextmanager
+    def _to_postgres(self):
+        import psycopg
+
+        try:
+            link = psycopg.connect(postgres_url(HOST, self._ports), autocommit=True, connect_timeout=3)
+        except psycopg.Error:
+            yield None
+        else:
+            with contextlib.suppress(psycopg.Error), link:
+                yield lambda: link.execute("SELECT 1", prepare=False)

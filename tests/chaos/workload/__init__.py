@@ -1,0 +1,35 @@
+"""What a worker's tasks do, through the public interface alone, and what they write down."""
+
+import asyncio
+from random import Random
+
+from tests.chaos.workload import allowances, holds
+from tests.chaos.workload.claims import Claims
+from tests.chaos.workload.commands import Commands
+from tests.chaos.workload.context import Context
+
+
+class Workload:
+    def __init__(self, name, seed, folder, recorder, backend, quiet_backend, db, has_commands):
+        self.context = Context(name, recorder, backend, quiet_backend)
+        self._seed, self._db = seed, db
+        self._claims = Claims(self.context, folder)
+        self._commands = [Commands(self.context)] if has_commands else []
+
+    async def run(self):
+        """Ask for things until the context says to stop."""
+        loops = [*holds.loops(self.context, self._db), *allowances.loops(self.context), *self._claims.loops()]
+        loops += [loop for each in self._commands for loop in each.loops()]
+        async with asyncio.TaskGroup() as group:
+            for index, loop in enumerate(loops):
+                group.create_task(loop(Random(f"{self._seed} {self.context.name} {index}")))
+
+    async def serve(self):
+        await asyncio.gather(self._claims.reap(), *(each.serve() for each in self._commands))
+
+    async def try_every_key(self):
+        await asyncio.gather(holds.try_every_key(self.context), self._claims.try_every_key())
+
+    async def aclose(self):
+        for each in self._commands:
+            await each.aclose()

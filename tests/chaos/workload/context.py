@@ -1,0 +1,91 @@
+"""What all of a worker's tasks share: its primitives, and the way to record a request."""
+
+import contextlib
+import itertools
+import time
+
+import keyedlock
+from keyedlock import Bucket, HoldLost, KeyedLock, KeyedLockError, Limiter, Reservoir, Semaphore, Window
+from tests.chaos import rules
+
+NOT_IN_THE_RELEASE = {"reentrant", "read-write", "live", "tenants", "quota", "nested budget"}
+
+
+class Context:
+    """`quiet_backend` serves the long holds alone, so that only their own renewals keep its leases."""
+
+    def __init__(self, name, recorder, backend, quiet_backend):
+        self.name, self.backend, self.note = name, backend, recorder.note
+        self.is_released = name.startswith("released")
+        self.is_stopping = False
+        self.operations = 0
+        self.primitives = []
+        self.plans = {}  # The `n` of a budget's reservoir, by key.
+        self.numbers = itertools.count()
+        self._quiet_backend = quiet_backend
+        self._shared = {}
+
+    def has(self, name):
+        return not (self.is_released and name in NOT_IN_THE_RELEASE)
+
+    def new_id(self):
+        return f"{self.name}-{next(self.numbers)}"
+
+    def primitive(self, name, on_event=None):
+        """Return the shared primitive of that name, or with `on_event` a new one."""
+        if on_event is None and name in self._shared:
+            return self._shared[name]
+        self.primitives.append(made := self._make(name, on_event))
+        return made if on_event else self._shared.setdefault(name, made)
+
+    @contextlib.contextmanager
+    def request(self, name, key, **options):
+        """Record a request from start to end. Yields its number, and a dict for what to record at the end."""
+        number, ending = next(self.numbers), {"outcome": "done"}
+        self.operations += 1
+        self.note("ask", number, name=name, key=key, **options)
+        try:
+            yield number, ending
+        except KeyedLockError as error:
+            if isinstance(error, HoldLost):
+                self.note("lost", number)
+            ending["outcome"] = type(error).__name__
+            if ending["outcome"] == "BackendError":
+                ending["outcome"] = repr(error)
+            elif ending["outcome"] == "Duplicate":
+                ending["value"] = error.job_id
+        except TimeoutError:
+            ending["outcome"] = "cancelled"
+        self.note("ended", number, **ending)
+
+    def look(self, number, hold):
+        now = time.monotonic()  # First: if the hold is not lost after this, it was not lost at this.
+        if hold.lost:
+            self.note("lost", number)
+        else:
+            self.note("live_until", number, at=now)
+
+    def _make(self, name, on_event):
+        backend = self._quiet_backend if name == "long" else self.backend
+        options = {"name": name, "backend": backend, "on_event": on_event}
+        if name in rules.WITHIN:
+            options["within"] = self.primitive(rules.WITHIN[name])
+        match name:
+            case "weighted" | "burst" | "tenants":
+                return Semaphore(rules.SLOTS[name], **options)
+            case "live":
+                return Semaphore(lambda key: rules.live_slots(time.monotonic()), **options)
+            case "window" | "provider" | "resting":
+                window = Window(rules.WINDOWS[name], per=rules.WINDOW_PER)
+                return Limiter(window, concurrency=rules.SLOTS.get(name), **options)
+            case "bucket":
+                return Limiter(Bucket(rules.BUCKET_PER_SECOND, per=1, burst=rules.BUCKET_BURST), **options)
+            case "quota":
+                return Limiter(lambda key: keyedlock.Quota(rules.QUOTA, tz=key.split()[0]), **options)
+            case "budget" | "nested budget":
+                return Limiter(lambda key: Reservoir(self.plans.get(key, rules.BUDGET)), **options)
+            case "read-write":
+                return keyedlock.ReadWriteLock(**options)
+            case "reentrant":
+                return KeyedLock(reentrant=True, **options)
+        return KeyedLock(max_hold=rules.MAX_HOLD.get(name), **options)

@@ -1,0 +1,158 @@
+"""Tasks that take keys: steadily, in bursts, around a fenced counter, and once each at the end."""
+
+import asyncio
+import contextlib
+import functools
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.chaos import resource, rules
+
+# By name: how many tasks each worker gives to it, and over how many keys. Workers share the keys.
+_SIZES = {
+    "hot": (4, 3),
+    "wide": (16, 300),
+    "weighted": (5, 2),
+    "window": (3, 2),
+    "resting": (2, 100),
+    "bucket": (2, 1),
+    "capped": (1, 2),
+    "long": (1, 2),
+    "reentrant": (2, 2),
+    "read-write": (4, 2),
+    "live": (3, 2),
+    "tenants": (5, 3),
+    "fenced": (0, len(resource.KEYS)),
+    "burst": (0, 1),
+}
+KEYS = {name: keys for name, (_, keys) in _SIZES.items()}
+BURST = 400
+LAST_TIMEOUT = 3 * rules.LEASE
+
+
+def loops(context, db):
+    for name, (tasks, _) in _SIZES.items():
+        for index in range(tasks if context.has(name) else 0):
+            yield functools.partial(_take_turns, context, name, index)
+    yield functools.partial(_send_bursts, context)
+    yield functools.partial(_count, context, db)
+
+
+async def try_every_key(context):
+    """Take all the slots of each key, to show that none is wedged."""
+    async with asyncio.TaskGroup() as group:
+        for name in filter(context.has, KEYS):
+            weight = rules.SLOTS.get(name, 1) if name != "live" else 1
+            options = {"timeout": LAST_TIMEOUT} | ({"weight": weight} if weight > 1 else {})
+            for key in range(KEYS[name]):
+                group.create_task(_hold(context, name, str(key), options, is_last=True))
+
+
+def _draw_options(random, name):
+    if name == "long":
+        return {}
+    # Short waits pin down when a rate admitted someone.
+    has_rate = name in ("window", "bucket", "resting", "tenants")
+    timeouts = [0, 0, 0.02, 0.2, 2] if has_rate else [None, None, None, 0, 0.02, 2]
+    options = {"timeout": random.choice(timeouts), "priority": random.choice([0, 0, 0, 0, 0, -1])}
+    if name in ("weighted", "window"):
+        options["weight"] = random.randint(1, 3)
+    elif name == "read-write" and random.random() < 0.3:
+        options["weight"] = rules.SLOTS[name]
+    if has_rate:
+        options["cost"] = random.randint(1, 3)
+    return options
+
+
+def _draw_duration(random, name):
+    if name == "long":
+        return rules.LEASE * random.uniform(1.5, 1.9)
+    if name == "capped" and random.random() < 0.03:
+        return rules.MAX_HOLD[name] * 1.5
+    return random.choice([0, 0.001, 0.003, 0.01, 0.03])
+
+
+async def _hold(
+    context, name, key, options, *, duration=0, cancel_after=None, on_lost="cancel", own=None, is_last=False
+):
+    """Make one request, and return how it ended. `own` is a task's own primitive, and what it last asked."""
+    primitive = own.primitive if own else context.primitive(name)
+    with context.request(name, key, is_last=is_last, **options) as (number, ending):
+        if own:
+            own.number = number
+        if name == "read-write":
+            options = dict(options)
+            primitive = primitive.write if options.pop("weight", None) else primitive.read
+        async with asyncio.timeout(cancel_after), primitive(key, on_lost=on_lost, **options) as hold:
+            context.note("admitted", number, token=hold.fencing_token)
+            if name == "reentrant":
+                async with primitive(key, on_lost=on_lost) as inner:
+                    assert inner.fencing_token == hold.fencing_token
+            until = time.monotonic() + duration
+            while (left := until - time.monotonic()) > 0 and not context.is_stopping:
+                if duration > 0.05:
+                    context.look(number, hold)
+                await asyncio.sleep(min(left, 0.05))
+            context.look(number, hold)
+    return ending["outcome"]
+
+
+class _Own:
+    """An event does not say whose it is, so a task that records `queued` has a primitive of its own."""
+
+    def __init__(self, context, name):
+        self.primitive, self.number, self._note = context.primitive(name, self._on_event), None, context.note
+
+    def _on_event(self, event):
+        if event.kind == "queued":
+            self._note("queued", self.number)
+
+
+async def _take_turns(context, name, index, random):
+    own = _Own(context, name) if index % 2 == 0 and name not in rules.WITHIN else None
+    while not context.is_stopping:
+        key, options = str(random.randrange(KEYS[name])), _draw_options(random, name)
+        await _hold(
+            context,
+            name,
+            key,
+            options,
+            duration=_draw_duration(random, name),
+            cancel_after=random.uniform(0, 0.06) if options and random.random() < 0.1 else None,
+            on_lost=random.choice(["cancel", "continue"]),
+            own=own,
+        )
+        if name == "live" and random.random() < 0.1:
+            with context.request("refresh", key):
+                await context.primitive(name).refresh(key)
+        await asyncio.sleep(random.uniform(0, 0.1))
+
+
+async def _send_bursts(context, random):
+    """Half of each burst piles up on one key, and half spreads over many."""
+    while not context.is_stopping:
+        places = [("burst", "0"), *(("wide", str(random.randrange(KEYS["wide"]))) for _ in range(BURST // 2))]
+        places += places[:1] * (BURST // 2 - 1)
+        await asyncio.gather(*(_hold(context, name, key, {}) for name, key in places))
+        again_at = time.monotonic() + random.uniform(1, 7)
+        while time.monotonic() < again_at and not context.is_stopping:
+            await asyncio.sleep(0.1)
+
+
+async def _count(context, db, random):
+    lock = context.primitive("fenced")
+    with contextlib.ExitStack() as stack:
+        thread = stack.enter_context(ThreadPoolExecutor(1))  # The loop's own executor is full.
+        call = functools.partial(asyncio.get_running_loop().run_in_executor, thread)
+        while not context.is_stopping:
+            key = random.choice(resource.KEYS)
+            with context.request("fenced", key) as (number, ending):
+                async with lock(key, on_lost="continue") as hold:
+                    token = hold.fencing_token
+                    context.note("admitted", number, token=token)
+                    value = await call(resource.read, db, key, token)
+                    await asyncio.sleep(0.02)
+                    ending["value"] = value is not None and await call(
+                        resource.write, db, key, token, value + 1
+                    )
+                    context.look(number, hold)
