@@ -67,7 +67,7 @@ def slow_the_loop(fleet, random):
 
 
 def cut_connections(fleet, random):
-    _on_proxies(fleet, random, "connections cut", 0, lambda proxy: proxy.cut(), hinders=False)
+    _on_proxies(fleet, random, "connections cut", 0, lambda proxy: proxy.cut())
 
 
 def delay_traffic(fleet, random):
@@ -201,7 +201,7 @@ def sweep_all_in_open_moves(fleet, random):
 
 
 def end_sessions(fleet, random):
-    with _recorded(fleet, "PostgreSQL's sessions terminated", hinders=False):
+    with _recorded(fleet, "PostgreSQL's sessions terminated"):
         fleet.topology.primary.sql(
             "SELECT pg_terminate_backend(pid) FROM pg_stat_activity"
             " WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()"

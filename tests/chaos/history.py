@@ -91,6 +91,7 @@ class History:
     audits: list[Audit] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
     stalls: list[Fault] = field(default_factory=list)  # As each worker measured its loop and its link.
+    round_trips: dict[str, float] = field(default_factory=dict)  # The latency that each worker was given.
     killed: dict[str, float] = field(default_factory=dict)
     writes: list[tuple] = field(default_factory=list)  # Accepted by SQLite, in order: key, token, value.
     complaints: list[tuple[str, str]] = field(default_factory=list)  # What was left over, or crashed.
@@ -128,6 +129,8 @@ def _read(history, worker, records):
                 history.stalls.append(Fault("stall", details["began"], at, worker))
             case "fault":
                 history.faults.append(Fault(ended=at, **details))
+            case "started":
+                history.round_trips[worker] = details["round_trip"]
             case "killed":
                 history.killed[details["worker"]] = at
             case "complaint":

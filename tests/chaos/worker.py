@@ -94,6 +94,7 @@ async def go_through_stages(workload, host, folder, is_released):
 async def work(name, seed, folder, address, routes, round_trip, plant):
     folder, routes, loop = Path(folder), dict(routes), asyncio.get_running_loop()
     recorder = Recorder(folder / f"{name}.history")
+    recorder.note("started", round_trip=round_trip)
     is_released = name.startswith("released")
     assert Path(keyedlock.__file__).is_relative_to(folder) == is_released, "The wrong version was imported."
 

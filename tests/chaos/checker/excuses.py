@@ -3,6 +3,7 @@
 import bisect
 import functools
 import math
+from dataclasses import replace
 
 from tests.chaos.rules import LEASE
 
@@ -15,6 +16,8 @@ HARMLESS = LEASE / 3
 REPLICATION_LAG = 0.5
 # Hindrances this close together count as one, as a worker may not have got through between them.
 SHORTEST_RESPITE = 0.15
+# A fault hinders a worker until it has had the time to connect again.
+ROUND_TRIPS_TO_RECONNECT = 10
 
 DATA_LOSS = "Redis lost data"
 CUT_OFF = "its process was cut off or stalled"
@@ -65,10 +68,10 @@ class Excuses:
     @functools.cached_property
     def of_anyone(self):
         """When some worker may have been granted a key without knowing it, or have kept one past its end."""
-        faults = [*self._history.faults, *self._history.stalls]
-        spans = [(fault.began, fault.ended) for fault in faults if fault.hinders or fault.slows]
+        workers = {None, *self._history.round_trips, *(fault.worker for fault in self._history.faults)}
+        spans = [(f.began, f.ended) for each in workers for f in self._felt_by(each) if f.hinders or f.slows]
         spans += [(loss.began, loss.ended + LEASE) for loss in self._losses]
-        for worker in {None, *(fault.worker for fault in faults)}:
+        for worker in workers:
             spans += [(began, ended + LEASE) for began, ended in self.long_hindrances(worker, False)]
         return Spans(spans)
 
@@ -103,9 +106,9 @@ class Excuses:
         )
 
     def _felt_by(self, worker):
-        return [
-            each for each in (*self._history.faults, *self._history.stalls) if each.worker in (None, worker)
-        ]
+        to_reconnect = ROUND_TRIPS_TO_RECONNECT * self._history.round_trips.get(worker, 0)
+        faults = [replace(each, ended=each.ended + to_reconnect) for each in self._history.faults]
+        return [each for each in (*faults, *self._history.stalls) if each.worker in (None, worker)]
 
     def _all_disturbances(self, worker):
         return Spans((fault.began, fault.ended) for fault in self._felt_by(worker))
