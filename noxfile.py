@@ -141,6 +141,7 @@ def chaos(session):
     """A short seeded run under faults. Arguments after `--` go to `python -m tests.chaos`."""
     install(session, "test")
     session.run("python", "-m", "tests.support.fetch")
+    session.run("python", "-m", "tests.support.postgres_servers")
     if not session.posargs:
         session.run("pytest", "-q", *PARALLEL, "tests/chaos")
     session.run("python", "-m", "tests.chaos", *session.posargs)

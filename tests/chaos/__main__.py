@@ -6,8 +6,8 @@ finds a breach keeps its histories.
 
 import argparse
 import asyncio
-import contextlib
 import math
+import os
 import shutil
 import sys
 import tempfile
@@ -61,16 +61,18 @@ def parse_arguments():
 async def run_all(arguments, folder):
     topologies = list(dict.fromkeys(arguments.topology or BY_TOPOLOGY))
     operations, faults = (math.ceil(n / len(topologies)) for n in (arguments.operations, arguments.faults))
-    with contextlib.ExitStack() as stack:
-        runs = {}
-        for name in topologies:
-            hand = deal(name, faults, Random(f"{arguments.seed} {name}"))
-            runs[name] = stack.enter_context(
-                Child(run, name, arguments.seed, operations, hand, str(folder / name))
-            )
-        while any(each.alive for each in runs.values()):
-            await asyncio.sleep(0.2)
-        return {name: await each.result() for name, each in runs.items()}
+    # A starved worker has an excuse for nearly anything, so each run gets a core.
+    cores = asyncio.Semaphore(os.cpu_count() or 1)
+
+    async def run_one(name):
+        hand = deal(name, faults, Random(f"{arguments.seed} {name}"))
+        async with cores:
+            with Child(run, name, arguments.seed, operations, hand, str(folder / name)) as child:
+                while child.alive:
+                    await asyncio.sleep(0.2)
+                return await child.result()
+
+    return dict(zip(topologies, await asyncio.gather(*map(run_one, topologies)), strict=True))
 
 
 def print_table(title, columns, labels=None):

@@ -23,6 +23,8 @@ def check_waits(verdict, excuses, history, requests):
             deaths += [killed + rules.LEASE] * (request.admitted is not None)
         elif request.admitted is not None:
             taken.append((request.admitted, request.ended or history.ended))
+        elif request.lost is not None:  # It had the key, and heard so too late to start.
+            taken.append((request.lost - rules.MAX_HOLD.get(request.name, 0), request.lost))
     taken, waits = Spans(taken), []
     for request in requests:
         until = request.admitted or request.ended or history.killed.get(request.worker, history.ended)
