@@ -82,3 +82,20 @@ async def test_losing_races_to_other_transactions_is_no_outage(
     monkeypatch.setattr(KeyOperations, "admitted", overtaken)
     await soon(lock.run("k", echo))
     assert proxy.accepted == 1
+
+
+async def test_the_wait_for_a_turn_is_bounded_over_all_its_shards(
+    new_lock, proxy, proxied_url, postgres, schema, monkeypatch
+):
+    monkeypatch.setattr(database, "turn_timeout", lambda timing: 0.4)
+    lock = new_lock(proxied_url, unavailable_after=2)
+    await asyncio.gather(*(lock.status(key) for key in KEYS))
+    table = f"'{schema}.keyedlock_shards'::regclass::oid::integer"
+    with postgres.connect() as others:
+        others.execute(f"SELECT pg_advisory_lock({table}, shard) FROM generate_series(0, 15) shard")
+        asking = asyncio.gather(*(lock.acquire(key) for key in KEYS))
+        for shard in range(16):  # Each comes free before a wait for it alone would end.
+            await asyncio.wait([asking], timeout=0.25)
+            others.execute(f"SELECT pg_advisory_unlock({table}, {shard})")
+    await soon(asking)
+    assert proxy.accepted == 1

@@ -26,7 +26,7 @@ _MADE_BY_ANOTHER = (
     errors.DuplicateTable,
     errors.DuplicateObject,
 )
-_CONFLICTS = (errors.NotNullViolation, errors.LockNotAvailable, errors.DeadlockDetected)
+_CONFLICTS = (errors.NotNullViolation, errors.LockNotAvailable, errors.DeadlockDetected, errors.QueryCanceled)
 
 
 def turn_timeout(timing: Timing) -> float:
@@ -51,7 +51,8 @@ class Database:
         self._is_read_only = is_read_only
         self._patience = silence_timeout(timing)
         idle_timeout = max(1.0, timing.lease / 15)
-        self._timeouts = f"'{round(turn_timeout(timing) * 1000)}', '{round(idle_timeout * 1000)}'"
+        self._turn_ms = round(turn_timeout(timing) * 1000)
+        self._timeouts = f"'{self._turn_ms}', '{round(idle_timeout * 1000)}'"
         self._path = ""
 
     def open(self) -> None:
@@ -105,17 +106,26 @@ class Database:
         while True:
             has_read = False
             try:
-                rows = run(f"{undo}BEGIN ISOLATION LEVEL READ COMMITTED; {self.begin(turns)}; {read}")
+                rows = run(f"{undo}BEGIN ISOLATION LEVEL READ COMMITTED; {self._take_turn(turns)}; {read}")
                 has_read = True
                 write, result = decide(rows)
                 run("ROLLBACK" if write is None else f"{write}; COMMIT")
                 return result
             except _CONFLICTS as conflict:
+                if isinstance(conflict, errors.QueryCanceled) and (has_read or not turns):
+                    raise
                 if isinstance(conflict, errors.NotNullViolation):  # Another has committed, so all is well.
                     give_up_at = time.monotonic() + self._patience
                 elif time.monotonic() > give_up_at:
                     raise psycopg.OperationalError("other transactions keep its rows locked") from conflict
                 turns, undo = sorted(shards) if has_read else [], "ROLLBACK; "
+
+    def _take_turn(self, shards: list[int]) -> str:
+        if len(shards) < 2:
+            return self.begin(shards)
+        # `lock_timeout` would start anew for each shard.
+        bound = "SET LOCAL statement_timeout TO"
+        return f"{bound} {self._turn_ms}; {self.begin(shards)}; {bound} DEFAULT"
 
     def _look_for_tables(self) -> tuple[bool, bool]:
         found = self.connection.run(
