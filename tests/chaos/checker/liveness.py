@@ -17,10 +17,10 @@ def check_waits(verdict, excuses, history, requests):
     taken, deaths = [], []
     for request in requests:
         killed = history.killed.get(request.worker)
-        if request.ended is None and killed is not None:
-            # A waiter may be granted the key after its death.
+        if killed is not None and (request.ended or killed) > killed - LONGEST_GAP:
+            # A waiter may be granted the key after its death, and so may one whose leaving was not sent yet.
             taken.append((request.admitted or killed, killed + rules.LEASE))
-            deaths += [killed + rules.LEASE] * (request.admitted is not None)
+            deaths += [killed + rules.LEASE] * (request.admitted is not None and request.ended is None)
         elif request.admitted is not None:
             taken.append((request.admitted, request.ended or history.ended))
         elif request.lost is not None:  # It had the key, and heard so too late to start.
