@@ -3,12 +3,19 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, ClassVar
 
 from keyedlock._core import checks
 from keyedlock._core.capabilities import is_down
 from keyedlock._core.checks import Duration
-from keyedlock._core.errors import BackendError, BackendUnavailable, Closed, HoldLost, KeyedLockError
+from keyedlock._core.errors import (
+    BackendError,
+    BackendUnavailable,
+    Closed,
+    HoldLost,
+    KeyedLockError,
+    NeverFits,
+)
 from keyedlock._core.events import logger
 from keyedlock._holds.hold import Hold
 from keyedlock._holds.options import Options
@@ -18,7 +25,7 @@ from keyedlock._primitives.lock import KeyedLock
 from keyedlock._primitives.primitive import gate_of
 from keyedlock._primitives.semaphore import Semaphore
 from keyedlock.asgi._incoming import HungUp, Incoming
-from keyedlock.asgi._refusals import is_over_limit, refuse
+from keyedlock.asgi._refusals import is_from_outer, is_over_limit, refuse
 from keyedlock.asgi._types import Application, Headers, Message, Receive, Scope, Send
 
 # The longest that a response is kept waiting for its usage headers, as when an outage has just begun.
@@ -49,7 +56,13 @@ class LimitMiddleware:
         key: A function from the ASGI scope to the key. `None` lets the request through without a hold.
         cost: What a request draws from a `Limiter`'s rates, or a function from the scope to that.
         timeout: How long a request may wait. With 0 it never queues, and `None` is no limit.
+
+    Attributes:
+        outer_status: The answer when a level that `primitive` is `within` has no room. A subclass may make
+            it 503. Such an answer has no usage headers, as the key's own allowance is not the reason.
     """
+
+    outer_status: ClassVar[int] = 429
 
     def __init__(
         self,
@@ -67,6 +80,8 @@ class LimitMiddleware:
                 f"not {primitive!r}."
             )
         checks.plain_function("LimitMiddleware: key", key)
+        if self.outer_status not in (429, 503):
+            raise ValueError(f"LimitMiddleware: outer_status must be 429 or 503, not {self.outer_status!r}.")
         self._options = Options(timeout=timeout)
         if callable(cost):
             checks.plain_function("LimitMiddleware: cost", cost)
@@ -112,9 +127,17 @@ class LimitMiddleware:
                 raise
             if isinstance(error, BackendError):
                 self._report_once("Requests get 503, as the backend refuses them", error)
-            await refuse(scope, send, error, await self._usage_headers(key) if is_over_limit(error) else [])
+            status, usage = await self._answer_to(error, key)
+            await refuse(scope, send, status, error, usage)
         finally:
             incoming.close()
+
+    async def _answer_to(self, error: KeyedLockError, key: Any) -> tuple[int, Headers]:
+        if not is_over_limit(error):
+            return 503, []
+        if is_from_outer(error, gate_of(self._primitive), key):
+            return 429 if isinstance(error, NeverFits) else self.outer_status, []
+        return 429, await self._usage_headers(key)
 
     async def _usage_headers(self, key: Any) -> Headers:
         """The response matters more than its headers, so this gives none if they cannot be had."""

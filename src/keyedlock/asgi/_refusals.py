@@ -2,22 +2,31 @@
 
 import json
 import math
+from typing import Any
 
 from keyedlock._core.errors import AcquireTimeout, BackendUnavailable, KeyedLockError, NeverFits, QueueFull
+from keyedlock._holds.gate import Gate
 from keyedlock.asgi._types import Headers, Scope, Send
 
 _TRY_AGAIN_LATER = 1013  # A WebSocket close code.
+_DETAILS = {429: "Too many requests.", 503: "Service unavailable."}
 
 
 def is_over_limit(error: KeyedLockError) -> bool:
-    """Say whether the key's limits refused the request, as opposed to a service that is in trouble."""
+    """Say whether some level's limits refused the request, as opposed to a service that is in trouble."""
     # A timeout during an outage is of both kinds.
     return isinstance(error, AcquireTimeout | QueueFull | NeverFits) and not isinstance(
         error, BackendUnavailable
     )
 
 
-async def refuse(scope: Scope, send: Send, error: KeyedLockError, usage: Headers) -> None:
+def is_from_outer(error: KeyedLockError, gate: Gate[Any], key: object) -> bool:
+    """Say whether `error` names a level that `gate` is within, by another name or another key."""
+    own_names = [level.subject.name for level in (gate, gate.fallback) if level is not None]
+    return bool(gate.outer_gates) and not (error.name in own_names and error.key == key)
+
+
+async def refuse(scope: Scope, send: Send, status: int, error: KeyedLockError, usage: Headers) -> None:
     if scope["type"] == "http":
         response = "http.response"
     elif "websocket.http.response" in (scope.get("extensions") or ()):
@@ -25,8 +34,7 @@ async def refuse(scope: Scope, send: Send, error: KeyedLockError, usage: Headers
     else:
         await send({"type": "websocket.close", "code": _TRY_AGAIN_LATER})
         return
-    status, detail = (429, "Too many requests.") if is_over_limit(error) else (503, "Service unavailable.")
-    body = json.dumps({"detail": detail}).encode()
+    body = json.dumps({"detail": _DETAILS[status]}).encode()
     headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body)), *usage]
     if (seconds := _retry_after(error)) is not None:
         headers.append((b"retry-after", b"%d" % seconds))
