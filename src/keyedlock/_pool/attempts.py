@@ -20,6 +20,7 @@ from keyedlock._core.events import logger
 from keyedlock._core.retry import Retry
 from keyedlock._holds.hold import Hold
 from keyedlock._pool.job import PoolJob
+from keyedlock._pool.releasing import call_and_release
 from keyedlock._pool.scheduler import Scheduler
 from keyedlock._pool.throttle import Throttle
 from keyedlock._primitives.lock import KeyedLock
@@ -31,21 +32,24 @@ Function = Callable[..., Awaitable[Any]]
 
 @dataclass(frozen=True, slots=True)
 class Runner:
-    """How one pool runs its functions. A job that waits to retry, or for the lock, lends out its worker."""
+    """How one pool runs its functions. A job that waits to retry, or for the lock, lends out its worker.
+
+    Attributes:
+        awaits_release: Whether a job ends only when the backends have confirmed its releases.
+    """
 
     scheduler: Scheduler
     retry: Retry | None
     throttle: Throttle | None
     lock: KeyedLock[Any] | None = None
     retry_log_level: int = logging.INFO
+    awaits_release: bool = True
 
     def run(self, job: PoolJob, fn: Function) -> Coroutine[Any, Any, Any]:
         """Return the coroutine that does the job."""
-        if self.lock is not None and job.key is not None:
-            return self._attempts_under(self.lock, job, fn)
-        if self.retry is None and self.throttle is None:
-            return self._call(job, fn, None)
-        return self._attempts(job, fn, None)
+        if self.awaits_release and (self.lock is not None or self.throttle is not None):
+            return self._work_and_confirm(job, fn)
+        return self._work(job, fn)
 
     def keys_of_caller(self) -> list[Hashable]:
         """Return the keys whose jobs cannot run before the current task goes on."""
@@ -85,22 +89,37 @@ class Runner:
             where = self.scheduler.subject.about(job.key)
             logger.error("%s: a job failed after it was cancelled.", where, exc_info=error)
 
+    def _work(self, job: PoolJob, fn: Function) -> Coroutine[Any, Any, Any]:
+        if self.lock is not None and job.key is not None:
+            return self._attempts_under(self.lock, job, fn)
+        if self.retry is None and self.throttle is None:
+            return self._call(job, fn, None)
+        return self._attempts(job, fn, None)
+
+    async def _work_and_confirm(self, job: PoolJob, fn: Function) -> None:
+        try:
+            job.ending = await self._work(job, fn), None
+        except Exception as error:
+            job.ending = None, error
+        for confirmation in job.confirmations:
+            await confirmation
+
     async def _attempts_under(self, lock: KeyedLock[Any], job: PoolJob, fn: Function) -> Any:
         began = False
 
-        async def holding() -> Any:
+        async def holding(hold: Hold[Any]) -> Any:
             nonlocal began
-            hold = lock.current_hold()
             await self.scheduler.step_back(job)
             if hold.lost:
                 raise self._lost_unused(job)
             began = True
             return await self._attempts(job, fn, hold)
 
+        under_lock = functools.partial(call_and_release, job, lock.current_hold, holding)
         while True:
             waits = not job.has_worker
             try:
-                return await lock.run(_lock_key(job.key), holding, timeout=None if waits else 0)
+                return await lock.run(_lock_key(job.key), under_lock, timeout=None if waits else 0)
             except AcquireTimeout as error:
                 if began or isinstance(error, BackendUnavailable):
                     raise
@@ -130,6 +149,8 @@ class Runner:
         return await retrying(self.retry, attempt, may_retry, pause)
 
     async def _call(self, job: PoolJob, fn: Function, hold: Hold[Any] | None) -> Any:
+        if job.held_up() is not None:
+            await job.until_it_may_begin()
         if hold is not None and hold.lost:
             raise self._lost_unused(job)
         args, events = job.arguments(), self.scheduler.events

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextvars
-from collections.abc import Coroutine, Hashable, Sequence
+from collections.abc import Awaitable, Coroutine, Hashable, Sequence
 from typing import Any
 
 
@@ -18,11 +18,15 @@ class PoolJob:
         is_waiting: Whether it has yet to begin its first attempt, or its next one.
         waiting_since: When that wait began. It is kept only for `on_event`.
         may_retry: If this is cleared, the job is cancelled where it would have waited to retry.
+        confirmations: The backends' answers to the releases of its holds.
+        ending: Its value and its error, while it waits only for `confirmations`.
     """
 
     __slots__ = (
         "cancelled",
+        "confirmations",
         "context",
+        "ending",
         "followers",
         "has_worker",
         "is_waiting",
@@ -43,6 +47,16 @@ class PoolJob:
         self.has_worker = self.cancelled = self.was_called = False
         self.is_waiting = self.may_retry = True
         self.waiting_since: float | None = None
+        self.confirmations: tuple[Awaitable[None], ...] = ()
+        self.ending: tuple[Any, BaseException | None] | None = None
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether its work is over. The scheduler hears of a task's end only on the next turn of the loop."""
+        task = self.task
+        if self.ending is not None:
+            return True
+        return task is not None and task.done() and not task.cancelled() and task.exception() is None
 
     @property
     def rank(self) -> int:
@@ -56,6 +70,14 @@ class PoolJob:
 
     def run(self) -> Coroutine[Any, Any, Any]:
         raise NotImplementedError
+
+    def held_up(self) -> asyncio.Event | None:
+        """If no attempt may begin now, return what to wait for before asking again."""
+        return None
+
+    async def until_it_may_begin(self) -> None:
+        while (obstacle := self.held_up()) is not None:
+            await obstacle.wait()
 
     def arguments(self) -> tuple[Any, ...]:
         """Return what to call the user's function with, just before each attempt."""

@@ -287,8 +287,10 @@ class KeyedPool(Generic[K]):
                 while not state.scheduler.is_idle:
                     await state.scheduler.drain()
         except TimeoutError:
+            cuts_work_short = state.scheduler.has_work_left
             if not state.scheduler.is_idle:
                 await state.abort_and_wait()
+            if cuts_work_short:
                 raise TimeoutError(f"{self._label}: cancelled the work left after {limit} s.") from None
 
     async def __aenter__(self) -> Self:

@@ -70,6 +70,12 @@ class Scheduler:
         return not self._unfinished
 
     @property
+    def has_work_left(self) -> bool:
+        """Whether `abort` would cut any work short."""
+        finished = [job for job in self._started.values() if job.is_finished and not job.cancelled]
+        return self._unfinished > sum(1 + len(job.followers) for job in finished)
+
+    @property
     def pending_keys(self) -> Collection[Hashable]:
         return self._behind.keys()
 
@@ -112,11 +118,15 @@ class Scheduler:
             raise
 
     def cancel(self, jobs: Iterable[PoolJob]) -> None:
-        """Withdraw the jobs that wait and cancel those that run, which keep their keys until they end."""
+        """Withdraw the jobs that wait and cancel those that run, which keep their keys until they end.
+
+        A job that is finished keeps its outcome, and only stops waiting for its confirmations.
+        """
         for job in list(jobs):
             if job.cancelled or job.context is None:
                 continue
-            job.cancelled = True
+            # As the loop ends, a task that has returned may only have swallowed its cancellation.
+            job.cancelled = self.loop_is_ending or not job.is_finished
             if job.task is None:
                 self._withdraw(job)
             elif not (self.loop_is_ending and job.task.cancelling()):
@@ -251,7 +261,9 @@ class Scheduler:
         self._sentinel.check()
         job = self._started[task]
         error = asyncio.CancelledError() if task.cancelled() else task.exception()
-        self._end(job, task.result() if error is None else None, error)
+        value, error = job.ending or (task.result() if error is None else None, error)
+        job.ending, job.confirmations = None, ()
+        self._end(job, value, error)
         for follower in job.followers:
             follower.cancelled = job.cancelled
             self._end(follower, None, error)

@@ -5,10 +5,13 @@ of the jobs would get one turn in a thousand. So the jobs wait here by age, and 
 """
 
 import asyncio
+import functools
 import heapq
+import math
 from collections.abc import Awaitable, Callable, Hashable, Iterator
+from contextvars import Context
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
 from keyedlock._core import checks
 from keyedlock._core.bursts import BurstLog
@@ -19,6 +22,7 @@ from keyedlock._holds.compound.terms import CompoundTerms, Step
 from keyedlock._holds.interruption import is_being_cancelled
 from keyedlock._holds.request import Request
 from keyedlock._pool.job import PoolJob
+from keyedlock._pool.releasing import call_and_release
 from keyedlock._pool.scheduler import Scheduler
 from keyedlock._primitives.limiter import Limiter
 from keyedlock._primitives.semaphore import Semaphore
@@ -27,6 +31,7 @@ AnyLimiter: TypeAlias = Semaphore[Any] | Limiter[Any]
 
 _TIMER_SLACK_SECONDS = 0.002
 _ASK_AGAIN_SECONDS = 1.0
+_MEASURE_EVERY_SECONDS = 0.25
 _NEARLY_ALL = 0.9  # A grant always takes some of `max_hold` to reach its call.
 
 
@@ -44,8 +49,9 @@ class _Askers:
     """The jobs that want one key of the limiter.
 
     Attributes:
-        allowed: How many may ask at once. It grows while that makes no request slower than a lone one, so a
-            distant backend is kept busy, and shrinks when requests only queue behind each other.
+        allowed: How many may ask at once. It grows while requests are no slower than a lone one, but for
+            what the distance explains, so a distant backend is kept busy. It shrinks when requests only
+            queue behind each other.
     """
 
     waiting: list[tuple[int, int, asyncio.Future[None]]] = field(default_factory=list)
@@ -53,12 +59,46 @@ class _Askers:
     allowed: int = 1
     lone_wait: float = 0.0
 
-    def adapt(self, waited: float, was_alone: bool, most: int) -> None:
-        self.lone_wait = waited if was_alone else min(self.lone_wait, waited)
-        if waited > 1.5 * self.lone_wait + _TIMER_SLACK_SECONDS:
-            self.allowed = max(1, self.allowed - 1)
-        elif self.waiting and self.allowed < most:
-            self.allowed += 1
+    def adapt(self, waited: float, among: int, round_trip: float, most: int) -> None:
+        """Learn from a request that was one `among` so many when it was made."""
+        self.lone_wait = waited if among == 1 else min(self.lone_wait, waited)
+        # A backend sends one batch at a time, so a request waits out the trip before its own.
+        on_the_way = 2 * round_trip
+        fair_wait = 1.5 * self.lone_wait + on_the_way + _TIMER_SLACK_SECONDS
+        # Answers speak of the past. Going beyond the number that would have been right makes it swing.
+        right = among * fair_wait / waited if waited else math.inf
+        if waited > fair_wait:
+            if self.allowed > max(1, right):
+                self.allowed -= 1
+        elif self.waiting and self.allowed < right:
+            self.allowed = min(most, self.allowed + (3 if waited < on_the_way else 1))
+
+
+class _Distance:
+    """How far away a limiter's backend is. A request's wait does not tell, as a rate may be its reason.
+
+    Attributes:
+        round_trip: How long the last release that was timed took, or the quickest answer since.
+    """
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.round_trip = math.inf
+        self._loop = loop
+        self._timing: asyncio.Task[None] | None = None
+        self._due_at = -math.inf
+
+    def note_answer(self, waited: float) -> None:
+        self.round_trip = min(self.round_trip, waited)
+
+    def note_release(self, hold: Request[Any]) -> None:
+        if self._loop.time() >= self._due_at and (self._timing is None or self._timing.done()):
+            self._due_at = self._loop.time() + _MEASURE_EVERY_SECONDS
+            self._timing = asyncio.Task(self._time_release(hold), loop=self._loop, context=Context())
+
+    async def _time_release(self, hold: Request[Any]) -> None:
+        began = self._loop.time()
+        await hold.loop_state.entrance.flush()
+        self.round_trip = self._loop.time() - began
 
 
 class Throttle:
@@ -84,6 +124,7 @@ class Throttle:
         self._is_patient = is_patient
         self._log = BurstLog(scheduler.subject.label, scheduler.loop)
         self._askers: dict[Hashable, _Askers] = {}
+        self._distance = _Distance(scheduler.loop)
 
     async def run(self, job: PoolJob, call: Callable[[], Awaitable[Any]]) -> Any:
         """Return `await call()`, run under the limiter and with a worker."""
@@ -92,15 +133,15 @@ class Throttle:
         check_key(f"{scheduler.subject.label}: limiter_key", key)
         is_asking, is_interrupted = True, False
 
-        async def admitted() -> Any:
+        async def admitted(hold: Request[Any]) -> Any:
             nonlocal is_asking, is_interrupted
             lending.cancel()
             await scheduler.step_back(job)
-            hold = cast(Request[Any], self._limiter.current_hold())
-            if hold.lost:
-                raise HoldLost
+            if hold.lost or job.held_up() is not None:
+                raise HoldLost  # It asks again.
             is_asking, called_at = False, loop.time()
-            askers.adapt(called_at - asked_at, was_alone, scheduler.concurrency)
+            self._distance.note_answer(waited := called_at - asked_at)
+            askers.adapt(waited, among, self._distance.round_trip, scheduler.concurrency)
             self._pass_turn_on(key, askers)
             try:
                 return await call()
@@ -109,17 +150,22 @@ class Throttle:
                 if hold.lost and is_being_cancelled(job.task, 0, error):
                     is_interrupted = not (self._is_patient and _overstayed(hold, loop.time() - called_at))
                 raise
+            finally:
+                if key in self._askers and self._askers[key].waiting:
+                    self._distance.note_release(hold)  # The timing begins on the next turn of the loop.
 
+        under_limiter = functools.partial(call_and_release, job, self._limiter.current_hold, admitted)
         askers = await self._wait_for_turn(job, key)
         try:
             while True:
                 # A job asks only when it has a worker, or what it is granted could lie unused for long.
                 await scheduler.step_back(job)
-                asked_at, was_alone = loop.time(), askers.asking == 1
+                await job.until_it_may_begin()
+                asked_at, among = loop.time(), askers.asking
                 # It keeps that worker if the answer comes at once.
                 lending = loop.call_soon(scheduler.step_aside, job)
                 try:
-                    return await self._limiter.run(key, admitted)
+                    return await self._limiter.run(key, under_limiter)
                 except Exception as error:
                     if is_interrupted:
                         job.was_called = False  # The error is the limiter's, so it is not for `retry`.
