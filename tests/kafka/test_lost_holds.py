@@ -108,3 +108,24 @@ async def test_a_handler_that_outlasts_max_hold_ends_a_run_that_has_no_dead_lett
     with pytest.raises(HoldLost, match="max_hold"):
         await run
     assert await topic.committed() == [0]
+
+
+@pytest.mark.parametrize("fails", [False, True], ids=["handled", "parked"])
+async def test_a_record_is_finished_though_the_limiter_does_not_confirm_its_release(topic, own_redis, fails):
+    await topic.fill("a")
+    parked = Parked()
+
+    async def handle(record):
+        own_redis.suspend()
+        if fails:
+            raise OSError
+
+    async with RedisBackend(own_redis.url, lease=600, unavailable_after=600) as backend:
+        limiter = Semaphore(1, name="calls", backend=backend)
+        consumer, _ = topic.start(handle, limiter=limiter, dead_letter=parked)
+        try:
+            await topic.until_committed(1)
+            await consumer.aclose(timeout=0)
+        finally:
+            own_redis.resume()
+    assert parked == [(0, OSError)] * fails

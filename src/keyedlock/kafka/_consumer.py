@@ -106,7 +106,8 @@ class KeyedConsumer:
             )
             if limiter is not None:
                 throttle = Throttle(scheduler, limiter, operator.attrgetter("limiter_key"), is_patient=True)
-            runner = Runner(scheduler, retry, throttle, retry_log_level=logging.WARNING)
+            # A record that waited for a silent limiter to confirm its release would hold up its commit.
+            runner = Runner(scheduler, retry, throttle, retry_log_level=logging.WARNING, awaits_release=False)
             return Member(client, handling, runner, ready, commit_interval=interval, revoke_timeout=patience)
 
         self._make_member = make_member
@@ -152,8 +153,9 @@ class KeyedConsumer:
     async def aclose(self, timeout: Duration | None = None) -> None:
         """Stop taking records, let the running handlers finish, commit, and leave the group.
 
-        Records that are queued, or wait to be retried, are left for the next consumer. A stop that does not
-        time out repeats nothing. Failures are raised by `run`, not here.
+        Records that are queued, or wait to be retried, are left for the next consumer. A stop repeats nothing
+        unless it times out or its commit fails. A failed commit is logged, and what had finished since the
+        one before runs again. Failures are raised by `run`, not here.
 
         Cancellation:
             The stop goes on, with no time limit.
@@ -182,7 +184,7 @@ class KeyedConsumer:
             async with asyncio.timeout(None if scheduler.is_idle else limit):
                 await scheduler.drain()
         except TimeoutError:
-            if not scheduler.is_idle:
+            if scheduler.has_work_left:
                 member.abandon()
                 await asyncio.wait([task])
                 raise TimeoutError(f"{self._label}: cancelled the handlers left after {limit} s.") from None

@@ -11,6 +11,7 @@ from keyedlock._core.keys import GLOBAL, PLAIN_KEY_TYPES, check_key
 from keyedlock._pool.attempts import Runner
 from keyedlock._pool.job import PoolJob
 from keyedlock.kafka._clients.protocol import PartitionName, Record
+from keyedlock.kafka._stalls import StallWatch
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +32,7 @@ class RecordOwner(Protocol):
     name: PartitionName
     handling: Handling
     runner: Runner
+    stalls: StallWatch
 
     def finish(self, job: "RecordJob") -> None: ...
 
@@ -95,6 +97,9 @@ class RecordJob(PoolJob):
             return self.owner.runner.run(self, handling.handler)
         return self._handle_or_park()
 
+    def held_up(self) -> asyncio.Event | None:
+        return self.owner.stalls.doubt()
+
     def arguments(self) -> tuple[Any, ...]:
         batch = self.owner.handling.batch
         if batch is None:
@@ -124,6 +129,7 @@ class RecordJob(PoolJob):
         scheduler = runner.scheduler
         try:
             if self._key_error is not None:
+                await self.until_it_may_begin()
                 raise self._key_error
             await runner.run(self, handling.handler)
         except Exception as error:

@@ -15,6 +15,7 @@ from keyedlock.kafka._handling import Handling
 from keyedlock.kafka._metadata import MAX_LENGTH
 from keyedlock.kafka._partition import Partition
 from keyedlock.kafka._reports import Reporter
+from keyedlock.kafka._stalls import StallWatch
 from keyedlock.kafka._stats import PartitionStats
 
 _COMMIT_SECONDS = 5.0  # Both clients retry a commit for as long as the broker is away.
@@ -23,6 +24,7 @@ _START_GRACE_SECONDS = 2.0  # A `start` that is cancelled while it connects leak
 _LEAVE_SECONDS = 10.0
 _STALL_SECONDS = 60.0
 _WATCH_SECONDS = 1.0
+_IN_DOUBT_COMMIT_SECONDS = 0.1
 
 
 class Member:
@@ -57,11 +59,13 @@ class Member:
         self._commit_now = asyncio.Event()
         self._committing = asyncio.Lock()
         self._fetcher = Fetcher(self._label, client, self._assignment, ready, self._commit_now.set)
+        self._stalls = StallWatch(self._label, client.stall_limit, self._commit_now.set)
         self._failure_timer: asyncio.TimerHandle | None = None
 
     async def run(self, topics: list[str]) -> None:
         fetching = self._spawn(self._fetch, topics)
         chores = [
+            self._spawn(self._stalls.run),
             self._spawn(self._commit_regularly),
             self._spawn(self._watch),
             self._spawn(self._check_topics),
@@ -122,6 +126,7 @@ class Member:
                 bookmark,
                 self._handling,
                 self._runner,
+                self._stalls,
                 topic_id=topic_ids.get(name.topic),
                 on_room=self._fetcher.room_changed.set,
                 on_failure=self._fail,
@@ -248,7 +253,10 @@ class Member:
 
     async def _commit_regularly(self) -> None:
         while True:
-            await wait_briefly(self._commit_now, self._commit_interval)
+            is_sure = self._stalls.doubt() is None
+            await wait_briefly(
+                self._commit_now, self._commit_interval if is_sure else _IN_DOUBT_COMMIT_SECONDS
+            )
             self._commit_now.clear()
             if await self._commit(self._partitions()) is not None:
                 await asyncio.sleep(min(1, self._commit_interval))
@@ -311,12 +319,14 @@ class Member:
             if not self._fetcher.is_holding_records:
                 partition.note_position(self._client.position(partition.name))
             commit = partition.bookmark.next_commit()
-            if commit is not None and commit != partition.bookmark.committed:
+            # The group takes a commit only from a member, so any commit settles a doubt.
+            if commit is not None and (commit != partition.bookmark.committed or self._stalls.doubt()):
                 commits[partition] = commit
         return commits
 
     async def _send_commit(self, commits: dict[Partition, Commit]) -> bool:
         """Return `False` if the metadata was too long for this broker, and has been made shorter."""
+        stalls = self._stalls.count()
         try:
             await self._client.commit({partition.name: commit for partition, commit in commits.items()})
         except MetadataTooLarge:
@@ -331,4 +341,5 @@ class Member:
             return False
         for partition, commit in commits.items():
             partition.bookmark.committed = commit
+        self._stalls.confirm(stalls)
         return True

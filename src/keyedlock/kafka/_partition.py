@@ -11,6 +11,7 @@ from keyedlock.kafka._bookmark import Bookmark
 from keyedlock.kafka._clients.protocol import KafkaClient, PartitionName, Record
 from keyedlock.kafka._handling import Handling, RecordJob
 from keyedlock.kafka._metadata import Anchor
+from keyedlock.kafka._stalls import StallWatch
 from keyedlock.kafka._stats import PartitionStats, PauseReason
 
 
@@ -34,6 +35,7 @@ class Partition:
         bookmark: Bookmark,
         handling: Handling,
         runner: Runner,
+        stalls: StallWatch,
         *,
         topic_id: bytes | None,
         on_room: Callable[[], object],
@@ -43,6 +45,7 @@ class Partition:
         self.bookmark = bookmark
         self.handling = handling
         self.runner = runner
+        self.stalls = stalls
         self.readable_since = self.log_end_asked_at = runner.scheduler.loop.time()
         self.jobs: dict[RecordJob, None] = {}
         self.idle, self.settled = asyncio.Event(), asyncio.Event()
@@ -116,7 +119,7 @@ class Partition:
         """Cancel every handler. Whatever they do from here on, their records are not committed."""
         self.pause_reason = "stopping"
         self.settled.set()
-        self._scheduler.cancel(job for job in self.jobs if not _has_returned(job))
+        self._scheduler.cancel(self.jobs)
 
     def running(self) -> list[RecordJob]:
         leaders = [job for job in list(self.jobs) if not job.is_waiting]
@@ -173,12 +176,6 @@ class Partition:
             self.topic_id = None  # Nothing is left of the old log, so a new id is no reason to go back again.
         for job in *self.jobs, *new_jobs:
             job.is_tracked &= job.offset < offset
-
-
-def _has_returned(job: RecordJob) -> bool:
-    """The scheduler hears of a task's end only on the next turn of the loop."""
-    task = job.task
-    return task is not None and task.done() and not task.cancelled() and task.exception() is None
 
 
 def _busiest_key(jobs: list[RecordJob]) -> tuple[Hashable, int]:

@@ -41,6 +41,7 @@ class AiokafkaClient(ConsumerRebalanceListener):  # type: ignore[misc]
         self.group = internals.check_consumer(kind, consumer)
         self.loop: asyncio.AbstractEventLoop | None = internals.loop_of(consumer)
         self.revoke_limit = internals.group_patience(consumer)
+        self.stall_limit = internals.harmless_stall(consumer)
         self._consumer = consumer
         self._assigned: dict[PartitionName, TopicPartition] = {}
         self._paused: set[PartitionName] = set()
@@ -125,7 +126,9 @@ class AiokafkaClient(ConsumerRebalanceListener):  # type: ignore[misc]
 
     async def commit(self, commits: Mapping[PartitionName, Commit]) -> None:
         with _sorting_errors():
+            self._check_membership()
             await self._consumer.commit({TopicPartition(*name): commit for name, commit in commits.items()})
+            self._check_membership()
 
     async def recover_from_cancellation(self) -> None:
         # The tasks that read the connections have ended, so a request on those would wait for its timeout.
@@ -145,6 +148,11 @@ class AiokafkaClient(ConsumerRebalanceListener):  # type: ignore[misc]
         if answered and not stop.cancelled():
             stop.result()
         return answered
+
+    def _check_membership(self) -> None:
+        # aiokafka would commit as an outsider, which a group accepts once its last member has left.
+        if internals.is_dropped(self._consumer):
+            raise CommitFailedError("The group has dropped this member.")
 
     def _keeping_the_bytes(self, deserialize: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def deserialize_and_keep(serialized: bytes | None) -> Any:

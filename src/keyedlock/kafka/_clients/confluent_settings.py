@@ -5,7 +5,7 @@ from typing import Any
 
 from confluent_kafka import OFFSET_BEGINNING, OFFSET_END, OFFSET_STORED
 
-from keyedlock.kafka._clients.protocol import revoke_limit
+from keyedlock.kafka._clients.protocol import revoke_limit, stall_limit
 
 _DEFAULTS = {
     # librdkafka's own default stops fetching for a second each time its queue is full.
@@ -21,6 +21,8 @@ _REQUIRED = {
     # The only way to learn the position in a partition that has no record for us.
     "enable.partition.eof": True,
 }
+# Under the new protocol the broker sets it, and does not tell us. Its default is 45 s.
+_UNKNOWN_SESSION_MS = 10_000
 _MEMBERS_ONLY = {"error_cb", "stats_cb", "throttle_cb", "on_commit", "statistics.interval.ms"}
 _RESET_OFFSETS = {
     **dict.fromkeys(["smallest", "earliest", "beginning"], OFFSET_BEGINNING),
@@ -52,9 +54,12 @@ class ConfluentSettings:
             return str(given.get(name, default)).lower()
 
         strategy = lowered("partition.assignment.strategy")
-        self.is_incremental = lowered("group.protocol") == "consumer" or "cooperative" in strategy
+        is_new_protocol = lowered("group.protocol") == "consumer"
+        self.is_incremental = is_new_protocol or "cooperative" in strategy
         reset = lowered("auto.offset.reset", lowered("topic.auto.offset.reset", "latest"))
         self.start_without_commit: int = _RESET_OFFSETS.get(reset, OFFSET_STORED)
-        self.revoke_limit = revoke_limit(
-            float(lowered("max.poll.interval.ms", 300_000)), float(lowered("heartbeat.interval.ms", 5000))
-        )
+        poll_ms = float(lowered("max.poll.interval.ms", 300_000))
+        heartbeat_ms = float(lowered("heartbeat.interval.ms", 5000))
+        session_ms = float(lowered("session.timeout.ms", _UNKNOWN_SESSION_MS if is_new_protocol else 45_000))
+        self.revoke_limit = revoke_limit(poll_ms, heartbeat_ms)
+        self.stall_limit = stall_limit(min(poll_ms, session_ms), heartbeat_ms)

@@ -34,6 +34,11 @@ def revoke_limit(rebalance_ms: float, heartbeat_ms: float) -> float:
     return max(rebalance_ms - heartbeat_ms - 1000, rebalance_ms / 4) / 1000
 
 
+def stall_limit(silence_ms: float, heartbeat_ms: float) -> float:
+    """Return the seconds of a stall that is surely harmless, if `silence_ms` gets a member dropped."""
+    return max(0.25, revoke_limit(silence_ms, heartbeat_ms) / 2)
+
+
 class RebalanceListener(Protocol):
     """The client delivers no record of the partitions concerned during these calls, which do not raise."""
 
@@ -52,12 +57,14 @@ class KafkaClient(Protocol):
         loop: The only loop that the client works on, if it is tied to one.
         revoke_limit: The seconds that a revoke may take before the group moves on regardless.
         revoke_settings: The client's settings that `revoke_limit` depends on, for messages.
+        stall_limit: The seconds that the process or its loop may stand still with no risk to its place.
     """
 
     group: str
     loop: asyncio.AbstractEventLoop | None
     revoke_limit: float
     revoke_settings: str
+    stall_limit: float
 
     def offset_of(self, record: Record, /) -> int: ...
 
@@ -94,7 +101,8 @@ class KafkaClient(Protocol):
     async def committed(self, names: Collection[PartitionName]) -> Mapping[PartitionName, Commit]:
         """Ask for the group's commits. A partition that has none is left out."""
 
-    async def commit(self, commits: Mapping[PartitionName, Commit]) -> None: ...
+    async def commit(self, commits: Mapping[PartitionName, Commit]) -> None:
+        """Commit as a member. If the group has dropped us, raise `TryAgain`."""
 
     async def recover_from_cancellation(self) -> None:
         """Become usable again after every task of the loop was cancelled."""
