@@ -103,9 +103,7 @@ def all_moving(redis_cluster):
     @contextlib.contextmanager
     def all_moving():
         before = aborted_scripts(redis_cluster)
-        with contextlib.ExitStack() as stack:
-            for shard in range(SHARDS):
-                stack.enter_context(moving(redis_cluster, shard))
+        with redis_cluster.moving_slots([redis_cluster.slot_of(f"{{{shard}}}") for shard in range(SHARDS)]):
             yield
         assert aborted_scripts(redis_cluster) == before
 

@@ -268,6 +268,10 @@ class RedisCluster(_Running):
         finally:
             while move_keys(100):
                 pass
+            # Otherwise the target may not outbid the source, whose gossip would then take the slot back.
+            eventually_sync(
+                lambda: self._epoch(source, seen_by=target) == self._epoch(source, seen_by=source)
+            )
             # The target first, or the two would send clients back and forth.
             for node in dict.fromkeys([target, source, *masters]):
                 node.call("CLUSTER", "SETSLOT", slot, "NODE", self._ids[target])
@@ -313,6 +317,10 @@ class RedisCluster(_Running):
             row[0]: ("fail" in row[2], row[3], [slots for slots in row[8:] if not slots.startswith("[")])
             for row in rows
         }
+
+    def _epoch(self, node, seen_by):
+        rows = [line.split() for line in seen_by.call("CLUSTER", "NODES").splitlines()]
+        return next(row[6] for row in rows if row[0] == self._ids[node])
 
     def _settled(self):
         """Whether the live nodes all serve, agree with each other, and have their replication running."""
