@@ -92,6 +92,7 @@ class History:
     faults: list[Fault] = field(default_factory=list)
     stalls: list[Fault] = field(default_factory=list)  # As each worker measured its loop and its link.
     round_trips: dict[str, float] = field(default_factory=dict)  # The latency that each worker was given.
+    returned: dict[tuple, list[float]] = field(default_factory=dict)  # Grants, by worker, name and key.
     killed: dict[str, float] = field(default_factory=dict)
     writes: list[tuple] = field(default_factory=list)  # Accepted by SQLite, in order: key, token, value.
     complaints: list[tuple[str, str]] = field(default_factory=list)  # What was left over, or crashed.
@@ -131,6 +132,8 @@ def _read(history, worker, records):
                 history.faults.append(Fault(ended=at, **details))
             case "started":
                 history.round_trips[worker] = details["round_trip"]
+            case "returned":
+                history.returned.setdefault((worker, *details["key"]), []).append(at)
             case "killed":
                 history.killed[details["worker"]] = at
             case "complaint":

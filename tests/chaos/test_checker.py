@@ -68,6 +68,12 @@ def test_a_queued_waiter_is_not_overtaken(rival, faults, expected):
     assert failed_checks(waiter, hold(1, 101, worker="b", **rival), faults=faults) == expected
 
 
+@pytest.mark.parametrize(("returned_at", "expected"), [(100.3, set()), (99, {"order"})])
+def test_a_waiter_that_gave_back_its_grant_was_not_overtaken(returned_at, expected):
+    requests = hold(2, 100.5, asked=100, queued=100.1), hold(1, 100.4, worker="b")
+    assert failed_checks(*requests, returned={("a", "hot", "k"): [returned_at]}) == expected
+
+
 @pytest.mark.parametrize(("name", "cost", "gap"), [("window", 11, 0.25), ("bucket", 6, 0.075)])
 def test_a_rate_is_exceeded_only_if_no_timing_explains_it(name, cost, gap):
     def pair(gap, asked=100.3):

@@ -1,5 +1,6 @@
-"""Measures the stalls that nobody ordered, as a busy machine starves a worker, a proxy or a server."""
+"""Records what may excuse a worker, above all the stalls of a busy machine, which nobody ordered."""
 
+import ast
 import contextlib
 import socket
 import threading
@@ -9,6 +10,19 @@ from tests.chaos.connections import HOST, postgres_url
 
 TICK = 0.05
 SLOW = 0.1
+
+
+def note_returned_grants(recorder):
+    """A waiter that gives a late grant back gets a later token, and nothing public says that it did."""
+    from keyedlock._remote.ledger import Ledger
+
+    give_back = Ledger._give_back
+
+    def noting(self, entry, token):
+        recorder.note("returned", key=ast.literal_eval(entry.key))
+        give_back(self, entry, token)
+
+    Ledger._give_back = noting
 
 
 class Watch(contextlib.ExitStack):

@@ -19,7 +19,7 @@ from tests.chaos import resource, rules
 from tests.chaos.connections import connect
 from tests.chaos.history import Recorder
 from tests.chaos.host import BadHost
-from tests.chaos.watch import TICK, Watch
+from tests.chaos.watch import TICK, Watch, note_returned_grants
 from tests.chaos.workload import Workload
 from tests.chaos.workload.holds import KEYS
 from tests.support import children
@@ -105,6 +105,8 @@ async def work(name, seed, folder, address, routes, round_trip, plant):
     logging.basicConfig(format=f"%(relativeCreated)d {name} %(message)s", filename=folder / f"{name}.log")
     logging.warning("began at %.3f", time.monotonic())
     loop.set_exception_handler(lambda _, context: complain("answers", "an error that nobody heard", context))
+    if not is_released:
+        note_returned_grants(recorder)
     if plant is not None:
         getattr(importlib.import_module("tests.chaos.plants"), plant)()
     async with contextlib.AsyncExitStack() as stack:

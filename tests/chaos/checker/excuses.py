@@ -92,6 +92,10 @@ class Excuses:
         """Say whether any fault or stall, however brief, touched the worker in that span."""
         return self._disturbances(worker).touch(since, until)
 
+    def gave_back_a_grant(self, request):
+        times = self._history.returned.get((request.worker, request.name, request.key), ())
+        return any(request.asked <= at <= request.admitted for at in times)
+
     def may_have_forgotten(self, since, until):
         """Say whether Redis may have lost something that was written, or still needed, in that span."""
         return any(loss.began - REPLICATION_LAG <= until and since <= loss.ended for loss in self._losses)

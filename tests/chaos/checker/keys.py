@@ -7,8 +7,6 @@ from tests.chaos import rules
 from tests.chaos.checker.excuses import CLOCK_SLACK, DATA_LOSS
 
 BUCKET_BACKDATING = 0.010
-HAVE_RATES = {*rules.WINDOWS, "bucket"}
-LATE_GRANT = 0.1
 # An answer from before a change of plan may still be on its way for this long.
 PLAN_SETTLES = 0.5
 
@@ -56,8 +54,7 @@ def check_order(verdict, excuses, requests):
             rivals = [rival for priority, rival in last_asked.items() if priority >= request.priority]
             if rival := next((rival for rival in rivals if rival.asked > request.queued), None):
                 excuse = excuses.of(request.worker, request.asked, request.admitted)
-                if not excuse and request.name in HAVE_RATES and request.admitted - rival.asked > LATE_GRANT:
-                    excuse = "it may have given back a late grant"
+                excuse = excuse or (excuses.gave_back_a_grant(request) and "it gave back a late grant")
                 verdict.report("order", "a waiter was overtaken", [request, rival], excuse)
         if request.asked >= last_asked.get(request.priority, request).asked:
             last_asked[request.priority] = request
