@@ -133,7 +133,7 @@ def _read(history, worker, records):
             case "started":
                 history.round_trips[worker] = details["round_trip"]
             case "returned":
-                history.returned.setdefault((worker, *details["key"]), []).append(at)
+                history.returned.setdefault((worker, details["name"], details["key"]), []).append(at)
             case "killed":
                 history.killed[details["worker"]] = at
             case "complaint":

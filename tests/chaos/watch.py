@@ -1,6 +1,5 @@
 """Records what may excuse a worker, above all the stalls of a busy machine, which nobody ordered."""
 
-import ast
 import contextlib
 import socket
 import threading
@@ -19,7 +18,7 @@ def note_returned_grants(recorder):
     give_back = Ledger._give_back
 
     def noting(self, entry, token):
-        recorder.note("returned", key=ast.literal_eval(entry.key))
+        recorder.note("returned", name=entry.key.split("'")[1], key=str(entry.ticket.key))
         give_back(self, entry, token)
 
     Ledger._give_back = noting
