@@ -187,3 +187,20 @@ async def test_closing_waits_for_a_call_that_was_sent(proxy, connect):
     assert not closing.done()
     proxy.deliver()
     assert await asyncio.gather(state, closing) == ["queued", None]
+
+
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
+def test_a_backend_closes_whenever_its_connecting_is_cut_short(redis_url, prefix, run):
+    async def main():
+        for turns in range(25):
+            backend = RedisBackend(redis_url, prefix=prefix, lease=NO_RENEWAL)
+            asking = asyncio.ensure_future(KeyedLock(name="n", backend=backend).status("k"))
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            for task in asyncio.all_tasks() - {asyncio.current_task()}:
+                task.cancel()  # As the end of a loop does.
+            await asyncio.wait([asking])
+            _, hung = await asyncio.wait([asyncio.ensure_future(backend.aclose())], timeout=SLACK)
+            assert not hung
+
+    run(main())

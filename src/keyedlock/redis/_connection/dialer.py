@@ -119,7 +119,12 @@ class Dialer:
                 for option, value in blueprint.socket_keepalive_options.items():
                     opened.setsockopt(socket.IPPROTO_TCP, option, value)
         on_progress()
-        await self._loop.create_connection(lambda: connection, sock=opened, **tls)
+        try:
+            await self._loop.create_connection(lambda: connection, sock=opened, **tls)
+        except asyncio.CancelledError:
+            # uvloop closes the transport without saying so, even one that it has announced.
+            connection.connection_lost(ConnectionError("the connection could not be opened"))
+            raise
 
     async def _adopt(self, connection: Connection, address: Address | None) -> None:
         """Have the user's own connection class or `redis_connect_func` connect, and take the transport."""
