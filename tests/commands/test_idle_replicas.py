@@ -9,6 +9,7 @@ import pytest
 
 from keyedlock.commands import CommandQueue
 from keyedlock.redis import RedisBackend
+from keyedlock.redis._commands.rota import Rota
 from tests.support.proxy import Proxy
 from tests.support.waiting import PATIENCE, eventually
 
@@ -58,11 +59,20 @@ async def test_one_command_costs_a_few_calls_however_many_replicas_hear_of_it(
     moments = itertools.cycle(0.3 + second for second in range(40))
     dealer = SimpleNamespace(uniform=lambda least, most: next(moments))
     monkeypatch.setattr("keyedlock.redis._commands.rota._random", dealer)
+    rotas, start_rota = [], Rota.__init__
+    monkeypatch.setattr(Rota, "__init__", lambda self, *rest: rotas.append(self) or start_rota(self, *rest))
+
+    async def until_one_is_on_call():
+        """A command that comes before then is everybody's to answer."""
+        await eventually(lambda: not any(rota.has_vacancy(["nap"]) for rota in rotas))
+        await until_quiet(own_redis)
+
     queue = await replicas(40, concurrency=concurrency)
+    await until_one_is_on_call()
     before = script_calls(own_redis)
     for _ in range(3):
         await queue.result(await queue.enqueue("nap", 0), PATIENCE)
-        await until_quiet(own_redis)
+        await until_one_is_on_call()
     # Eight are the command's own: adding, taking, locking, beginning, finishing, unlocking and reading it.
     assert (script_calls(own_redis) - before) / 3 < 20
 
