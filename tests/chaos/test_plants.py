@@ -1,6 +1,7 @@
 """The checker catches bugs that are planted in real workers, and passes the same workers without them."""
 
 import asyncio
+import re
 
 import pytest
 
@@ -25,13 +26,14 @@ def breaches(folder, plant, *, on="single", operations=600, faults=(), seconds=0
         (
             "sweep_that_fails_half_way",
             {"on": "cluster", "faults": ["sweep_all_in_open_moves"]},
-            "wedges: a key was wedged at the end",
+            # The abort wedges a key only if that batch also sweeps a dead hold, which is a matter of luck.
+            "answers: a request ended in an error.*access a non local key",
         ),
     ],
 )
 def test_a_planted_bug_is_caught(tmp_path, plant, setting, expected):
     found = breaches(tmp_path, plant, **setting)
-    assert any(breach.startswith(expected) for breach in found), found
+    assert any(re.match(expected, breach) for breach in found), found
 
 
 def test_nothing_is_found_where_nothing_was_planted(tmp_path):
