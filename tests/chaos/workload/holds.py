@@ -1,7 +1,6 @@
 """Tasks that take keys: steadily, in bursts, around a fenced counter, and once each at the end."""
 
 import asyncio
-import contextlib
 import functools
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -75,9 +74,9 @@ def _draw_duration(random, name):
 async def _hold(
     context, name, key, options, *, duration=0, cancel_after=None, on_lost="cancel", own=None, is_last=False
 ):
-    """Make one request, and return how it ended. `own` is a task's own primitive, and what it last asked."""
+    """Make one request. `own` is a task's own primitive, and what it last asked."""
     primitive = own.primitive if own else context.primitive(name)
-    with context.request(name, key, is_last=is_last, **options) as (number, ending):
+    with context.request(name, key, is_last=is_last, **options) as (number, _):
         if own:
             own.number = number
         if name == "read-write":
@@ -94,7 +93,6 @@ async def _hold(
                     context.look(number, hold)
                 await asyncio.sleep(min(left, 0.05))
             context.look(number, hold)
-    return ending["outcome"]
 
 
 class _Own:
@@ -131,8 +129,8 @@ async def _take_turns(context, name, index, random):
 async def _send_bursts(context, random):
     """Half of each burst piles up on one key, and half spreads over many."""
     while not context.is_stopping:
-        places = [("burst", "0"), *(("wide", str(random.randrange(KEYS["wide"]))) for _ in range(BURST // 2))]
-        places += places[:1] * (BURST // 2 - 1)
+        places = [("wide", str(random.randrange(KEYS["wide"]))) for _ in range(BURST // 2)]
+        places += [("burst", "0")] * (BURST // 2)
         await asyncio.gather(*(_hold(context, name, key, {}) for name, key in places))
         again_at = time.monotonic() + random.uniform(1, 7)
         while time.monotonic() < again_at and not context.is_stopping:
@@ -141,8 +139,7 @@ async def _send_bursts(context, random):
 
 async def _count(context, db, random):
     lock = context.primitive("fenced")
-    with contextlib.ExitStack() as stack:
-        thread = stack.enter_context(ThreadPoolExecutor(1))  # The loop's own executor is full.
+    with ThreadPoolExecutor(1) as thread:  # The loop's own executor is full.
         call = functools.partial(asyncio.get_running_loop().run_in_executor, thread)
         while not context.is_stopping:
             key = random.choice(resource.KEYS)
