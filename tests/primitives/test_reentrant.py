@@ -168,3 +168,13 @@ async def test_a_label_is_shown_at_every_level(options):
     assert labels == ["r" * 200]
     with pytest.raises(TypeError, match="label must be a str"):
         lock("k", label=1)
+
+
+async def test_an_acquired_hold_whose_outer_is_lost_frees_both_levels(options):
+    outer = Semaphore(1, max_hold=0.05)
+    lock = KeyedLock(reentrant=True, within=outer, **options)
+    hold = await lock.acquire("k")
+    await asyncio.sleep(1)
+    assert hold.lost
+    assert await is_free_to_others(lock)
+    await assert_idle(lock)

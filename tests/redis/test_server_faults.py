@@ -4,7 +4,17 @@ import asyncio
 
 import pytest
 
-from keyedlock import BackendError, BackendUnavailable, Bucket, KeyedLock, Limiter, Window
+from keyedlock import (
+    BackendError,
+    BackendUnavailable,
+    Bucket,
+    HoldLost,
+    KeyedLock,
+    Limiter,
+    Semaphore,
+    Window,
+)
+from keyedlock.backend import Limits, Terms
 from tests.redis.helpers import LEASE, NO_RENEWAL, echo, hand_over, kinds, soon, until_free, until_waiting
 from tests.support.redis_servers import HOST, RedisServer
 from tests.support.waiting import eventually
@@ -154,3 +164,25 @@ async def test_a_late_refund_does_not_give_a_bucket_a_second_burst(connect):
     # Had the first been free, the bucket would have been full for the second: 100 are left, not 150.
     third = await limiter.acquire("k", cost=150)
     assert (third.fencing_token - second.fencing_token) / 1e6 > 0.99
+
+
+async def test_a_ticket_that_raises_does_not_keep_others_from_being_told(connect, own_redis, caplog):
+    class Broken:
+        key, terms, started, receipt = "k", Terms(Limits(2, {}, None)), True, None
+
+        def grant(self, fencing_token, expired=None):
+            pass
+
+        def lose(self, reason):
+            raise RuntimeError("broken")
+
+    backend = connect(own_redis.url, lease=LEASE)
+    backend.keyspace("n", print).enter(Broken())
+
+    async def lose_everything():
+        own_redis.call("FLUSHALL")
+        await asyncio.Event().wait()
+
+    with pytest.raises(HoldLost):
+        await soon(Semaphore(2, name="n", backend=backend).run("k", lose_everything), 5)
+    assert "RuntimeError: broken" in caplog.text

@@ -363,8 +363,8 @@ class Request(Work, Hold[K]):
         if self.state is GRANTED:
             self.refuse(self._loss(reason))
         elif self.started:
-            block = self._block
             self._record_loss(reason)
+            block = self._block  # Read only now, as recording the loss may have ended the hold.
             if block is not None and self._interrupts_on_loss() and type(block.owner) is not ThreadBlocks:
                 self._interruption = Interruption(block.owner, block.cancelling)
             elif block is None and self.state is HELD:

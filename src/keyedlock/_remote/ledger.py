@@ -4,12 +4,13 @@ import asyncio
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVarTuple
 
 from keyedlock._core.bursts import BurstLog
 from keyedlock._core.capabilities import deadline_of
 from keyedlock._core.deadlines import Deadlines
 from keyedlock._core.errors import MAX_HOLD_PASSED, NEVER_FITS, BackendError, NeverFits
+from keyedlock._core.events import logger
 from keyedlock._core.loops import clock_of
 from keyedlock._core.protocols import Ticket
 from keyedlock._core.rates import Quota
@@ -21,9 +22,19 @@ from keyedlock._remote.late_grants import LateGrants
 from keyedlock._remote.outbox import Outbox
 from keyedlock._remote.timing import ServerClock
 
+Ts = TypeVarTuple("Ts")
+
 _LOSSES = {"expired": MAX_HOLD_PASSED, "evicted": "an operator released it"}
 # One behind the batch that is under way, one for itself, and one to spare.
 _ROUND_TRIPS_TO_WITHDRAW = 3
+
+
+def _notify(answer: Callable[[*Ts], None], *args: *Ts) -> None:
+    """Call a ticket's method. It must not raise, but if it does, the other tickets must still be told."""
+    try:
+        answer(*args)
+    except Exception:
+        logger.exception("A ticket failed to take its backend's answer.")
 
 
 class _Flush(NamedTuple):
@@ -133,9 +144,9 @@ class Ledger:
             if (returning := self._returning(operation)) is not None:
                 self._turn_away(returning, BackendError(notice[2]))
         elif kind in _LOSSES and number in self.held:
-            self._forget(self.held[number]).lose(_LOSSES[kind])
+            _notify(self._forget(self.held[number]).lose, _LOSSES[kind])
         elif kind == "evicted" and (entry := self.leaving.get(number)) and entry.ticket is not None:
-            entry.ticket.lose(_LOSSES[kind])
+            _notify(entry.ticket.lose, _LOSSES[kind])
 
     def confirm(self, batch: Batch) -> None:
         for entry in batch.leaving:
@@ -171,7 +182,7 @@ class Ledger:
             entry.is_reported = True
             entry.stop_waiting()
             self._count_as_flushed(entry.number)
-            entry.ticket.fail(error)
+            _notify(entry.ticket.fail, error)
 
     def start_over(
         self, old: Lease, unanswered: list[Operation], reason: str, doubt: Exception | None
@@ -192,10 +203,10 @@ class Ledger:
             if doubt is not None:
                 self.report_unconfirmed(entry, doubt)
             elif entry.ticket is not None and not entry.is_reported:
-                entry.ticket.lose(reason)
+                _notify(entry.ticket.lose, reason)
             self._forget(entry)
         for ticket in [self._forget(entry) for entry in held]:
-            ticket.lose(reason)
+            _notify(ticket.lose, reason)
         # After the losses, so that a job asks for its id again before its ticket rejoins.
         for entry in waiting:
             self.outbox.add(entry)
@@ -215,7 +226,7 @@ class Ledger:
             if (ticket := entry.ticket) is not None and entry.state != "leaving":
                 was_held = entry.state == "held"
                 self.leave(entry)
-                ticket.lose(reason) if was_held else ticket.fail(error)
+                _notify(ticket.lose, reason) if was_held else _notify(ticket.fail, error)
 
     def _tell_waiter(self, entry: Entry, ticket: Ticket, notice: list[Any], lease: Lease) -> None:
         match notice:
@@ -243,7 +254,7 @@ class Ledger:
                 self.outbox.add(entry)
                 self._send()
             case ["unfit", _]:
-                self._forget(entry).fail(NeverFits(NEVER_FITS))
+                _notify(self._forget(entry).fail, NeverFits(NEVER_FITS))
             case ["refused", _, reason]:
                 self._turn_away(entry, BackendError(reason))
 
@@ -277,15 +288,15 @@ class Ledger:
         self.held[entry.number] = entry
         max_hold = ticket.terms.limits.max_hold
         if max_hold is None:
-            ticket.grant(token, lease.expired)
+            _notify(ticket.grant, token, lease.expired)
             return
         clock, expiry = self._clock, self._server_clock.earliest(at) + max_hold
         entry.timer = self._deadlines.add(expiry, self._expire, entry)
-        ticket.grant(token, lambda: clock() >= expiry or lease.expired())
+        _notify(ticket.grant, token, lambda: clock() >= expiry or lease.expired())
 
     def _expire(self, entry: Entry) -> None:
         if entry.ticket is not None:
-            entry.ticket.lose(MAX_HOLD_PASSED)
+            _notify(entry.ticket.lose, MAX_HOLD_PASSED)
         self.leave(entry)
 
     def _block(self, entry: Entry, ticket: Ticket, ready: int) -> None:
@@ -295,7 +306,7 @@ class Ledger:
             entry.state = "unsent"  # The server kept nothing of it, so there is nothing to withdraw.
         else:
             self._plan_withdrawal(entry, ticket)
-        ticket.blocked()
+        _notify(ticket.blocked)
         if not ticket.terms.wait:
             self.leave(entry)
 
@@ -338,7 +349,7 @@ class Ledger:
         if (ticket := entry.ticket) is not None and entry.number in self.waiting:
             entry.is_reported = True
             self.leave(entry)
-            ticket.fail(error)
+            _notify(ticket.fail, error)
 
     def _register(self, operation: Operation) -> Operation:
         operation.number, operation.since = next(self._numbers), self._clock()
