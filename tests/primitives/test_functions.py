@@ -111,18 +111,18 @@ async def test_a_long_queue_needs_no_deep_stack(lock):
 async def test_a_flight_is_shared_outlives_a_caller_and_caches_nothing(lock):
     runs = []
 
-    def caller(n):
+    def caller():
         async def refresh():
-            runs.append(n)
-            return await asyncio.sleep(1, n)
+            runs.append(now())
+            return await asyncio.sleep(1, len(runs))
 
         return lock.single_flight("k", refresh)
 
-    callers = [await spawn(caller(n)) for n in range(10)]
+    callers = [await spawn(caller()) for _ in range(10)]
     callers[0].cancel()
-    assert await asyncio.gather(*callers[1:]) == [0] * 9
-    assert await caller(10) == 10
-    assert runs == [0, 10]
+    assert await asyncio.gather(*callers[1:]) == [1] * 9
+    assert await caller() == 2
+    assert runs == [0, 1]
     await assert_idle(lock)
 
 
@@ -140,14 +140,14 @@ async def test_other_functions_objects_and_keys_get_their_own_flights(lock):
     a, b = Client(), Client()
     calls = [("k", a.refresh), ("k", b.refresh), ("k", functools.partial(echo, 1)), ("k", lambda: echo(2))]
     calls += [("j", functools.partial(echo, 3)), ("k", functools.partial(echo, 4))]
-    assert await asyncio.gather(*(lock.single_flight(*call) for call in calls)) == [a, b, 1, 2, 3, 1]
+    assert await asyncio.gather(*(lock.single_flight(*call) for call in calls)) == [a, b, 1, 2, 3, 4]
 
 
 async def test_a_started_flight_runs_on_with_no_callers(lock):
     caller = await spawn(lock.single_flight("k", asyncio.sleep, 4, "token"))
     caller.cancel()
     await asyncio.sleep(1)
-    assert await lock.single_flight("k", asyncio.sleep, 99) == "token"
+    assert await lock.single_flight("k", asyncio.sleep, 4, "token") == "token"
     assert now() == 4
 
 

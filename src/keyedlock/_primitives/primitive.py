@@ -95,11 +95,11 @@ class Primitive(Keyed[K]):
     async def single_flight(
         self, key: K, fn: Callable[[*Ts], Awaitable[T]], /, *args: *Ts, **options: Unpack[Options]
     ) -> T:
-        """Share this process's unfinished run of `fn` for `key`, or start one. Nothing is cached.
+        """Share this process's unfinished run of an equal call for `key`, or start one. Nothing is cached.
 
-        Closures and partials of one `def` or `lambda` count as one function. A flight has its first caller's
-        arguments and options. That caller's `timeout` bounds the wait for the key; a later caller's bounds
-        its whole wait for the other's work.
+        Calls are equal if they have the same function, arguments and captured values. Others take turns.
+        A flight has its first caller's options. That caller's `timeout` bounds the wait for the key; a later
+        caller's bounds its whole wait for the other's work.
 
         Cancellation:
             Only the caller leaves. Work that has started runs to its end, and work that has not is withdrawn

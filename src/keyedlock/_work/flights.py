@@ -2,30 +2,16 @@
 
 import asyncio
 import dataclasses
-import functools
-import inspect
 from collections.abc import Hashable
 from typing import Any
 
 from keyedlock._core.errors import AcquireTimeout, Deadlock, ExecutionCancelled
 from keyedlock._holds.deadlock import still_deadlocked, would_wait_for_caller
 from keyedlock._holds.gate import Gate
+from keyedlock._work.equal_calls import signature_of_call
 from keyedlock._work.jobs import JobSpec
 from keyedlock._work.submissions import Submission
 from keyedlock._work.workload import workload_of
-
-
-def _identity(fn: object) -> tuple[int, ...]:
-    """Return the same value for closures of one `def`, and another for functions behind one decorator."""
-    if isinstance(fn, functools.partial):
-        inner = filter(inspect.iscoroutinefunction, (*fn.args, *fn.keywords.values()))
-        return (*_identity(fn.func), *(part for routine in inner for part in _identity(routine)))
-    if inspect.ismethod(fn):
-        return (id(fn.__self__), *_identity(fn.__func__))
-    if inspect.isfunction(fn):
-        wrapped = getattr(fn, "__wrapped__", None)
-        return (id(fn.__code__), *(() if wrapped is None else _identity(wrapped)))
-    return (id(fn),)
 
 
 class Flight:
@@ -107,7 +93,7 @@ async def share_flight(gate: Gate[Any], spec: JobSpec) -> Any:
     here = gate.states.get()
     is_stuck = await still_deadlocked(lambda: would_wait_for_caller(here, spec.key, spec.terms))
     here.check_open(spec.key)
-    flight_id = (spec.key, _identity(spec.fn))
+    flight_id = (spec.key, signature_of_call(spec.fn, spec.args))
     while True:
         flight = workload_of(here).flights.get(flight_id)
         is_first = flight is None
