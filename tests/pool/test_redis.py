@@ -4,7 +4,7 @@ import asyncio
 
 from redis.asyncio import Redis
 
-from keyedlock import BackendUnavailable, HoldLost, KeyedLock, KeyedPool, Retry, Semaphore, Skipped
+from keyedlock import HoldLost, KeyedLock, KeyedPool, Retry, Semaphore, Skipped
 from keyedlock.redis import RedisBackend
 from tests.pool.helpers import echo
 from tests.support import children
@@ -51,23 +51,21 @@ async def test_a_lost_hold_fails_its_item_with_no_retry(own_redis):
         assert await pool.submit("k", echo, "next") == "next"
 
 
-async def test_an_outage_fails_the_items_that_need_the_lock_and_the_pool_recovers(own_redis):
+async def test_an_outage_holds_up_only_the_items_that_need_the_lock(own_redis, caplog):
     calls = []
 
     async def handle(key):
         calls.append(key)
 
-    async def succeeds():
-        return (await pool.process(["k"], handle, key=str, on_failure="skip"))[0].ok
-
     async with RedisBackend(own_redis.url, unavailable_after=0.5) as backend:
         pool = KeyedPool(lock=KeyedLock(name="jobs", backend=backend), retry=Retry(3, delay=1000))
         own_redis.kill()
-        outcomes = await pool.process(["k", "k", None], handle, key=lambda key: key, on_failure="skip")
-        assert [type(each.error) for each in outcomes[:2]] == [BackendUnavailable, Skipped]
+        batch = asyncio.create_task(pool.process(["k", "k", None], handle, key=lambda key: key))
+        await eventually(lambda: "queued work waits" in caplog.text)
         assert calls == [None]
         own_redis.restart()
-        await eventually(succeeds)
+        await batch
+        assert calls == [None, "k", "k"]
 
 
 async def test_many_jobs_ask_a_distant_limiter_at_once_and_keep_to_its_slots(redis_server, prefix):

@@ -263,10 +263,10 @@ async def test_a_holder_that_is_cut_off_gives_up_before_another_is_admitted(new_
 async def test_a_long_outage_strands_no_waiter(new_lock, proxy, outage):
     holder, lock = new_lock(), new_lock(proxy.url, lease=2 * LEASE, unavailable_after=1)
     async with holder("k"):
-        jobs = [lock.submit("k", echo) for _ in range(50)]
+        jobs = [asyncio.create_task(lock.run("k", echo)) for _ in range(50)]
         await until_waiting(holder, 50)
         outage(proxy)
-        jobs += [lock.submit(key, echo) for key in range(50)]
+        jobs += [asyncio.create_task(lock.run(key, echo)) for key in range(50)]
         outcomes = await soon(asyncio.gather(*jobs, return_exceptions=True))
         assert {type(outcome) for outcome in outcomes} == {BackendUnavailable}
         assert not lock.active_keys

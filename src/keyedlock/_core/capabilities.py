@@ -7,6 +7,7 @@ from collections.abc import Hashable
 from types import MethodType
 from typing import TYPE_CHECKING, Protocol, cast, runtime_checkable
 
+from keyedlock._core.errors import BackendUnavailable
 from keyedlock._core.protocols import Backend, Keyspace, Ticket
 from keyedlock._core.rates import Rate
 from keyedlock._core.terms import Limits
@@ -96,6 +97,12 @@ def outage_of(keyspace: Keyspace, ticket: Ticket) -> str | None:
 def deadline_of(ticket: Ticket) -> float | None:
     """Return when, on the loop's clock, a waiting ticket is certain to leave, if it says so."""
     return getattr(ticket, "deadline", None)
+
+
+def outlasts(ticket: Ticket, error: Exception) -> bool:
+    """Say whether a waiting ticket keeps its place, where an outage would turn it away with `error`."""
+    outlast = getattr(ticket, "outlast", None)
+    return isinstance(error, BackendUnavailable) and outlast is not None and bool(outlast(error))
 
 
 def is_down(keyspace: Keyspace, key: Hashable) -> bool:

@@ -132,6 +132,10 @@ class LoopState:
             error.rate = obstacle_of(self.keyspace, request)
         return error
 
+    def note_outlasting(self, error: Exception) -> None:
+        message = "%s: queued work waits until the backend is back. %s"
+        self.log.warn("jobs that wait for the backend", message, self.subject.label, error)
+
     async def ask(self, key: Hashable, question: Awaitable[T]) -> T:
         """Await something of the backend's, with its errors labelled."""
         with self.subject.labelling(key, TypeError, ValueError):

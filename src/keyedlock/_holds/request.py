@@ -79,6 +79,7 @@ class Request(Work, Hold[K]):
         "fencing_token",
         "granted_at",
         "is_accepted",
+        "is_patient",
         "key",
         "loop_state",
         "receipt",
@@ -92,6 +93,7 @@ class Request(Work, Hold[K]):
     state: str
     started: bool
     is_accepted: bool  # It is part of work that was accepted earlier, so `aclose` does not turn it away.
+    is_patient: bool  # Nobody is there to ask again, so it waits out an outage.
     granted_at: float
     receipt: Any
     result: Any  # What its function returned, for those who watch it.
@@ -381,6 +383,11 @@ class Request(Work, Hold[K]):
             here.log.warn("releases that were not confirmed", "A release was not confirmed. %s", error)
             here.post(None, "error", self.key, fencing_token=self.fencing_token, error=error)
 
+    def outlast(self, error: Exception) -> bool:
+        if self.is_patient:
+            self.loop_state.note_outlasting(error)
+        return self.is_patient
+
     # Bookkeeping.
 
     @property
@@ -496,7 +503,8 @@ def new_request(kind: type[Request[K]], states: PerLoop[LoopState], key: K, term
     request.state = NEW
     request.fencing_token = 0
     request.granted_at = 0.0
-    request.started = request.is_accepted = request._is_queued = request._is_settled = False
+    request.started = request.is_accepted = request.is_patient = False
+    request._is_queued = request._is_settled = False
     request.result = request.error = request.receipt = request.watchers = request._expired = None
     request._queue = request._row = request._block = request._interruption = None
     request._waker = request._timer = request._asked = None

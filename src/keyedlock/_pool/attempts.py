@@ -27,6 +27,8 @@ from keyedlock._primitives.lock import KeyedLock
 from keyedlock._primitives.primitive import gate_of
 from keyedlock._work.retrying import retrying
 
+_ASK_AGAIN_SECONDS = 1.0
+
 Function = Callable[..., Awaitable[Any]]
 
 
@@ -120,10 +122,13 @@ class Runner:
             waits = not job.has_worker
             try:
                 return await lock.run(_lock_key(job.key), under_lock, timeout=None if waits else 0)
-            except AcquireTimeout as error:
-                if began or isinstance(error, BackendUnavailable):
+            except (AcquireTimeout, BackendUnavailable) as error:
+                if began:
                     raise
                 self.scheduler.step_aside(job)
+                if waits:
+                    gate_of(lock).states.get().note_outlasting(error)
+                    await asyncio.sleep(_ASK_AGAIN_SECONDS)
             except HoldLost:
                 if began or not waits:
                     raise

@@ -106,7 +106,7 @@ class Throttle:
 
     Args:
         key_of: Gives a job's key of the limiter.
-        is_patient: Whether to ask again, and not fail the job, when the limiter is full, cannot be reached,
+        is_patient: Whether to ask again, and not fail the job, when the limiter is full
             or interrupts the call as its hold is lost. Outlasting `max_hold` is then the call's own failure.
     """
 
@@ -227,7 +227,7 @@ class Throttle:
         await asyncio.sleep(0)  # Where that cancellation lands.
 
     async def _outlast(self, job: PoolJob, key: Hashable, error: Exception) -> None:
-        if not self._is_patient:
+        if not self._is_patient and not isinstance(error, BackendUnavailable):
             raise error
         where = describe(f"{self._scheduler.subject.label}: limiter", key)
         message = "%s: refused with %r. Asking again in %.3g s."

@@ -22,7 +22,7 @@ from keyedlock._primitives.primitive import AsyncFunction, P, T, Ts
 from keyedlock._work.guards import limiter_sources
 from keyedlock._work.inline import InlineJob
 from keyedlock._work.jobs import HoldingJob, JobSpec, check_job
-from keyedlock._work.submissions import Submission
+from keyedlock._work.submissions import submit
 from keyedlock._work.workload import workload_of
 
 
@@ -124,7 +124,7 @@ class Limiter(Counted[K]):
         Raises:
             Duplicate: This process has a job with that id. If another process has, the future gets the error.
         """
-        return Submission(self._gate, self._spec(key, fn, args, job_id, retry, options)).future
+        return submit(self._gate, self._spec(key, fn, args, job_id, retry, options))
 
     def cancel(self, key: K, job_id: Hashable) -> bool:
         """Cancel this process's job with that id, and say whether there was one.

@@ -22,7 +22,7 @@ from keyedlock._work.calls import call_holding, innermost_hold
 from keyedlock._work.flights import share_flight
 from keyedlock._work.inline import InlineJob
 from keyedlock._work.jobs import JobSpec
-from keyedlock._work.submissions import Submission
+from keyedlock._work.submissions import submit
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -82,6 +82,7 @@ class Primitive(Keyed[K]):
         """Queue `fn(*args)` now, to run in a task of its own with the caller's context variables.
 
         The work is kept alive without a reference to the future. A failure that nobody retrieves is logged.
+        With no `timeout`, it waits out an outage of the backend in its place.
 
         Cancellation:
             Cancelling the future withdraws or cancels the work. The key is free once the work has ended.
@@ -90,7 +91,7 @@ class Primitive(Keyed[K]):
             QueueFull: `max_waiters` is reached.
             Closed: `aclose` was called.
         """
-        return Submission(self._gate, JobSpec(key, self._terms_to_call(key, fn, options), fn, args)).future
+        return submit(self._gate, JobSpec(key, self._terms_to_call(key, fn, options), fn, args))
 
     async def single_flight(
         self, key: K, fn: Callable[[*Ts], Awaitable[T]], /, *args: *Ts, **options: Unpack[Options]

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Hashable
 from typing import Any
 
+from keyedlock._core.capabilities import outlasts
 from keyedlock._core.errors import Closed
 from keyedlock._core.portable import encode_key
 from keyedlock._core.protocols import Ticket
@@ -46,7 +47,7 @@ class RemoteKeyspace:
         shard = link.shards[shard_of(group)]
         if link.is_closed:
             ticket.fail(Closed(BACKEND_CLOSED))
-        elif not ticket.terms.wait and (error := shard.down()) is not None:
+        elif not ticket.terms.wait and (error := shard.down()) is not None and not outlasts(ticket, error):
             # In the next turn, or a caller who tries again at once would keep the loop from reconnecting.
             shard.loop.call_soon(ticket.fail, error)
         else:

@@ -3,13 +3,14 @@
 import asyncio
 import functools
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVarTuple
 
 from keyedlock._core.bursts import BurstLog
-from keyedlock._core.capabilities import deadline_of
+from keyedlock._core.capabilities import deadline_of, outlasts
 from keyedlock._core.deadlines import Deadlines
-from keyedlock._core.errors import MAX_HOLD_PASSED, NEVER_FITS, BackendError, NeverFits
+from keyedlock._core.errors import MAX_HOLD_PASSED, NEVER_FITS, BackendError, BackendUnavailable, NeverFits
 from keyedlock._core.events import logger
 from keyedlock._core.loops import clock_of
 from keyedlock._core.protocols import Ticket
@@ -68,6 +69,7 @@ class Ledger:
         self._log = BurstLog("The backend", loop)
         self._server_clock = server_clock
         self._send = send
+        self._outlasting_up_to = -math.inf
         self._numbers = map(str, itertools.count(1))
         # Per key, the waiter that last heard when the rates let someone in.
         self._best_informed: dict[str, Entry] = {}
@@ -149,6 +151,7 @@ class Ledger:
             _notify(entry.ticket.lose, _LOSSES[kind])
 
     def confirm(self, batch: Batch) -> None:
+        self._outlasting_up_to = -math.inf
         for entry in batch.leaving:
             if entry.state == "leaving":
                 self._forget(entry)
@@ -161,8 +164,12 @@ class Ledger:
 
     def give_up(self, error: Exception, *, requests_before: float, releases_before: float) -> None:
         """Fail what has waited too long for the server. A release is still sent, but not waited for."""
-        for entry in list(itertools.takewhile(lambda e: e.since <= requests_before, self.waiting.values())):
-            self._turn_away(entry, error)
+        # Waiters that outlast the outage are asked once, and not on each of the many calls that it brings.
+        asked_up_to = self._outlasting_up_to if isinstance(error, BackendUnavailable) else -math.inf
+        self._outlasting_up_to = max(asked_up_to, requests_before)
+        unasked = itertools.takewhile(lambda e: e.since > asked_up_to, reversed(self.waiting.values()))
+        for entry in [e for e in unasked if e.since <= requests_before][::-1]:
+            self._give_up_on(entry, error)
         for entry in list(itertools.takewhile(lambda e: e.since <= releases_before, self.leaving.values())):
             self.report_unconfirmed(entry, error)
         for operation in list(self._operations.values()):
@@ -175,7 +182,7 @@ class Ledger:
         """Fail the requests that were not to wait at all."""
         for entry in list(self.waiting.values()):
             if entry.ticket is not None and not entry.ticket.terms.wait:
-                self._turn_away(entry, error)
+                self._give_up_on(entry, error)
 
     def report_unconfirmed(self, entry: Entry, error: Exception) -> None:
         if not entry.is_reported and entry.ticket is not None:
@@ -344,6 +351,10 @@ class Ledger:
         if entry.timer is not None:
             self._deadlines.cancel(entry.timer)
             entry.timer = None
+
+    def _give_up_on(self, entry: Entry, error: Exception) -> None:
+        if entry.ticket is not None and not outlasts(entry.ticket, error):
+            self._turn_away(entry, error)
 
     def _turn_away(self, entry: Entry, error: Exception) -> None:
         if (ticket := entry.ticket) is not None and entry.number in self.waiting:

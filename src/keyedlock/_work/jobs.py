@@ -30,6 +30,7 @@ class JobSpec:
     args: tuple[Any, ...]
     job_id: Hashable | None = None
     retry: Retry | None = None
+    is_patient: bool = False  # It waits out an outage in its place.
 
 
 def check_job(label: str, job_id: Hashable | None, retry: Retry | None) -> None:
@@ -158,7 +159,7 @@ class HoldingJob(Work):
     def _new_request(self) -> Request[Any]:
         gate, spec = self._gate, self.spec
         self.request = request = new_request(gate.job_request_type, gate.states, spec.key, spec.terms)
-        request.is_accepted = True
+        request.is_accepted, request.is_patient = True, spec.is_patient
         return request
 
     def _note_result(self) -> None:
@@ -227,6 +228,9 @@ class Reservation:
             self.cancel()
             key, job_id = self.key
             job.refuse(job.loop_state.subject.error(Duplicate, key, _taken(job_id), job_id=job_id))
+
+    def outlast(self, error: Exception) -> bool:
+        return self._job is not None and self._job.spec.is_patient and not self._job.has_fallback
 
     def lose(self, reason: str) -> None:
         # A job that rejoins the queue after an outage needs its id again.

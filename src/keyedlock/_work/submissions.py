@@ -155,3 +155,8 @@ class Submission(HoldingJob):
             about = self.loop_state.subject.about(self.spec.key)
             logger.error("%s: work failed after it was cancelled.", about, exc_info=error)
         self.close(result, error)
+
+
+def submit(gate: Gate[Any], spec: JobSpec) -> asyncio.Future[Any]:
+    spec.is_patient = spec.terms.timeout is None
+    return Submission(gate, spec).future

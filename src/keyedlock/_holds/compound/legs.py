@@ -20,6 +20,8 @@ class Whole(Protocol):
 
     def part_failed(self, part: Any, error: Exception) -> None: ...
 
+    def part_outlasts(self, part: Any, error: Exception) -> bool: ...
+
 
 class OwnTicket:
     """One attempt at the request's own key. Each has a new ticket, so that a late answer harms nothing."""
@@ -54,6 +56,9 @@ class OwnTicket:
     def fail(self, error: Exception) -> None:
         self._whole.part_failed(self, error)
 
+    def outlast(self, error: Exception) -> bool:
+        return self._whole.part_outlasts(self, error)
+
 
 class Leg(Request[K]):
     """An ordinary request, but for telling the `whole` that it is part of, if any, what becomes of it."""
@@ -85,6 +90,9 @@ class Leg(Request[K]):
             self.whole.part_lost(self, reason)
         else:
             Request.lose(self, reason)
+
+    def outlast(self, error: Exception) -> bool:
+        return Request.outlast(self, error) if self.whole is None else self.whole.part_outlasts(self, error)
 
     def _interrupts_on_loss(self) -> bool:
         return self.whole is None and Request._interrupts_on_loss(self)  # Else the whole sees to it.

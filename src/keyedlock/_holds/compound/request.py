@@ -186,7 +186,13 @@ class CompoundRequest(Leg[K]):
         self._turnstile = turnstile
         turnstile.share = self.terms.share
         turnstile.join(self)
-        if not self.terms.wait and self._turnstile is not None and self in turnstile.behind:
+        if (
+            (outage := turnstile.outage)
+            and not self.is_patient
+            and is_down(outage[0].keyspace, outage[1].key)
+        ):
+            self.refuse(outage[0].timeout_error(outage[1], "it cannot be granted now"))
+        elif not self.terms.wait and self._turnstile is not None and self in turnstile.behind:
             obstacle = self.obstacle()
             if obstacle is not None and is_down(obstacle[0].keyspace, obstacle[1].key):
                 self.refuse(self.timeout_error("it cannot be granted now"))
@@ -289,6 +295,15 @@ class CompoundRequest(Leg[K]):
         else:
             self._turnstile.run(partial(self._give_up, part, error))
 
+    def part_outlasts(self, part: OwnTicket | Leg[Any], error: Exception) -> bool:
+        if (part is self._own and self.terms.fallback is not None) or not self.outlast(error):
+            return False
+        if self._turnstile is not None:
+            there = part.loop_state if isinstance(part, Leg) else self.loop_state
+            self._turnstile.outage = self.obstacle()
+            _refuse_behind(self._turnstile, there.subject.relabel(error, part.key))
+        return True
+
     # Going from level to level.
 
     @property
@@ -368,10 +383,7 @@ class CompoundRequest(Leg[K]):
             error = subject.relabel(error, key)
         self.refuse(error)
         if turnstile is not None and self.terms.wait and isinstance(error, BackendUnavailable):
-            # Sent in their turn, each would wait out `unavailable_after` anew.
-            behind: list[Any] = list(turnstile.behind)
-            for request in behind:
-                request.refuse(error.__class__(*error.args, name=error.name, key=error.key))
+            _refuse_behind(turnstile, error)
 
     def _give_back(self) -> Awaitable[None] | None:
         own, self._own = self._own, None
@@ -459,6 +471,14 @@ class CompoundRequest(Leg[K]):
         for there in self._expected_by:
             there.other_work.pop(self, None)
         Request._end(self, error)
+
+
+def _refuse_behind(turnstile: Turnstile, error: Any) -> None:
+    """Sent in their turn, each would wait out `unavailable_after` anew."""
+    behind: list[Any] = [*turnstile.sent, *turnstile.behind][::-1]
+    for request in behind:
+        if not request.is_patient:
+            request.refuse(error.__class__(*error.args, name=error.name, key=error.key))
 
 
 def _move_to_fallback(here: LoopState) -> None:

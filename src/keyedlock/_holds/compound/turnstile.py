@@ -78,6 +78,7 @@ class Turnstile:
         "behind",
         "last_obstacle",
         "news",
+        "outage",
         "sent",
         "share",
         "stuck",
@@ -86,6 +87,7 @@ class Turnstile:
     def __init__(self, on_empty: Callable[[], object]) -> None:
         self.share = 1
         self.last_obstacle: Any = None
+        self.outage: Any = None
         self.news = LimitNews()
         self.sent: dict[Passenger, tuple[float, int]] = {}
         self.stuck: dict[Passenger, bool] = {}
