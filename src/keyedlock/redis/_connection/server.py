@@ -5,7 +5,7 @@ import functools
 import re
 from collections.abc import Callable
 
-from keyedlock._core.errors import KeyedLockError
+from keyedlock._core.errors import BackendUnavailable, KeyedLockError
 from keyedlock._core.events import logger
 from keyedlock._remote.timing import Timing
 from keyedlock.redis._connection import resp
@@ -24,8 +24,6 @@ _FIELD = re.compile(r"^(\w+):(\S*)", re.MULTILINE)
 
 
 class Server:
-    """`evicts` says whether Redis may drop keys to free memory, and is `None` while that is not known."""
-
     def __init__(
         self,
         loop: asyncio.AbstractEventLoop,
@@ -37,13 +35,19 @@ class Server:
     ) -> None:
         self.name = settings.name
         self.routes = Routes(settings)
-        self.evicts: bool | None = None
+        self._evicts: bool | None = None
+        self._has_warned_of_expiry = False
         self._greetings = [_HELLO] if is_read_only else [_HELLO, _READ_MEMORY]
         self._login = settings.login
         self._dialer = Dialer(loop, settings.login, timing)
         self._sentinels = (
             None if settings.sentinel is None else Sentinels(loop, settings.sentinel, timing, on_new_master)
         )
+
+    @property
+    def may_evict(self) -> bool:
+        """Whether Redis may drop keys to free memory. It may, unless every node so far has said otherwise."""
+        return self._evicts is not False
 
     async def connect(self, node: Node, timeout: float) -> Connection:
         address = await self._sentinels.find_master() if node is None and self._sentinels else node
@@ -53,8 +57,8 @@ class Server:
         except Exception as error:
             connection.abort(error)
             raise
-        if memory and isinstance(memory[0], bytes):
-            self._read_memory(memory[0].decode(errors="replace"))
+        if memory:
+            self._read_memory(memory[0])
         if self.routes.is_cluster:
             learn = functools.partial(self.routes.learn_nodes, own_host=self.host_of(node))
             connection.send(resp.command("CLUSTER", "SLOTS"), [learn])
@@ -72,6 +76,15 @@ class Server:
     def translate(self, error: Exception) -> KeyedLockError:
         return translate(self.name, error)
 
+    def warn_of_expiry(self) -> None:
+        if not self._has_warned_of_expiry:
+            self._has_warned_of_expiry = True
+            logger.warning(
+                "%s may evict keys that have an expiry, and another process gave keyedlock's state one. This "
+                "user may not run PERSIST to remove it, so a key can get a second holder. Give it +persist.",
+                self.name,
+            )
+
     async def aclose(self) -> None:
         if self._sentinels is not None:
             await self._sentinels.aclose()
@@ -85,17 +98,26 @@ class Server:
             raise resp.ErrorReply("it is a Sentinel. Give the URL of its master, or a Sentinel's client")
         self.routes.is_cluster |= mode == b"cluster"
 
-    def _read_memory(self, info: str) -> None:
-        fields = dict(_FIELD.findall(info))
+    def _read_memory(self, reply: object) -> None:
+        if isinstance(reply, resp.ErrorReply) and isinstance(self.translate(reply), BackendUnavailable):
+            return  # The outage will have us connect, and so ask, again.
+        fields = dict(_FIELD.findall(reply.decode(errors="replace") if isinstance(reply, bytes) else ""))
         policy = fields.get("maxmemory_policy")
-        # A service that hides its policy may well evict.
-        evicts = policy is None or (policy != "noeviction" and fields.get("maxmemory") != "0")
-        if evicts and policy is not None and not self.evicts:
+        evicts = policy != "noeviction" and (policy is None or fields.get("maxmemory") != "0")
+        if evicts and not self._evicts:
             _warn_of_eviction(self.name, policy)
-        self.evicts = self.evicts or evicts
+        self._evicts = self._evicts or evicts
 
 
-def _warn_of_eviction(server: str, policy: str) -> None:
+def _warn_of_eviction(server: str, policy: str | None) -> None:
+    if policy is None:
+        logger.warning(
+            "%s does not tell its maxmemory-policy, so it is taken to evict, and keyedlock sets no expiry on "
+            "live state. Under an allkeys policy, a key can still get a second holder. Give this user +info, "
+            "or make sure that the policy is noeviction.",
+            server,
+        )
+        return
     if policy.startswith("volatile"):
         risk = "keyedlock sets no expiry on live state there, but commands' results can be dropped early"
     else:

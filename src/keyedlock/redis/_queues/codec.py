@@ -57,8 +57,10 @@ class QueueCodec:
     def decode(self, reply: bytes) -> BatchReply:
         # A byte is a character, as Redis counts a session's mail in bytes.
         outcome, now, look_at, notices = reply.decode("latin-1").split(" ", 3)
+        if notices.startswith(',["evictable"'):
+            self._server.warn_of_expiry()
         return BatchReply(outcome, int(now), int(look_at), notices)
 
     def _opening(self) -> str:
         owner = this_process().encode("ascii", "backslashreplace").decode()
-        return f",{to_json(owner)},{to_json(self._channel)},{to_json(self._server.evicts)}"
+        return f",{to_json(owner)},{to_json(self._channel)},{to_json(self._server.may_evict)}"

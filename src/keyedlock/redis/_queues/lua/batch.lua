@@ -6,7 +6,7 @@
 -- KEYS[4]  idle     sorted set: an idle key or a finished window log -> when to drop it, in µs
 -- KEYS[5]  kept     hash that never expires: the last fencing token, and standing reservoirs
 -- ARGV[1]  JSON: [session id, batch number from 1, deadline in µs, lease in µs, how many of its tickets are
---          not granted yet, operations, owner, channel, whether Redis may evict keys or null].
+--          not granted yet, operations, owner, channel, whether Redis may evict keys].
 --          The last three come with batch 1 only.
 -- ARGV[2…] JSON terms, which operations refer to by their position in ARGV. Live terms are referred to as
 --          [position, when they were answered in µs on the sender's clock, how many µs ago that was].

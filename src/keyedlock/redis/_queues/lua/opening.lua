@@ -21,8 +21,9 @@ if not is_whole then
   expire_shard(0)
 end
 session, has_new_key = { owner = owner, channel = channel, check_at = 0 }, true
-if type(evicts) == "boolean" then
-  shard.is_lasting = evicts or nil
+shard.is_lasting = evicts or nil
+if evicts and is_whole and ttl >= 0 and not redis.acl_check_cmd("PERSIST", state_key) then
+  notify(me, ',["evictable",""]') -- The first notice of the reply, which is where the caller looks for it.
 end
 anchor_idle()
 if not redis.call("HGET", kept_key, "token") then
