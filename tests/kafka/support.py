@@ -10,6 +10,7 @@ import pytest
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic, RecordsToDelete
 from confluent_kafka import Message
+from confluent_kafka.admin import AdminClient, AlterConfigOpType, ConfigEntry, ConfigResource, ResourceType
 
 from keyedlock.kafka import KeyedConsumer, _metadata
 from tests.support.waiting import PATIENCE
@@ -103,6 +104,15 @@ class Topic:
 
     async def delete_before(self, offset):
         await self._admin.delete_records({TopicPartition(self.name, 0): RecordsToDelete(offset)})
+
+    async def set_session_timeout(self, ms):
+        """Set the group's session timeout for the new protocol, under which a member cannot choose it."""
+        entry = ConfigEntry(
+            "consumer.session.timeout.ms", str(ms), incremental_operation=AlterConfigOpType.SET
+        )
+        group = ConfigResource(ResourceType.GROUP, self.name, incremental_configs=[entry])
+        admin = AdminClient({"bootstrap.servers": self.bootstrap})
+        await asyncio.wrap_future(admin.incremental_alter_configs([group])[group])
 
     def producer(self, **options):
         return AIOKafkaProducer(bootstrap_servers=self.bootstrap, retry_backoff_ms=20, **options)

@@ -90,7 +90,8 @@ async def test_a_last_commit_that_reaches_the_new_topic_is_taken_back(topic, mon
     await topic.fill(["hung"] * 7)
     await topic.write_commit(1, "")
     handler = Handler()
-    consumer, _ = topic.start(handler, commit_interval=1000)
+    # A long session, so that no renewal of the lease commits first.
+    consumer, _ = topic.start(handler, topic.consumer(session_timeout_ms=60_000), commit_interval=1000)
     await eventually(lambda: len(handler.finished) == 6)
     monkeypatch.setattr(_member.Member, "_send_commit", replace_and_send)
     await consumer.aclose()

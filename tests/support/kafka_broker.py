@@ -48,7 +48,7 @@ group.min.session.timeout.ms=500
 group.consumer.heartbeat.interval.ms=200
 group.consumer.min.heartbeat.interval.ms=200
 group.consumer.session.timeout.ms=10000
-group.consumer.min.session.timeout.ms=10000
+group.consumer.min.session.timeout.ms=500
 {more}
 """
 

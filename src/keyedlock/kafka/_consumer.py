@@ -53,7 +53,8 @@ class KeyedConsumer:
         retry: When to run a failed handler again. The key's later records wait meanwhile.
         dead_letter: Awaited with each record that failed for good, and its error. The record then counts as
             done. Without one, or if it raises, `run` stops and raises.
-        commit_interval: The time between commits. There is also one at each rebalance, and at the end.
+        commit_interval: The longest time between commits. There is also one at each rebalance, at the end,
+            and whenever the consumer needs proof that it is still in its group.
         revoke_timeout: How long handlers get to finish at a rebalance, or after a failure. At a rebalance
             they get less if the group would stop waiting for this member first.
         on_event: A function, or a sequence of them, that is told of each record's wait and of each attempt.

@@ -10,6 +10,7 @@ from keyedlock.kafka import _metadata
 from keyedlock.kafka._assignment import Assignment
 from keyedlock.kafka._bookmark import Bookmark
 from keyedlock.kafka._clients.protocol import Commit, KafkaClient, PartitionName, Record
+from keyedlock.kafka._lease import lease_clock
 from keyedlock.kafka._metadata import Anchor
 from keyedlock.kafka._partition import Partition
 from keyedlock.kafka._topics import TopicCheck
@@ -29,6 +30,7 @@ class Fetcher:
 
     Attributes:
         is_holding_records: Whether the client's positions are past records that no partition has yet.
+        polled_at: When the latest fetch began, on the lease's clock.
     """
 
     def __init__(
@@ -42,6 +44,7 @@ class Fetcher:
         self.room_changed = asyncio.Event()
         self.topics = TopicCheck(client, self._log_range)
         self.is_holding_records = False
+        self.polled_at = lease_clock()
         self._label = label
         self._client = client
         self._assignment = assignment
@@ -93,6 +96,7 @@ class Fetcher:
             # A poll that blocks would not notice a paused partition getting room, and must not be cancelled.
             blocks = 0 < len(room) == len(assignment)
             limit = min(_MOST_RECORDS, min(room.values(), default=1))
+            self.polled_at = lease_clock()
             fetched = await client.fetch(room.keys(), limit, _POLL_SECONDS if blocks else 0)
             if clock() - fetched_at > _LONG_TURN_SECONDS:
                 fetched = await self._check_topics_before_taking(fetched)

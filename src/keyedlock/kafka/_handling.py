@@ -11,7 +11,7 @@ from keyedlock._core.keys import GLOBAL, PLAIN_KEY_TYPES, check_key
 from keyedlock._pool.attempts import Runner
 from keyedlock._pool.job import PoolJob
 from keyedlock.kafka._clients.protocol import PartitionName, Record
-from keyedlock.kafka._stalls import StallWatch
+from keyedlock.kafka._lease import Lease
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +32,7 @@ class RecordOwner(Protocol):
     name: PartitionName
     handling: Handling
     runner: Runner
-    stalls: StallWatch
+    lease: Lease
 
     def finish(self, job: "RecordJob") -> None: ...
 
@@ -98,7 +98,7 @@ class RecordJob(PoolJob):
         return self._handle_or_park()
 
     def held_up(self) -> asyncio.Event | None:
-        return self.owner.stalls.doubt()
+        return self.owner.lease.renewal_to_wait_for()
 
     def arguments(self) -> tuple[Any, ...]:
         batch = self.owner.handling.batch

@@ -12,10 +12,10 @@ from keyedlock.kafka._bookmark import Bookmark
 from keyedlock.kafka._clients.protocol import Commit, KafkaClient, MetadataTooLarge, PartitionName, TryAgain
 from keyedlock.kafka._fetching import Fetcher, wait_briefly
 from keyedlock.kafka._handling import Handling
+from keyedlock.kafka._lease import Lease, lease_clock
 from keyedlock.kafka._metadata import MAX_LENGTH
 from keyedlock.kafka._partition import Partition
 from keyedlock.kafka._reports import Reporter
-from keyedlock.kafka._stalls import StallWatch
 from keyedlock.kafka._stats import PartitionStats
 
 _COMMIT_SECONDS = 5.0  # Both clients retry a commit for as long as the broker is away.
@@ -24,7 +24,7 @@ _START_GRACE_SECONDS = 2.0  # A `start` that is cancelled while it connects leak
 _LEAVE_SECONDS = 10.0
 _STALL_SECONDS = 60.0
 _WATCH_SECONDS = 1.0
-_IN_DOUBT_COMMIT_SECONDS = 0.1
+_RENEWAL_PAUSE_SECONDS = 0.1  # A renewal stays due for as long as there is nothing to commit.
 
 
 class Member:
@@ -59,13 +59,12 @@ class Member:
         self._commit_now = asyncio.Event()
         self._committing = asyncio.Lock()
         self._fetcher = Fetcher(self._label, client, self._assignment, ready, self._commit_now.set)
-        self._stalls = StallWatch(self._label, client.stall_limit, self._commit_now.set)
+        self._lease = Lease(self._label, client.lease_seconds)
         self._failure_timer: asyncio.TimerHandle | None = None
 
     async def run(self, topics: list[str]) -> None:
         fetching = self._spawn(self._fetch, topics)
         chores = [
-            self._spawn(self._stalls.run),
             self._spawn(self._commit_regularly),
             self._spawn(self._watch),
             self._spawn(self._check_topics),
@@ -126,7 +125,7 @@ class Member:
                 bookmark,
                 self._handling,
                 self._runner,
-                self._stalls,
+                self._lease,
                 topic_id=topic_ids.get(name.topic),
                 on_room=self._fetcher.room_changed.set,
                 on_failure=self._fail,
@@ -137,6 +136,7 @@ class Member:
                 starts[name] = bookmark.unverified.anchor.offset
             elif bookmark.committed is not None:
                 starts[name] = bookmark.committed.offset
+        self._lease.note_assignment()
         self._fetcher.room_changed.set()
         return starts
 
@@ -215,6 +215,8 @@ class Member:
         try:
             if self._stopping.is_set():
                 return
+            # The group's timers cannot start before we ask to join, so a quick join needs no commit first.
+            self._lease.renew(lease_clock() + self._lease.seconds)
             await self._client.start(topics, self)
         finally:
             self._start_is_over.set()
@@ -253,10 +255,8 @@ class Member:
 
     async def _commit_regularly(self) -> None:
         while True:
-            is_sure = self._stalls.doubt() is None
-            await wait_briefly(
-                self._commit_now, self._commit_interval if is_sure else _IN_DOUBT_COMMIT_SECONDS
-            )
+            until_renewal = max(_RENEWAL_PAUSE_SECONDS, self._lease.seconds_until_renewal())
+            await wait_briefly(self._commit_now, min(self._commit_interval, until_renewal))
             self._commit_now.clear()
             if await self._commit(self._partitions()) is not None:
                 await asyncio.sleep(min(1, self._commit_interval))
@@ -293,7 +293,7 @@ class Member:
 
     async def _commit_if_same_topics(self, partitions: list[Partition]) -> bool:
         """Return `False` if the commits have to be made up again."""
-        commits = self._changed_commits(partitions)
+        commits = self._commits_to_send(partitions)
         if not commits:
             return True
         # Asked only now, so that the answer speaks for every record that the commits do.
@@ -313,20 +313,24 @@ class Member:
     def _owns(self, partition: Partition) -> bool:
         return self._assignment.get(partition.name) is partition and not partition.is_lost
 
-    def _changed_commits(self, partitions: list[Partition]) -> dict[Partition, Commit]:
-        commits = {}
+    def _commits_to_send(self, partitions: list[Partition]) -> dict[Partition, Commit]:
+        """Return the commits that have changed, and unchanged ones if the lease needs them."""
+        commits, topics = {}, set()
+        is_renewal_due = self._lease.seconds_until_renewal() <= 0
         for partition in filter(self._owns, partitions):
             if not self._fetcher.is_holding_records:
                 partition.note_position(self._client.position(partition.name))
             commit = partition.bookmark.next_commit()
-            # The group takes a commit only from a member, so any commit settles a doubt.
-            if commit is not None and (commit != partition.bookmark.committed or self._stalls.doubt()):
+            # Any one commit renews it. There is one for each topic, as a deleted topic's is not sent.
+            renews = is_renewal_due and not partition.is_winding_down and partition.name.topic not in topics
+            if commit is not None and (commit != partition.bookmark.committed or renews):
                 commits[partition] = commit
+                topics.add(partition.name.topic)
         return commits
 
     async def _send_commit(self, commits: dict[Partition, Commit]) -> bool:
         """Return `False` if the metadata was too long for this broker, and has been made shorter."""
-        stalls = self._stalls.count()
+        expires_at = self._expiry_if_accepted()
         try:
             await self._client.commit({partition.name: commit for partition, commit in commits.items()})
         except MetadataTooLarge:
@@ -341,5 +345,10 @@ class Member:
             return False
         for partition, commit in commits.items():
             partition.bookmark.committed = commit
-        self._stalls.confirm(stalls)
+        self._lease.renew(expires_at)
         return True
+
+    def _expiry_if_accepted(self) -> float:
+        """Return the lease's end if a commit that is sent now is accepted, which proves us a member."""
+        # Commits do not keep the place of a member that has stopped polling, as it does during a revoke.
+        return min(lease_clock() + self._lease.seconds, self._fetcher.polled_at + self._client.revoke_limit)

@@ -10,8 +10,8 @@ from keyedlock._pool.attempts import Runner
 from keyedlock.kafka._bookmark import Bookmark
 from keyedlock.kafka._clients.protocol import KafkaClient, PartitionName, Record
 from keyedlock.kafka._handling import Handling, RecordJob
+from keyedlock.kafka._lease import Lease
 from keyedlock.kafka._metadata import Anchor
-from keyedlock.kafka._stalls import StallWatch
 from keyedlock.kafka._stats import PartitionStats, PauseReason
 
 
@@ -35,7 +35,7 @@ class Partition:
         bookmark: Bookmark,
         handling: Handling,
         runner: Runner,
-        stalls: StallWatch,
+        lease: Lease,
         *,
         topic_id: bytes | None,
         on_room: Callable[[], object],
@@ -45,7 +45,7 @@ class Partition:
         self.bookmark = bookmark
         self.handling = handling
         self.runner = runner
-        self.stalls = stalls
+        self.lease = lease
         self.readable_since = self.log_end_asked_at = runner.scheduler.loop.time()
         self.jobs: dict[RecordJob, None] = {}
         self.idle, self.settled = asyncio.Event(), asyncio.Event()

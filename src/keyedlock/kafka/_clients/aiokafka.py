@@ -41,7 +41,7 @@ class AiokafkaClient(ConsumerRebalanceListener):  # type: ignore[misc]
         self.group = internals.check_consumer(kind, consumer)
         self.loop: asyncio.AbstractEventLoop | None = internals.loop_of(consumer)
         self.revoke_limit = internals.group_patience(consumer)
-        self.stall_limit = internals.harmless_stall(consumer)
+        self.lease_seconds = internals.lease_seconds(consumer)
         self._consumer = consumer
         self._assigned: dict[PartitionName, TopicPartition] = {}
         self._paused: set[PartitionName] = set()

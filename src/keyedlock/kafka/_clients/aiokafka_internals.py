@@ -10,7 +10,7 @@ from aiokafka.consumer.fetcher import FetchError
 from aiokafka.errors import NodeNotReadyError
 
 from keyedlock.kafka._clients.aiokafka_topic_id import TopicIdRequest, TopicIdResponse
-from keyedlock.kafka._clients.protocol import revoke_limit, stall_limit
+from keyedlock.kafka._clients.protocol import usable_seconds
 
 
 def check_consumer(kind: str, consumer: AIOKafkaConsumer) -> str:
@@ -33,14 +33,14 @@ def loop_of(consumer: AIOKafkaConsumer) -> asyncio.AbstractEventLoop:
 
 
 def group_patience(consumer: AIOKafkaConsumer) -> float:
-    return revoke_limit(consumer._rebalance_timeout_ms, consumer._heartbeat_interval_ms)
+    return usable_seconds(consumer._rebalance_timeout_ms, consumer._heartbeat_interval_ms)
 
 
-def harmless_stall(consumer: AIOKafkaConsumer) -> float:
+def lease_seconds(consumer: AIOKafkaConsumer) -> float:
     silence = min(
         consumer._session_timeout_ms, consumer._rebalance_timeout_ms, consumer._max_poll_interval_ms
     )
-    return stall_limit(silence, consumer._heartbeat_interval_ms)
+    return usable_seconds(silence, consumer._heartbeat_interval_ms)
 
 
 def is_dropped(consumer: AIOKafkaConsumer) -> bool:

@@ -83,7 +83,7 @@ class ConfluentClient:
         self._settings = ConfluentSettings(kind, settings)
         self.group = self._settings.group
         self.revoke_limit = self._settings.revoke_limit
-        self.stall_limit = self._settings.stall_limit
+        self.lease_seconds = self._settings.lease_seconds
         self._label = f"{kind} {self.group!r}"
         self._buffers: dict[PartitionName, _Buffer] = {}
         self._connections: list[_ThreadedConsumer | TopicIdReader] = []

@@ -5,7 +5,7 @@ from typing import Any
 
 from confluent_kafka import OFFSET_BEGINNING, OFFSET_END, OFFSET_STORED
 
-from keyedlock.kafka._clients.protocol import revoke_limit, stall_limit
+from keyedlock.kafka._clients.protocol import usable_seconds
 
 _DEFAULTS = {
     # librdkafka's own default stops fetching for a second each time its queue is full.
@@ -61,5 +61,5 @@ class ConfluentSettings:
         poll_ms = float(lowered("max.poll.interval.ms", 300_000))
         heartbeat_ms = float(lowered("heartbeat.interval.ms", 5000))
         session_ms = float(lowered("session.timeout.ms", _UNKNOWN_SESSION_MS if is_new_protocol else 45_000))
-        self.revoke_limit = revoke_limit(poll_ms, heartbeat_ms)
-        self.stall_limit = stall_limit(min(poll_ms, session_ms), heartbeat_ms)
+        self.revoke_limit = usable_seconds(poll_ms, heartbeat_ms)
+        self.lease_seconds = usable_seconds(min(poll_ms, session_ms), heartbeat_ms)

@@ -28,15 +28,10 @@ class MetadataTooLarge(Exception):
     """The broker refused a commit for the length of its metadata."""
 
 
-def revoke_limit(rebalance_ms: float, heartbeat_ms: float) -> float:
-    """Return the seconds that a revoke may take, in a group that waits `rebalance_ms` for a member."""
-    # We hear of a rebalance up to one heartbeat late, and still have to unwind and commit.
-    return max(rebalance_ms - heartbeat_ms - 1000, rebalance_ms / 4) / 1000
-
-
-def stall_limit(silence_ms: float, heartbeat_ms: float) -> float:
-    """Return the seconds of a stall that is surely harmless, if `silence_ms` gets a member dropped."""
-    return max(0.25, revoke_limit(silence_ms, heartbeat_ms) / 2)
+def usable_seconds(timeout_ms: float, heartbeat_ms: float) -> float:
+    """Return how much of one of the group's timeouts a member can count on."""
+    # The group's timer may have started a heartbeat before ours. A further second is for winding down.
+    return max(timeout_ms - heartbeat_ms - 1000, timeout_ms / 4) / 1000
 
 
 class RebalanceListener(Protocol):
@@ -57,14 +52,14 @@ class KafkaClient(Protocol):
         loop: The only loop that the client works on, if it is tied to one.
         revoke_limit: The seconds that a revoke may take before the group moves on regardless.
         revoke_settings: The client's settings that `revoke_limit` depends on, for messages.
-        stall_limit: The seconds that the process or its loop may stand still with no risk to its place.
+        lease_seconds: How long the group is sure to keep a member that falls silent.
     """
 
     group: str
     loop: asyncio.AbstractEventLoop | None
     revoke_limit: float
     revoke_settings: str
-    stall_limit: float
+    lease_seconds: float
 
     def offset_of(self, record: Record, /) -> int: ...
 
