@@ -348,8 +348,8 @@ def _name_of(partition: TopicPartition) -> PartitionName:
 def _metadata_of(partition: TopicPartition) -> str:
     try:
         return partition.metadata or ""
-    except UnicodeDecodeError:  # Another tool's.
-        return ""
+    except UnicodeDecodeError:  # Another tool wrote it. Return some text, so that it is logged as ignored.
+        return "\N{REPLACEMENT CHARACTER}"
 
 
 def _check_each(partitions: list[TopicPartition]) -> None:
