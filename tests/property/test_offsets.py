@@ -7,11 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from keyedlock.kafka import _bookmark
-from keyedlock.kafka._bookmark import Bookmark
+from keyedlock.kafka import _offsets
 from keyedlock.kafka._clients.protocol import Commit, PartitionName
 from keyedlock.kafka._metadata import Anchor, Progress
-from keyedlock.kafka._offsets import OffsetTracker
+from keyedlock.kafka._offsets import Bookmark, OffsetTracker
 
 
 @given(st.lists(st.sampled_from([1, 1, 1, 2, 5]), min_size=1, max_size=30), st.data())
@@ -70,7 +69,7 @@ def test_what_was_finished_past_a_cut_in_the_log_is_forgotten():
 
 @pytest.mark.parametrize("hot_share", [0, 0.3, 0.8, 0.95, 0.999])
 def test_a_bookmark_takes_no_more_records_than_its_metadata_can_ever_describe(hot_share, monkeypatch):
-    monkeypatch.setattr(_bookmark, "_REST_PER_MEASURE", 0)
+    monkeypatch.setattr(_offsets, "_REST_PER_MEASURE", 0)
     choose, bookmark, keys = random.Random(1), Bookmark(PartitionName("t", 0), None, None), []
     while len(keys) < 100_000 and (room := bookmark.room(lambda: 1 - keys.count(0) / len(keys))):
         for _ in range(room):

@@ -20,9 +20,8 @@ from keyedlock._pool.ready import OldestFirst
 from keyedlock._pool.scheduler import Scheduler
 from keyedlock._pool.throttle import AnyLimiter, Throttle, check_limiter
 from keyedlock.kafka._clients.protocol import KafkaClient
-from keyedlock.kafka._handling import Handling
 from keyedlock.kafka._member import Member
-from keyedlock.kafka._stats import PartitionStats
+from keyedlock.kafka._partition import Handling, PartitionStats
 
 if TYPE_CHECKING:
     from aiokafka import AIOKafkaConsumer

@@ -1,19 +1,17 @@
-"""Reading records for the partitions that have room, each from where its last commit leads."""
+"""Fetching: which partitions have capacity, where each is read from, and whether its topic was recreated."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextlib import suppress
 
 from keyedlock._core.events import logger
 from keyedlock._pool.ready import OldestFirst
 from keyedlock.kafka import _metadata
-from keyedlock.kafka._assignment import Assignment
-from keyedlock.kafka._bookmark import Bookmark
 from keyedlock.kafka._clients.protocol import Commit, KafkaClient, PartitionName, Record
 from keyedlock.kafka._lease import lease_clock
 from keyedlock.kafka._metadata import Anchor
+from keyedlock.kafka._offsets import Bookmark
 from keyedlock.kafka._partition import Partition
-from keyedlock.kafka._topics import TopicCheck
 
 _POLL_SECONDS = 0.1
 _PAUSED_POLL_SECONDS = 0.02
@@ -23,6 +21,81 @@ _MOST_QUESTIONS = 32
 _VERIFY_SECONDS = 30.0
 _LONG_TURN_SECONDS = 3 * _POLL_SECONDS  # A turn of the fetching that takes longer counts as a stall.
 _WORTH_A_SEEK = 10_000  # Fewer finished records in a row are quicker to read and drop.
+
+
+class Assignment(dict[PartitionName, Partition]):
+    """Half of `max_pending` is set aside in equal parts, so one stuck partition cannot starve the others.
+
+    The rest goes to whichever needs it.
+    """
+
+    def __init__(self, max_pending: int) -> None:
+        super().__init__()
+        self._max_pending = max_pending
+
+    def share_room(self) -> dict[PartitionName, int]:
+        """Return how many more records each partition could take if the others took none. Pause the rest."""
+        if not self:
+            return {}
+        reserved = (self._max_pending // len(self) + 1) // 2
+        sizes = [len(partition.jobs) for partition in self.values()]
+        shared = max(0, self._max_pending - sum(max(size, reserved) for size in sizes))
+        free = self._max_pending - sum(sizes)
+        rooms = {}
+        for partition, size in zip(self.values(), sizes, strict=True):
+            room = min(free, shared + max(0, reserved - size))
+            if partition.is_winding_down:
+                continue
+            if room <= 0:
+                partition.pause_reason = "max_pending"
+            elif not (room := min(room, partition.bookmark.room(partition.share_of_other_keys))):
+                partition.pause_reason = "metadata"
+            else:
+                partition.pause_reason = None
+                rooms[partition.name] = room
+        return rooms
+
+
+class TopicCheck:
+    """Compares the id that a topic has now with the one that it had before a partition was read."""
+
+    def __init__(
+        self, client: KafkaClient, log_range: Callable[[PartitionName], Awaitable[range | None]]
+    ) -> None:
+        self._client = client
+        self._log_range = log_range
+
+    async def ids_of(self, names: Collection[PartitionName]) -> dict[str, bytes | None]:
+        """Return each topic's id. One that is missing now, or that we get no answer for, is left out."""
+        ids = {}
+
+        async def ask(topic: str) -> None:
+            with suppress(Exception):  # A lasting fault shows in the fetches and the commits.
+                async with asyncio.timeout(_ASK_SECONDS):
+                    ids[topic] = await self._client.topic_id(topic)
+
+        await asyncio.gather(*map(ask, {name.topic for name in names}))
+        return ids
+
+    async def run(self, partitions: Collection[Partition]) -> list[Partition]:
+        """Start over each partition whose topic is a new one. Return those that it could not be told for."""
+        ids = await self.ids_of([partition.name for partition in partitions])
+        unsure, replaced = [], []
+        for partition in partitions:
+            found = ids.get(partition.name.topic)
+            if partition.topic_id is None:
+                partition.topic_id = found
+            elif partition.name.topic not in ids:
+                unsure.append(partition)
+            elif found is not None and found != partition.topic_id:
+                replaced.append(self._start_over(partition, found))
+        await asyncio.gather(*replaced)
+        return unsure
+
+    async def _start_over(self, partition: Partition, topic_id: bytes) -> None:
+        offsets = await self._log_range(partition.name)
+        if partition.topic_id not in (None, topic_id):  # Or it has started over meanwhile.
+            partition.start_over(topic_id, 0 if offsets is None else offsets.start)
 
 
 class Fetcher:

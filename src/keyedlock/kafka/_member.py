@@ -2,26 +2,24 @@
 
 import asyncio
 from collections.abc import Callable, Collection, Coroutine, Mapping
+from contextlib import suppress
 from typing import Any
 
 from keyedlock._core.events import logger
 from keyedlock._pool.attempts import Runner
 from keyedlock._pool.ready import OldestFirst
-from keyedlock.kafka._assignment import Assignment, until_settled
-from keyedlock.kafka._bookmark import Bookmark
 from keyedlock.kafka._clients.protocol import Commit, KafkaClient, MetadataTooLarge, PartitionName, TryAgain
-from keyedlock.kafka._fetching import Fetcher, wait_briefly
-from keyedlock.kafka._handling import Handling
+from keyedlock.kafka._fetching import Assignment, Fetcher, wait_briefly
 from keyedlock.kafka._lease import Lease, lease_clock
 from keyedlock.kafka._metadata import MAX_LENGTH
-from keyedlock.kafka._partition import Partition
-from keyedlock.kafka._reports import Reporter
-from keyedlock.kafka._stats import PartitionStats
+from keyedlock.kafka._offsets import Bookmark
+from keyedlock.kafka._partition import Handling, Partition, PartitionStats, Reporter
 
 _COMMIT_SECONDS = 5.0  # Both clients retry a commit for as long as the broker is away.
 _LAST_COMMIT_PAUSES = (0.1, 0.2, 0.4)  # The group refuses commits for a moment of each rebalance.
 _START_GRACE_SECONDS = 2.0  # A `start` that is cancelled while it connects leaks the socket.
 _LEAVE_SECONDS = 10.0
+_UNWIND_SECONDS = 0.5
 _STALL_SECONDS = 60.0
 _WATCH_SECONDS = 1.0
 _RENEWAL_PAUSE_SECONDS = 0.1  # A renewal stays due for as long as there is nothing to commit.
@@ -352,3 +350,15 @@ class Member:
         """Return the lease's end if a commit that is sent now is accepted, which proves us a member."""
         # Commits do not keep the place of a member that has stopped polling, as it does during a revoke.
         return min(lease_clock() + self._lease.seconds, self._fetcher.polled_at + self._client.revoke_limit)
+
+
+async def until_settled(label: str, partitions: Collection[Partition]) -> None:
+    """Wait until no handler runs, or for a moment after they were abandoned, so that they can unwind."""
+    for partition in partitions:
+        await partition.settled.wait()
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_UNWIND_SECONDS):
+            for partition in partitions:
+                await partition.idle.wait()
+    for job in (job for partition in partitions for job in partition.jobs if job.task is not None):
+        logger.warning("%s: the handler for %s is still running after it was cancelled.", label, job.locate())

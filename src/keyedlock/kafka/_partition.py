@@ -1,18 +1,183 @@
-"""One partition, from when it is assigned until it is revoked, and its records in flight."""
+"""One assigned partition: its records in flight, the job that handles each, and what it reports."""
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Awaitable, Callable, Coroutine, Hashable
+from dataclasses import dataclass
 from operator import attrgetter
+from typing import Any, Literal, TypeAlias, cast
+from weakref import WeakKeyDictionary
 
+from keyedlock._core.errors import KeyedLockError, describe
 from keyedlock._core.events import logger
+from keyedlock._core.keys import GLOBAL, PLAIN_KEY_TYPES, check_key
 from keyedlock._pool.attempts import Runner
-from keyedlock.kafka._bookmark import Bookmark
+from keyedlock._pool.job import PoolJob
 from keyedlock.kafka._clients.protocol import KafkaClient, PartitionName, Record
-from keyedlock.kafka._handling import Handling, RecordJob
 from keyedlock.kafka._lease import Lease
 from keyedlock.kafka._metadata import Anchor
-from keyedlock.kafka._stats import PartitionStats, PauseReason
+from keyedlock.kafka._offsets import Bookmark
+
+PauseReason: TypeAlias = Literal["max_pending", "metadata", "stopping"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PartitionStats:
+    """One assigned partition, at one moment.
+
+    Attributes:
+        topic: The topic's name.
+        partition: The partition's number.
+        committed: The group's offset, or `None` if it has none yet.
+        lag: The records that are not finished, fetched or not. Those not fetched are counted as offsets.
+        running: The records that are in `handler` or `dead_letter` now.
+        queued: The records that wait for their key, a worker, the limiter or a retry.
+        oldest_age: The seconds since the oldest unfinished record was fetched, or `None` if there is none.
+        paused: Whether fetching has stopped for now.
+        pause_reason: `"max_pending"` if there is no room, `"metadata"` if a commit could not record more
+            finished records, and `"stopping"` in a rebalance or a stop. `None` if it is not paused.
+        busiest_key: The key with the most running and queued records, or `None` if no record has one.
+        busiest_key_records: How many it has.
+    """
+
+    topic: str
+    partition: int
+    committed: int | None
+    lag: int
+    running: int
+    queued: int
+    oldest_age: float | None
+    paused: bool
+    pause_reason: PauseReason | None
+    busiest_key: Hashable
+    busiest_key_records: int
+
+
+@dataclass(frozen=True, slots=True)
+class Handling:
+    """The user's functions, and how they are called."""
+
+    label: str
+    handler: Callable[[Any], Awaitable[object]]
+    key: Callable[[Record], Hashable]
+    limiter_key: Callable[[Record], Hashable] | None
+    dead_letter: Callable[[Record, Exception], Awaitable[object]] | None
+    batch: int | None
+
+
+class RecordJob(PoolJob):
+    """One record. With `batch`, the first of a key takes those after it along as its followers.
+
+    Attributes:
+        is_tracked: Whether the commit still waits for it.
+    """
+
+    __slots__ = (
+        "_key_error",
+        "fetched_at",
+        "is_tracked",
+        "limiter_key",
+        "offset",
+        "owner",
+        "rank",
+        "record",
+        "users_key",
+    )
+    rank: int
+    users_key: Hashable
+
+    def __init__(self, owner: "Partition", record: Record, offset: int, rank: int, fetched_at: float) -> None:
+        handling = owner.handling
+        self._key_error = lane = None
+        self.limiter_key: Hashable = GLOBAL
+        try:
+            key = handling.key(record)
+            if type(key) not in PLAIN_KEY_TYPES:
+                check_key(handling.label, key, allow_empty=True)
+            lane = None if key is None else (owner.name.topic, owner.name.partition, key)
+            if handling.limiter_key is not None:
+                self.limiter_key = handling.limiter_key(record)
+                check_key(f"{handling.label}: limiter_key", self.limiter_key)
+        except Exception as error:
+            self._key_error = error
+        PoolJob.__init__(self, lane)
+        self.users_key = None if lane is None else key
+        self.owner = owner
+        self.record = record
+        self.offset = offset
+        self.rank = rank
+        self.fetched_at = fetched_at
+        self.is_tracked = True
+
+    @property
+    def members(self) -> list["RecordJob"]:
+        """This job and its followers."""
+        return [self, *cast("list[RecordJob]", self.followers)]
+
+    def locate(self) -> str:
+        return f"{self.owner.name}, offset {self.offset}"
+
+    def run(self) -> Coroutine[Any, Any, Any]:
+        handling = self.owner.handling
+        if handling.dead_letter is None and self._key_error is None:
+            return self.owner.runner.run(self, handling.handler)
+        return self._handle_or_park()
+
+    def held_up(self) -> asyncio.Event | None:
+        return self.owner.lease.renewal_to_wait_for()
+
+    def arguments(self) -> tuple[Any, ...]:
+        batch = self.owner.handling.batch
+        if batch is None:
+            return (self.record,)
+        if self.followers == ():  # Only before the first attempt, so that a retry gets the same batch.
+            self.owner.runner.scheduler.take_followers(self, batch - 1, self._can_lead)
+        return ([job.record for job in self.members],)
+
+    def end(self, value: Any, error: BaseException | None) -> None:
+        self.owner.record_end(self, error)
+
+    def as_failure(self, error: BaseException) -> BaseException:
+        """Return what `run` should raise for a record that was neither handled nor parked."""
+        runner = self.owner.runner
+        if isinstance(error, asyncio.CancelledError):
+            error = runner.interrupted(self)
+        first = next((job for job in self.members if job.is_tracked), self)
+        error.add_note(f"{runner.scheduler.subject.label}: the record at {first.locate()} is not committed.")
+        return error
+
+    def _can_lead(self, other: "RecordJob") -> bool:
+        return other._key_error is None and other.limiter_key == self.limiter_key
+
+    async def _handle_or_park(self) -> None:
+        """The job keeps its key until its records are handled or parked."""
+        runner, handling = self.owner.runner, self.owner.handling
+        scheduler = runner.scheduler
+        try:
+            if self._key_error is not None:
+                await self.until_it_may_begin()
+                raise self._key_error
+            await runner.run(self, handling.handler)
+        except Exception as error:
+            # A limiter that is closed or broken would otherwise send the whole topic to `dead_letter`.
+            is_limiters = (
+                self.is_waiting and isinstance(error, KeyedLockError) and error is not self._key_error
+            )
+            if is_limiters and not isinstance(error, ValueError):
+                raise
+            if handling.dead_letter is None or self.cancelled or scheduler.loop_is_ending:
+                raise
+            await scheduler.step_back(self)
+            self.is_waiting = False
+            for job in self.members:
+                message = "%s: the record at %s failed with %r, and goes to dead_letter."
+                logger.warning(message, scheduler.subject.label, job.locate(), error)
+                if scheduler.events is not None:
+                    scheduler.events.failed("error", job.users_key, error)
+                await handling.dead_letter(job.record, error)
+                if self.cancelled:
+                    raise asyncio.CancelledError from None
+                self.owner.finish(job)
 
 
 class Partition:
@@ -176,6 +341,61 @@ class Partition:
             self.topic_id = None  # Nothing is left of the old log, so a new id is no reason to go back again.
         for job in *self.jobs, *new_jobs:
             job.is_tracked &= job.offset < offset
+
+
+class Reporter:
+    """Gives each kind of warning at most once in `interval` seconds for each partition."""
+
+    def __init__(self, label: str, interval: float) -> None:
+        self._label = label
+        self._interval = interval
+        self._warned_at: WeakKeyDictionary[Partition, dict[str, float]] = WeakKeyDictionary()
+        self._oldest: WeakKeyDictionary[Partition, tuple[int, float]] = WeakKeyDictionary()
+
+    def check(self, partition: Partition, now: float) -> None:
+        oldest = next(iter(partition.jobs), None)
+        # In a long queue the oldest record is old too, but it is another one each time.
+        if oldest and self._has_lasted(partition, oldest.offset, now):
+            message = "%s: %s has waited another %.3g s for the record at offset %d."
+            where = describe(self._label, oldest.users_key)
+            logger.warning(message, where, partition.name, self._interval, oldest.offset)
+        if partition.pause_reason == "metadata" and oldest and self._is_due(partition, "metadata", now):
+            logger.warning(
+                "%s: %s is paused, as the metadata of its commit has no room for more records. "
+                "It goes on when old records finish. The oldest is at offset %d.",
+                describe(self._label, oldest.users_key),
+                partition.name,
+                oldest.offset,
+            )
+        elif partition.pause_reason == "max_pending":
+            stats = partition.stats()
+            is_hot = stats.busiest_key_records > max(1, len(partition.jobs) / 2)
+            if is_hot and self._is_due(partition, "hot key", now):
+                logger.warning(
+                    "%s: %s is paused, as this key has %d of its %d unfinished records and max_pending is "
+                    "reached. Its other keys go at this key's pace. Set batch, or raise max_pending.",
+                    describe(self._label, stats.busiest_key),
+                    partition.name,
+                    stats.busiest_key_records,
+                    len(partition.jobs),
+                )
+        if not partition.bookmark.is_complete and self._is_due(partition, "overflow", now):
+            message = "%s: the commit for %s has no room for all its finished records. Some may be repeated."
+            logger.warning(message, self._label, partition.name)
+
+    def _is_due(self, partition: Partition, kind: str, now: float) -> bool:
+        warned_at = self._warned_at.setdefault(partition, {})
+        if kind in warned_at and now - warned_at[kind] < self._interval:
+            return False
+        warned_at[kind] = now
+        return True
+
+    def _has_lasted(self, partition: Partition, offset: int, now: float) -> bool:
+        oldest, since = self._oldest.get(partition, (None, now))
+        has_lasted = oldest == offset and now - since >= self._interval
+        if has_lasted or oldest != offset:
+            self._oldest[partition] = offset, now
+        return has_lasted
 
 
 def _busiest_key(jobs: list[RecordJob]) -> tuple[Hashable, int]:

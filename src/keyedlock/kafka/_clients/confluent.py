@@ -5,19 +5,31 @@ partition is paused. So each partition has a buffer here, and is paused only whe
 """
 
 import asyncio
+import concurrent.futures
 import functools
+import queue
+import struct
+import threading
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Coroutine, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from operator import methodcaller
-from typing import Any
+from typing import Any, TypeVar, TypeVarTuple
 
-from confluent_kafka import OFFSET_BEGINNING, OFFSET_END, Consumer, KafkaError, KafkaException, TopicPartition
+from confluent_kafka import (
+    OFFSET_BEGINNING,
+    OFFSET_END,
+    OFFSET_STORED,
+    Consumer,
+    KafkaError,
+    KafkaException,
+    TopicCollection,
+    TopicPartition,
+)
+from confluent_kafka.admin import AdminClient
 
 from keyedlock._core.events import logger
-from keyedlock.kafka._clients.confluent_settings import ConfluentSettings
-from keyedlock.kafka._clients.confluent_topic_id import TopicIdReader
 from keyedlock.kafka._clients.protocol import (
     Commit,
     MetadataTooLarge,
@@ -25,9 +37,34 @@ from keyedlock.kafka._clients.protocol import (
     RebalanceListener,
     Record,
     TryAgain,
+    usable_seconds,
 )
-from keyedlock.kafka._clients.thread import ClientThread
 from keyedlock.kafka._metadata import fingerprint
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+_DEFAULTS = {
+    # librdkafka's own default stops fetching for a second each time its queue is full.
+    "fetch.queue.backoff.ms": 10,
+    # While the partitions with a backlog are paused, a fetch for the quiet ones waits this long at the
+    # broker, and none other can go out. At librdkafka's own 500, we would stand idle most of the time.
+    "fetch.wait.max.ms": 50,
+    # A tenth of its own default. Records queue up in the consumer anyway, where `max_pending` bounds them.
+    "queued.min.messages": 10_000,
+}
+_REQUIRED = {
+    "enable.auto.commit": False,
+    # The only way to learn the position in a partition that has no record for us.
+    "enable.partition.eof": True,
+}
+# Under the new protocol the broker sets it, and does not tell us. Its default is 45 s.
+_UNKNOWN_SESSION_MS = 10_000
+_MEMBERS_ONLY = {"error_cb", "stats_cb", "throttle_cb", "on_commit", "statistics.interval.ms"}
+_RESET_OFFSETS = {
+    **dict.fromkeys(["smallest", "earliest", "beginning"], OFFSET_BEGINNING),
+    **dict.fromkeys(["largest", "latest", "end"], OFFSET_END),
+}
 
 _BUFFER_BYTES = 2_000_000
 _MESSAGE_OVERHEAD_BYTES = 200
@@ -58,6 +95,43 @@ _PASSING_ERRORS = {
     KafkaError.UNKNOWN_MEMBER_ID,
     KafkaError.UNKNOWN_TOPIC_OR_PART,
 }
+
+_LOOP_CHECK_SECONDS = 0.5
+
+
+class ConfluentSettings:
+    """What we need to know of the settings, which a consumer does not show once it is made."""
+
+    def __init__(self, kind: str, settings: Mapping[str, Any]) -> None:
+        if not settings.get("group.id"):
+            raise ValueError(f'{kind}: the settings need a "group.id", as offsets are committed to a group.')
+        if str(settings.get("enable.auto.commit", False)).lower() not in ("false", "f", "0"):
+            raise ValueError(
+                f'{kind}: leave "enable.auto.commit" out of the settings, or set it to False. '
+                "Auto-commit would commit records before they are handled, and a crash would lose them."
+            )
+        self.group = str(settings["group.id"])
+        self.for_member = {**_DEFAULTS, **settings, **_REQUIRED}
+        self.for_observer = {
+            name: each for name, each in self.for_member.items() if name not in _MEMBERS_ONLY
+        }
+        # Errors only, or it would warn of each setting that is a consumer's.
+        self.for_admin = {**self.for_observer, "log_level": 3}
+        given = {**settings.get("default.topic.config", {}), **settings}
+
+        def lowered(name: str, default: object = "") -> str:
+            return str(given.get(name, default)).lower()
+
+        strategy = lowered("partition.assignment.strategy")
+        is_new_protocol = lowered("group.protocol") == "consumer"
+        self.is_incremental = is_new_protocol or "cooperative" in strategy
+        reset = lowered("auto.offset.reset", lowered("topic.auto.offset.reset", "latest"))
+        self.start_without_commit: int = _RESET_OFFSETS.get(reset, OFFSET_STORED)
+        poll_ms = float(lowered("max.poll.interval.ms", 300_000))
+        heartbeat_ms = float(lowered("heartbeat.interval.ms", 5000))
+        session_ms = float(lowered("session.timeout.ms", _UNKNOWN_SESSION_MS if is_new_protocol else 45_000))
+        self.revoke_limit = usable_seconds(poll_ms, heartbeat_ms)
+        self.lease_seconds = usable_seconds(min(poll_ms, session_ms), heartbeat_ms)
 
 
 @dataclass(eq=False, slots=True)
@@ -180,7 +254,7 @@ class ConfluentClient:
         return connection
 
     @functools.cached_property
-    def _topic_ids(self) -> TopicIdReader:
+    def _topic_ids(self) -> "TopicIdReader":
         self._connections.append(reader := TopicIdReader(self._label, self._settings.for_admin))
         return reader
 
@@ -335,6 +409,96 @@ class _ThreadedConsumer:
         self.is_closing = True
         if self._consumer is not None:
             self._consumer.close()
+
+
+class TopicIdReader:
+    """An admin client, and the thread that makes, calls and drops it."""
+
+    def __init__(self, label: str, settings: dict[str, Any]) -> None:
+        self.thread = ClientThread(label, self._close)
+        self._settings = settings
+        self._admin: AdminClient | None = None
+
+    async def read(self, topic: str, timeout: float) -> bytes | None:
+        answer = await self.thread.call(self._ask, topic, timeout)
+        found = (await asyncio.wrap_future(answer)).topic_id
+        halves = found.get_most_significant_bits(), found.get_least_significant_bits()
+        return struct.pack(">qq", *halves) if any(halves) else None
+
+    def _ask(self, topic: str, timeout: float) -> concurrent.futures.Future[Any]:
+        if self._admin is None:
+            self._admin = AdminClient(self._settings)
+        self._admin.poll(0)  # Lets it refresh its credentials.
+        answers = self._admin.describe_topics(TopicCollection([topic]), request_timeout=timeout)
+        answer: concurrent.futures.Future[Any] = answers[topic]
+        return answer
+
+    def _close(self) -> None:
+        self._admin = None
+
+
+class ClientThread:
+    """Runs calls one at a time, in order.
+
+    It is not an executor, because a call that waits for the loop has to serve the loop's further calls
+    meanwhile, and because a call that is stuck on a silent broker must not keep the process from ending.
+    """
+
+    def __init__(self, name: str, on_end: Callable[[], object]) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._calls: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._ending = False
+        self._ended: concurrent.futures.Future[object] = concurrent.futures.Future()
+        threading.Thread(target=self._run, args=[on_end], name=name, daemon=True).start()
+
+    def call(self, fn: Callable[[*Args], T], *args: *Args) -> asyncio.Future[T]:
+        """Queue a call. Cancelling the future withdraws one that has not started."""
+        future: concurrent.futures.Future[T] = concurrent.futures.Future()
+        self._calls.put(functools.partial(_call_into, future, fn, *args))
+        return asyncio.wrap_future(future, loop=self._loop)
+
+    def end(self) -> asyncio.Future[object]:
+        """Run `on_end` after the call in progress, and end. That also happens if the loop is closed."""
+        self._ending = True
+        self._calls.put(_wake)
+        self._ended.set_running_or_notify_cancel()  # So that a caller who gives up cannot cancel it.
+        return asyncio.wrap_future(self._ended, loop=self._loop)
+
+    def run_on_loop(self, coroutine: Coroutine[Any, Any, T]) -> T | None:
+        """From inside a call, return the coroutine's result, or `None` if the loop ends first."""
+        try:
+            future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        except RuntimeError:
+            coroutine.close()
+            return None
+        future.add_done_callback(lambda _: self._calls.put(_wake))
+        self._serve_until(future.done)
+        return future.result() if future.done() and not future.cancelled() else None
+
+    def _run(self, on_end: Callable[[], object]) -> None:
+        self._serve_until(lambda: self._ending)
+        _settle(self._ended, on_end)
+
+    def _serve_until(self, is_over: Callable[[], bool]) -> None:
+        while not is_over() and not self._loop.is_closed():
+            with suppress(queue.Empty):
+                self._calls.get(timeout=_LOOP_CHECK_SECONDS)()
+
+
+def _call_into(future: concurrent.futures.Future[T], fn: Callable[..., T], *args: object) -> None:
+    if future.set_running_or_notify_cancel():
+        _settle(future, fn, *args)
+
+
+def _settle(future: concurrent.futures.Future[T], fn: Callable[..., T], *args: object) -> None:
+    try:
+        future.set_result(fn(*args))
+    except Exception as error:
+        future.set_exception(error)
+
+
+def _wake() -> None:
+    """Only makes the thread look at what it waits for."""
 
 
 def _partitions(offsets: Mapping[PartitionName, int]) -> list[TopicPartition]:
