@@ -139,7 +139,7 @@ async def test_a_stray_cancellation_in_a_handler_is_a_failure(topic, cancels_its
 
 
 async def test_a_record_that_holds_back_the_commit_is_reported(topic, caplog, monkeypatch):
-    monkeypatch.setattr(_member, "_STALL_SECONDS", 0.1)
+    monkeypatch.setattr(_member, "_WARNING_INTERVAL_SECONDS", 0.1)
     await topic.fill(["a", "hung", "b"])
     topic.start(Handler(held=["hung"]))
     await eventually(lambda: "has waited another 0.1 s for the record at offset 1" in caplog.text)

@@ -165,6 +165,8 @@ async def test_commits_do_not_renew_the_lease_of_a_member_that_has_stopped_polli
     monkeypatch.setattr(member._client, "fetch", fetch_later)
     await eventually(lambda: not member._lease.is_valid())
     # The group still accepts this.
-    await member._client.commit({name: each.bookmark.committed for name, each in member._assignment.items()})
+    await member._client.commit(
+        {name: each.commit_state.committed for name, each in member._assignment.items()}
+    )
     polling.set()
     await eventually(member._lease.is_valid)

@@ -64,7 +64,7 @@ async def test_a_paused_partition_starts_again(topic):
 
 
 async def test_the_last_commit_says_nothing_of_the_old_topic(topic, monkeypatch):
-    monkeypatch.setattr(_member, "_WATCH_SECONDS", 1000)
+    monkeypatch.setattr(_member, "_MONITOR_SECONDS", 1000)
     await topic.fill(["a", "b", *OLD])
     handler = NewRecords(held=["hung"])
     _, run = topic.start(handler, commit_interval=1000)
@@ -78,7 +78,7 @@ async def test_the_last_commit_says_nothing_of_the_old_topic(topic, monkeypatch)
 
 
 async def test_a_last_commit_that_reaches_the_new_topic_is_taken_back(topic, monkeypatch):
-    monkeypatch.setattr(_member, "_WATCH_SECONDS", 1000)
+    monkeypatch.setattr(_member, "_MONITOR_SECONDS", 1000)
     send_commit = _member.Member._send_commit
 
     async def replace_and_send(member, commits):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from keyedlock.kafka import _offsets
 from keyedlock.kafka._clients.protocol import Commit, PartitionName
 from keyedlock.kafka._metadata import Anchor, Progress
-from keyedlock.kafka._offsets import Bookmark, OffsetTracker
+from keyedlock.kafka._offsets import CommitState, OffsetTracker
 
 
 @given(st.lists(st.sampled_from([1, 1, 1, 2, 5]), min_size=1, max_size=30), st.data())
@@ -68,35 +68,35 @@ def test_what_was_finished_past_a_cut_in_the_log_is_forgotten():
 
 
 @pytest.mark.parametrize("hot_share", [0, 0.3, 0.8, 0.95, 0.999])
-def test_a_bookmark_takes_no_more_records_than_its_metadata_can_ever_describe(hot_share, monkeypatch):
-    monkeypatch.setattr(_offsets, "_REST_PER_MEASURE", 0)
-    choose, bookmark, keys = random.Random(1), Bookmark(PartitionName("t", 0), None, None), []
-    while len(keys) < 100_000 and (room := bookmark.room(lambda: 1 - keys.count(0) / len(keys))):
-        for _ in range(room):
-            bookmark.offsets.add(len(keys))
+def test_a_partition_takes_no_more_records_than_its_metadata_can_ever_describe(hot_share, monkeypatch):
+    monkeypatch.setattr(_offsets, "_MEASURE_BACKOFF_FACTOR", 0)
+    choose, commit_state, keys = random.Random(1), CommitState(PartitionName("t", 0), None, None), []
+    while len(keys) < 100_000 and (capacity := commit_state.capacity(lambda: 1 - keys.count(0) / len(keys))):
+        for _ in range(capacity):
+            commit_state.offsets.add(len(keys))
             keys.append(0 if choose.random() < hot_share else choose.randrange(1, 101))
-        bookmark.note_fetch(room, Anchor(len(keys) - 1, bytes(8)))
+        commit_state.note_fetch(capacity, Anchor(len(keys) - 1, bytes(8)))
     assert len(keys) > (50_000 if hot_share > 0.99 else 19_000)
 
     # The keys finish one after another, which passes through the most scattered state that there can be.
     for last_key in range(100, 0, -10):
         for offset in [offset for offset, key in enumerate(keys) if last_key - 10 < key <= last_key]:
-            bookmark.offsets.finish(offset)
-        bookmark.next_commit()
-        assert bookmark.is_complete
+            commit_state.offsets.finish(offset)
+        commit_state.next_commit()
+        assert commit_state.is_complete
 
 
 def test_metadata_that_is_inherited_nearly_full_leaves_room_only_for_the_records_that_it_covers():
     choose = random.Random(1)
     edges = list(accumulate(choose.randrange(2, 20_000) for _ in range(1500)))
-    claim = Progress(
+    progress = Progress(
         0, [range(start + 1, stop) for start, stop in pairwise([0, *edges])], Anchor(edges[-1] - 1, bytes(8))
     )
-    bookmark = Bookmark(PartitionName("t", 0), Commit(0, ""), claim)
-    assert bookmark.room(lambda: 1) > 0
-    assert bookmark.verify(claim.anchor)
+    commit_state = CommitState(PartitionName("t", 0), Commit(0, ""), progress)
+    assert commit_state.capacity(lambda: 1) > 0
+    assert commit_state.verify(progress.anchor)
     for offset in 0, *edges[:-1]:
-        assert bookmark.room(lambda: 1) > 0
-        bookmark.offsets.add(offset)
-        bookmark.offsets.skip_to(bookmark.offsets.next_wanted)
-    assert bookmark.room(lambda: 1) < 3000
+        assert commit_state.capacity(lambda: 1) > 0
+        commit_state.offsets.add(offset)
+        commit_state.offsets.skip_to(commit_state.offsets.next_to_fetch)
+    assert commit_state.capacity(lambda: 1) < 3000

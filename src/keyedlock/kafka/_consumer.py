@@ -21,7 +21,7 @@ from keyedlock._pool.scheduler import Scheduler
 from keyedlock._pool.throttle import AnyLimiter, Throttle, check_limiter
 from keyedlock.kafka._clients.protocol import KafkaClient
 from keyedlock.kafka._member import Member
-from keyedlock.kafka._partition import Handling, PartitionStats
+from keyedlock.kafka._partition import HandlerConfig, PartitionStats
 
 if TYPE_CHECKING:
     from aiokafka import AIOKafkaConsumer
@@ -93,9 +93,9 @@ class KeyedConsumer:
         check_limiter(label, limiter, limiter_key)
         check_retry(f"{label}: retry", retry)
         interval = checks.seconds(f"{label}: commit_interval", commit_interval)
-        patience = checks.seconds(f"{label}: revoke_timeout", revoke_timeout, allow_zero=True)
+        revoke_seconds = checks.seconds(f"{label}: revoke_timeout", revoke_timeout, allow_zero=True)
         hooks = hooks_of(label, on_event)
-        handling = Handling(
+        config = HandlerConfig(
             label, handler, client.key_of if key is None else key, limiter_key, dead_letter, batch
         )
 
@@ -108,7 +108,9 @@ class KeyedConsumer:
                 throttle = Throttle(scheduler, limiter, operator.attrgetter("limiter_key"), is_patient=True)
             # A record that waited for a silent limiter to confirm its release would hold up its commit.
             runner = Runner(scheduler, retry, throttle, retry_log_level=logging.WARNING, awaits_release=False)
-            return Member(client, handling, runner, ready, commit_interval=interval, revoke_timeout=patience)
+            return Member(
+                client, config, runner, ready, commit_interval=interval, revoke_timeout=revoke_seconds
+            )
 
         self._make_member = make_member
         self._member = None if client.loop is None else make_member(client.loop)
@@ -140,7 +142,7 @@ class KeyedConsumer:
         try:
             await asyncio.wait([task])
         except asyncio.CancelledError:
-            member.abandon()
+            member.abort()
             with unwinding():
                 await asyncio.wait([task])
             if member.error is not None:
@@ -185,7 +187,7 @@ class KeyedConsumer:
                 await scheduler.drain()
         except TimeoutError:
             if scheduler.has_work_left:
-                member.abandon()
+                member.abort()
                 await asyncio.wait([task])
                 raise TimeoutError(f"{self._label}: cancelled the handlers left after {limit} s.") from None
         await asyncio.wait([task])

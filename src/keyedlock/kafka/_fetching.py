@@ -10,17 +10,17 @@ from keyedlock.kafka import _metadata
 from keyedlock.kafka._clients.protocol import Commit, KafkaClient, PartitionName, Record
 from keyedlock.kafka._lease import lease_clock
 from keyedlock.kafka._metadata import Anchor
-from keyedlock.kafka._offsets import Bookmark
+from keyedlock.kafka._offsets import CommitState
 from keyedlock.kafka._partition import Partition
 
 _POLL_SECONDS = 0.1
 _PAUSED_POLL_SECONDS = 0.02
-_MOST_RECORDS = 250  # In one fetch. A longer one would hold up the handlers that finish meanwhile.
-_ASK_SECONDS = 3.0
-_MOST_QUESTIONS = 32
+_MAX_FETCH_RECORDS = 250  # In one fetch. A longer one would hold up the handlers that finish meanwhile.
+_REQUEST_SECONDS = 3.0
+_MAX_LOG_END_REQUESTS = 32
 _VERIFY_SECONDS = 30.0
-_LONG_TURN_SECONDS = 3 * _POLL_SECONDS  # A turn of the fetching that takes longer counts as a stall.
-_WORTH_A_SEEK = 10_000  # Fewer finished records in a row are quicker to read and drop.
+_STALL_SECONDS = 3 * _POLL_SECONDS  # A turn of the fetching that takes longer counts as a stall.
+_MIN_SEEK_DISTANCE = 10_000  # Fewer finished records in a row are quicker to read and drop.
 
 
 class Assignment(dict[PartitionName, Partition]):
@@ -33,7 +33,7 @@ class Assignment(dict[PartitionName, Partition]):
         super().__init__()
         self._max_pending = max_pending
 
-    def share_room(self) -> dict[PartitionName, int]:
+    def allocate_capacity(self) -> dict[PartitionName, int]:
         """Return how many more records each partition could take if the others took none. Pause the rest."""
         if not self:
             return {}
@@ -41,22 +41,22 @@ class Assignment(dict[PartitionName, Partition]):
         sizes = [len(partition.jobs) for partition in self.values()]
         shared = max(0, self._max_pending - sum(max(size, reserved) for size in sizes))
         free = self._max_pending - sum(sizes)
-        rooms = {}
+        capacities = {}
         for partition, size in zip(self.values(), sizes, strict=True):
-            room = min(free, shared + max(0, reserved - size))
-            if partition.is_winding_down:
+            capacity = min(free, shared + max(0, reserved - size))
+            if partition.is_stopping:
                 continue
-            if room <= 0:
+            if capacity <= 0:
                 partition.pause_reason = "max_pending"
-            elif not (room := min(room, partition.bookmark.room(partition.share_of_other_keys))):
-                partition.pause_reason = "metadata"
-            else:
+            elif metadata_capacity := partition.commit_state.capacity(partition.share_of_other_keys):
                 partition.pause_reason = None
-                rooms[partition.name] = room
-        return rooms
+                capacities[partition.name] = min(capacity, metadata_capacity)
+            else:
+                partition.pause_reason = "metadata"
+        return capacities
 
 
-class TopicCheck:
+class TopicIdChecker:
     """Compares the id that a topic has now with the one that it had before a partition was read."""
 
     def __init__(
@@ -71,38 +71,38 @@ class TopicCheck:
 
         async def ask(topic: str) -> None:
             with suppress(Exception):  # A lasting fault shows in the fetches and the commits.
-                async with asyncio.timeout(_ASK_SECONDS):
+                async with asyncio.timeout(_REQUEST_SECONDS):
                     ids[topic] = await self._client.topic_id(topic)
 
         await asyncio.gather(*map(ask, {name.topic for name in names}))
         return ids
 
-    async def run(self, partitions: Collection[Partition]) -> list[Partition]:
+    async def check(self, partitions: Collection[Partition]) -> list[Partition]:
         """Start over each partition whose topic is a new one. Return those that it could not be told for."""
         ids = await self.ids_of([partition.name for partition in partitions])
-        unsure, replaced = [], []
+        unchecked, resets = [], []
         for partition in partitions:
             found = ids.get(partition.name.topic)
             if partition.topic_id is None:
                 partition.topic_id = found
             elif partition.name.topic not in ids:
-                unsure.append(partition)
+                unchecked.append(partition)
             elif found is not None and found != partition.topic_id:
-                replaced.append(self._start_over(partition, found))
-        await asyncio.gather(*replaced)
-        return unsure
+                resets.append(self._reset(partition, found))
+        await asyncio.gather(*resets)
+        return unchecked
 
-    async def _start_over(self, partition: Partition, topic_id: bytes) -> None:
+    async def _reset(self, partition: Partition, topic_id: bytes) -> None:
         offsets = await self._log_range(partition.name)
         if partition.topic_id not in (None, topic_id):  # Or it has started over meanwhile.
-            partition.start_over(topic_id, 0 if offsets is None else offsets.start)
+            partition.reset(topic_id, 0 if offsets is None else offsets.start)
 
 
 class Fetcher:
     """Polls even when no partition has room, or the group would drop us.
 
     Attributes:
-        is_holding_records: Whether the client's positions are past records that no partition has yet.
+        has_unqueued_records: Whether the client's positions are past records that no partition has yet.
         polled_at: When the latest fetch began, on the lease's clock.
     """
 
@@ -114,9 +114,9 @@ class Fetcher:
         ready: OldestFirst,
         on_first_offset: Callable[[], object],
     ) -> None:
-        self.room_changed = asyncio.Event()
-        self.topics = TopicCheck(client, self._log_range)
-        self.is_holding_records = False
+        self.capacity_changed = asyncio.Event()
+        self.topic_ids = TopicIdChecker(client, self._log_range)
+        self.has_unqueued_records = False
         self.polled_at = lease_clock()
         self._label = label
         self._client = client
@@ -124,37 +124,37 @@ class Fetcher:
         self._ready = ready
         self._on_first_offset = on_first_offset
 
-    async def bookmark_for(self, name: PartitionName, commit: Commit | None) -> Bookmark:
+    async def commit_state_for(self, name: PartitionName, commit: Commit | None) -> CommitState:
         """Read a commit. What it says is finished is believed only once the log proves to be the same."""
-        claim = None if commit is None else _metadata.decode(*name, *commit)
-        if claim is None:
+        progress = None if commit is None else _metadata.decode(*name, *commit)
+        if progress is None:
             if commit is not None and commit.metadata:
-                self._distrust(name, "is not ours, is damaged, or was written for another offset")
-            return Bookmark(name, commit, None)
+                self._warn_metadata_ignored(
+                    name, "is not ours, is damaged, or was written for another offset"
+                )
+            return CommitState(name, commit, None)
         # Asking for an offset that the log lacks would make the client reset, or raise.
         offsets = await self._log_range(name)
-        if offsets is None or claim.anchor.offset not in offsets:
-            self._distrust(name, "is about records that the broker does not show")
-            claim = None
-        return Bookmark(name, commit, claim)
+        if offsets is None or progress.anchor.offset not in offsets:
+            self._warn_metadata_ignored(name, "is about records that the broker does not show")
+            progress = None
+        return CommitState(name, commit, progress)
 
-    async def ask_where_paused_logs_end(self) -> None:
+    async def refresh_paused_log_ends(self) -> None:
         """A partition that is not fetched from would otherwise show the same lag for ever."""
 
         async def ask(partition: Partition) -> None:
-            partition.log_end_asked_at = asyncio.get_running_loop().time()
+            partition.log_end_requested_at = asyncio.get_running_loop().time()
             if (offsets := await self._log_range(partition.name)) is not None:
                 partition.log_end = offsets.stop
 
-        paused = [
-            each for each in self._assignment.values() if each.pause_reason and not each.is_winding_down
-        ]
-        paused.sort(key=lambda partition: partition.log_end_asked_at)
-        await asyncio.gather(*map(ask, paused[:_MOST_QUESTIONS]))
+        paused = [each for each in self._assignment.values() if each.pause_reason and not each.is_stopping]
+        paused.sort(key=lambda partition: partition.log_end_requested_at)
+        await asyncio.gather(*map(ask, paused[:_MAX_LOG_END_REQUESTS]))
 
     async def _log_range(self, name: PartitionName) -> range | None:
         with suppress(Exception):  # We can do without the answer, and a lasting fault shows in the fetches.
-            async with asyncio.timeout(_ASK_SECONDS):
+            async with asyncio.timeout(_REQUEST_SECONDS):
                 return await self._client.log_range(name)
         return None
 
@@ -163,79 +163,80 @@ class Fetcher:
         clock = asyncio.get_running_loop().time
         fetched_at = clock()
         while True:
-            self.room_changed.clear()
-            await self._restart_replaced()
-            room = assignment.share_room()
+            self.capacity_changed.clear()
+            await self._seek_in_recreated_topics()
+            capacities = assignment.allocate_capacity()
             # A poll that blocks would not notice a paused partition getting room, and must not be cancelled.
-            blocks = 0 < len(room) == len(assignment)
-            limit = min(_MOST_RECORDS, min(room.values(), default=1))
+            blocks = 0 < len(capacities) == len(assignment)
+            limit = min(_MAX_FETCH_RECORDS, min(capacities.values(), default=1))
             self.polled_at = lease_clock()
-            fetched = await client.fetch(room.keys(), limit, _POLL_SECONDS if blocks else 0)
-            if clock() - fetched_at > _LONG_TURN_SECONDS:
-                fetched = await self._check_topics_before_taking(fetched)
+            fetched = await client.fetch(capacities.keys(), limit, _POLL_SECONDS if blocks else 0)
+            if clock() - fetched_at > _STALL_SECONDS:
+                fetched = await self._check_topics_after_stall(fetched)
             fetched_at = clock()
             seeks = {}
             for name, records in fetched.items():
-                if (partition := assignment.get(name)) is None or partition.restart_at is not None:
+                if (partition := assignment.get(name)) is None or partition.pending_seek is not None:
                     continue
-                if partition.bookmark.unverified is not None:
+                if partition.commit_state.unverified is not None:
                     found = Anchor(client.offset_of(records[0]), client.fingerprint_of(records[0]))
                     seeks[partition] = self._verify(partition, found)
                 else:
-                    partition.take(client, records, self._ready.front)
-                    seeks.update(self._after_taking(partition))
+                    partition.enqueue(client, records, self._ready.front)
+                    seeks.update(self._after_enqueue(partition))
             # With no yield since `_verify`, or the position at the anchor would pass for a place to commit.
-            await self._seek(seeks | self._give_up_verifying())
+            await self._seek(seeks | self._expire_verifications())
             if fetched:
                 await asyncio.sleep(0)
             elif not blocks:
-                await wait_briefly(self.room_changed, _PAUSED_POLL_SECONDS)
+                await wait_with_timeout(self.capacity_changed, _PAUSED_POLL_SECONDS)
 
-    async def _check_topics_before_taking(
+    async def _check_topics_after_stall(
         self, fetched: Mapping[PartitionName, list[Record]]
     ) -> Mapping[PartitionName, list[Record]]:
         """After a stall, the records may be from the middle of a new topic, and must not run first."""
         before = dict(self._assignment)
-        self.is_holding_records = True
-        await self.topics.run(before.values())
-        self.is_holding_records = False  # Not if cancelled, as the records are then never taken.
+        self.has_unqueued_records = True
+        await self.topic_ids.check(before.values())
+        self.has_unqueued_records = False  # Not if cancelled, as the records are then never taken.
         return {
             name: each for name, each in fetched.items() if self._assignment.get(name) is before.get(name)
         }
 
-    async def _restart_replaced(self) -> None:
+    async def _seek_in_recreated_topics(self) -> None:
         """Only between fetches, as one in flight could still deliver from the old position."""
-        for partition in [each for each in self._assignment.values() if each.restart_at is not None]:
-            offset, partition.restart_at = partition.restart_at, None
+        for partition in [each for each in self._assignment.values() if each.pending_seek is not None]:
+            offset, partition.pending_seek = partition.pending_seek, None
             if offset is None or self._assignment.get(partition.name) is not partition:
                 continue
             try:
                 await self._client.seek({partition.name: offset})
             except Exception as error:  # The client may not know of the new partition yet.
                 logger.debug("%s: going back in %s failed with %r.", self._label, partition.name, error)
-                partition.restart_at = offset
+                partition.pending_seek = offset
 
-    def _after_taking(self, partition: Partition) -> dict[Partition, int]:
-        if partition.bookmark.committed is None:
+    def _after_enqueue(self, partition: Partition) -> dict[Partition, int]:
+        if partition.commit_state.committed is None:
             # Until a group has an offset, a crash would restart it wherever auto_offset_reset says.
             self._on_first_offset()
-        position, wanted = partition.bookmark.offsets.position, partition.bookmark.offsets.next_wanted
-        if position is None or wanted is None or wanted - position < _WORTH_A_SEEK:
+        offsets = partition.commit_state.offsets
+        position, wanted = offsets.position, offsets.next_to_fetch
+        if position is None or wanted is None or wanted - position < _MIN_SEEK_DISTANCE:
             return {}
         return {partition: wanted}
 
     def _verify(self, partition: Partition, found: Anchor | None) -> int:
         """Judge the commit's metadata by the record at its anchor, and return the offset to go back to."""
-        assert partition.bookmark.unverified is not None
-        start = partition.bookmark.unverified.offset
-        if not partition.bookmark.verify(found):
-            self._distrust(partition.name, "is about a record that the log no longer has")
+        assert partition.commit_state.unverified is not None
+        start = partition.commit_state.unverified.offset
+        if not partition.commit_state.verify(found):
+            self._warn_metadata_ignored(partition.name, "is about a record that the log no longer has")
         return start
 
-    def _give_up_verifying(self) -> dict[Partition, int]:
+    def _expire_verifications(self) -> dict[Partition, int]:
         now, seeks = asyncio.get_running_loop().time(), {}
         for partition in self._assignment.values():
-            if partition.bookmark.unverified is None:
+            if partition.commit_state.unverified is None:
                 continue
             if partition.pause_reason is not None:
                 partition.readable_since = now
@@ -245,16 +246,16 @@ class Fetcher:
 
     async def _seek(self, seeks: dict[Partition, int]) -> None:
         for partition, offset in seeks.items():
-            partition.bookmark.offsets.skip_to(offset)
+            partition.commit_state.offsets.skip_to(offset)
         if seeks:
             await self._client.seek({partition.name: offset for partition, offset in seeks.items()})
 
-    def _distrust(self, name: PartitionName, why: str) -> None:
+    def _warn_metadata_ignored(self, name: PartitionName, why: str) -> None:
         message = "%s: the metadata of the commit for %s %s. Every record from the commit on will be handled."
         logger.warning(message, self._label, name, why)
 
 
-async def wait_briefly(event: asyncio.Event, timeout: float) -> None:
+async def wait_with_timeout(event: asyncio.Event, timeout: float) -> None:
     with suppress(TimeoutError):
         async with asyncio.timeout(timeout):
             await event.wait()

@@ -8,20 +8,26 @@ from typing import Any
 from keyedlock._core.events import logger
 from keyedlock._pool.attempts import Runner
 from keyedlock._pool.ready import OldestFirst
-from keyedlock.kafka._clients.protocol import Commit, KafkaClient, MetadataTooLarge, PartitionName, TryAgain
-from keyedlock.kafka._fetching import Assignment, Fetcher, wait_briefly
+from keyedlock.kafka._clients.protocol import (
+    Commit,
+    KafkaClient,
+    MetadataTooLarge,
+    PartitionName,
+    RetriableError,
+)
+from keyedlock.kafka._fetching import Assignment, Fetcher, wait_with_timeout
 from keyedlock.kafka._lease import Lease, lease_clock
 from keyedlock.kafka._metadata import MAX_LENGTH
-from keyedlock.kafka._offsets import Bookmark
-from keyedlock.kafka._partition import Handling, Partition, PartitionStats, Reporter
+from keyedlock.kafka._offsets import CommitState
+from keyedlock.kafka._partition import HandlerConfig, Partition, PartitionStats, Reporter
 
 _COMMIT_SECONDS = 5.0  # Both clients retry a commit for as long as the broker is away.
-_LAST_COMMIT_PAUSES = (0.1, 0.2, 0.4)  # The group refuses commits for a moment of each rebalance.
+_FINAL_COMMIT_BACKOFF = (0.1, 0.2, 0.4)  # The group refuses commits for a moment of each rebalance.
 _START_GRACE_SECONDS = 2.0  # A `start` that is cancelled while it connects leaks the socket.
 _LEAVE_SECONDS = 10.0
 _UNWIND_SECONDS = 0.5
-_STALL_SECONDS = 60.0
-_WATCH_SECONDS = 1.0
+_WARNING_INTERVAL_SECONDS = 60.0
+_MONITOR_SECONDS = 1.0
 _RENEWAL_PAUSE_SECONDS = 0.1  # A renewal stays due for as long as there is nothing to commit.
 
 
@@ -35,7 +41,7 @@ class Member:
     def __init__(
         self,
         client: KafkaClient,
-        handling: Handling,
+        config: HandlerConfig,
         runner: Runner,
         ready: OldestFirst,
         *,
@@ -46,14 +52,14 @@ class Member:
         self.scheduler = runner.scheduler
         self._assignment = Assignment(self.scheduler.max_pending)
         self._client = client
-        self._handling = handling
+        self._config = config
         self._runner = runner
         self._label = self.scheduler.subject.label
         self._commit_interval = commit_interval
         self._revoke_timeout = revoke_timeout
         self._metadata_limit = MAX_LENGTH
         self._stopping = asyncio.Event()
-        self._start_is_over = asyncio.Event()
+        self._start_finished = asyncio.Event()
         self._commit_now = asyncio.Event()
         self._committing = asyncio.Lock()
         self._fetcher = Fetcher(self._label, client, self._assignment, ready, self._commit_now.set)
@@ -62,43 +68,43 @@ class Member:
 
     async def run(self, topics: list[str]) -> None:
         fetching = self._spawn(self._fetch, topics)
-        chores = [
+        background = [
             self._spawn(self._commit_regularly),
-            self._spawn(self._watch),
+            self._spawn(self._monitor),
             self._spawn(self._check_topics),
         ]
         try:
             await self._stopping.wait()
             # The fetcher goes on polling meanwhile, or a long wait would cost us our place in the group.
-            await until_settled(self._label, self._partitions())
+            await _wait_for_handlers(self._label, self._partitions())
         except asyncio.CancelledError:
             # Only the cancelling of all tasks reaches this one.
-            self.abandon()
+            self.abort()
             await self._client.recover_from_cancellation()
             raise
         finally:
-            self.abandon()
+            self.abort()
             try:
-                await self._commit_for_the_last_time(self._partitions())
+                await self._final_commit(self._partitions())
             finally:
-                for task in chores:
+                for task in background:
                     task.cancel()
-                await wait_briefly(self._start_is_over, _START_GRACE_SECONDS)
+                await wait_with_timeout(self._start_finished, _START_GRACE_SECONDS)
                 fetching.cancel()
-                await asyncio.wait([fetching, *chores])
+                await asyncio.wait([fetching, *background])
                 await self._leave()
 
     def stop(self) -> None:
         """Begin a graceful stop."""
         self._stopping.set()
         for partition in self._partitions():
-            partition.wind_down()
+            partition.stop()
 
-    def abandon(self) -> None:
+    def abort(self) -> None:
         """Stop without waiting for the handlers."""
         self.stop()
         for partition in self._partitions():
-            partition.abandon()
+            partition.abort()
 
     def stats(self) -> dict[tuple[str, int], PartitionStats]:
         return {
@@ -110,67 +116,67 @@ class Member:
 
     async def assigned(self, names: Collection[PartitionName]) -> Mapping[PartitionName, int]:
         starts = {}
-        topic_ids = await self._fetcher.topics.ids_of(names)  # Before anything is read of the topics.
+        topic_ids = await self._fetcher.topic_ids.ids_of(names)  # Before anything is read of the topics.
         try:
-            bookmarks = await self._read_bookmarks(names)
+            commit_states = await self._read_commit_states(names)
         except Exception as error:
             self._fail(error)
             return {}
-        for name, bookmark in bookmarks.items():
-            bookmark.limit_to(self._metadata_limit)
+        for name, commit_state in commit_states.items():
+            commit_state.limit_to(self._metadata_limit)
             partition = self._assignment[name] = Partition(
                 name,
-                bookmark,
-                self._handling,
+                commit_state,
+                self._config,
                 self._runner,
                 self._lease,
                 topic_id=topic_ids.get(name.topic),
-                on_room=self._fetcher.room_changed.set,
+                on_capacity=self._fetcher.capacity_changed.set,
                 on_failure=self._fail,
             )
             if self._stopping.is_set():
-                partition.wind_down()
-            if bookmark.unverified is not None:
-                starts[name] = bookmark.unverified.anchor.offset
-            elif bookmark.committed is not None:
-                starts[name] = bookmark.committed.offset
+                partition.stop()
+            if commit_state.unverified is not None:
+                starts[name] = commit_state.unverified.anchor.offset
+            elif commit_state.committed is not None:
+                starts[name] = commit_state.committed.offset
         self._lease.note_assignment()
-        self._fetcher.room_changed.set()
+        self._fetcher.capacity_changed.set()
         return starts
 
     async def revoked(self, names: Collection[PartitionName], *, lost: bool) -> None:
         partitions = [self._assignment[name] for name in names if name in self._assignment]
         for partition in partitions:
             partition.is_lost = lost
-            partition.wind_down()
+            partition.stop()
         limit = min(self._revoke_timeout, self._client.revoke_limit)
-        timer = self.scheduler.loop.call_later(limit, self._give_up, partitions, limit)
+        timer = self.scheduler.loop.call_later(limit, self._abort_after_timeout, partitions, limit)
         try:
-            await until_settled(self._label, partitions)
-            await self._commit_for_the_last_time(partitions)
+            await _wait_for_handlers(self._label, partitions)
+            await self._final_commit(partitions)
         finally:
             timer.cancel()
             for partition in partitions:
-                partition.abandon()
+                partition.abort()
                 self._assignment.pop(partition.name, None)
 
-    async def _read_bookmarks(self, names: Collection[PartitionName]) -> dict[PartitionName, Bookmark]:
+    async def _read_commit_states(self, names: Collection[PartitionName]) -> dict[PartitionName, CommitState]:
         while names and not self._stopping.is_set():
             try:
                 async with asyncio.timeout(_COMMIT_SECONDS):
                     commits = await self._client.committed(names)
-            except (TryAgain, TimeoutError) as error:
+            except (RetriableError, TimeoutError) as error:
                 self._warn("%s: reading the group's commits failed with %r. Trying again.", error)
-                await wait_briefly(self._stopping, 0.2)
+                await wait_with_timeout(self._stopping, 0.2)
             else:
-                reads = (self._fetcher.bookmark_for(name, commits.get(name)) for name in names)
+                reads = (self._fetcher.commit_state_for(name, commits.get(name)) for name in names)
                 return dict(zip(names, await asyncio.gather(*reads), strict=True))
         return {}
 
     def _partitions(self) -> list[Partition]:
         return list(self._assignment.values())
 
-    def _give_up(self, partitions: list[Partition], waited: float) -> None:
+    def _abort_after_timeout(self, partitions: list[Partition], waited: float) -> None:
         if running := sum(not job.cancelled for partition in partitions for job in partition.running()):
             logger.warning(
                 "%s: cancelling %d records still unfinished after %.3g s. They will be delivered again. "
@@ -181,7 +187,7 @@ class Member:
                 self._client.revoke_settings,
             )
         for partition in partitions:
-            partition.abandon()
+            partition.abort()
 
     # Starting and ending
 
@@ -192,10 +198,12 @@ class Member:
         self.error = error
         self.stop()
         limit = self._revoke_timeout
-        self._failure_timer = self.scheduler.loop.call_later(limit, self._give_up, self._partitions(), limit)
+        self._failure_timer = self.scheduler.loop.call_later(
+            limit, self._abort_after_timeout, self._partitions(), limit
+        )
 
     def _warn(self, message: str, error: Exception) -> None:
-        reason = error.__cause__ if isinstance(error, TryAgain) and error.__cause__ else error
+        reason = error.__cause__ if isinstance(error, RetriableError) and error.__cause__ else error
         logger.warning(message, self._label, reason)
         if self.scheduler.events is not None:
             self.scheduler.events.failed("error", None, reason)
@@ -217,7 +225,7 @@ class Member:
             self._lease.renew(lease_clock() + self._lease.seconds)
             await self._client.start(topics, self)
         finally:
-            self._start_is_over.set()
+            self._start_finished.set()
         await self._fetcher.run()
 
     async def _leave(self) -> None:
@@ -233,44 +241,46 @@ class Member:
             logger.exception("%s: the consumer did not stop cleanly.", self._label)
         await self.scheduler.drain()
 
-    async def _watch(self) -> None:
+    async def _monitor(self) -> None:
         """Keep up with where each log ends, and report what holds a partition back."""
-        reporter = Reporter(self._label, _STALL_SECONDS)
+        reporter = Reporter(self._label, _WARNING_INTERVAL_SECONDS)
         while True:
-            await asyncio.sleep(_WATCH_SECONDS)
-            if not self._start_is_over.is_set():
+            await asyncio.sleep(_MONITOR_SECONDS)
+            if not self._start_finished.is_set():
                 self._client.check_start()
             for partition in self._partitions():
                 reporter.check(partition, self.scheduler.loop.time())
-            await self._fetcher.ask_where_paused_logs_end()
+            await self._fetcher.refresh_paused_log_ends()
 
     async def _check_topics(self) -> None:
         while True:
-            await asyncio.sleep(_WATCH_SECONDS)
-            await self._fetcher.topics.run(self._partitions())
+            await asyncio.sleep(_MONITOR_SECONDS)
+            await self._fetcher.topic_ids.check(self._partitions())
 
     # Committing
 
     async def _commit_regularly(self) -> None:
         while True:
             until_renewal = max(_RENEWAL_PAUSE_SECONDS, self._lease.seconds_until_renewal())
-            await wait_briefly(self._commit_now, min(self._commit_interval, until_renewal))
+            await wait_with_timeout(self._commit_now, min(self._commit_interval, until_renewal))
             self._commit_now.clear()
             if await self._commit(self._partitions()) is not None:
                 await asyncio.sleep(min(1, self._commit_interval))
 
-    async def _commit_for_the_last_time(self, partitions: list[Partition]) -> None:
-        if await self._commit_persistently(partitions) is None:
+    async def _final_commit(self, partitions: list[Partition]) -> None:
+        if await self._commit_with_retries(partitions) is None:
             # A commit may have reached a topic that was made anew just after its check. No later check comes.
-            await self._fetcher.topics.run(list(filter(self._owns, partitions)))
-            await self._commit_persistently([each for each in partitions if each.bookmark.committed is None])
+            await self._fetcher.topic_ids.check(list(filter(self._owns, partitions)))
+            await self._commit_with_retries(
+                [each for each in partitions if each.commit_state.committed is None]
+            )
 
-    async def _commit_persistently(self, partitions: list[Partition]) -> Exception | None:
+    async def _commit_with_retries(self, partitions: list[Partition]) -> Exception | None:
         clock = self.scheduler.loop.time
         retry_until = clock() + _COMMIT_SECONDS / 2  # A broker that is silent is not worth asking again.
-        for pause in _LAST_COMMIT_PAUSES:
+        for pause in _FINAL_COMMIT_BACKOFF:
             error = await self._commit(partitions)
-            if not isinstance(error, TryAgain) or clock() > retry_until:
+            if not isinstance(error, RetriableError) or clock() > retry_until:
                 return error
             await asyncio.sleep(pause)
         return await self._commit(partitions)
@@ -281,7 +291,7 @@ class Member:
             async with asyncio.timeout(_COMMIT_SECONDS), self._committing:
                 while not await self._commit_if_same_topics(partitions):
                     pass
-        except (TryAgain, TimeoutError) as error:
+        except (RetriableError, TimeoutError) as error:
             self._warn("%s: a commit failed with %r. Records may be repeated.", error)
             return error
         except Exception as error:
@@ -296,16 +306,16 @@ class Member:
             return True
         # Asked only now, so that the answer speaks for every record that the commits do.
         rewinds = [partition.rewinds for partition in commits]
-        unsure = await self._fetcher.topics.run(commits)
+        unchecked = await self._fetcher.topic_ids.check(commits)
         if rewinds != [partition.rewinds for partition in commits]:
             return False
         commits = {
-            each: commit for each, commit in commits.items() if self._owns(each) and each not in unsure
+            each: commit for each, commit in commits.items() if self._owns(each) and each not in unchecked
         }
         if commits and not await self._send_commit(commits):
             return False
-        if unsure:
-            raise TryAgain(f"the broker does not show the id of topic {unsure[0].name.topic!r}")
+        if unchecked:
+            raise RetriableError(f"the broker does not show the id of topic {unchecked[0].name.topic!r}")
         return True
 
     def _owns(self, partition: Partition) -> bool:
@@ -316,12 +326,12 @@ class Member:
         commits, topics = {}, set()
         is_renewal_due = self._lease.seconds_until_renewal() <= 0
         for partition in filter(self._owns, partitions):
-            if not self._fetcher.is_holding_records:
+            if not self._fetcher.has_unqueued_records:
                 partition.note_position(self._client.position(partition.name))
-            commit = partition.bookmark.next_commit()
+            commit = partition.commit_state.next_commit()
             # Any one commit renews it. There is one for each topic, as a deleted topic's is not sent.
-            renews = is_renewal_due and not partition.is_winding_down and partition.name.topic not in topics
-            if commit is not None and (commit != partition.bookmark.committed or renews):
+            renews = is_renewal_due and not partition.is_stopping and partition.name.topic not in topics
+            if commit is not None and (commit != partition.commit_state.committed or renews):
                 commits[partition] = commit
                 topics.add(partition.name.topic)
         return commits
@@ -339,10 +349,10 @@ class Member:
             logger.warning(message, self._label, longest)
             self._metadata_limit = longest * 3 // 4
             for partition in self._partitions():
-                partition.bookmark.limit_to(self._metadata_limit)
+                partition.commit_state.limit_to(self._metadata_limit)
             return False
         for partition, commit in commits.items():
-            partition.bookmark.committed = commit
+            partition.commit_state.committed = commit
         self._lease.renew(expires_at)
         return True
 
@@ -352,10 +362,10 @@ class Member:
         return min(lease_clock() + self._lease.seconds, self._fetcher.polled_at + self._client.revoke_limit)
 
 
-async def until_settled(label: str, partitions: Collection[Partition]) -> None:
+async def _wait_for_handlers(label: str, partitions: Collection[Partition]) -> None:
     """Wait until no handler runs, or for a moment after they were abandoned, so that they can unwind."""
     for partition in partitions:
-        await partition.settled.wait()
+        await partition.idle_or_aborted.wait()
     with suppress(TimeoutError):
         async with asyncio.timeout(_UNWIND_SECONDS):
             for partition in partitions:

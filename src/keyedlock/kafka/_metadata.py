@@ -86,8 +86,8 @@ def _encode_oldest(topic: str, partition: int, progress: Progress, count: int) -
         (_deflate(numbers, strategy) for strategy in (zlib.Z_DEFAULT_STRATEGY, zlib.Z_HUFFMAN_ONLY)), key=len
     )
     body = progress.anchor.fingerprint + deflated
-    sealed = _checksum(topic, partition, progress.offset, body) + body
-    return PREFIX + base64.b64encode(sealed).decode() + _END
+    payload = _checksum(topic, partition, progress.offset, body) + body
+    return PREFIX + base64.b64encode(payload).decode() + _END
 
 
 def _read_body(offset: int, body: bytes) -> Progress:

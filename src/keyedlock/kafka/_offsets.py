@@ -12,7 +12,7 @@ from keyedlock.kafka._metadata import Anchor, Progress
 # One bit says whether a record is finished. This allows for base64, and for compression that is not perfect.
 _CHARACTERS_PER_RECORD = 0.2
 _HEADER_CHARACTERS = 50
-_REST_PER_MEASURE = 20  # As a multiple of the time that it took.
+_MEASURE_BACKOFF_FACTOR = 20  # As a multiple of the time that it took.
 
 
 class OffsetTracker:
@@ -39,10 +39,10 @@ class OffsetTracker:
     @property
     def safe_offset(self) -> int | None:
         """What may be committed: every record before it is finished."""
-        return next(iter(self._unfinished), self.next_wanted)
+        return next(iter(self._unfinished), self.next_to_fetch)
 
     @property
-    def next_wanted(self) -> int | None:
+    def next_to_fetch(self) -> int | None:
         """The first offset from `position` on that is not known to be finished."""
         ahead = self._finished_ahead
         if ahead and self.position is not None and self.position in ahead[0]:
@@ -102,7 +102,7 @@ class OffsetTracker:
         return len(self._unfinished) + max(0, end - position - skipped)
 
 
-class Bookmark:
+class CommitState:
     """Turns a partition's offsets into commits, and knows when their metadata is about to overflow.
 
     Attributes:
@@ -119,24 +119,24 @@ class Bookmark:
         self._name = name
         self._limit = _metadata.MAX_LENGTH
         self._anchor: Anchor | None = None
-        self._room = 0
+        self._capacity = 0
         self._measure_after = 0.0
 
     def verify(self, found: Anchor | None) -> bool:
         """Take the claim over if `found` is its anchor, and drop it otherwise. Return which."""
-        claim, self.unverified = self.unverified, None
-        if claim is None or found != claim.anchor:
+        progress, self.unverified = self.unverified, None
+        if progress is None or found != progress.anchor:
             return False
-        self.offsets, self._anchor = OffsetTracker(claim.offset, claim.finished), found
-        self._room = 0
+        self.offsets, self._anchor = OffsetTracker(progress.offset, progress.finished), found
+        self._capacity = 0
         return True
 
     def limit_to(self, length: int) -> None:
         """Keep the metadata this short, as the broker takes no more."""
-        self._limit, self._room = length, 0
+        self._limit, self._capacity = length, 0
 
     def note_fetch(self, count: int, newest: Anchor) -> None:
-        self._room -= count
+        self._capacity -= count
         if self._anchor is None or newest.offset >= self._anchor.offset:
             self._anchor = newest
 
@@ -144,11 +144,11 @@ class Bookmark:
         self.offsets.rewind_to(position)
         self._anchor = None
 
-    def start_over(self, position: int) -> None:
+    def reset(self, position: int) -> None:
         """Forget all: the log is another one, and the broker has dropped the old one's commit."""
         self.offsets = OffsetTracker(position)
         self.committed = self.unverified = self._anchor = None
-        self._room = 0
+        self._capacity = 0
 
     def next_commit(self) -> Commit | None:
         """Return what could be committed now, or `None` if we know no better than the last commit."""
@@ -161,7 +161,7 @@ class Bookmark:
         )
         return Commit(offset, text)
 
-    def room(self, share_of_other_keys: Callable[[], float]) -> int:
+    def capacity(self, share_of_other_keys: Callable[[], float]) -> int:
         """Return how many more records the metadata has room for, in whatever order they finish.
 
         Args:
@@ -170,31 +170,31 @@ class Bookmark:
         position = self.offsets.position
         if self._anchor is not None and position is not None and position <= self._anchor.offset:
             return self._anchor.offset + 1 - position  # The owner before us has made room for these.
-        if self._room <= 0 and (began := time.monotonic()) >= self._measure_after:
-            spare = 0.97 * self._limit - self._length_to_expect(share_of_other_keys)
+        if self._capacity <= 0 and (began := time.monotonic()) >= self._measure_after:
+            spare = 0.97 * self._limit - self._worst_case_length(share_of_other_keys)
             # One record with nothing before it needs no metadata, so even a broker that takes none is served.
-            self._room = max(int(spare / _CHARACTERS_PER_RECORD), 0 if self.offsets else 1)
+            self._capacity = max(int(spare / _CHARACTERS_PER_RECORD), 0 if self.offsets else 1)
             # Measuring takes time for each unfinished record, which is not worth it for a few more.
-            if self._room < len(self.offsets) / 10:
-                self._measure_after = began + _REST_PER_MEASURE * (time.monotonic() - began)
-        return max(0, self._room)
+            if self._capacity < len(self.offsets) / 10:
+                self._measure_after = began + _MEASURE_BACKOFF_FACTOR * (time.monotonic() - began)
+        return max(0, self._capacity)
 
     def _progress(self, offset: int) -> Progress | None:
         if self._anchor is None or not (finished := self.offsets.finished_ranges(self._anchor.offset + 1)):
             return None
         return Progress(offset, finished, self._anchor)
 
-    def _length_to_expect(self, share_of_other_keys: Callable[[], float]) -> float:
+    def _worst_case_length(self, share_of_other_keys: Callable[[], float]) -> float:
         """Return how long the metadata may get if no more is fetched."""
         offset = self.offsets.safe_offset
         if offset is None:
             return _HEADER_CHARACTERS
-        length, side_by_side = _HEADER_CHARACTERS, len(self.offsets)
+        length, adjacent = _HEADER_CHARACTERS, len(self.offsets)
         if progress := self._progress(offset):
             text, is_complete = _metadata.encode(*self._name, progress, self._limit)
             length = len(text) if is_complete else self._limit
-            side_by_side = max(0, side_by_side - len(progress.finished))
+            adjacent = max(0, adjacent - len(progress.finished))
         # Records that are queued side by side cost nothing now, and a bit each if they finish out of order.
         # One key's records finish in order, so it is less if most are one key's: the root bounds the entropy.
         bits_each = min(1, 2 * math.sqrt(share_of_other_keys()))
-        return length + side_by_side * bits_each * _CHARACTERS_PER_RECORD
+        return length + adjacent * bits_each * _CHARACTERS_PER_RECORD

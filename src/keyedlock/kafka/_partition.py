@@ -16,7 +16,7 @@ from keyedlock._pool.job import PoolJob
 from keyedlock.kafka._clients.protocol import KafkaClient, PartitionName, Record
 from keyedlock.kafka._lease import Lease
 from keyedlock.kafka._metadata import Anchor
-from keyedlock.kafka._offsets import Bookmark
+from keyedlock.kafka._offsets import CommitState
 
 PauseReason: TypeAlias = Literal["max_pending", "metadata", "stopping"]
 
@@ -54,7 +54,7 @@ class PartitionStats:
 
 
 @dataclass(frozen=True, slots=True)
-class Handling:
+class HandlerConfig:
     """The user's functions, and how they are called."""
 
     label: str
@@ -78,7 +78,7 @@ class RecordJob(PoolJob):
         "is_tracked",
         "limiter_key",
         "offset",
-        "owner",
+        "partition",
         "rank",
         "record",
         "users_key",
@@ -86,23 +86,25 @@ class RecordJob(PoolJob):
     rank: int
     users_key: Hashable
 
-    def __init__(self, owner: "Partition", record: Record, offset: int, rank: int, fetched_at: float) -> None:
-        handling = owner.handling
-        self._key_error = lane = None
+    def __init__(
+        self, partition: "Partition", record: Record, offset: int, rank: int, fetched_at: float
+    ) -> None:
+        config = partition.config
+        self._key_error = ordering_key = None
         self.limiter_key: Hashable = GLOBAL
         try:
-            key = handling.key(record)
+            key = config.key(record)
             if type(key) not in PLAIN_KEY_TYPES:
-                check_key(handling.label, key, allow_empty=True)
-            lane = None if key is None else (owner.name.topic, owner.name.partition, key)
-            if handling.limiter_key is not None:
-                self.limiter_key = handling.limiter_key(record)
-                check_key(f"{handling.label}: limiter_key", self.limiter_key)
+                check_key(config.label, key, allow_empty=True)
+            ordering_key = None if key is None else (partition.name.topic, partition.name.partition, key)
+            if config.limiter_key is not None:
+                self.limiter_key = config.limiter_key(record)
+                check_key(f"{config.label}: limiter_key", self.limiter_key)
         except Exception as error:
             self._key_error = error
-        PoolJob.__init__(self, lane)
-        self.users_key = None if lane is None else key
-        self.owner = owner
+        PoolJob.__init__(self, ordering_key)
+        self.users_key = None if ordering_key is None else key
+        self.partition = partition
         self.record = record
         self.offset = offset
         self.rank = rank
@@ -110,197 +112,198 @@ class RecordJob(PoolJob):
         self.is_tracked = True
 
     @property
-    def members(self) -> list["RecordJob"]:
+    def batch_jobs(self) -> list["RecordJob"]:
         """This job and its followers."""
         return [self, *cast("list[RecordJob]", self.followers)]
 
     def locate(self) -> str:
-        return f"{self.owner.name}, offset {self.offset}"
+        return f"{self.partition.name}, offset {self.offset}"
 
     def run(self) -> Coroutine[Any, Any, Any]:
-        handling = self.owner.handling
-        if handling.dead_letter is None and self._key_error is None:
-            return self.owner.runner.run(self, handling.handler)
-        return self._handle_or_park()
+        config = self.partition.config
+        if config.dead_letter is None and self._key_error is None:
+            return self.partition.runner.run(self, config.handler)
+        return self._handle_or_dead_letter()
 
     def held_up(self) -> asyncio.Event | None:
-        return self.owner.lease.renewal_to_wait_for()
+        return self.partition.lease.renewal_to_wait_for()
 
     def arguments(self) -> tuple[Any, ...]:
-        batch = self.owner.handling.batch
+        batch = self.partition.config.batch
         if batch is None:
             return (self.record,)
         if self.followers == ():  # Only before the first attempt, so that a retry gets the same batch.
-            self.owner.runner.scheduler.take_followers(self, batch - 1, self._can_lead)
-        return ([job.record for job in self.members],)
+            self.partition.runner.scheduler.take_followers(self, batch - 1, self._can_batch_with)
+        return ([job.record for job in self.batch_jobs],)
 
     def end(self, value: Any, error: BaseException | None) -> None:
-        self.owner.record_end(self, error)
+        self.partition.record_end(self, error)
 
     def as_failure(self, error: BaseException) -> BaseException:
         """Return what `run` should raise for a record that was neither handled nor parked."""
-        runner = self.owner.runner
+        runner = self.partition.runner
         if isinstance(error, asyncio.CancelledError):
             error = runner.interrupted(self)
-        first = next((job for job in self.members if job.is_tracked), self)
+        first = next((job for job in self.batch_jobs if job.is_tracked), self)
         error.add_note(f"{runner.scheduler.subject.label}: the record at {first.locate()} is not committed.")
         return error
 
-    def _can_lead(self, other: "RecordJob") -> bool:
+    def _can_batch_with(self, other: "RecordJob") -> bool:
         return other._key_error is None and other.limiter_key == self.limiter_key
 
-    async def _handle_or_park(self) -> None:
+    async def _handle_or_dead_letter(self) -> None:
         """The job keeps its key until its records are handled or parked."""
-        runner, handling = self.owner.runner, self.owner.handling
+        runner, config = self.partition.runner, self.partition.config
         scheduler = runner.scheduler
         try:
             if self._key_error is not None:
                 await self.until_it_may_begin()
                 raise self._key_error
-            await runner.run(self, handling.handler)
+            await runner.run(self, config.handler)
         except Exception as error:
             # A limiter that is closed or broken would otherwise send the whole topic to `dead_letter`.
-            is_limiters = (
+            is_limiter_error = (
                 self.is_waiting and isinstance(error, KeyedLockError) and error is not self._key_error
             )
-            if is_limiters and not isinstance(error, ValueError):
+            if is_limiter_error and not isinstance(error, ValueError):
                 raise
-            if handling.dead_letter is None or self.cancelled or scheduler.loop_is_ending:
+            if config.dead_letter is None or self.cancelled or scheduler.loop_is_ending:
                 raise
             await scheduler.step_back(self)
             self.is_waiting = False
-            for job in self.members:
+            for job in self.batch_jobs:
                 message = "%s: the record at %s failed with %r, and goes to dead_letter."
                 logger.warning(message, scheduler.subject.label, job.locate(), error)
                 if scheduler.events is not None:
                     scheduler.events.failed("error", job.users_key, error)
-                await handling.dead_letter(job.record, error)
+                await config.dead_letter(job.record, error)
                 if self.cancelled:
                     raise asyncio.CancelledError from None
-                self.owner.finish(job)
+                self.partition.finish(job)
 
 
 class Partition:
     """A partition that is revoked and handed back gets a new one, which old handlers cannot touch.
 
     Attributes:
-        settled: Set while no handler runs or will run, and once they were abandoned.
+        idle_or_aborted: Set while no handler runs or will run, and once they were abandoned.
         idle: Set while no handler runs or will run.
         log_end: Where the log ends, as far as we know.
         readable_since: When it was assigned or last seen paused, for as long as its commit is unverified.
         is_lost: Whether the group has given it to someone else without waiting for us.
         topic_id: The id that its topic had before it was read, if that is known.
-        restart_at: Where the client has yet to go back to. What it delivers until then is dropped.
+        pending_seek: Where the client has yet to go back to. What it delivers until then is dropped.
         rewinds: How often offsets have come to mean other records.
     """
 
     def __init__(
         self,
         name: PartitionName,
-        bookmark: Bookmark,
-        handling: Handling,
+        commit_state: CommitState,
+        config: HandlerConfig,
         runner: Runner,
         lease: Lease,
         *,
         topic_id: bytes | None,
-        on_room: Callable[[], object],
+        on_capacity: Callable[[], object],
         on_failure: Callable[[BaseException], object],
     ) -> None:
         self.name = name
-        self.bookmark = bookmark
-        self.handling = handling
+        self.commit_state = commit_state
+        self.config = config
         self.runner = runner
         self.lease = lease
-        self.readable_since = self.log_end_asked_at = runner.scheduler.loop.time()
+        self.readable_since = self.log_end_requested_at = runner.scheduler.loop.time()
         self.jobs: dict[RecordJob, None] = {}
-        self.idle, self.settled = asyncio.Event(), asyncio.Event()
+        self.idle, self.idle_or_aborted = asyncio.Event(), asyncio.Event()
         self.pause_reason: PauseReason | None = None
         self.log_end = 0
         self.is_lost = False
         self.topic_id = topic_id
-        self.restart_at: int | None = None
+        self.pending_seek: int | None = None
         self.rewinds = 0
         self._scheduler = runner.scheduler
-        self._on_room = on_room
+        self._on_capacity = on_capacity
         self._on_failure = on_failure
         self._last_rank = 0
         self.idle.set()
-        self.settled.set()
+        self.idle_or_aborted.set()
 
     @property
-    def is_winding_down(self) -> bool:
+    def is_stopping(self) -> bool:
         return self.pause_reason == "stopping"
 
-    def take(self, client: KafkaClient, records: list[Record], front: int) -> None:
+    def enqueue(self, client: KafkaClient, records: list[Record], front: int) -> None:
         """Queue the records that no earlier owner has finished.
 
         Ranks rise with the offset, from the `front` of what has started. So the oldest record of a partition
         goes first, and a partition with one record does not wait for another's backlog.
         """
-        offsets, now = self.bookmark.offsets, self._scheduler.loop.time()
+        offsets, now = self.commit_state.offsets, self._scheduler.loop.time()
         jobs: list[RecordJob] = []
         rank = max(self._last_rank, front) if self.jobs else front
-        is_taking = not self.is_winding_down
+        is_accepting = not self.is_stopping
         for record, offset in zip(records, map(client.offset_of, records), strict=True):
             if offsets.position is not None and offset < offsets.position:
                 self._rewind_to(offset, jobs)
             # Records that come too late are tracked all the same, so that no commit passes them.
-            if offsets.add(offset) and is_taking:
+            if offsets.add(offset) and is_accepting:
                 rank += 1
                 jobs.append(RecordJob(self, record, offset, rank, now))
-        self.bookmark.note_fetch(len(records), Anchor(offset, client.fingerprint_of(record)))
+        self.commit_state.note_fetch(len(records), Anchor(offset, client.fingerprint_of(record)))
         self.log_end = max(self.log_end, offset + 1)
         if jobs:
             self._last_rank = rank
             self.jobs.update(dict.fromkeys(jobs))
             self.idle.clear()
-            self.settled.clear()
+            self.idle_or_aborted.clear()
             self._scheduler.add(jobs)
 
     def note_position(self, position: int | None) -> None:
         """With nothing in flight, move to where the client is: past a transaction's marker, or a reset."""
-        offsets = self.bookmark.offsets
-        if position is None or offsets or self.bookmark.unverified is not None or self.restart_at is not None:
+        offsets = self.commit_state.offsets
+        will_seek = self.commit_state.unverified is not None or self.pending_seek is not None
+        if position is None or offsets or will_seek:
             return
         if offsets.position is not None and position < offsets.position:
             self._rewind_to(position, [])
         offsets.skip_to(position)
 
-    def start_over(self, topic_id: bytes, offset: int) -> None:
+    def reset(self, topic_id: bytes, offset: int) -> None:
         """Read a topic that was made anew from `offset`. The old one's queued records still run."""
         self._rewind_to(0, [])
-        self.bookmark.start_over(offset)
-        self.topic_id, self.restart_at = topic_id, offset
-        self._on_room()
+        self.commit_state.reset(offset)
+        self.topic_id, self.pending_seek = topic_id, offset
+        self._on_capacity()
 
-    def wind_down(self) -> None:
+    def stop(self) -> None:
         """Take no more, and drop every record that is not in a handler now."""
         self.pause_reason = "stopping"
         for job in self.jobs:
             job.may_retry = False
         self._scheduler.cancel(job for job in self.jobs if job.is_waiting)
 
-    def abandon(self) -> None:
+    def abort(self) -> None:
         """Cancel every handler. Whatever they do from here on, their records are not committed."""
         self.pause_reason = "stopping"
-        self.settled.set()
+        self.idle_or_aborted.set()
         self._scheduler.cancel(self.jobs)
 
     def running(self) -> list[RecordJob]:
         leaders = [job for job in list(self.jobs) if not job.is_waiting]
-        return [job for leader in leaders for job in leader.members]
+        return [job for leader in leaders for job in leader.batch_jobs]
 
     def finish(self, job: RecordJob) -> None:
         if job.is_tracked:
             job.is_tracked = False
-            self.bookmark.offsets.finish(job.offset)
-            self._on_room()
+            self.commit_state.offsets.finish(job.offset)
+            self._on_capacity()
 
     def record_end(self, job: RecordJob, error: BaseException | None) -> None:
         del self.jobs[job]
         if not self.jobs:
             self.idle.set()
-            self.settled.set()
+            self.idle_or_aborted.set()
         if error is None and not job.cancelled:
             self.finish(job)
         elif error is None or job.task is None:
@@ -308,20 +311,20 @@ class Partition:
         elif job.cancelled:
             self.runner.log_unheard(job, error)
         else:
-            self.wind_down()  # Now, while the job has its key, or the key's next record would start.
+            self.stop()  # Now, while the job has its key, or the key's next record would start.
             self._on_failure(job.as_failure(error))
 
     def share_of_other_keys(self) -> float:
         return 1 - _busiest_key(list(self.jobs))[1] / max(1, len(self.jobs))
 
     def stats(self, last_seen_end: int | None = None) -> PartitionStats:
-        jobs, running, committed = list(self.jobs), len(self.running()), self.bookmark.committed
+        jobs, running, committed = list(self.jobs), len(self.running()), self.commit_state.committed
         busiest_key, records = _busiest_key(jobs)
         return PartitionStats(
             topic=self.name.topic,
             partition=self.name.partition,
             committed=None if committed is None else committed.offset,
-            lag=self.bookmark.offsets.count_unfinished(max(self.log_end, last_seen_end or 0)),
+            lag=self.commit_state.offsets.count_unfinished(max(self.log_end, last_seen_end or 0)),
             running=running,
             queued=max(0, len(jobs) - running),
             oldest_age=self._scheduler.loop.time() - jobs[0].fetched_at if jobs else None,
@@ -334,7 +337,7 @@ class Partition:
     def _rewind_to(self, offset: int, new_jobs: list[RecordJob]) -> None:
         message = "%s: %s went back to offset %d, as its log was cut or made anew."
         logger.warning(message, self._scheduler.subject.label, self.name, offset)
-        self.bookmark.rewind_to(offset)
+        self.commit_state.rewind_to(offset)
         self.log_end = offset
         self.rewinds += 1
         if offset == 0:
@@ -379,7 +382,7 @@ class Reporter:
                     stats.busiest_key_records,
                     len(partition.jobs),
                 )
-        if not partition.bookmark.is_complete and self._is_due(partition, "overflow", now):
+        if not partition.commit_state.is_complete and self._is_due(partition, "overflow", now):
             message = "%s: the commit for %s has no room for all its finished records. Some may be repeated."
             logger.warning(message, self._label, partition.name)
 

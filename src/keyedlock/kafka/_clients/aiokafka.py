@@ -22,7 +22,7 @@ from keyedlock.kafka._clients.protocol import (
     PartitionName,
     RebalanceListener,
     Record,
-    TryAgain,
+    RetriableError,
 )
 from keyedlock.kafka._metadata import fingerprint
 
@@ -40,12 +40,12 @@ class AiokafkaClient(ConsumerRebalanceListener):  # type: ignore[misc]
     def __init__(self, kind: str, consumer: AIOKafkaConsumer) -> None:
         self.group = internals.check_consumer(kind, consumer)
         self.loop: asyncio.AbstractEventLoop | None = internals.loop_of(consumer)
-        self.revoke_limit = internals.group_patience(consumer)
+        self.revoke_limit = internals.revoke_limit(consumer)
         self.lease_seconds = internals.lease_seconds(consumer)
         self._consumer = consumer
         self._assigned: dict[PartitionName, TopicPartition] = {}
         self._paused: set[PartitionName] = set()
-        self._positions_are_sound = True
+        self._positions_are_valid = True
         self._serialized: dict[int, bytes | None] = {}  # By the id of what a deserializer made of it.
 
     def fingerprint_of(self, record: Record, /) -> bytes:
@@ -56,7 +56,7 @@ class AiokafkaClient(ConsumerRebalanceListener):  # type: ignore[misc]
 
     async def start(self, topics: list[str], listener: RebalanceListener) -> None:
         self._listener = listener
-        internals.wrap_deserializers(self._consumer, self._keeping_the_bytes)
+        internals.wrap_deserializers(self._consumer, self._recording_raw_bytes)
         self._consumer.subscribe(topics, listener=self)
         await self._consumer.start()
 
@@ -88,7 +88,7 @@ class AiokafkaClient(ConsumerRebalanceListener):  # type: ignore[misc]
             batches = await self._consumer.getmany(*wanted, timeout_ms=timeout * 1000, max_records=limit)
         except BaseException:
             # The positions are past the record that failed, and past any that were read along with it.
-            self._positions_are_sound = False
+            self._positions_are_valid = False
             raise
         return {PartitionName(*partition): records for partition, records in batches.items()}
 
@@ -97,7 +97,7 @@ class AiokafkaClient(ConsumerRebalanceListener):  # type: ignore[misc]
             self._consumer.seek(self._assigned[name], offset)
 
     def position(self, name: PartitionName) -> int | None:
-        if not self._positions_are_sound:
+        if not self._positions_are_valid:
             return None
         return internals.position(self._consumer, TopicPartition(*name))
 
@@ -108,7 +108,7 @@ class AiokafkaClient(ConsumerRebalanceListener):  # type: ignore[misc]
 
     async def log_range(self, name: PartitionName) -> range:
         partition = TopicPartition(*name)
-        with _sorting_errors():
+        with _translating_errors():
             starts, ends = await asyncio.gather(
                 self._consumer.beginning_offsets([partition]), self._consumer.end_offsets([partition])
             )
@@ -118,14 +118,14 @@ class AiokafkaClient(ConsumerRebalanceListener):  # type: ignore[misc]
         return await internals.topic_id(self._consumer, topic)
 
     async def committed(self, names: Collection[PartitionName]) -> Mapping[PartitionName, Commit]:
-        with _sorting_errors():
+        with _translating_errors():
             found = await internals.committed(self._consumer, [TopicPartition(*name) for name in names])
         return {
             PartitionName(*name): Commit(each.offset, each.metadata or "") for name, each in found.items()
         }
 
     async def commit(self, commits: Mapping[PartitionName, Commit]) -> None:
-        with _sorting_errors():
+        with _translating_errors():
             self._check_membership()
             await self._consumer.commit({TopicPartition(*name): commit for name, commit in commits.items()})
             self._check_membership()
@@ -154,22 +154,22 @@ class AiokafkaClient(ConsumerRebalanceListener):  # type: ignore[misc]
         if internals.is_dropped(self._consumer):
             raise CommitFailedError("The group has dropped this member.")
 
-    def _keeping_the_bytes(self, deserialize: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        def deserialize_and_keep(serialized: bytes | None) -> Any:
+    def _recording_raw_bytes(self, deserialize: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def deserialize_and_record(serialized: bytes | None) -> Any:
             result = deserialize(serialized)
             self._serialized[id(result)] = serialized
             return result
 
-        return deserialize_and_keep
+        return deserialize_and_record
 
 
 @contextmanager
-def _sorting_errors() -> Iterator[None]:
+def _translating_errors() -> Iterator[None]:
     try:
         yield
     except OffsetMetadataTooLargeError as error:
         raise MetadataTooLarge from error
     except KafkaError as error:
         if error.retriable or isinstance(error, CommitFailedError | IllegalStateError | KafkaTimeoutError):
-            raise TryAgain from error
+            raise RetriableError from error
         raise

@@ -40,15 +40,15 @@ def loop_of(consumer: AIOKafkaConsumer) -> asyncio.AbstractEventLoop:
     return loop
 
 
-def group_patience(consumer: AIOKafkaConsumer) -> float:
+def revoke_limit(consumer: AIOKafkaConsumer) -> float:
     return usable_seconds(consumer._rebalance_timeout_ms, consumer._heartbeat_interval_ms)
 
 
 def lease_seconds(consumer: AIOKafkaConsumer) -> float:
-    silence = min(
+    timeout_ms = min(
         consumer._session_timeout_ms, consumer._rebalance_timeout_ms, consumer._max_poll_interval_ms
     )
-    return usable_seconds(silence, consumer._heartbeat_interval_ms)
+    return usable_seconds(timeout_ms, consumer._heartbeat_interval_ms)
 
 
 def is_dropped(consumer: AIOKafkaConsumer) -> bool:

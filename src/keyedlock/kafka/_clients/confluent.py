@@ -36,7 +36,7 @@ from keyedlock.kafka._clients.protocol import (
     PartitionName,
     RebalanceListener,
     Record,
-    TryAgain,
+    RetriableError,
     usable_seconds,
 )
 from keyedlock.kafka._metadata import fingerprint
@@ -59,8 +59,8 @@ _REQUIRED = {
     "enable.partition.eof": True,
 }
 # Under the new protocol the broker sets it, and does not tell us. Its default is 45 s.
-_UNKNOWN_SESSION_MS = 10_000
-_MEMBERS_ONLY = {"error_cb", "stats_cb", "throttle_cb", "on_commit", "statistics.interval.ms"}
+_ASSUMED_SESSION_MS = 10_000
+_MEMBER_ONLY_SETTINGS = {"error_cb", "stats_cb", "throttle_cb", "on_commit", "statistics.interval.ms"}
 _RESET_OFFSETS = {
     **dict.fromkeys(["smallest", "earliest", "beginning"], OFFSET_BEGINNING),
     **dict.fromkeys(["largest", "latest", "end"], OFFSET_END),
@@ -73,7 +73,7 @@ _IDLE_POLL_SECONDS = 0.05  # Rebalances are heard of only by polling.
 _BUSY_POLL_SECONDS = 0.005  # While some partitions that are asked for have messages, and others none.
 _REQUEST_SECONDS = 4.0
 
-_PASSING_ERRORS = {
+_RETRIABLE_ERRORS = {
     KafkaError._ALL_BROKERS_DOWN,
     KafkaError._ASSIGNMENT_LOST,
     KafkaError._MAX_POLL_EXCEEDED,
@@ -112,11 +112,11 @@ class ConfluentSettings:
             )
         self.group = str(settings["group.id"])
         self.for_member = {**_DEFAULTS, **settings, **_REQUIRED}
-        self.for_observer = {
-            name: each for name, each in self.for_member.items() if name not in _MEMBERS_ONLY
+        self.for_watermarks = {
+            name: each for name, each in self.for_member.items() if name not in _MEMBER_ONLY_SETTINGS
         }
         # Errors only, or it would warn of each setting that is a consumer's.
-        self.for_admin = {**self.for_observer, "log_level": 3}
+        self.for_admin = {**self.for_watermarks, "log_level": 3}
         given = {**settings.get("default.topic.config", {}), **settings}
 
         def lowered(name: str, default: object = "") -> str:
@@ -129,7 +129,7 @@ class ConfluentSettings:
         self.start_without_commit: int = _RESET_OFFSETS.get(reset, OFFSET_STORED)
         poll_ms = float(lowered("max.poll.interval.ms", 300_000))
         heartbeat_ms = float(lowered("heartbeat.interval.ms", 5000))
-        session_ms = float(lowered("session.timeout.ms", _UNKNOWN_SESSION_MS if is_new_protocol else 45_000))
+        session_ms = float(lowered("session.timeout.ms", _ASSUMED_SESSION_MS if is_new_protocol else 45_000))
         self.revoke_limit = usable_seconds(poll_ms, heartbeat_ms)
         self.lease_seconds = usable_seconds(min(poll_ms, session_ms), heartbeat_ms)
 
@@ -204,22 +204,22 @@ class ConfluentClient:
 
     async def log_range(self, name: PartitionName) -> range:
         def ask() -> range:
-            observer.consumer.poll(0)  # Lets it refresh its credentials.
-            found = observer.consumer.get_watermark_offsets(TopicPartition(*name), _REQUEST_SECONDS)
+            reader.consumer.poll(0)  # Lets it refresh its credentials.
+            found = reader.consumer.get_watermark_offsets(TopicPartition(*name), _REQUEST_SECONDS)
             if found is None:
                 raise KafkaException(KafkaError(KafkaError._TIMED_OUT))
             return range(*found)
 
-        observer = self._observer
-        with _sorting_errors():
-            return await observer.thread.call(ask)
+        reader = self._watermark_reader
+        with _translating_errors():
+            return await reader.thread.call(ask)
 
     async def topic_id(self, topic: str) -> bytes | None:
         return await self._topic_ids.read(topic, _REQUEST_SECONDS)
 
     async def committed(self, names: Collection[PartitionName]) -> Mapping[PartitionName, Commit]:
         partitions = [TopicPartition(*name) for name in names]
-        with _sorting_errors():
+        with _translating_errors():
             found = await self._member.thread.call(
                 self._member.consumer.committed, partitions, _REQUEST_SECONDS
             )
@@ -233,7 +233,7 @@ class ConfluentClient:
             for name, (offset, text) in commits.items()
         ]
         consumer = self._member.consumer
-        with _sorting_errors():
+        with _translating_errors():
             answer = self._member.thread.call(lambda: consumer.commit(offsets=offsets, asynchronous=False))
             _check_each(await answer)
 
@@ -259,9 +259,9 @@ class ConfluentClient:
         return reader
 
     @functools.cached_property
-    def _observer(self) -> "_ThreadedConsumer":
+    def _watermark_reader(self) -> "_ThreadedConsumer":
         """A second consumer, which never joins. On the first, a question waits for the fetch in flight."""
-        return self._connect(self._settings.for_observer)
+        return self._connect(self._settings.for_watermarks)
 
     # Buffers
 
@@ -275,25 +275,27 @@ class ConfluentClient:
         messages, ends = await self._member.thread.call(
             self._poll, pause, resume, list(self._buffers), timeout
         )
-        again = {}
+        refetch = {}
         if self._rebalanced:
             # These messages may be from before the rebalance or after it, so they are fetched again. Seeking
             # to "the beginning" while librdkafka looks it up would make it jump there once more, later.
-            again = {name: each.next_offset for name, each in self._buffers.items() if each.next_offset >= 0}
+            refetch = {
+                name: each.next_offset for name, each in self._buffers.items() if each.next_offset >= 0
+            }
             self._rebalanced = False
         for message in messages:
             error = message.error()
             if error is not None and error.code() != KafkaError._PARTITION_EOF:
-                if error.fatal() or error.code() not in _PASSING_ERRORS:
+                if error.fatal() or error.code() not in _RETRIABLE_ERRORS:
                     raise KafkaException(error)
                 logger.warning("%s: the client reports %s.", self._label, error)
-            elif (name := PartitionName(message.topic(), message.partition())) not in again:
+            elif (name := PartitionName(message.topic(), message.partition())) not in refetch:
                 self._keep(name, message, is_record=error is None)
         for name, end in ends.items():
             if name in self._buffers and end >= 0:
                 self._buffers[name].log_end = end
-        if again:
-            await self._member.thread.call(self._go_back_to, again)
+        if refetch:
+            await self._member.thread.call(self._seek_back, refetch)
 
     def _keep(self, name: PartitionName, message: Record, *, is_record: bool) -> None:
         buffer = self._buffers.get(name)
@@ -326,10 +328,10 @@ class ConfluentClient:
         return starts
 
     async def _start_without_commit(self, name: PartitionName) -> int:
-        """Return a true offset if we can, as that is what `_go_back_to` needs."""
+        """Return a true offset if we can, as that is what `_seek_back` needs."""
         start = self._settings.start_without_commit
         if start in (OFFSET_BEGINNING, OFFSET_END):
-            with suppress(TryAgain, KafkaException, TimeoutError):
+            with suppress(RetriableError, KafkaException, TimeoutError):
                 async with asyncio.timeout(_REQUEST_SECONDS / 2):
                     offsets = await self.log_range(name)
                 start = offsets.start if start == OFFSET_BEGINNING else offsets.stop
@@ -360,7 +362,7 @@ class ConfluentClient:
         if pause:
             consumer.pause(_partitions(pause))
         if resume:
-            self._go_back_to(resume)
+            self._seek_back(resume)
             consumer.resume(_partitions(resume))
         ends = {name: consumer.get_watermark_offsets(TopicPartition(*name), cached=True)[1] for name in names}
         messages = consumer.consume(_MESSAGES_PER_CALL, 0)
@@ -369,7 +371,7 @@ class ConfluentClient:
             messages += consumer.consume(_MESSAGES_PER_CALL, 0)
         return messages, ends
 
-    def _go_back_to(self, offsets: Mapping[PartitionName, int]) -> None:
+    def _seek_back(self, offsets: Mapping[PartitionName, int]) -> None:
         """Undo a pause, ours or a rebalance's. If no message was consumed yet, it skips those it drops."""
         for position in _partitions(offsets):
             try:
@@ -523,13 +525,13 @@ def _check_each(partitions: list[TopicPartition]) -> None:
 
 
 @contextmanager
-def _sorting_errors() -> Iterator[None]:
+def _translating_errors() -> Iterator[None]:
     try:
         yield
     except KafkaException as error:
         reason = error.args[0]
         if reason.code() == KafkaError.OFFSET_METADATA_TOO_LARGE:
             raise MetadataTooLarge from error
-        if reason.retriable() or reason.code() in _PASSING_ERRORS:
-            raise TryAgain from error
+        if reason.retriable() or reason.code() in _RETRIABLE_ERRORS:
+            raise RetriableError from error
         raise

@@ -20,7 +20,7 @@ class Commit(NamedTuple):
     metadata: str
 
 
-class TryAgain(Exception):
+class RetriableError(Exception):
     """A request failed for a reason that may pass. The client's error is the `__cause__`."""
 
 
@@ -97,7 +97,7 @@ class KafkaClient(Protocol):
         """Ask for the group's commits. A partition that has none is left out."""
 
     async def commit(self, commits: Mapping[PartitionName, Commit]) -> None:
-        """Commit as a member. If the group has dropped us, raise `TryAgain`."""
+        """Commit as a member. If the group has dropped us, raise `RetriableError`."""
 
     async def recover_from_cancellation(self) -> None:
         """Become usable again after every task of the loop was cancelled."""
