@@ -179,7 +179,7 @@ class KeyedConsumer:
             )
         member.stop()
         if self._task is None:
-            await asyncio.sleep(0)  # A task that was just made for `run` should return, not find us closed.
+            await asyncio.sleep(0)  # Let a new `run` task start, so that it does not raise `Closed`.
         self._closed = True
         task = self._task or self._start(member)
         try:

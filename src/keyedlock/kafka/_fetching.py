@@ -15,18 +15,19 @@ from keyedlock.kafka._partition import Partition
 
 _POLL_SECONDS = 0.1
 _PAUSED_POLL_SECONDS = 0.02
-_MAX_FETCH_RECORDS = 250  # In one fetch. A longer one would hold up the handlers that finish meanwhile.
+_MAX_FETCH_RECORDS = 250  # Queueing more at once would block the loop for the running handlers.
 _REQUEST_SECONDS = 3.0
 _MAX_LOG_END_REQUESTS = 32
 _VERIFY_SECONDS = 30.0
-_STALL_SECONDS = 3 * _POLL_SECONDS  # A turn of the fetching that takes longer counts as a stall.
-_MIN_SEEK_DISTANCE = 10_000  # Fewer finished records in a row are quicker to read and drop.
+_STALL_SECONDS = 3 * _POLL_SECONDS  # A longer gap between two fetches counts as a stall.
+_MIN_SEEK_DISTANCE = 10_000  # A shorter run of finished records is quicker to read and drop.
 
 
 class Assignment(dict[PartitionName, Partition]):
-    """Half of `max_pending` is set aside in equal parts, so one stuck partition cannot starve the others.
+    """The assigned partitions, which share `max_pending`.
 
-    The rest goes to whichever needs it.
+    Half of it is reserved in equal parts, so that one stuck partition cannot starve the others. The rest goes
+    to whichever needs it.
     """
 
     def __init__(self, max_pending: int) -> None:
@@ -34,7 +35,10 @@ class Assignment(dict[PartitionName, Partition]):
         self._max_pending = max_pending
 
     def allocate_capacity(self) -> dict[PartitionName, int]:
-        """Return how many more records each partition could take if the others took none. Pause the rest."""
+        """Return how many more records each partition could take if the others took none.
+
+        A partition that can take none is left out, and gets a `pause_reason`.
+        """
         if not self:
             return {}
         reserved = (self._max_pending // len(self) + 1) // 2
@@ -57,7 +61,7 @@ class Assignment(dict[PartitionName, Partition]):
 
 
 class TopicIdChecker:
-    """Compares the id that a topic has now with the one that it had before a partition was read."""
+    """Detects a recreated topic by its id. Offsets do not show it once the new topic has been refilled."""
 
     def __init__(
         self, client: KafkaClient, log_range: Callable[[PartitionName], Awaitable[range | None]]
@@ -66,7 +70,7 @@ class TopicIdChecker:
         self._log_range = log_range
 
     async def ids_of(self, names: Collection[PartitionName]) -> dict[str, bytes | None]:
-        """Return each topic's id. One that is missing now, or that we get no answer for, is left out."""
+        """Return each topic's id. A topic is left out if it does not exist or the request fails."""
         ids = {}
 
         async def ask(topic: str) -> None:
@@ -78,7 +82,7 @@ class TopicIdChecker:
         return ids
 
     async def check(self, partitions: Collection[Partition]) -> list[Partition]:
-        """Start over each partition whose topic is a new one. Return those that it could not be told for."""
+        """Reset each partition whose topic was recreated. Return those that could not be checked."""
         ids = await self.ids_of([partition.name for partition in partitions])
         unchecked, resets = [], []
         for partition in partitions:
@@ -94,15 +98,16 @@ class TopicIdChecker:
 
     async def _reset(self, partition: Partition, topic_id: bytes) -> None:
         offsets = await self._log_range(partition.name)
-        if partition.topic_id not in (None, topic_id):  # Or it has started over meanwhile.
+        if partition.topic_id not in (None, topic_id):  # Another check may have reset it meanwhile.
             partition.reset(topic_id, 0 if offsets is None else offsets.start)
 
 
 class Fetcher:
-    """Polls even when no partition has room, or the group would drop us.
+    """Feeds records to the partitions. It polls even when all are full, or the group would drop us.
 
     Attributes:
-        has_unqueued_records: Whether the client's positions are past records that no partition has yet.
+        has_unqueued_records: Whether fetched records have yet to reach their partitions. The client's
+            positions are past them, and so must not be committed.
         polled_at: When the latest fetch began, on the lease's clock.
     """
 
@@ -125,7 +130,7 @@ class Fetcher:
         self._on_first_offset = on_first_offset
 
     async def commit_state_for(self, name: PartitionName, commit: Commit | None) -> CommitState:
-        """Read a commit. What it says is finished is believed only once the log proves to be the same."""
+        """Decode a commit. Its finished ranges stay unverified until their anchor has been fetched."""
         progress = None if commit is None else _metadata.decode(*name, *commit)
         if progress is None:
             if commit is not None and commit.metadata:
@@ -141,7 +146,7 @@ class Fetcher:
         return CommitState(name, commit, progress)
 
     async def refresh_paused_log_ends(self) -> None:
-        """A partition that is not fetched from would otherwise show the same lag for ever."""
+        """Ask where the paused partitions' logs end. With no fetches, their lag would never change."""
 
         async def ask(partition: Partition) -> None:
             partition.log_end_requested_at = asyncio.get_running_loop().time()
@@ -166,7 +171,7 @@ class Fetcher:
             self.capacity_changed.clear()
             await self._seek_in_recreated_topics()
             capacities = assignment.allocate_capacity()
-            # A poll that blocks would not notice a paused partition getting room, and must not be cancelled.
+            # Block only if nothing is paused: a poll cannot be cancelled when a partition gets capacity.
             blocks = 0 < len(capacities) == len(assignment)
             limit = min(_MAX_FETCH_RECORDS, min(capacities.values(), default=1))
             self.polled_at = lease_clock()
@@ -184,7 +189,7 @@ class Fetcher:
                 else:
                     partition.enqueue(client, records, self._ready.front)
                     seeks.update(self._after_enqueue(partition))
-            # With no yield since `_verify`, or the position at the anchor would pass for a place to commit.
+            # No await between `_verify` and this seek, or the anchor's position could be committed.
             await self._seek(seeks | self._expire_verifications())
             if fetched:
                 await asyncio.sleep(0)
@@ -194,17 +199,17 @@ class Fetcher:
     async def _check_topics_after_stall(
         self, fetched: Mapping[PartitionName, list[Record]]
     ) -> Mapping[PartitionName, list[Record]]:
-        """After a stall, the records may be from the middle of a new topic, and must not run first."""
+        """Check the topics before queueing `fetched`, which may be from the middle of a recreated one."""
         before = dict(self._assignment)
         self.has_unqueued_records = True
         await self.topic_ids.check(before.values())
-        self.has_unqueued_records = False  # Not if cancelled, as the records are then never taken.
+        self.has_unqueued_records = False  # No `finally`: if cancelled, the records are never queued.
         return {
             name: each for name, each in fetched.items() if self._assignment.get(name) is before.get(name)
         }
 
     async def _seek_in_recreated_topics(self) -> None:
-        """Only between fetches, as one in flight could still deliver from the old position."""
+        """Call this between fetches, as one in flight could still deliver from the old position."""
         for partition in [each for each in self._assignment.values() if each.pending_seek is not None]:
             offset, partition.pending_seek = partition.pending_seek, None
             if offset is None or self._assignment.get(partition.name) is not partition:
@@ -226,7 +231,7 @@ class Fetcher:
         return {partition: wanted}
 
     def _verify(self, partition: Partition, found: Anchor | None) -> int:
-        """Judge the commit's metadata by the record at its anchor, and return the offset to go back to."""
+        """Check the commit's metadata against the record at its anchor. Return the offset to seek to."""
         assert partition.commit_state.unverified is not None
         start = partition.commit_state.unverified.offset
         if not partition.commit_state.verify(found):

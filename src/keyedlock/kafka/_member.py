@@ -1,4 +1,4 @@
-"""One consumer's time in its group: rebalances, commits, and leaving."""
+"""Membership of a consumer group: rebalances, commits, and leaving."""
 
 import asyncio
 from collections.abc import Callable, Collection, Coroutine, Mapping
@@ -78,7 +78,7 @@ class Member:
             # The fetcher goes on polling meanwhile, or a long wait would cost us our place in the group.
             await _wait_for_handlers(self._label, self._partitions())
         except asyncio.CancelledError:
-            # Only the cancelling of all tasks reaches this one.
+            # This task is private, so every task was cancelled, as when `asyncio.run` ends.
             self.abort()
             await self._client.recover_from_cancellation()
             raise
@@ -116,7 +116,7 @@ class Member:
 
     async def assigned(self, names: Collection[PartitionName]) -> Mapping[PartitionName, int]:
         starts = {}
-        topic_ids = await self._fetcher.topic_ids.ids_of(names)  # Before anything is read of the topics.
+        topic_ids = await self._fetcher.topic_ids.ids_of(names)  # First, to catch any later recreation.
         try:
             commit_states = await self._read_commit_states(names)
         except Exception as error:
@@ -242,7 +242,7 @@ class Member:
         await self.scheduler.drain()
 
     async def _monitor(self) -> None:
-        """Keep up with where each log ends, and report what holds a partition back."""
+        """Check on a start that hangs, log what holds a partition back, and refresh the lag."""
         reporter = Reporter(self._label, _WARNING_INTERVAL_SECONDS)
         while True:
             await asyncio.sleep(_MONITOR_SECONDS)
@@ -269,7 +269,7 @@ class Member:
 
     async def _final_commit(self, partitions: list[Partition]) -> None:
         if await self._commit_with_retries(partitions) is None:
-            # A commit may have reached a topic that was made anew just after its check. No later check comes.
+            # The topic may have been recreated between its check and the commit. If so, correct that now.
             await self._fetcher.topic_ids.check(list(filter(self._owns, partitions)))
             await self._commit_with_retries(
                 [each for each in partitions if each.commit_state.committed is None]
@@ -277,7 +277,7 @@ class Member:
 
     async def _commit_with_retries(self, partitions: list[Partition]) -> Exception | None:
         clock = self.scheduler.loop.time
-        retry_until = clock() + _COMMIT_SECONDS / 2  # A broker that is silent is not worth asking again.
+        retry_until = clock() + _COMMIT_SECONDS / 2  # Retry quick refusals, but not a silent broker.
         for pause in _FINAL_COMMIT_BACKOFF:
             error = await self._commit(partitions)
             if not isinstance(error, RetriableError) or clock() > retry_until:
@@ -300,11 +300,11 @@ class Member:
         return None
 
     async def _commit_if_same_topics(self, partitions: list[Partition]) -> bool:
-        """Return `False` if the commits have to be made up again."""
+        """Commit unless a topic was recreated. Return `False` if the commits must be built again."""
         commits = self._commits_to_send(partitions)
         if not commits:
             return True
-        # Asked only now, so that the answer speaks for every record that the commits do.
+        # Check the ids after building the commits, so that the check covers every record in them.
         rewinds = [partition.rewinds for partition in commits]
         unchecked = await self._fetcher.topic_ids.check(commits)
         if rewinds != [partition.rewinds for partition in commits]:
@@ -329,7 +329,7 @@ class Member:
             if not self._fetcher.has_unqueued_records:
                 partition.note_position(self._client.position(partition.name))
             commit = partition.commit_state.next_commit()
-            # Any one commit renews it. There is one for each topic, as a deleted topic's is not sent.
+            # One commit is enough to renew. Take one per topic, as a deleted topic's is never sent.
             renews = is_renewal_due and not partition.is_stopping and partition.name.topic not in topics
             if commit is not None and (commit != partition.commit_state.committed or renews):
                 commits[partition] = commit
@@ -357,13 +357,13 @@ class Member:
         return True
 
     def _expiry_if_accepted(self) -> float:
-        """Return the lease's end if a commit that is sent now is accepted, which proves us a member."""
+        """Return the lease's end if a commit that is sent now is accepted, which proves membership."""
         # Commits do not keep the place of a member that has stopped polling, as it does during a revoke.
         return min(lease_clock() + self._lease.seconds, self._fetcher.polled_at + self._client.revoke_limit)
 
 
 async def _wait_for_handlers(label: str, partitions: Collection[Partition]) -> None:
-    """Wait until no handler runs, or for a moment after they were abandoned, so that they can unwind."""
+    """Wait until no handler runs. Handlers that were aborted get only a moment to unwind."""
     for partition in partitions:
         await partition.idle_or_aborted.wait()
     with suppress(TimeoutError):

@@ -39,7 +39,7 @@ class Progress:
 
 
 def fingerprint(timestamp: int, key: bytes | None, value: bytes | None) -> bytes:
-    """Return what tells a record from another one that takes its offset later."""
+    """Hash a record, to tell it from one that reuses its offset after a truncation."""
     sizes = [-1 if part is None else len(part) for part in (key, value)]
     digest = hashlib.blake2b(b"%d %d %d " % (timestamp, *sizes), digest_size=_FINGERPRINT_BYTES)
     digest.update(key or b"")
@@ -48,7 +48,7 @@ def fingerprint(timestamp: int, key: bytes | None, value: bytes | None) -> bytes
 
 
 def encode(topic: str, partition: int, progress: Progress, limit: int = MAX_LENGTH) -> tuple[str, bool]:
-    """Return at most `limit` characters, and whether they say it all. The newest ranges are dropped first."""
+    """Return at most `limit` characters, and whether all ranges fit. The newest are dropped first."""
     count = min(len(progress.finished), _MAX_RANGES)
     text = ""
     while count and len(text := _encode_oldest(topic, partition, progress, count)) > limit:
@@ -57,7 +57,7 @@ def encode(topic: str, partition: int, progress: Progress, limit: int = MAX_LENG
 
 
 def decode(topic: str, partition: int, offset: int, text: str) -> Progress | None:
-    """Return what `text` says, or `None` unless it is whole and was written for this very commit."""
+    """Decode `text`. Return `None` if it is damaged, or was written for another partition or offset."""
     if len(text) > MAX_LENGTH or not text.startswith(PREFIX):
         return None
     try:
@@ -73,7 +73,7 @@ def decode(topic: str, partition: int, offset: int, text: str) -> Progress | Non
 def _encode_oldest(topic: str, partition: int, progress: Progress, count: int) -> str:
     ranges = progress.finished[:count]
     previous_stops = [progress.offset, *(each.stop for each in ranges)]
-    # Like numbers stand together, which compresses better than taking turns.
+    # All distances and then all sizes, which compresses better than interleaving them.
     numbers = _write_numbers(
         [
             progress.anchor.offset - progress.offset,

@@ -9,10 +9,10 @@ from keyedlock.kafka import _metadata
 from keyedlock.kafka._clients.protocol import Commit, PartitionName
 from keyedlock.kafka._metadata import Anchor, Progress
 
-# One bit says whether a record is finished. This allows for base64, and for compression that is not perfect.
+# A record costs one bit, or a sixth of a base64 character. The rest allows for imperfect compression.
 _CHARACTERS_PER_RECORD = 0.2
 _HEADER_CHARACTERS = 50
-_MEASURE_BACKOFF_FACTOR = 20  # As a multiple of the time that it took.
+_MEASURE_BACKOFF_FACTOR = 20  # The pause after measuring the metadata, in multiples of the time taken.
 
 
 class OffsetTracker:
@@ -29,8 +29,8 @@ class OffsetTracker:
     def __init__(self, start: int | None = None, finished: Iterable[range] = ()) -> None:
         self.position = start
         self._finished_ahead = deque(finished)
-        # Each unfinished offset, and where the gap before it begins. A gap counts as part of the record after
-        # it, or a compacted or transactional log would have a finished range between any two records.
+        # Maps each unfinished offset to the start of the gap before it. Counting gaps as finished would put
+        # a range between any two records of a compacted or transactional log, and fill the metadata.
         self._unfinished: dict[int, int] = {}
 
     def __len__(self) -> int:
@@ -69,7 +69,7 @@ class OffsetTracker:
         self.position = position
 
     def rewind_to(self, position: int) -> None:
-        """Forget all from `position` on: the log was cut there, and those offsets are for new records."""
+        """Forget the offsets from `position` on. The log was truncated there, so they will be reused."""
         self.position = position
         self._finished_ahead.clear()
         self._unfinished = {offset: start for offset, start in self._unfinished.items() if offset < position}
@@ -94,7 +94,7 @@ class OffsetTracker:
         return [range(each.start, min(each.stop, stop)) for each in ranges if each and each.start < stop]
 
     def count_unfinished(self, end: int) -> int:
-        """Count the unfinished records in a log that ends at `end`, taking each offset not read for one."""
+        """Count the unfinished records up to `end`, assuming a record at every offset not yet fetched."""
         position = end if self.position is None else self.position
         skipped = sum(
             len(range(max(position, each.start), each.stop)) for each in self._finished_ahead.copy()
@@ -107,8 +107,8 @@ class CommitState:
 
     Attributes:
         committed: The last commit that the broker is known to have.
-        unverified: What that commit's metadata claims, until the log is seen to have its anchor.
-        is_complete: Whether the latest commit that was made up had room for all that is finished.
+        unverified: That commit's decoded metadata, until its anchor has been checked against the log.
+        is_complete: Whether every finished range fitted in the latest result of `next_commit`.
     """
 
     def __init__(self, name: PartitionName, committed: Commit | None, unverified: Progress | None) -> None:
@@ -123,7 +123,7 @@ class CommitState:
         self._measure_after = 0.0
 
     def verify(self, found: Anchor | None) -> bool:
-        """Take the claim over if `found` is its anchor, and drop it otherwise. Return which."""
+        """Adopt the unverified ranges and return `True` if `found` is their anchor. Otherwise drop them."""
         progress, self.unverified = self.unverified, None
         if progress is None or found != progress.anchor:
             return False
@@ -132,7 +132,7 @@ class CommitState:
         return True
 
     def limit_to(self, length: int) -> None:
-        """Keep the metadata this short, as the broker takes no more."""
+        """Limit the metadata to `length` characters, for a broker that accepts less than the default."""
         self._limit, self._capacity = length, 0
 
     def note_fetch(self, count: int, newest: Anchor) -> None:
@@ -145,13 +145,13 @@ class CommitState:
         self._anchor = None
 
     def reset(self, position: int) -> None:
-        """Forget all: the log is another one, and the broker has dropped the old one's commit."""
+        """Forget everything, as the topic was recreated and the broker has deleted its commit."""
         self.offsets = OffsetTracker(position)
         self.committed = self.unverified = self._anchor = None
         self._capacity = 0
 
     def next_commit(self) -> Commit | None:
-        """Return what could be committed now, or `None` if we know no better than the last commit."""
+        """Return what could be committed now, or `None` while the position is unknown or unverified."""
         offset = self.offsets.safe_offset
         if offset is None or self.unverified is not None:
             return None
@@ -169,12 +169,12 @@ class CommitState:
         """
         position = self.offsets.position
         if self._anchor is not None and position is not None and position <= self._anchor.offset:
-            return self._anchor.offset + 1 - position  # The owner before us has made room for these.
+            return self._anchor.offset + 1 - position  # The previous owner reserved space for these.
         if self._capacity <= 0 and (began := time.monotonic()) >= self._measure_after:
             spare = 0.97 * self._limit - self._worst_case_length(share_of_other_keys)
-            # One record with nothing before it needs no metadata, so even a broker that takes none is served.
+            # Always allow a lone record: it needs no metadata, so it works whatever the limit is.
             self._capacity = max(int(spare / _CHARACTERS_PER_RECORD), 0 if self.offsets else 1)
-            # Measuring takes time for each unfinished record, which is not worth it for a few more.
+            # Measuring is linear in the unfinished records, so back off when it gains little capacity.
             if self._capacity < len(self.offsets) / 10:
                 self._measure_after = began + _MEASURE_BACKOFF_FACTOR * (time.monotonic() - began)
         return max(0, self._capacity)
@@ -194,7 +194,8 @@ class CommitState:
             text, is_complete = _metadata.encode(*self._name, progress, self._limit)
             length = len(text) if is_complete else self._limit
             adjacent = max(0, adjacent - len(progress.finished))
-        # Records that are queued side by side cost nothing now, and a bit each if they finish out of order.
-        # One key's records finish in order, so it is less if most are one key's: the root bounds the entropy.
+        # Adjacent unfinished records cost nothing now, but up to a bit each if they finish out of order.
+        # One key's records finish in order, so they cost less if one key has most of them. If the other keys
+        # have a share p, the entropy per record is at most 2 * sqrt(p).
         bits_each = min(1, 2 * math.sqrt(share_of_other_keys()))
         return length + adjacent * bits_each * _CHARACTERS_PER_RECORD

@@ -66,10 +66,10 @@ class HandlerConfig:
 
 
 class RecordJob(PoolJob):
-    """One record. With `batch`, the first of a key takes those after it along as its followers.
+    """Handles one record. With `batch`, it also handles the key's next records, which become its followers.
 
     Attributes:
-        is_tracked: Whether the commit still waits for it.
+        is_tracked: Whether its offset still counts as unfinished, and so holds back the commit.
     """
 
     __slots__ = (
@@ -140,7 +140,7 @@ class RecordJob(PoolJob):
         self.partition.record_end(self, error)
 
     def as_failure(self, error: BaseException) -> BaseException:
-        """Return what `run` should raise for a record that was neither handled nor parked."""
+        """Return what `run` should raise for a record that was neither handled nor dead-lettered."""
         runner = self.partition.runner
         if isinstance(error, asyncio.CancelledError):
             error = runner.interrupted(self)
@@ -152,7 +152,7 @@ class RecordJob(PoolJob):
         return other._key_error is None and other.limiter_key == self.limiter_key
 
     async def _handle_or_dead_letter(self) -> None:
-        """The job keeps its key until its records are handled or parked."""
+        """Run the handler, and `dead_letter` if it fails. The key's next record waits for both."""
         runner, config = self.partition.runner, self.partition.config
         scheduler = runner.scheduler
         try:
@@ -183,17 +183,19 @@ class RecordJob(PoolJob):
 
 
 class Partition:
-    """A partition that is revoked and handed back gets a new one, which old handlers cannot touch.
+    """One partition, from its assignment until it is revoked.
+
+    Each assignment makes a new object, so a handler left from an earlier one cannot affect its commits.
 
     Attributes:
-        idle_or_aborted: Set while no handler runs or will run, and once they were abandoned.
-        idle: Set while no handler runs or will run.
+        idle: Set while it has no running or queued job.
+        idle_or_aborted: Like `idle`, but also set by `abort`, while the cancelled handlers may still run.
         log_end: Where the log ends, as far as we know.
-        readable_since: When it was assigned or last seen paused, for as long as its commit is unverified.
+        readable_since: When it was assigned or last paused. The wait for the anchor is timed from then.
         is_lost: Whether the group has given it to someone else without waiting for us.
         topic_id: The id that its topic had before it was read, if that is known.
-        pending_seek: Where the client has yet to go back to. What it delivers until then is dropped.
-        rewinds: How often offsets have come to mean other records.
+        pending_seek: The offset to seek to after a `reset`. Records fetched before that seek are dropped.
+        rewinds: How many times its log was truncated or its topic recreated.
     """
 
     def __init__(
@@ -236,8 +238,9 @@ class Partition:
     def enqueue(self, client: KafkaClient, records: list[Record], front: int) -> None:
         """Queue the records that no earlier owner has finished.
 
-        Ranks rise with the offset, from the `front` of what has started. So the oldest record of a partition
-        goes first, and a partition with one record does not wait for another's backlog.
+        The lowest rank starts first. Ranks rise with the offset, so a partition's oldest record goes first.
+        They begin at `front`, the rank that the scheduler has reached, so a quiet partition's record does not
+        wait behind another partition's backlog.
         """
         offsets, now = self.commit_state.offsets, self._scheduler.loop.time()
         jobs: list[RecordJob] = []
@@ -246,7 +249,7 @@ class Partition:
         for record, offset in zip(records, map(client.offset_of, records), strict=True):
             if offsets.position is not None and offset < offsets.position:
                 self._rewind_to(offset, jobs)
-            # Records that come too late are tracked all the same, so that no commit passes them.
+            # Track records that arrive during a stop too, so that no commit passes them.
             if offsets.add(offset) and is_accepting:
                 rank += 1
                 jobs.append(RecordJob(self, record, offset, rank, now))
@@ -260,7 +263,7 @@ class Partition:
             self._scheduler.add(jobs)
 
     def note_position(self, position: int | None) -> None:
-        """With nothing in flight, move to where the client is: past a transaction's marker, or a reset."""
+        """Adopt the client's position if nothing is in flight, to follow transaction markers and resets."""
         offsets = self.commit_state.offsets
         will_seek = self.commit_state.unverified is not None or self.pending_seek is not None
         if position is None or offsets or will_seek:
@@ -270,14 +273,14 @@ class Partition:
         offsets.skip_to(position)
 
     def reset(self, topic_id: bytes, offset: int) -> None:
-        """Read a topic that was made anew from `offset`. The old one's queued records still run."""
+        """Read a recreated topic from `offset`. The old topic's queued records still run."""
         self._rewind_to(0, [])
         self.commit_state.reset(offset)
         self.topic_id, self.pending_seek = topic_id, offset
         self._on_capacity()
 
     def stop(self) -> None:
-        """Take no more, and drop every record that is not in a handler now."""
+        """Accept no more records, and drop those that are not in a handler now."""
         self.pause_reason = "stopping"
         for job in self.jobs:
             job.may_retry = False
@@ -307,11 +310,11 @@ class Partition:
         if error is None and not job.cancelled:
             self.finish(job)
         elif error is None or job.task is None:
-            pass  # Cancelled with nothing to tell, or a follower, whose leader speaks for it.
+            pass  # It was cancelled with no error, or is a follower, whose error its batch's leader reports.
         elif job.cancelled:
             self.runner.log_unheard(job, error)
         else:
-            self.stop()  # Now, while the job has its key, or the key's next record would start.
+            self.stop()  # Before the job releases its key, or the key's next record would start.
             self._on_failure(job.as_failure(error))
 
     def share_of_other_keys(self) -> float:
@@ -341,13 +344,13 @@ class Partition:
         self.log_end = offset
         self.rewinds += 1
         if offset == 0:
-            self.topic_id = None  # Nothing is left of the old log, so a new id is no reason to go back again.
+            self.topic_id = None  # Already at the start, so a new topic id must not cause a second rewind.
         for job in *self.jobs, *new_jobs:
             job.is_tracked &= job.offset < offset
 
 
 class Reporter:
-    """Gives each kind of warning at most once in `interval` seconds for each partition."""
+    """Logs what holds a partition back: each kind of warning at most once per `interval` and partition."""
 
     def __init__(self, label: str, interval: float) -> None:
         self._label = label
@@ -357,7 +360,7 @@ class Reporter:
 
     def check(self, partition: Partition, now: float) -> None:
         oldest = next(iter(partition.jobs), None)
-        # In a long queue the oldest record is old too, but it is another one each time.
+        # Time how long one record stays the oldest. Its age would also flag a long queue that is moving.
         if oldest and self._has_lasted(partition, oldest.offset, now):
             message = "%s: %s has waited another %.3g s for the record at offset %d."
             where = describe(self._label, oldest.users_key)

@@ -26,7 +26,7 @@ from keyedlock.kafka._clients.protocol import (
 )
 from keyedlock.kafka._metadata import fingerprint
 
-# Asking for no partition means all of them, and aiokafka then throws away what it fetched for paused ones.
+# A placeholder: `getmany()` with no partitions reads all, and discards what it had fetched for paused ones.
 _NO_PARTITION = TopicPartition("", -1)
 
 
@@ -46,7 +46,7 @@ class AiokafkaClient(ConsumerRebalanceListener):  # type: ignore[misc]
         self._assigned: dict[PartitionName, TopicPartition] = {}
         self._paused: set[PartitionName] = set()
         self._positions_are_valid = True
-        self._serialized: dict[int, bytes | None] = {}  # By the id of what a deserializer made of it.
+        self._serialized: dict[int, bytes | None] = {}  # Raw bytes, by the deserialized object's id.
 
     def fingerprint_of(self, record: Record, /) -> bytes:
         parts = (self._serialized.get(id(part), part) for part in (record.key, record.value))
@@ -150,7 +150,7 @@ class AiokafkaClient(ConsumerRebalanceListener):  # type: ignore[misc]
         return answered
 
     def _check_membership(self) -> None:
-        # aiokafka would commit as an outsider, which a group accepts once its last member has left.
+        # A dropped aiokafka consumer commits with no generation, which an empty group accepts.
         if internals.is_dropped(self._consumer):
             raise CommitFailedError("The group has dropped this member.")
 

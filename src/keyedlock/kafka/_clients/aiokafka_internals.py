@@ -52,7 +52,7 @@ def lease_seconds(consumer: AIOKafkaConsumer) -> float:
 
 
 def is_dropped(consumer: AIOKafkaConsumer) -> bool:
-    """Say whether the client has heard that it is no member, and has not joined again."""
+    """Return whether the client knows that the group has dropped it, and has not rejoined yet."""
     return bool(consumer._coordinator.generation < 0)
 
 
@@ -67,7 +67,7 @@ def wrap_deserializers(
 
 
 def position(consumer: AIOKafkaConsumer, partition: TopicPartition) -> int | None:
-    """Return the position without waiting for one, unless it has moved past a record that failed to load."""
+    """Return the position at once, or `None` if it is unknown or is past a record that failed to load."""
     if not consumer._subscription.is_assigned(partition):
         return None
     state = consumer._subscription.subscription.assignment.state_value(partition)
@@ -84,7 +84,7 @@ async def committed(
 
 
 async def topic_id(consumer: AIOKafkaConsumer, topic: str) -> bytes | None:
-    """Ask on the connection that commits use. On the others, a question waits for the fetch in flight."""
+    """Request a topic's id on the coordinator connection, where it cannot queue behind a fetch."""
     client, group = consumer._client, ConnectionGroup.COORDINATION
     await consumer._coordinator.ensure_coordinator_known()
     node = consumer._coordinator.coordinator_id
@@ -100,7 +100,7 @@ async def topic_id(consumer: AIOKafkaConsumer, topic: str) -> bytes | None:
 
 
 def check_coordinator(consumer: AIOKafkaConsumer) -> None:
-    """Raise what has stopped the group's coordination, which `start` can miss and then wait for ever."""
+    """Raise the error that ended the coordinator task. `start` can miss it, and then waits for ever."""
     if consumer._coordinator is not None:
         consumer._coordinator.check_errors()
 
@@ -111,14 +111,14 @@ async def drop_connections(consumer: AIOKafkaConsumer) -> None:
 
 
 async def finish_stopping(consumer: AIOKafkaConsumer) -> None:
-    """Close what an interrupted `stop` did not get to. Calling it again would do nothing."""
+    """Close what an interrupted `stop` left open. A second `stop` would return without doing so."""
     if consumer._fetcher is not None:
         await asyncio.gather(consumer._fetcher.close(), return_exceptions=True)
     await drop_connections(consumer)
 
 
 class TopicIdResponse:
-    """The answer, read only as far as the id of its one topic."""
+    """The response to a `TopicIdRequest`, decoded only as far as the id of its one topic."""
 
     def __init__(self, error_code: int, topic_id: bytes) -> None:
         self._error_code = error_code
@@ -146,7 +146,10 @@ class TopicIdResponse:
 
 
 class TopicIdRequest:
-    """Has what a connection uses of a request, as aiokafka's base classes differ between its versions."""
+    """Version 10 of Kafka's Metadata request, the first that gives a topic's id. aiokafka stops at version 5.
+
+    It is duck-typed, because aiokafka's base classes for requests differ between its versions.
+    """
 
     API_KEY = 3
     API_VERSION = 10

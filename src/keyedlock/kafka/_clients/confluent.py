@@ -47,8 +47,8 @@ Args = TypeVarTuple("Args")
 _DEFAULTS = {
     # librdkafka's own default stops fetching for a second each time its queue is full.
     "fetch.queue.backoff.ms": 10,
-    # While the partitions with a backlog are paused, a fetch for the quiet ones waits this long at the
-    # broker, and none other can go out. At librdkafka's own 500, we would stand idle most of the time.
+    # librdkafka has one fetch in flight per broker. While the busy partitions are paused, a fetch for the
+    # quiet ones blocks the next for this long. With its default of 500, we would be idle most of the time.
     "fetch.wait.max.ms": 50,
     # A tenth of its own default. Records queue up in the consumer anyway, where `max_pending` bounds them.
     "queued.min.messages": 10_000,
@@ -58,7 +58,7 @@ _REQUIRED = {
     # The only way to learn the position in a partition that has no record for us.
     "enable.partition.eof": True,
 }
-# Under the new protocol the broker sets it, and does not tell us. Its default is 45 s.
+# With group.protocol=consumer, the broker sets the session timeout (45 s by default) and we cannot see it.
 _ASSUMED_SESSION_MS = 10_000
 _MEMBER_ONLY_SETTINGS = {"error_cb", "stats_cb", "throttle_cb", "on_commit", "statistics.interval.ms"}
 _RESET_OFFSETS = {
@@ -69,8 +69,8 @@ _RESET_OFFSETS = {
 _BUFFER_BYTES = 2_000_000
 _MESSAGE_OVERHEAD_BYTES = 200
 _MESSAGES_PER_CALL = 1000
-_IDLE_POLL_SECONDS = 0.05  # Rebalances are heard of only by polling.
-_BUSY_POLL_SECONDS = 0.005  # While some partitions that are asked for have messages, and others none.
+_IDLE_POLL_SECONDS = 0.05  # librdkafka reports a rebalance only during a poll.
+_BUSY_POLL_SECONDS = 0.005  # While only some of the requested partitions have buffered messages.
 _REQUEST_SECONDS = 4.0
 
 _RETRIABLE_ERRORS = {
@@ -100,7 +100,7 @@ _LOOP_CHECK_SECONDS = 0.5
 
 
 class ConfluentSettings:
-    """What we need to know of the settings, which a consumer does not show once it is made."""
+    """Checks and completes the user's settings, and keeps the values that a `Consumer` does not expose."""
 
     def __init__(self, kind: str, settings: Mapping[str, Any]) -> None:
         if not settings.get("group.id"):
@@ -115,7 +115,7 @@ class ConfluentSettings:
         self.for_watermarks = {
             name: each for name, each in self.for_member.items() if name not in _MEMBER_ONLY_SETTINGS
         }
-        # Errors only, or it would warn of each setting that is a consumer's.
+        # Log only errors, or the admin client would warn of every consumer setting.
         self.for_admin = {**self.for_watermarks, "log_level": 3}
         given = {**settings.get("default.topic.config", {}), **settings}
 
@@ -138,7 +138,7 @@ class ConfluentSettings:
 class _Buffer:
     """The messages of one partition that librdkafka has handed out and `fetch` has not."""
 
-    next_offset: int  # Of the message after these. Negative while the start is not known.
+    next_offset: int  # The offset after the buffered messages. Negative while the start is unknown.
     messages: deque[tuple[Record, int]] = field(default_factory=deque)  # Each with its size in bytes.
     size: int = 0
     paused: bool = False
@@ -260,7 +260,7 @@ class ConfluentClient:
 
     @functools.cached_property
     def _watermark_reader(self) -> "_ThreadedConsumer":
-        """A second consumer, which never joins. On the first, a question waits for the fetch in flight."""
+        """A second consumer that never joins. On the member's, a request would queue behind a fetch."""
         return self._connect(self._settings.for_watermarks)
 
     # Buffers
@@ -277,8 +277,8 @@ class ConfluentClient:
         )
         refetch = {}
         if self._rebalanced:
-            # These messages may be from before the rebalance or after it, so they are fetched again. Seeking
-            # to "the beginning" while librdkafka looks it up would make it jump there once more, later.
+            # These messages may be from before the rebalance or after it, so fetch them again. Seek only to
+            # known offsets: a seek to "the beginning" while librdkafka resolves it would be applied twice.
             refetch = {
                 name: each.next_offset for name, each in self._buffers.items() if each.next_offset >= 0
             }
@@ -301,7 +301,7 @@ class ConfluentClient:
         buffer = self._buffers.get(name)
         if buffer is None:
             return
-        buffer.next_offset = message.offset() + is_record  # The end of the log comes with its own offset.
+        buffer.next_offset = message.offset() + is_record  # An EOF event already has the next offset.
         if is_record:
             size = len(message) + _MESSAGE_OVERHEAD_BYTES
             buffer.messages.append((message, size))
@@ -328,7 +328,7 @@ class ConfluentClient:
         return starts
 
     async def _start_without_commit(self, name: PartitionName) -> int:
-        """Return a true offset if we can, as that is what `_seek_back` needs."""
+        """Resolve `auto.offset.reset` to a numeric offset if possible, as `_seek_back` needs one."""
         start = self._settings.start_without_commit
         if start in (OFFSET_BEGINNING, OFFSET_END):
             with suppress(RetriableError, KafkaException, TimeoutError):
@@ -372,7 +372,10 @@ class ConfluentClient:
         return messages, ends
 
     def _seek_back(self, offsets: Mapping[PartitionName, int]) -> None:
-        """Undo a pause, ours or a rebalance's. If no message was consumed yet, it skips those it drops."""
+        """Seek to where the buffers end, after a pause or a rebalance.
+
+        librdkafka discards its prefetched messages then, and skips them if none had been consumed yet.
+        """
         for position in _partitions(offsets):
             try:
                 self._member.consumer.seek(position)
@@ -393,7 +396,7 @@ class ConfluentClient:
 
 
 class _ThreadedConsumer:
-    """A consumer and the thread that makes, calls and closes it."""
+    """A consumer, and the thread on which it is created, called and closed."""
 
     def __init__(self, label: str, settings: dict[str, Any]) -> None:
         self.thread = ClientThread(label, self._close)
@@ -414,7 +417,7 @@ class _ThreadedConsumer:
 
 
 class TopicIdReader:
-    """An admin client, and the thread that makes, calls and drops it."""
+    """Reads topic ids, which confluent-kafka gives only to an admin client, on a thread of its own."""
 
     def __init__(self, label: str, settings: dict[str, Any]) -> None:
         self.thread = ClientThread(label, self._close)
@@ -442,8 +445,8 @@ class TopicIdReader:
 class ClientThread:
     """Runs calls one at a time, in order.
 
-    It is not an executor, because a call that waits for the loop has to serve the loop's further calls
-    meanwhile, and because a call that is stuck on a silent broker must not keep the process from ending.
+    An executor would not do. A rebalance callback waits for the loop, and must run the loop's calls, such
+    as a commit, meanwhile. And a call that is stuck on a silent broker must not keep the process alive.
     """
 
     def __init__(self, name: str, on_end: Callable[[], object]) -> None:
@@ -500,7 +503,7 @@ def _settle(future: concurrent.futures.Future[T], fn: Callable[..., T], *args: o
 
 
 def _wake() -> None:
-    """Only makes the thread look at what it waits for."""
+    """Do nothing. Queueing this wakes the thread, so that it checks whether its wait is over."""
 
 
 def _partitions(offsets: Mapping[PartitionName, int]) -> list[TopicPartition]:

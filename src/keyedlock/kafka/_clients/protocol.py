@@ -21,7 +21,7 @@ class Commit(NamedTuple):
 
 
 class RetriableError(Exception):
-    """A request failed for a reason that may pass. The client's error is the `__cause__`."""
+    """A request failed, and may succeed if it is retried. The client's error is the `__cause__`."""
 
 
 class MetadataTooLarge(Exception):
@@ -30,12 +30,12 @@ class MetadataTooLarge(Exception):
 
 def usable_seconds(timeout_ms: float, heartbeat_ms: float) -> float:
     """Return how much of one of the group's timeouts a member can count on."""
-    # The group's timer may have started a heartbeat before ours. A further second is for winding down.
+    # The group's timer may have started a heartbeat before ours. A further second is a margin for us to act.
     return max(timeout_ms - heartbeat_ms - 1000, timeout_ms / 4) / 1000
 
 
 class RebalanceListener(Protocol):
-    """The client delivers no record of the partitions concerned during these calls, which do not raise."""
+    """These calls never raise. While one runs, the client delivers no record of its partitions."""
 
     async def assigned(self, names: Collection[PartitionName]) -> Mapping[PartitionName, int]:
         """Return where to start reading. A partition that is left out starts where the client would."""
@@ -45,7 +45,7 @@ class RebalanceListener(Protocol):
 
 
 class KafkaClient(Protocol):
-    """Errors are the client library's own, except for the two above.
+    """Raises the client library's own errors, apart from `RetriableError` and `MetadataTooLarge`.
 
     Attributes:
         group: The id of the consumer group.
@@ -71,7 +71,7 @@ class KafkaClient(Protocol):
     async def start(self, topics: list[str], listener: RebalanceListener) -> None: ...
 
     def check_start(self) -> None:
-        """Raise what would keep `start` waiting for ever."""
+        """Raise any background error that would keep `start` waiting for ever."""
 
     async def fetch(
         self, names: Collection[PartitionName], limit: int, timeout: float
@@ -79,7 +79,7 @@ class KafkaClient(Protocol):
         """Return up to `limit` records in all, of these partitions only, and keep our place in the group."""
 
     async def seek(self, offsets: Mapping[PartitionName, int]) -> None:
-        """Read on from these offsets. `position` shows them before this first yields."""
+        """Fetch from these offsets next. `position` must return them before this first awaits."""
 
     def position(self, name: PartitionName) -> int | None:
         """Return an offset before which `fetch` has returned every record, if one is known for sure."""
