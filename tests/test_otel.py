@@ -8,7 +8,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from keyedlock import AcquireTimeout, Event, HoldLost, KeyedLock, Limiter, QueueFull, Retry
-from keyedlock._core.errors import TimeoutInOutage
+from keyedlock._api.errors import TimeoutInOutage
 from keyedlock.otel import _error_type, metrics, traces
 from tests.primitives.distant import DistantBackend
 from tests.support.clock import until_blocked

@@ -35,7 +35,7 @@ def imports_by_module(package):
 def test_no_files_import_one_another_in_a_circle():
     graph = imports_by_module(SOURCE)
     order = list(graphlib.TopologicalSorter(graph).static_order())
-    assert order.index("keyedlock._core.errors") < order.index("keyedlock")
+    assert order.index("keyedlock._api.errors") < order.index("keyedlock")
 
 
 def test_a_circle_is_found_even_if_it_is_only_for_type_checking(tmp_path):

@@ -3,7 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
-from keyedlock._core.errors import (
+from keyedlock._api.errors import (
     AcquireTimeout,
     BackendError,
     BackendUnavailable,
@@ -16,16 +16,16 @@ from keyedlock._core.errors import (
     NeverFits,
     QueueFull,
 )
-from keyedlock._core.events import Event
-from keyedlock._core.keys import GLOBAL
-from keyedlock._core.protocols import Backend
-from keyedlock._core.rates import Bucket, Quota, Reservoir, Window
-from keyedlock._core.retry import Retry
-from keyedlock._core.status import Holder, Status
-from keyedlock._core.usage import RateUsage, Usage
+from keyedlock._api.events import Event
+from keyedlock._api.hold import Hold
+from keyedlock._api.keys import GLOBAL
+from keyedlock._api.protocols import Backend
+from keyedlock._api.rates import Bucket, Quota, Reservoir, Window
+from keyedlock._api.retry import Retry
+from keyedlock._api.status import Holder, Status
+from keyedlock._api.usage import RateUsage, Usage
 from keyedlock._holds.executions import Execution
-from keyedlock._holds.hold import Hold
-from keyedlock._memory.backend import MemoryBackend
+from keyedlock._kernel.memory_backend import MemoryBackend
 from keyedlock._primitives.limiter import Limiter
 from keyedlock._primitives.lock import KeyedLock
 from keyedlock._primitives.read_write import ReadWriteLock

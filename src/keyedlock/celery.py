@@ -11,12 +11,12 @@ from datetime import UTC, datetime
 from typing import Any
 
 from keyedlock import blocking
-from keyedlock._core import checks
-from keyedlock._core.checks import Duration
-from keyedlock._core.errors import BackendUnavailable, Duplicate, HoldLost, KeyedLockError
-from keyedlock._core.events import logger
-from keyedlock._core.extras import needs_extra
-from keyedlock._core.portable import decode_key, encode_key
+from keyedlock._api import checks
+from keyedlock._api.checks import Duration
+from keyedlock._api.errors import BackendUnavailable, Duplicate, HoldLost, KeyedLockError
+from keyedlock._api.events import logger
+from keyedlock._api.extras import needs_extra
+from keyedlock._api.portable import decode_key, encode_key
 
 with needs_extra("celery", "celery", "kombu"):
     from celery import Task, signals

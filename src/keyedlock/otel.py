@@ -8,9 +8,9 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from keyedlock._core.errors import BackendUnavailable, TimeoutInOutage
-from keyedlock._core.events import Event
-from keyedlock._core.extras import needs_extra
+from keyedlock._api.errors import BackendUnavailable, TimeoutInOutage
+from keyedlock._api.events import Event
+from keyedlock._api.extras import needs_extra
 
 with needs_extra("otel", "opentelemetry"):
     import opentelemetry.metrics

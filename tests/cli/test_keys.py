@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from keyedlock import GLOBAL, KeyedLock, Limiter, UniqueJobs, Window
-from keyedlock._core.keys import backend_name
-from keyedlock._core.portable import encode_key
+from keyedlock._api.keys import backend_name
+from keyedlock._api.portable import encode_key
 from keyedlock.cli._words import key_word, name_word, read_key, read_name
 from tests.support.waiting import eventually
 

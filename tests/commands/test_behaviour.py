@@ -6,7 +6,7 @@ import pickle
 import pytest
 
 from keyedlock import Closed, Deadlock, Duplicate, ExecutionCancelled, KeyedLock, QueueFull
-from keyedlock._core.command_store import CommandRecord, Delivery
+from keyedlock._api.command_store import CommandRecord, Delivery
 from keyedlock.commands import CommandFailed
 from tests.commands.support import Gate, Jobs, echoing, outcome
 from tests.support.waiting import PATIENCE, eventually

@@ -9,7 +9,7 @@ import pytest
 import redis.asyncio
 
 from keyedlock import BackendError, Retry
-from keyedlock._core.command_store import CommandRecord, Delivery
+from keyedlock._api.command_store import CommandRecord, Delivery
 from keyedlock.commands import CommandFailed
 from keyedlock.redis._commands.store import RedisCommandStore
 from tests.commands.support import Gate, command_keys, echoing, found, key_of, outcome

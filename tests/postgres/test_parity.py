@@ -15,7 +15,7 @@ import pytest
 from keyedlock import MemoryBackend
 from keyedlock._admission import paged_window
 from keyedlock._admission.meters import epoch_calendar
-from keyedlock._memory import engine
+from keyedlock._kernel import engine
 from keyedlock.postgres import PostgresBackend
 from keyedlock.postgres._queues import snapshot, tickets
 from keyedlock.postgres._queues.keys import moment

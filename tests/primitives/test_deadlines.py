@@ -2,7 +2,7 @@ import asyncio
 import tracemalloc
 from random import Random
 
-from keyedlock._core.deadlines import Deadlines
+from keyedlock._loop.timers import Deadlines
 from tests.support.clock import now
 from tests.support.loops import on_virtual_clock
 

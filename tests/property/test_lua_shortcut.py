@@ -6,8 +6,8 @@ from random import Random
 import pytest
 
 from keyedlock import Window
-from keyedlock._core.rates import by_state_id
-from keyedlock._core.terms import Limits, Terms
+from keyedlock._api.rates import by_state_id
+from keyedlock._api.terms import Limits, Terms
 from keyedlock.redis._queues.codec import BATCH_SCRIPT
 from keyedlock.redis._queues.layout import encode_terms, queue_keys
 from tests.support.redis_servers import RedisServer

@@ -18,9 +18,9 @@ import pytest
 
 from keyedlock import Bucket, MemoryBackend, Quota, Reservoir, Window
 from keyedlock._admission.meters import epoch_calendar
-from keyedlock._core.rates import by_state_id, largest_cost
-from keyedlock._core.terms import Limits, Terms
-from keyedlock._memory import engine
+from keyedlock._api.rates import by_state_id, largest_cost
+from keyedlock._api.terms import Limits, Terms
+from keyedlock._kernel import engine
 from keyedlock.redis import RedisBackend
 from keyedlock.redis._connection.scripts import Script
 from keyedlock.redis._queues import codec

@@ -21,7 +21,7 @@ from hypothesis.stateful import (
 )
 
 from keyedlock import Bucket, Quota, Reservoir, Window
-from keyedlock._memory import engine
+from keyedlock._kernel import engine
 from tests.property.primitives_driver import Driver
 from tests.property.primitives_model import Plan, Request, Setup
 from tests.property.primitives_rates import largest_cost, limit_of, short_period_around

@@ -11,10 +11,10 @@ from typing import Protocol
 
 from keyedlock._admission.meters import Calendar, Meter, epoch_calendar, new_meter
 from keyedlock._admission.waiters import Waiters
-from keyedlock._core.protocols import Ticket
-from keyedlock._core.rates import Rate, Reservoir
-from keyedlock._core.terms import Limits, Terms, misfit
-from keyedlock._core.usage import Allowance
+from keyedlock._api.protocols import Ticket
+from keyedlock._api.rates import Rate, Reservoir
+from keyedlock._api.terms import Limits, Terms, misfit
+from keyedlock._api.usage import Allowance
 
 NEVER = math.inf
 

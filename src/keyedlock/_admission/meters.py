@@ -10,9 +10,9 @@ from collections.abc import Callable
 from typing import Any, Protocol, TypeAlias
 
 from keyedlock._admission.window import WindowMeter
-from keyedlock._core.calendar import period_around
-from keyedlock._core.rates import Bucket, Quota, Rate, Reservoir, Window
-from keyedlock._core.usage import Allowance
+from keyedlock._api.calendar import period_around
+from keyedlock._api.rates import Bucket, Quota, Rate, Reservoir, Window
+from keyedlock._api.usage import Allowance
 
 # How many past levels a bucket keeps for working out refunds.
 MAX_LOWS = 8

@@ -7,8 +7,8 @@ import operator
 from typing import Any, Protocol, TypeAlias
 
 from keyedlock._admission.window import WindowMeter
-from keyedlock._core.rates import Window
-from keyedlock._core.usage import Allowance
+from keyedlock._api.rates import Window
+from keyedlock._api.usage import Allowance
 
 LogPage: TypeAlias = list[tuple[float, int]]
 

@@ -11,8 +11,8 @@ from typing import Any, get_args
 from keyedlock._admission.meters import Meter, new_meter
 from keyedlock._admission.paged_window import LogPages, PagedWindowMeter, dump_window
 from keyedlock._admission.window import WindowMeter
-from keyedlock._core.rates import Rate, Window
-from keyedlock._core.terms import Limits, Terms
+from keyedlock._api.rates import Rate, Window
+from keyedlock._api.terms import Limits, Terms
 
 _RATE_TYPES = {each.__name__.lower(): each for each in get_args(Rate)}
 # The ticket sees to these two itself, and to whatever a subclass of `Terms` adds.

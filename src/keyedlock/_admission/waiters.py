@@ -4,7 +4,7 @@ import heapq
 from collections import OrderedDict
 from collections.abc import Iterator
 
-from keyedlock._core.protocols import Ticket
+from keyedlock._api.protocols import Ticket
 
 
 class Waiters:

@@ -4,8 +4,8 @@ import bisect
 import math
 from itertools import accumulate
 
-from keyedlock._core.rates import Window
-from keyedlock._core.usage import Allowance
+from keyedlock._api.rates import Window
+from keyedlock._api.usage import Allowance
 
 _BLOCK_SIZE = 1024
 

@@ -13,9 +13,9 @@ from types import FrameType
 from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
-from keyedlock._core.errors import Deadlock
-from keyedlock._core.events import logger
-from keyedlock._core.protocols import Ticket
+from keyedlock._api.errors import Deadlock
+from keyedlock._api.events import logger
+from keyedlock._api.protocols import Ticket
 from keyedlock._holds.local_queue import LocalRequest
 from keyedlock._holds.loop_state import LoopState
 from keyedlock._holds.open_blocks import ThreadBlocks

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Hashable, Iterable
 from itertools import islice
 
-from keyedlock._core.terms import Terms
+from keyedlock._api.terms import Terms
 from keyedlock._holds.compound.terms import CompoundTerms, outer_steps
 from keyedlock._holds.local_queue import LocalRequest
 from keyedlock._holds.loop_state import LoopState

@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Generator
 from typing import Any, Generic
 
-from keyedlock._core.errors import Deadlock, ExecutionCancelled
-from keyedlock._core.keys import K
+from keyedlock._api.errors import Deadlock, ExecutionCancelled
+from keyedlock._api.keys import K
 from keyedlock._holds.request import Request
 
 

@@ -5,23 +5,24 @@ import dataclasses
 from collections.abc import Callable, Hashable
 from typing import Any, Generic
 
-from keyedlock._core import checks, overrides
-from keyedlock._core.capabilities import knowing_limits
-from keyedlock._core.errors import NO_KEY, AcquireTimeout, TimeoutInOutage
-from keyedlock._core.keys import PLAIN_KEY_TYPES, K, check_key
-from keyedlock._core.loops import PerLoop
-from keyedlock._core.protocols import Backend
-from keyedlock._core.rates import Reservoir
-from keyedlock._core.terms import Limits, OnLost, Terms
-from keyedlock._core.usage import Usage, usage_of
+from keyedlock._api import checks
+from keyedlock._api.capabilities import knowing_limits
+from keyedlock._api.errors import NO_KEY, AcquireTimeout, TimeoutInOutage
+from keyedlock._api.keys import PLAIN_KEY_TYPES, K, check_key
+from keyedlock._api.options import Options, apply_options
+from keyedlock._api.protocols import Backend
+from keyedlock._api.rates import Reservoir
+from keyedlock._api.terms import Limits, OnLost, Terms
+from keyedlock._api.usage import Usage, usage_of
 from keyedlock._holds.loop_state import LoopState, Settings
 from keyedlock._holds.open_blocks import own_requests
-from keyedlock._holds.options import Options, apply_options
 from keyedlock._holds.reentrant import Reentrant
 from keyedlock._holds.request import Request, new_request
 from keyedlock._holds.shortcut import QuickRequest, Shortcut
-from keyedlock._memory.backend import MemoryBackend
-from keyedlock._memory.engine import Engine
+from keyedlock._kernel.engine import Engine
+from keyedlock._kernel.memory_backend import MemoryBackend
+from keyedlock._loop import overrides
+from keyedlock._loop.per_loop import PerLoop
 
 _LAST_PRIORITY = 2**53
 _NO_LIMITS = Limits(None, {}, None)

@@ -2,7 +2,7 @@
 
 from typing import Any, Protocol
 
-from keyedlock._core.protocols import Ticket
+from keyedlock._api.protocols import Ticket
 
 
 class LocalRequest(Ticket, Protocol):

@@ -6,18 +6,18 @@ from collections.abc import Awaitable, Hashable
 from contextvars import Context
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from keyedlock._core.bursts import BurstLog
-from keyedlock._core.capabilities import knowing_limits, knows_limits, obstacle_of, outage_of
-from keyedlock._core.deadlines import Deadlines
-from keyedlock._core.errors import LOOP_ENDED, AcquireTimeout, Closed, E, Subject, TimeoutInOutage
-from keyedlock._core.events import EventKind, EventQueue, Hooks, new_event
-from keyedlock._core.loops import clock_of
-from keyedlock._core.protocols import Backend, Ticket
-from keyedlock._core.status import Holder
-from keyedlock._core.terms import Limits
+from keyedlock._api.capabilities import knowing_limits, knows_limits, obstacle_of, outage_of
+from keyedlock._api.errors import LOOP_ENDED, AcquireTimeout, Closed, E, Subject, TimeoutInOutage
+from keyedlock._api.events import EventKind, EventQueue, Hooks, new_event
+from keyedlock._api.protocols import Backend, Ticket
+from keyedlock._api.status import Holder
+from keyedlock._api.terms import Limits
 from keyedlock._holds.local_queue import LocalQueue, LocalRequest
 from keyedlock._holds.open_blocks import enclosing_requests
 from keyedlock._holds.work import Work
+from keyedlock._loop.burst_log import BurstLog
+from keyedlock._loop.per_loop import clock_of
+from keyedlock._loop.timers import Deadlines
 
 T = TypeVar("T")
 
@@ -54,7 +54,7 @@ class LoopState:
         other_work: What goes on without a place in a queue: jobs, and blocks that have lost their hold.
         scope: Equal for primitives that share their keys.
         shortcut: Belongs to `shortcut.py`. It is `None` if requests may not take the shortcut.
-        workload: Belongs to `keyedlock._work`.
+        workload: Belongs to `keyedlock._jobs`.
     """
 
     def __init__(self, settings: Settings, backend: Backend, loop: asyncio.AbstractEventLoop) -> None:

@@ -5,12 +5,12 @@ from collections.abc import Awaitable, Mapping
 from types import MappingProxyType, TracebackType
 from typing import Any, Generic
 
-from keyedlock._core.errors import HoldLost
-from keyedlock._core.keys import K
-from keyedlock._core.terms import Terms
+from keyedlock._api.errors import HoldLost
+from keyedlock._api.hold import Hold
+from keyedlock._api.keys import K
+from keyedlock._api.terms import Terms
 from keyedlock._holds.compound.terms import CompoundTerms, Step
 from keyedlock._holds.gate import Gate
-from keyedlock._holds.hold import Hold
 from keyedlock._holds.loop_state import LoopState
 from keyedlock._holds.reentrant import Reentrant
 from keyedlock._holds.request import Request

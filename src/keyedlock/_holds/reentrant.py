@@ -8,12 +8,12 @@ import asyncio
 from collections.abc import Awaitable
 from typing import Any
 
-from keyedlock._core.keys import K
+from keyedlock._api.hold import Hold
+from keyedlock._api.keys import K
 from keyedlock._holds.deadlock import own_holds
-from keyedlock._holds.hold import Hold
-from keyedlock._holds.interruption import Interruption
 from keyedlock._holds.open_blocks import is_in_own_block
 from keyedlock._holds.request import DONE, HELD, NEW, Request
+from keyedlock._loop.cancellation import Interruption
 
 
 class Reentrant(Request[K]):

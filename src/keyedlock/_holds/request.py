@@ -13,20 +13,17 @@ from contextvars import Context, copy_context
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Final, Protocol, TypeAlias
 
-from keyedlock._core import checks
-from keyedlock._core.capabilities import knowing_limits
-from keyedlock._core.deadlines import Deadline
-from keyedlock._core.errors import AcquireTimeout, Deadlock, HoldLost, KeyedLockError, QueueFull
-from keyedlock._core.events import new_event
-from keyedlock._core.keys import K
-from keyedlock._core.loops import PerLoop, second_loop_error, task_running_on
-from keyedlock._core.protocols import Ticket
-from keyedlock._core.rates import Quota
-from keyedlock._core.terms import Terms
+from keyedlock._api import checks
+from keyedlock._api.capabilities import knowing_limits
+from keyedlock._api.errors import AcquireTimeout, Deadlock, HoldLost, KeyedLockError, QueueFull
+from keyedlock._api.events import new_event
+from keyedlock._api.hold import Hold
+from keyedlock._api.keys import K
+from keyedlock._api.protocols import Ticket
+from keyedlock._api.rates import Quota
+from keyedlock._api.terms import Terms
 from keyedlock._holds.circles import NestedWait
 from keyedlock._holds.deadlock import still_deadlocked, would_wait_for_caller
-from keyedlock._holds.hold import Hold
-from keyedlock._holds.interruption import Interruption
 from keyedlock._holds.local_queue import LocalQueue
 from keyedlock._holds.loop_state import LoopState
 from keyedlock._holds.open_blocks import (
@@ -39,6 +36,9 @@ from keyedlock._holds.open_blocks import (
     set_front,
 )
 from keyedlock._holds.work import Work
+from keyedlock._loop.cancellation import Interruption
+from keyedlock._loop.per_loop import PerLoop, second_loop_error, task_running_on
+from keyedlock._loop.timers import Deadline
 
 NEW: Final[str] = "new"
 WAITING: Final[str] = "waiting"

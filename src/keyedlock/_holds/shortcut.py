@@ -16,16 +16,16 @@ from collections.abc import Awaitable
 from types import TracebackType
 from typing import Any
 
-from keyedlock._core.keys import K
-from keyedlock._core.loops import task_running_on
-from keyedlock._core.terms import Terms
-from keyedlock._core.tokens import tokens
-from keyedlock._holds.hold import Hold
+from keyedlock._api.hold import Hold
+from keyedlock._api.keys import K
+from keyedlock._api.terms import Terms
 from keyedlock._holds.local_queue import LocalQueue
 from keyedlock._holds.loop_state import Settings
 from keyedlock._holds.open_blocks import OpenBlock, get_front, is_in_own_block, nest, set_front
 from keyedlock._holds.request import DONE, GRANTED, HELD, NEW, WAITING, Request
-from keyedlock._memory.engine import Engine
+from keyedlock._kernel.engine import Engine
+from keyedlock._kernel.tokens import tokens
+from keyedlock._loop.per_loop import task_running_on
 
 NOBODY = ()  # The row behind a holder until somebody is parked.
 

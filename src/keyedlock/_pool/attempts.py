@@ -9,23 +9,23 @@ from dataclasses import dataclass
 from types import CoroutineType
 from typing import Any
 
-from keyedlock._core.errors import (
+from keyedlock._api.errors import (
     AcquireTimeout,
     BackendUnavailable,
     Deadlock,
     ExecutionCancelled,
     HoldLost,
 )
-from keyedlock._core.events import logger
-from keyedlock._core.retry import Retry
-from keyedlock._holds.hold import Hold
+from keyedlock._api.events import logger
+from keyedlock._api.hold import Hold
+from keyedlock._api.retry import Retry
+from keyedlock._jobs.retrying import retrying
 from keyedlock._pool.job import PoolJob
 from keyedlock._pool.releasing import call_and_release
 from keyedlock._pool.scheduler import Scheduler
 from keyedlock._pool.throttle import Throttle
 from keyedlock._primitives.lock import KeyedLock
 from keyedlock._primitives.primitive import gate_of
-from keyedlock._work.retrying import retrying
 
 _ASK_AGAIN_SECONDS = 1.0
 

@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Coroutine, Hashable
 from typing import Any
 
-from keyedlock._core.cancellation import unwinding
-from keyedlock._core.errors import NO_KEY, Closed
+from keyedlock._api.errors import NO_KEY, Closed
+from keyedlock._loop.cancellation import unwinding
 from keyedlock._pool.attempts import Function, Runner
 from keyedlock._pool.job import PoolJob
 from keyedlock._pool.outcomes import BatchFailed, Done, Failed, skipped

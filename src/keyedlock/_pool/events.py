@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Hashable
 from typing import Any
 
-from keyedlock._core.events import Event, EventKind, EventQueue, new_event
+from keyedlock._api.events import Event, EventKind, EventQueue, new_event
 from keyedlock._pool.job import PoolJob
 
 

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, TypeVar
 
-from keyedlock._core.errors import KeyedLockError, Subject, picklable
+from keyedlock._api.errors import KeyedLockError, Subject, picklable
 
 Item_co = TypeVar("Item_co", covariant=True)
 Value_co = TypeVar("Value_co", covariant=True)

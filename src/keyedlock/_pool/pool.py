@@ -6,14 +6,14 @@ from contextlib import AbstractAsyncContextManager
 from types import TracebackType
 from typing import Any, Generic, Literal, Self, TypeVar, TypeVarTuple, cast, overload
 
-from keyedlock._core import checks
-from keyedlock._core.checks import Duration
-from keyedlock._core.construction import checked_subject
-from keyedlock._core.errors import Deadlock, KeyedLockError, QueueFull
-from keyedlock._core.events import OnEvent, hooks_of
-from keyedlock._core.keys import GLOBAL, K, check_key
-from keyedlock._core.loops import PerLoop
-from keyedlock._core.retry import Retry, check_retry
+from keyedlock._api import checks
+from keyedlock._api.checks import Duration
+from keyedlock._api.construction import checked_subject
+from keyedlock._api.errors import Deadlock, KeyedLockError, QueueFull
+from keyedlock._api.events import OnEvent, hooks_of
+from keyedlock._api.keys import GLOBAL, K, check_key
+from keyedlock._api.retry import Retry, check_retry
+from keyedlock._loop.per_loop import PerLoop
 from keyedlock._pool.attempts import Function, Runner
 from keyedlock._pool.batch import ItemBatch
 from keyedlock._pool.job import PoolJob

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import Any, cast
 
-from keyedlock._holds.hold import Hold
+from keyedlock._api.hold import Hold
 from keyedlock._holds.request import Request
 from keyedlock._pool.job import PoolJob
 

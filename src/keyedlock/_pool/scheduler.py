@@ -10,12 +10,12 @@ from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from keyedlock._core.errors import NO_KEY, Closed, Deadlock, Subject
-from keyedlock._core.events import EventQueue, Hooks
+from keyedlock._api.errors import NO_KEY, Closed, Deadlock, Subject
+from keyedlock._api.events import EventQueue, Hooks
+from keyedlock._loop.cancellation import ShutdownSentinel
 from keyedlock._pool.events import JobEvents
 from keyedlock._pool.job import PoolJob
 from keyedlock._pool.ready import OldestFirst, TakingTurns
-from keyedlock._work.shutdown import ShutdownSentinel
 
 # Inherited by the tasks that a job spawns, which is how they too count as work being drained.
 _ancestor: contextvars.ContextVar[PoolJob | None] = contextvars.ContextVar("keyedlock_pool_job", default=None)

@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Awaitable, Coroutine, Hashable
 from typing import Any
 
+from keyedlock._jobs.futures import WorkFuture
 from keyedlock._pool.attempts import Function, Runner
 from keyedlock._pool.job import PoolJob
-from keyedlock._work.futures import WorkFuture
 
 
 class SingleJob(PoolJob):

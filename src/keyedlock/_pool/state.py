@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Hashable
 
-from keyedlock._core.cancellation import unwinding
-from keyedlock._core.errors import NO_KEY, Closed
+from keyedlock._api.errors import NO_KEY, Closed
+from keyedlock._loop.cancellation import unwinding
 from keyedlock._pool.attempts import Runner
 
 

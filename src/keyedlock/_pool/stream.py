@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Any, Self
 
-from keyedlock._core.cancellation import unwinding
-from keyedlock._core.errors import NO_KEY, Closed, ExecutionCancelled
-from keyedlock._core.events import logger
-from keyedlock._core.keys import check_key
+from keyedlock._api.errors import NO_KEY, Closed, ExecutionCancelled
+from keyedlock._api.events import logger
+from keyedlock._api.keys import check_key
+from keyedlock._loop.cancellation import unwinding
 from keyedlock._pool.attempts import Function
 from keyedlock._pool.job import PoolJob
 from keyedlock._pool.outcomes import Done, Failed, skipped

@@ -13,14 +13,14 @@ from contextvars import Context
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from keyedlock._core import checks
-from keyedlock._core.bursts import BurstLog
-from keyedlock._core.errors import MAX_HOLD_PASSED, BackendUnavailable, HoldLost, QueueFull, describe
-from keyedlock._core.keys import check_key
-from keyedlock._core.terms import Terms
+from keyedlock._api import checks
+from keyedlock._api.errors import MAX_HOLD_PASSED, BackendUnavailable, HoldLost, QueueFull, describe
+from keyedlock._api.keys import check_key
+from keyedlock._api.terms import Terms
 from keyedlock._holds.compound.terms import CompoundTerms, Step
-from keyedlock._holds.interruption import is_being_cancelled
 from keyedlock._holds.request import Request
+from keyedlock._loop.burst_log import BurstLog
+from keyedlock._loop.cancellation import is_being_cancelled
 from keyedlock._pool.job import PoolJob
 from keyedlock._pool.releasing import call_and_release
 from keyedlock._pool.scheduler import Scheduler

@@ -2,8 +2,8 @@
 
 from collections.abc import Hashable, Iterable
 
-from keyedlock._core.errors import describe
-from keyedlock._core.events import logger
+from keyedlock._api.errors import describe
+from keyedlock._api.events import logger
 
 _KEYS_WATCHED = 100
 _SUSPICIOUS_PERIODS = 4

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Final, Unpack
 
-from keyedlock._core import checks
-from keyedlock._core.errors import describe
-from keyedlock._core.keys import GLOBAL, PLAIN_KEY_TYPES, K, check_key
-from keyedlock._core.status import Status
+from keyedlock._api import checks
+from keyedlock._api.errors import describe
+from keyedlock._api.hold import Hold
+from keyedlock._api.keys import GLOBAL, PLAIN_KEY_TYPES, K, check_key
+from keyedlock._api.options import Options
+from keyedlock._api.status import Status
 from keyedlock._holds.executions import Execution
-from keyedlock._holds.hold import Hold
-from keyedlock._holds.options import Options
 from keyedlock._holds.request import new_request
 from keyedlock._primitives.primitive import Primitive
 

@@ -5,20 +5,20 @@ import functools
 from collections.abc import Callable, Hashable
 from typing import Any, ClassVar, Generic
 
-from keyedlock._core import checks
-from keyedlock._core.checks import Duration
-from keyedlock._core.construction import checked_subject
-from keyedlock._core.events import OnEvent, hooks_of
-from keyedlock._core.keys import InnerName, K, backend_name, check_key
-from keyedlock._core.pickling import MadeAnew, PickledAsArguments
-from keyedlock._core.protocols import Backend
-from keyedlock._core.status import Status
-from keyedlock._core.terms import OnLost
+from keyedlock._api import checks
+from keyedlock._api.checks import Duration
+from keyedlock._api.construction import checked_subject
+from keyedlock._api.events import OnEvent, hooks_of
+from keyedlock._api.keys import InnerName, K, backend_name, check_key
+from keyedlock._api.options import OnDeadlock, check_on_lost, check_per_key, is_first_choice
+from keyedlock._api.pickling import MadeAnew, PickledAsArguments
+from keyedlock._api.protocols import Backend
+from keyedlock._api.status import Status
+from keyedlock._api.terms import OnLost
 from keyedlock._holds.gate import Gate
 from keyedlock._holds.loop_state import Settings
-from keyedlock._holds.options import OnDeadlock, check_on_lost, check_per_key, is_first_choice
-from keyedlock._memory.backend import MemoryBackend
-from keyedlock._work import draining
+from keyedlock._jobs import draining
+from keyedlock._kernel.memory_backend import MemoryBackend
 
 
 class Keyed(PickledAsArguments, Generic[K]):

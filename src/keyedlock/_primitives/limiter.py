@@ -5,25 +5,25 @@ import time
 from collections.abc import Awaitable, Callable, Hashable, Iterable
 from typing import Any, Unpack, cast
 
-from keyedlock._core import checks
-from keyedlock._core.checks import Duration
-from keyedlock._core.errors import describe
-from keyedlock._core.events import OnEvent
-from keyedlock._core.keys import GLOBAL, K, check_key
-from keyedlock._core.protocols import Backend
-from keyedlock._core.rates import Rate, by_state_id
-from keyedlock._core.retry import Retry, check_retry
-from keyedlock._core.terms import Limits, OnLost
-from keyedlock._core.usage import Usage
-from keyedlock._holds.options import OnDeadlock, Options, check_per_key
+from keyedlock._api import checks
+from keyedlock._api.checks import Duration
+from keyedlock._api.errors import describe
+from keyedlock._api.events import OnEvent
+from keyedlock._api.keys import GLOBAL, K, check_key
+from keyedlock._api.options import OnDeadlock, Options, check_per_key
+from keyedlock._api.protocols import Backend
+from keyedlock._api.rates import Rate, by_state_id
+from keyedlock._api.retry import Retry, check_retry
+from keyedlock._api.terms import Limits, OnLost
+from keyedlock._api.usage import Usage
+from keyedlock._jobs.guards import limiter_sources
+from keyedlock._jobs.inline import InlineJob
+from keyedlock._jobs.jobs import HoldingJob, JobSpec, check_job
+from keyedlock._jobs.submissions import submit
+from keyedlock._jobs.workload import workload_of
 from keyedlock._primitives.changing_rates import ChangingRates
 from keyedlock._primitives.counted import ANY_GLOBAL, Counted
 from keyedlock._primitives.primitive import AsyncFunction, P, T, Ts
-from keyedlock._work.guards import limiter_sources
-from keyedlock._work.inline import InlineJob
-from keyedlock._work.jobs import HoldingJob, JobSpec, check_job
-from keyedlock._work.submissions import submit
-from keyedlock._work.workload import workload_of
 
 
 class Limiter(Counted[K]):

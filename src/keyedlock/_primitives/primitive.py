@@ -6,23 +6,23 @@ from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Any, ParamSpec, TypeAlias, TypeVar, TypeVarTuple, Unpack, cast
 
-from keyedlock._core import checks
-from keyedlock._core.keys import GLOBAL, PLAIN_KEY_TYPES, K, check_key
-from keyedlock._core.retry import Retry
-from keyedlock._core.terms import Terms
+from keyedlock._api import checks
+from keyedlock._api.hold import Hold
+from keyedlock._api.keys import GLOBAL, PLAIN_KEY_TYPES, K, check_key
+from keyedlock._api.options import Options
+from keyedlock._api.retry import Retry
+from keyedlock._api.terms import Terms
 from keyedlock._holds.executions import Execution, execution_of
 from keyedlock._holds.gate import Gate
-from keyedlock._holds.hold import Hold
 from keyedlock._holds.many import Many
-from keyedlock._holds.options import Options
 from keyedlock._holds.request import Request, new_request
+from keyedlock._jobs import guards
+from keyedlock._jobs.calls import call_holding, innermost_hold
+from keyedlock._jobs.flights import share_flight
+from keyedlock._jobs.inline import InlineJob
+from keyedlock._jobs.jobs import JobSpec
+from keyedlock._jobs.submissions import submit
 from keyedlock._primitives.keyed import Keyed
-from keyedlock._work import guards
-from keyedlock._work.calls import call_holding, innermost_hold
-from keyedlock._work.flights import share_flight
-from keyedlock._work.inline import InlineJob
-from keyedlock._work.jobs import JobSpec
-from keyedlock._work.submissions import submit
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -5,14 +5,14 @@ from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Unpack
 
-from keyedlock._core import checks
-from keyedlock._core.checks import Duration
-from keyedlock._core.events import OnEvent
-from keyedlock._core.keys import K
-from keyedlock._core.protocols import Backend
-from keyedlock._core.terms import Limits, OnLost
-from keyedlock._holds.hold import Hold
-from keyedlock._holds.options import OnDeadlock, Options, check_per_key
+from keyedlock._api import checks
+from keyedlock._api.checks import Duration
+from keyedlock._api.events import OnEvent
+from keyedlock._api.hold import Hold
+from keyedlock._api.keys import K
+from keyedlock._api.options import OnDeadlock, Options, check_per_key
+from keyedlock._api.protocols import Backend
+from keyedlock._api.terms import Limits, OnLost
 from keyedlock._primitives.counted import Counted
 from keyedlock._primitives.primitive import AsyncFunction, P, T
 

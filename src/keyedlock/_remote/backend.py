@@ -8,12 +8,12 @@ from collections.abc import Callable
 from typing import Any, Self
 from weakref import WeakSet, WeakValueDictionary
 
-from keyedlock._core import checks
-from keyedlock._core.checks import Duration
-from keyedlock._core.loops import PerLoop
-from keyedlock._core.portable import decode_key
-from keyedlock._core.protocols import Keyspace
-from keyedlock._core.status import Holder
+from keyedlock._api import checks
+from keyedlock._api.checks import Duration
+from keyedlock._api.portable import decode_key
+from keyedlock._api.protocols import Keyspace
+from keyedlock._api.status import Holder
+from keyedlock._loop.per_loop import PerLoop
 from keyedlock._remote.courier import BACKEND_CLOSED
 from keyedlock._remote.keyspace import RemoteKeyspace, read_holder
 from keyedlock._remote.link import Driver, Link

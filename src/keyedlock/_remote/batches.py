@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
-from keyedlock._core.terms import Terms
+from keyedlock._api.terms import Terms
 from keyedlock._remote.entries import Entry, Operation
 from keyedlock._remote.outbox import Outbox
 

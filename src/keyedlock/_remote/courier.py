@@ -6,7 +6,7 @@ import math
 from collections import deque
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-from keyedlock._core.errors import Closed, KeyedLockError
+from keyedlock._api.errors import Closed, KeyedLockError
 from keyedlock._remote.lane import Lane, Road
 
 T = TypeVar("T")

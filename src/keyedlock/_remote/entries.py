@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Generator
 from typing import Any, Literal
 
-from keyedlock._core.deadlines import Deadline
-from keyedlock._core.protocols import Ticket
-from keyedlock._core.terms import Terms
+from keyedlock._api.protocols import Ticket
+from keyedlock._api.terms import Terms
+from keyedlock._loop.timers import Deadline
 
 
 class Entry:

@@ -4,14 +4,14 @@ import asyncio
 from collections.abc import Awaitable, Callable, Hashable
 from typing import Any
 
-from keyedlock._core.capabilities import outlasts
-from keyedlock._core.errors import Closed
-from keyedlock._core.portable import encode_key
-from keyedlock._core.protocols import Ticket
-from keyedlock._core.rates import Rate
-from keyedlock._core.status import Holder, Status
-from keyedlock._core.terms import Limits, Terms
-from keyedlock._core.usage import Allowance
+from keyedlock._api.capabilities import outlasts
+from keyedlock._api.errors import Closed
+from keyedlock._api.portable import encode_key
+from keyedlock._api.protocols import Ticket
+from keyedlock._api.rates import Rate
+from keyedlock._api.status import Holder, Status
+from keyedlock._api.terms import Limits, Terms
+from keyedlock._api.usage import Allowance
 from keyedlock._remote.batches import shard_of
 from keyedlock._remote.courier import BACKEND_CLOSED, own_copy
 from keyedlock._remote.entries import Entry, Operation

@@ -10,9 +10,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from typing import Any
 
-from keyedlock._core.alarm import Alarm
-from keyedlock._core.errors import BackendError, BackendUnavailable, KeyedLockError
-from keyedlock._core.loops import clock_of
+from keyedlock._api.errors import BackendError, BackendUnavailable, KeyedLockError
+from keyedlock._loop.per_loop import clock_of
+from keyedlock._loop.timers import Alarm
 from keyedlock._remote.timing import ServerClock, Timing
 from keyedlock._remote.wire import Wire
 

@@ -7,14 +7,14 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVarTuple
 
-from keyedlock._core.bursts import BurstLog
-from keyedlock._core.capabilities import deadline_of, outlasts
-from keyedlock._core.deadlines import Deadlines
-from keyedlock._core.errors import MAX_HOLD_PASSED, NEVER_FITS, BackendError, BackendUnavailable, NeverFits
-from keyedlock._core.events import logger
-from keyedlock._core.loops import clock_of
-from keyedlock._core.protocols import Ticket
-from keyedlock._core.rates import Quota
+from keyedlock._api.capabilities import deadline_of, outlasts
+from keyedlock._api.errors import MAX_HOLD_PASSED, NEVER_FITS, BackendError, BackendUnavailable, NeverFits
+from keyedlock._api.events import logger
+from keyedlock._api.protocols import Ticket
+from keyedlock._api.rates import Quota
+from keyedlock._loop.burst_log import BurstLog
+from keyedlock._loop.per_loop import clock_of
+from keyedlock._loop.timers import Deadlines
 from keyedlock._remote.batches import Batch, Lease
 from keyedlock._remote.bookings import Bookings, lead_for
 from keyedlock._remote.courier import own_copy

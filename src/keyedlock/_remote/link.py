@@ -9,9 +9,9 @@ from collections.abc import AsyncGenerator, Callable
 from typing import Any, Generic, Protocol, TypeVar
 from weakref import WeakSet, finalize
 
-from keyedlock._core.errors import LOOP_ENDED, Closed
-from keyedlock._core.events import logger
-from keyedlock._core.leaks import never_collect
+from keyedlock._api.errors import LOOP_ENDED, Closed
+from keyedlock._api.events import logger
+from keyedlock._loop.threads import never_collect
 from keyedlock._remote.batches import SHARDS, BatchCodec
 from keyedlock._remote.courier import Courier, StoreCodec
 from keyedlock._remote.lane import Road

@@ -5,8 +5,8 @@ import math
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from keyedlock._core.alarm import Alarm
-from keyedlock._core.errors import BackendUnavailable, KeyedLockError
+from keyedlock._api.errors import BackendUnavailable, KeyedLockError
+from keyedlock._loop.timers import Alarm
 from keyedlock._remote.batches import Batch, BatchCodec, Lease
 from keyedlock._remote.courier import BACKEND_CLOSED
 from keyedlock._remote.lane import Lane, Road

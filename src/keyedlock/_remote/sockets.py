@@ -6,7 +6,7 @@ import socket
 from collections.abc import Callable
 from typing import Any
 
-from keyedlock._core.threads import start_thread, unpatched
+from keyedlock._loop.threads import start_thread, unpatched
 
 
 async def look_up(host: str, port: int) -> list[Any]:

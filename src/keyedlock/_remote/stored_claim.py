@@ -3,9 +3,9 @@
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from keyedlock._core.claim_store import Record
-from keyedlock._core.errors import BackendError
-from keyedlock._core.portable import decode_key
+from keyedlock._api.claim_store import Record
+from keyedlock._api.errors import BackendError
+from keyedlock._api.portable import decode_key
 from keyedlock._remote.timing import MICROSECONDS
 
 DAMAGED_CLAIM = "the stored claim is damaged"

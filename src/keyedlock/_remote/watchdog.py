@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
-from keyedlock._core.alarm import Alarm
+from keyedlock._loop.timers import Alarm
 
 # Each look is a turn of the loop, in which whatever had arrived was read. No step of a connection needs more.
 _LEAST_LOOKS = 8

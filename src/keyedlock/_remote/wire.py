@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable
 from typing import Any, Protocol
 
-from keyedlock._core.errors import KeyedLockError
+from keyedlock._api.errors import KeyedLockError
 
 
 class Sender(Protocol):

@@ -10,17 +10,17 @@ import contextvars
 from collections.abc import Callable, Coroutine, Hashable
 from typing import Any
 
-from keyedlock._core import overrides
-from keyedlock._core.capabilities import KeepsClaims
-from keyedlock._core.claim_store import ClaimStore, Record
-from keyedlock._core.errors import Duplicate, KeyedLockError, Subject
-from keyedlock._core.events import Event, EventKind, Hooks, emit, logger
-from keyedlock._core.keys import InnerName, check_key
-from keyedlock._core.loops import PerLoop
-from keyedlock._core.portable import unwrapped
-from keyedlock._core.protocols import Backend
-from keyedlock._core.terms import OnLost
+from keyedlock._api.capabilities import KeepsClaims
+from keyedlock._api.claim_store import ClaimStore, Record
+from keyedlock._api.errors import Duplicate, KeyedLockError, Subject
+from keyedlock._api.events import Event, EventKind, Hooks, emit, logger
+from keyedlock._api.keys import InnerName, check_key
+from keyedlock._api.portable import unwrapped
+from keyedlock._api.protocols import Backend
+from keyedlock._api.terms import OnLost
 from keyedlock._holds.loop_state import LoopState
+from keyedlock._loop import overrides
+from keyedlock._loop.per_loop import PerLoop
 from keyedlock._primitives.lock import KeyedLock
 from keyedlock._primitives.primitive import gate_of
 

@@ -6,17 +6,17 @@ from collections.abc import Hashable
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Generic, TypeAlias
 
-from keyedlock._core import checks
-from keyedlock._core.checks import Duration
-from keyedlock._core.construction import checked_subject
-from keyedlock._core.errors import describe
-from keyedlock._core.events import OnEvent, hooks_of
-from keyedlock._core.keys import K, check_key
-from keyedlock._core.pickling import PickledAsArguments
-from keyedlock._core.protocols import Backend
-from keyedlock._core.terms import OnLost
-from keyedlock._holds.options import check_on_lost
-from keyedlock._memory.backend import MemoryBackend
+from keyedlock._api import checks
+from keyedlock._api.checks import Duration
+from keyedlock._api.construction import checked_subject
+from keyedlock._api.errors import describe
+from keyedlock._api.events import OnEvent, hooks_of
+from keyedlock._api.keys import K, check_key
+from keyedlock._api.options import check_on_lost
+from keyedlock._api.pickling import PickledAsArguments
+from keyedlock._api.protocols import Backend
+from keyedlock._api.terms import OnLost
+from keyedlock._kernel.memory_backend import MemoryBackend
 from keyedlock._unique.claims import Claims
 from keyedlock._unique.running import Running
 

@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Generic, NoReturn
 
-from keyedlock._core import checks
-from keyedlock._core.checks import Duration
-from keyedlock._core.errors import NO_KEY, BackendError, BackendUnavailable, HoldLost
-from keyedlock._core.events import logger
-from keyedlock._core.keys import GLOBAL, K
+from keyedlock._api import checks
+from keyedlock._api.checks import Duration
+from keyedlock._api.errors import NO_KEY, BackendError, BackendUnavailable, HoldLost
+from keyedlock._api.events import logger
+from keyedlock._api.keys import GLOBAL, K
 from keyedlock._unique.jobs import UniqueJobs, claims_of
 from keyedlock._unique.sweep import Claim, Cycle, Rules, Sweep
 

@@ -6,11 +6,11 @@ from collections.abc import Callable, Hashable
 from types import TracebackType
 from typing import Any, Generic, Self
 
-from keyedlock._core.claim_store import ClaimStore
-from keyedlock._core.errors import AcquireTimeout, BackendUnavailable, HoldLost, KeyedLockError
-from keyedlock._core.keys import K
-from keyedlock._holds.hold import Hold
-from keyedlock._holds.interruption import is_being_cancelled
+from keyedlock._api.claim_store import ClaimStore
+from keyedlock._api.errors import AcquireTimeout, BackendUnavailable, HoldLost, KeyedLockError
+from keyedlock._api.hold import Hold
+from keyedlock._api.keys import K
+from keyedlock._loop.cancellation import is_being_cancelled
 from keyedlock._unique.claims import Claims
 
 _PAUSE_BETWEEN_REMOVALS = 1.0

@@ -6,11 +6,11 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from keyedlock._core.cancellation import is_cancelling
-from keyedlock._core.claim_store import Page, Record
-from keyedlock._core.errors import BackendUnavailable, KeyedLockError, describe
-from keyedlock._core.events import logger
-from keyedlock._core.keys import K_co
+from keyedlock._api.claim_store import Page, Record
+from keyedlock._api.errors import BackendUnavailable, KeyedLockError, describe
+from keyedlock._api.events import logger
+from keyedlock._api.keys import K_co
+from keyedlock._loop.cancellation import is_cancelling
 from keyedlock._unique.claims import Claims
 
 T = TypeVar("T")

@@ -5,10 +5,10 @@ import contextlib
 from collections.abc import Awaitable, Callable
 from typing import Any, ClassVar
 
-from keyedlock._core import checks
-from keyedlock._core.capabilities import is_down
-from keyedlock._core.checks import Duration
-from keyedlock._core.errors import (
+from keyedlock._api import checks
+from keyedlock._api.capabilities import is_down
+from keyedlock._api.checks import Duration
+from keyedlock._api.errors import (
     BackendError,
     BackendUnavailable,
     Closed,
@@ -16,9 +16,9 @@ from keyedlock._core.errors import (
     KeyedLockError,
     NeverFits,
 )
-from keyedlock._core.events import logger
-from keyedlock._holds.hold import Hold
-from keyedlock._holds.options import Options
+from keyedlock._api.events import logger
+from keyedlock._api.hold import Hold
+from keyedlock._api.options import Options
 from keyedlock._primitives.counted import Counted
 from keyedlock._primitives.limiter import Limiter
 from keyedlock._primitives.lock import KeyedLock

@@ -4,7 +4,7 @@ import json
 import math
 from typing import Any
 
-from keyedlock._core.errors import AcquireTimeout, BackendUnavailable, KeyedLockError, NeverFits, QueueFull
+from keyedlock._api.errors import AcquireTimeout, BackendUnavailable, KeyedLockError, NeverFits, QueueFull
 from keyedlock._holds.gate import Gate
 from keyedlock.asgi._types import Headers, Scope, Send
 

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Awaitable, Callable
 from typing import Any, Generic, TypeVar
 
-from keyedlock._core.errors import Closed
+from keyedlock._api.errors import Closed
 from keyedlock.blocking import _workers
 from keyedlock.blocking._callers import current_caller
 from keyedlock.blocking._portal import Portal, existing_portal, open_portal

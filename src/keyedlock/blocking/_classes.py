@@ -5,17 +5,17 @@ from contextlib import AbstractContextManager
 from typing import Any, Unpack
 
 import keyedlock
-from keyedlock._core.checks import Duration
-from keyedlock._core.events import OnEvent
-from keyedlock._core.keys import K, check_key
-from keyedlock._core.protocols import Backend
-from keyedlock._core.rates import Rate
-from keyedlock._core.retry import Retry
-from keyedlock._core.usage import Usage
-from keyedlock._holds.options import OnDeadlock
+from keyedlock._api.checks import Duration
+from keyedlock._api.events import OnEvent
+from keyedlock._api.keys import K, check_key
+from keyedlock._api.options import OnDeadlock
+from keyedlock._api.protocols import Backend
+from keyedlock._api.rates import Rate
+from keyedlock._api.retry import Retry
+from keyedlock._api.usage import Usage
+from keyedlock._jobs.guards import limiter_sources
+from keyedlock._jobs.jobs import check_job
 from keyedlock._primitives.counted import ANY_GLOBAL
-from keyedlock._work.guards import limiter_sources
-from keyedlock._work.jobs import check_job
 from keyedlock.blocking._blocks import SyncBlock
 from keyedlock.blocking._calls import ask
 from keyedlock.blocking._face import OnlyContinue, arguments, with_linked_docs

@@ -5,11 +5,11 @@ from datetime import datetime
 from typing import Any
 
 from keyedlock import commands
-from keyedlock._core.capabilities import for_threads
-from keyedlock._core.checks import Duration
-from keyedlock._core.command_store import State
-from keyedlock._core.errors import Subject
-from keyedlock._core.protocols import Backend
+from keyedlock._api.capabilities import for_threads
+from keyedlock._api.checks import Duration
+from keyedlock._api.command_store import State
+from keyedlock._api.errors import Subject
+from keyedlock._api.protocols import Backend
 from keyedlock.blocking._calls import ask
 from keyedlock.blocking._face import Face, arguments, with_linked_docs
 from keyedlock.blocking._portal import existing_portal

@@ -6,8 +6,8 @@ import pkgutil
 import re
 from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
-from keyedlock._core.capabilities import for_threads
-from keyedlock._core.errors import Subject
+from keyedlock._api.capabilities import for_threads
+from keyedlock._api.errors import Subject
 from keyedlock._holds.gate import Gate
 from keyedlock._holds.loop_state import LoopState
 from keyedlock._unique.claims import Claims

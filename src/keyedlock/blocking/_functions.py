@@ -8,8 +8,8 @@ from contextvars import ContextVar
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any, ParamSpec, TypeVar
 
-from keyedlock._core import checks
-from keyedlock._work import guards
+from keyedlock._api import checks
+from keyedlock._jobs import guards
 from keyedlock.blocking._hold import Hold
 
 P = ParamSpec("P")

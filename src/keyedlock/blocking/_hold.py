@@ -3,7 +3,7 @@
 from typing import Generic
 
 import keyedlock
-from keyedlock._core.keys import K
+from keyedlock._api.keys import K
 from keyedlock.blocking._calls import PortalCall, ask
 from keyedlock.blocking._face import with_linked_docs
 from keyedlock.blocking._portal import Portal

@@ -6,13 +6,13 @@ import itertools
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
-from keyedlock._core.retry import Retry, delay_after
-from keyedlock._core.terms import Terms
+from keyedlock._api.hold import Hold
+from keyedlock._api.retry import Retry, delay_after
+from keyedlock._api.terms import Terms
 from keyedlock._holds.gate import Gate
-from keyedlock._holds.hold import Hold
-from keyedlock._work.calls import innermost_hold
-from keyedlock._work.inline import InlineJob
-from keyedlock._work.jobs import JobSpec
+from keyedlock._jobs.calls import innermost_hold
+from keyedlock._jobs.inline import InlineJob
+from keyedlock._jobs.jobs import JobSpec
 from keyedlock.blocking._callers import current_caller, latest_caller
 from keyedlock.blocking._calls import PortalCall, portal_for
 from keyedlock.blocking._portal import Portal

@@ -10,9 +10,8 @@ from collections import deque
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar, TypeVarTuple
 
-from keyedlock._core import loops
-from keyedlock._core.leaks import never_collect
-from keyedlock._core.threads import start_thread, unpatched
+from keyedlock._loop import per_loop
+from keyedlock._loop.threads import never_collect, start_thread, unpatched
 from keyedlock.blocking._wakeups import ThreadWakeup, Wakeup
 
 T = TypeVar("T")
@@ -180,7 +179,7 @@ def _starting_lock() -> Any:
 def _forget_inherited_portals() -> None:
     while _portals:
         never_collect(_portals.popitem()[1])  # Closing its loop would take the parent's sockets off it.
-    loops.after_fork()
+    per_loop.after_fork()
 
 
 def _stop_at_exit() -> None:

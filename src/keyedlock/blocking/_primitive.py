@@ -7,11 +7,11 @@ from types import MappingProxyType
 from typing import Any, Generic, TypedDict, TypeVar, TypeVarTuple, Unpack
 
 import keyedlock
-from keyedlock._core.checks import Duration
-from keyedlock._core.errors import Subject
-from keyedlock._core.keys import GLOBAL, K, check_key
-from keyedlock._core.status import Status
-from keyedlock._core.terms import Terms
+from keyedlock._api.checks import Duration
+from keyedlock._api.errors import Subject
+from keyedlock._api.keys import GLOBAL, K, check_key
+from keyedlock._api.status import Status
+from keyedlock._api.terms import Terms
 from keyedlock._holds.gate import Gate
 from keyedlock._primitives.counted import ANY_GLOBAL
 from keyedlock._primitives.primitive import gate_of

@@ -8,9 +8,9 @@ from typing import Any, Generic, TypeVar
 
 import keyedlock
 from keyedlock import Claim, Sweep
-from keyedlock._core import checks
-from keyedlock._core.checks import Duration
-from keyedlock._core.keys import K
+from keyedlock._api import checks
+from keyedlock._api.checks import Duration
+from keyedlock._api.keys import K
 from keyedlock.blocking._calls import PortalCall, ask, portal_for
 from keyedlock.blocking._face import with_linked_docs
 from keyedlock.blocking._portal import existing_portal

@@ -5,11 +5,11 @@ from contextlib import AbstractContextManager
 from typing import Generic
 
 import keyedlock
-from keyedlock._core.checks import Duration
-from keyedlock._core.errors import Subject
-from keyedlock._core.events import OnEvent
-from keyedlock._core.keys import K
-from keyedlock._core.protocols import Backend
+from keyedlock._api.checks import Duration
+from keyedlock._api.errors import Subject
+from keyedlock._api.events import OnEvent
+from keyedlock._api.keys import K
+from keyedlock._api.protocols import Backend
 from keyedlock._primitives.primitive import gate_of
 from keyedlock._unique.jobs import ErrorTypes, claims_of
 from keyedlock._unique.running import Running

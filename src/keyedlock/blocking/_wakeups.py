@@ -5,7 +5,7 @@ import sys
 from importlib import import_module
 from typing import Any, Protocol
 
-from keyedlock._core.threads import unpatched
+from keyedlock._loop.threads import unpatched
 
 _new_lock = unpatched("_thread", "allocate_lock")
 _AN_HOUR = 3600.0

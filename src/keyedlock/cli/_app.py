@@ -10,8 +10,8 @@ from typing import Annotated
 import redis  # noqa: F401
 import typer
 
-from keyedlock._core.errors import BackendError
-from keyedlock._core.portable import encode_key
+from keyedlock._api.errors import BackendError
+from keyedlock._api.portable import encode_key
 from keyedlock._remote.inspection.inspector import Inspector
 from keyedlock._remote.inspection.views import ClaimView, KeyView, Listing
 from keyedlock.cli import _commands

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 
-from keyedlock._core.portable import encode_key
+from keyedlock._api.portable import encode_key
 from keyedlock.cli._errors import Failure
 from keyedlock.cli._reports import title_of
 from keyedlock.cli._servers import inspect

@@ -10,9 +10,9 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
-from keyedlock._core.command_store import CommandStore, Details, Search, State
-from keyedlock._core.keys import backend_name
-from keyedlock._core.portable import encode_key
+from keyedlock._api.command_store import CommandStore, Details, Search, State
+from keyedlock._api.keys import backend_name
+from keyedlock._api.portable import encode_key
 from keyedlock.cli._errors import Failure, Misuse, printable
 from keyedlock.cli._options import Json, Limit, RedisPrefix, Url, check_redis_target, print_json
 from keyedlock.cli._reports import cut_line, duration

@@ -6,8 +6,8 @@ import os
 import sys
 from typing import NoReturn
 
-from keyedlock._core.errors import KeyedLockError
-from keyedlock._core.extras import needs_extra
+from keyedlock._api.errors import KeyedLockError
+from keyedlock._api.extras import needs_extra
 from keyedlock.cli._errors import Failure, Misuse, complain
 
 _INTERRUPTED = 130

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from rich.console import Console
 from rich.text import Text
 
-from keyedlock._core.portable import decode_key
+from keyedlock._api.portable import decode_key
 from keyedlock._remote.inspection.views import ClaimView, HolderView, KeyView, Listing, RateView, WaiterView
 from keyedlock.cli._tables import line, table
 from keyedlock.cli._words import key_word, name_word

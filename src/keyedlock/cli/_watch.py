@@ -9,7 +9,7 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from keyedlock._core.errors import BackendUnavailable
+from keyedlock._api.errors import BackendUnavailable
 from keyedlock._remote.inspection.views import Listing
 from keyedlock.cli._servers import inspect
 from keyedlock.cli._tables import line, print_lines

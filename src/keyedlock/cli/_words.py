@@ -8,8 +8,8 @@ import warnings
 from collections.abc import Hashable, Iterator
 from uuid import UUID
 
-from keyedlock._core.keys import GLOBAL
-from keyedlock._core.portable import decode_key, encode_key
+from keyedlock._api.keys import GLOBAL
+from keyedlock._api.portable import decode_key, encode_key
 from keyedlock._remote.inspection.inspector import INNER_NAMES
 from keyedlock.cli._errors import Misuse
 

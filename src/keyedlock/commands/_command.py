@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Final
 
-from keyedlock._core.errors import KeyedLockError
-from keyedlock._core.retry import Retry
+from keyedlock._api.errors import KeyedLockError
+from keyedlock._api.retry import Retry
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import dataclass
 from typing import Any
 
-from keyedlock._core.command_store import Details, State
+from keyedlock._api.command_store import Details, State
 from keyedlock.commands import _values
 from keyedlock.commands._keys import key_of
 

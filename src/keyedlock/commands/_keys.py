@@ -3,9 +3,9 @@
 import functools
 from collections.abc import Hashable
 
-from keyedlock._core.command_store import Delivery
-from keyedlock._core.keys import check_key
-from keyedlock._core.portable import decode_key, encode_key
+from keyedlock._api.command_store import Delivery
+from keyedlock._api.keys import check_key
+from keyedlock._api.portable import decode_key, encode_key
 
 
 def key_text(label: str, key: Hashable) -> str:

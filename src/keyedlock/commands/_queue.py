@@ -8,12 +8,11 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
 from datetime import UTC, datetime
 from typing import Any, TypeVar, get_args
 
-from keyedlock._core import checks, overrides
-from keyedlock._core.cancellation import unwinding
-from keyedlock._core.checks import Duration
-from keyedlock._core.command_store import UNFINISHED, CommandRecord, Delivery, Search, State
-from keyedlock._core.construction import checked_subject
-from keyedlock._core.errors import (
+from keyedlock._api import checks
+from keyedlock._api.checks import Duration
+from keyedlock._api.command_store import UNFINISHED, CommandRecord, Delivery, Search, State
+from keyedlock._api.construction import checked_subject
+from keyedlock._api.errors import (
     Closed,
     Deadlock,
     Duplicate,
@@ -22,13 +21,15 @@ from keyedlock._core.errors import (
     QueueFull,
     Subject,
 )
-from keyedlock._core.events import OnEvent, hooks_of
-from keyedlock._core.keys import MAX_NAME_LENGTH, InnerName
-from keyedlock._core.loops import PerLoop
-from keyedlock._core.protocols import Backend
-from keyedlock._core.retry import Retry, check_retry
+from keyedlock._api.events import OnEvent, hooks_of
+from keyedlock._api.keys import MAX_NAME_LENGTH, InnerName
+from keyedlock._api.protocols import Backend
+from keyedlock._api.retry import Retry, check_retry
 from keyedlock._holds.open_blocks import own_requests
-from keyedlock._memory.backend import MemoryBackend
+from keyedlock._kernel.memory_backend import MemoryBackend
+from keyedlock._loop import overrides
+from keyedlock._loop.cancellation import unwinding
+from keyedlock._loop.per_loop import PerLoop
 from keyedlock._primitives.lock import KeyedLock
 from keyedlock.commands import _values
 from keyedlock.commands._command import Command, Registration

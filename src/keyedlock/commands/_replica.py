@@ -5,9 +5,9 @@ import contextvars
 import math
 from collections.abc import Hashable, Mapping
 
-from keyedlock._core.alarm import Alarm
-from keyedlock._core.command_store import Delivery
-from keyedlock._core.errors import BackendError, BackendUnavailable, KeyedLockError
+from keyedlock._api.command_store import Delivery
+from keyedlock._api.errors import BackendError, BackendUnavailable, KeyedLockError
+from keyedlock._loop.timers import Alarm
 from keyedlock.commands._command import Registration
 from keyedlock.commands._quarantine import Quarantine
 from keyedlock.commands._run import QueueContext, Run

@@ -8,8 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 
-from keyedlock._core.cancellation import is_cancelling
-from keyedlock._core.command_store import (
+from keyedlock._api.command_store import (
     CommandRecord,
     CommandStore,
     Delivery,
@@ -18,9 +17,10 @@ from keyedlock._core.command_store import (
     Suspect,
     Turn,
 )
-from keyedlock._core.errors import AcquireTimeout, BackendError, BackendUnavailable, HoldLost, KeyedLockError
-from keyedlock._core.events import Event, logger
-from keyedlock._core.retry import delay_after
+from keyedlock._api.errors import AcquireTimeout, BackendError, BackendUnavailable, HoldLost, KeyedLockError
+from keyedlock._api.events import Event, logger
+from keyedlock._api.retry import delay_after
+from keyedlock._loop.cancellation import is_cancelling
 from keyedlock._primitives.lock import KeyedLock
 from keyedlock.commands import _values
 from keyedlock.commands._command import RUNNING, Command, Registration

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from keyedlock._core.errors import LOOP_ENDED, Closed
+from keyedlock._api.errors import LOOP_ENDED, Closed
 from keyedlock.commands._replica import Replica
 from keyedlock.commands._run import QueueContext, Run, live_run
 

@@ -4,10 +4,10 @@ import logging
 from dataclasses import replace
 from typing import Any
 
-from keyedlock._core import events
-from keyedlock._core.command_store import CommandRecord, Rejection
-from keyedlock._core.errors import BackendError, KeyedLockError, Subject
-from keyedlock._core.events import Event, Hooks, logger
+from keyedlock._api import events
+from keyedlock._api.command_store import CommandRecord, Rejection
+from keyedlock._api.errors import BackendError, KeyedLockError, Subject
+from keyedlock._api.events import Event, Hooks, logger
 from keyedlock.commands import _values
 from keyedlock.commands._command import CommandFailed
 from keyedlock.commands._keys import command_id_of

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from keyedlock._core.capabilities import KeepsCommands
-from keyedlock._core.command_store import CommandStore
-from keyedlock._core.portable import unwrapped
+from keyedlock._api.capabilities import KeepsCommands
+from keyedlock._api.command_store import CommandStore
+from keyedlock._api.portable import unwrapped
 
 
 def store_opener(label: str, backend: object) -> Callable[[str], CommandStore]:

@@ -8,13 +8,13 @@ import sys
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from keyedlock._core import checks
-from keyedlock._core.cancellation import unwinding
-from keyedlock._core.checks import Duration
-from keyedlock._core.errors import NO_KEY, Closed, Deadlock, Subject, label_of
-from keyedlock._core.events import OnEvent, hooks_of, logger
-from keyedlock._core.extras import needs_extra
-from keyedlock._core.retry import Retry, check_retry
+from keyedlock._api import checks
+from keyedlock._api.checks import Duration
+from keyedlock._api.errors import NO_KEY, Closed, Deadlock, Subject, label_of
+from keyedlock._api.events import OnEvent, hooks_of, logger
+from keyedlock._api.extras import needs_extra
+from keyedlock._api.retry import Retry, check_retry
+from keyedlock._loop.cancellation import unwinding
 from keyedlock._pool.attempts import Runner
 from keyedlock._pool.ready import OldestFirst
 from keyedlock._pool.scheduler import Scheduler

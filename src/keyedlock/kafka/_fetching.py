@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextlib import suppress
 
-from keyedlock._core.events import logger
+from keyedlock._api.events import logger
 from keyedlock._pool.ready import OldestFirst
 from keyedlock.kafka import _metadata
 from keyedlock.kafka._clients.protocol import Commit, KafkaClient, PartitionName, Record

@@ -6,7 +6,7 @@ import math
 import sys
 import time
 
-from keyedlock._core.events import logger
+from keyedlock._api.events import logger
 
 _RENEW_AFTER = 1 / 3  # Of the lease, which leaves time to try again.
 _FIRST_COMMIT_SECONDS = 1.0

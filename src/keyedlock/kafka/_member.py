@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Coroutine, Mapping
 from contextlib import suppress
 from typing import Any
 
-from keyedlock._core.events import logger
+from keyedlock._api.events import logger
 from keyedlock._pool.attempts import Runner
 from keyedlock._pool.ready import OldestFirst
 from keyedlock.kafka._clients.protocol import (

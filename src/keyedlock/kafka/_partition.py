@@ -8,9 +8,9 @@ from operator import attrgetter
 from typing import Any, Literal, TypeAlias, cast
 from weakref import WeakKeyDictionary
 
-from keyedlock._core.errors import KeyedLockError, describe
-from keyedlock._core.events import logger
-from keyedlock._core.keys import GLOBAL, PLAIN_KEY_TYPES, check_key
+from keyedlock._api.errors import KeyedLockError, describe
+from keyedlock._api.events import logger
+from keyedlock._api.keys import GLOBAL, PLAIN_KEY_TYPES, check_key
 from keyedlock._pool.attempts import Runner
 from keyedlock._pool.job import PoolJob
 from keyedlock.kafka._clients.protocol import KafkaClient, PartitionName, Record

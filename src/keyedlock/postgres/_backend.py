@@ -5,8 +5,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from keyedlock._core.checks import Duration
-from keyedlock._core.claim_store import ClaimStore
+from keyedlock._api.checks import Duration
+from keyedlock._api.claim_store import ClaimStore
 from keyedlock._remote.backend import RemoteBackend
 from keyedlock.postgres._claims import PostgresClaims
 from keyedlock.postgres._connection.settings import read_address

@@ -7,9 +7,9 @@ from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import Any
 
 from keyedlock._admission.meters import Meter
-from keyedlock._core.claim_store import ClaimStore
-from keyedlock._core.portable import decode_key
-from keyedlock._core.rates import Bucket, Quota, Rate, Window
+from keyedlock._api.claim_store import ClaimStore
+from keyedlock._api.portable import decode_key
+from keyedlock._api.rates import Bucket, Quota, Rate, Window
 from keyedlock._remote.batches import shard_of
 from keyedlock._remote.courier import BACKEND_CLOSED
 from keyedlock._remote.inspection.inspector import Inspector, KeyReader

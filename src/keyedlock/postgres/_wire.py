@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from keyedlock._core.errors import KeyedLockError
+from keyedlock._api.errors import KeyedLockError
 from keyedlock._remote.shard import Shard
 from keyedlock._remote.timing import Timing
 from keyedlock._remote.wire import Sender

@@ -8,9 +8,9 @@ from typing import Any
 
 from redis.asyncio import Redis, RedisCluster
 
-from keyedlock._core.checks import Duration
-from keyedlock._core.claim_store import ClaimStore
-from keyedlock._core.command_store import CommandStore
+from keyedlock._api.checks import Duration
+from keyedlock._api.claim_store import ClaimStore
+from keyedlock._api.command_store import CommandStore
 from keyedlock._remote.backend import RemoteBackend
 from keyedlock.redis._claims.store import RedisClaims
 from keyedlock.redis._commands.store import RedisCommandStore

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from keyedlock._core.extras import needs_extra
+from keyedlock._api.extras import needs_extra
 from keyedlock.testing._override import override_backend
 
 __all__ = ["BackendContract", "override_backend"]

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from keyedlock._core.construction import check_backend
-from keyedlock._core.overrides import overridden
-from keyedlock._core.portable import PortableBackend
-from keyedlock._core.protocols import Backend
+from keyedlock._api.construction import check_backend
+from keyedlock._api.portable import PortableBackend
+from keyedlock._api.protocols import Backend
+from keyedlock._loop.overrides import overridden
 
 
 @contextmanager

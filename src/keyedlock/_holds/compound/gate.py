@@ -4,17 +4,17 @@ import asyncio
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
-from keyedlock._core import checks
-from keyedlock._core.errors import NO_KEY, NeverFits
-from keyedlock._core.keys import GLOBAL, K, check_key
-from keyedlock._core.protocols import Backend
-from keyedlock._core.terms import Limits, OnLost, Terms
+from keyedlock._api import checks
+from keyedlock._api.errors import NO_KEY, NeverFits
+from keyedlock._api.keys import GLOBAL, K, check_key
+from keyedlock._api.options import Options, apply_options
+from keyedlock._api.protocols import Backend
+from keyedlock._api.terms import Limits, OnLost, Terms
 from keyedlock._holds.compound.request import CompoundEntrance, CompoundRequest
 from keyedlock._holds.compound.shortcut import QuickPair
 from keyedlock._holds.compound.terms import CompoundTerms, Step
 from keyedlock._holds.gate import Gate
 from keyedlock._holds.loop_state import LoopState, Settings
-from keyedlock._holds.options import Options, apply_options
 from keyedlock._holds.reentrant import Reentrant
 from keyedlock._holds.request import Request, new_request
 from keyedlock._holds.shortcut import QuickRequest

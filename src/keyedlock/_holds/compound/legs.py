@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Callable, Hashable
 from typing import Any, Protocol
 
-from keyedlock._core.keys import K
-from keyedlock._core.terms import Terms
+from keyedlock._api.keys import K
+from keyedlock._api.terms import Terms
 from keyedlock._holds.request import GRANTED, WAITING, Request
 
 

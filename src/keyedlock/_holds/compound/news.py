@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Hashable
 from contextvars import Context
 
-from keyedlock._core.errors import KeyedLockError
-from keyedlock._core.terms import Limits
+from keyedlock._api.errors import KeyedLockError
+from keyedlock._api.terms import Limits
 from keyedlock._holds.compound.terms import Step, outer_steps
 from keyedlock._holds.loop_state import LoopState
 

@@ -11,8 +11,8 @@ from contextvars import Context, copy_context
 from functools import partial
 from typing import Any, cast
 
-from keyedlock._core.capabilities import is_down, outage_of
-from keyedlock._core.errors import (
+from keyedlock._api.capabilities import is_down, outage_of
+from keyedlock._api.errors import (
     MAX_HOLD_PASSED,
     AcquireTimeout,
     BackendUnavailable,
@@ -21,15 +21,15 @@ from keyedlock._core.errors import (
     KeyedLockError,
     QueueFull,
 )
-from keyedlock._core.events import logger
-from keyedlock._core.keys import K
+from keyedlock._api.events import logger
+from keyedlock._api.keys import K
 from keyedlock._holds.compound.legs import Leg, OwnTicket
 from keyedlock._holds.compound.terms import CompoundTerms, Step, outer_steps
 from keyedlock._holds.compound.turnstile import Turnstile
 from keyedlock._holds.deadlock import would_wait_for_caller
 from keyedlock._holds.loop_state import LoopState
 from keyedlock._holds.request import DONE, GRANTED, HELD, WAITING, Obstacle, Request, Waker, new_request
-from keyedlock._memory.engine import Engine
+from keyedlock._kernel.engine import Engine
 
 # An outer that takes this long to answer is as good as full, and what waits for it must not pile up.
 _SLOW_ANSWER = 0.25

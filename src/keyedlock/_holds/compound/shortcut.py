@@ -9,14 +9,14 @@ from collections.abc import Awaitable
 from types import TracebackType
 from typing import Any
 
-from keyedlock._core.keys import K
-from keyedlock._core.loops import task_running_on
-from keyedlock._core.tokens import tokens
+from keyedlock._api.hold import Hold
+from keyedlock._api.keys import K
 from keyedlock._holds.compound.request import CompoundRequest
-from keyedlock._holds.hold import Hold
 from keyedlock._holds.open_blocks import OpenBlock, get_front, nest, set_front
 from keyedlock._holds.request import DONE, GRANTED, HELD, NEW, Request, new_request
 from keyedlock._holds.shortcut import NOBODY, QuickRequest
+from keyedlock._kernel.tokens import tokens
+from keyedlock._loop.per_loop import task_running_on
 
 
 class QuickPair(QuickRequest[K]):

@@ -4,9 +4,9 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from keyedlock._core.loops import PerLoop
-from keyedlock._core.terms import Terms
+from keyedlock._api.terms import Terms
 from keyedlock._holds.loop_state import LoopState
+from keyedlock._loop.per_loop import PerLoop
 
 
 class Step(NamedTuple):

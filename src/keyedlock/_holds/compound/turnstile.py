@@ -17,7 +17,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from keyedlock._core.terms import Terms
+from keyedlock._api.terms import Terms
 from keyedlock._holds.compound.news import LimitNews
 
 _FIRST_EXTRA = 16

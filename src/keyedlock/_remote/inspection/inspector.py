@@ -7,11 +7,11 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Hashable, Iterable, Iterator, Sequence
 from typing import Protocol
 
-from keyedlock._core.claim_store import ClaimStore, Record
-from keyedlock._core.errors import BackendError
-from keyedlock._core.events import logger
-from keyedlock._core.keys import backend_name
-from keyedlock._core.portable import encode_key
+from keyedlock._api.claim_store import ClaimStore, Record
+from keyedlock._api.errors import BackendError
+from keyedlock._api.events import logger
+from keyedlock._api.keys import backend_name
+from keyedlock._api.portable import encode_key
 from keyedlock._remote.batches import SHARDS, shard_of
 from keyedlock._remote.inspection.sightings import Sighting
 from keyedlock._remote.inspection.views import BacklogView, ClaimView, KeyView, Listing, NameView

@@ -4,7 +4,7 @@ import functools
 import re
 from dataclasses import dataclass
 
-from keyedlock._core.portable import decode_key
+from keyedlock._api.portable import decode_key
 
 _STRING_OR_MARK = re.compile(r"""'(?:\\.|[^\\'])*'|"(?:\\.|[^\\"])*"|[(),]""")
 

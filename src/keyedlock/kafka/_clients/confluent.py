@@ -29,7 +29,7 @@ from confluent_kafka import (
 )
 from confluent_kafka.admin import AdminClient
 
-from keyedlock._core.events import logger
+from keyedlock._api.events import logger
 from keyedlock.kafka._clients.protocol import (
     Commit,
     MetadataTooLarge,

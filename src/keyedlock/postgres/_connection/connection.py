@@ -9,7 +9,7 @@ from typing import Any
 import psycopg
 from psycopg import errors, pq
 
-from keyedlock._core.threads import unpatched
+from keyedlock._loop.threads import unpatched
 from keyedlock.postgres._connection.settings import Address
 
 to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode

@@ -4,7 +4,7 @@ import re
 
 import psycopg
 
-from keyedlock._core.errors import BackendError, BackendUnavailable
+from keyedlock._api.errors import BackendError, BackendUnavailable
 
 # Connections, rollbacks, resources, shutdowns and I/O; a standby; a stall of ours; and a dropped schema,
 # which the next connection makes again.

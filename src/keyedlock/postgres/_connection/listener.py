@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 import psycopg
 
-from keyedlock._core.alarm import Alarm
-from keyedlock._core.events import logger
-from keyedlock._core.threads import start_thread
+from keyedlock._api.events import logger
+from keyedlock._loop.threads import start_thread
+from keyedlock._loop.timers import Alarm
 from keyedlock._remote.shard import Shard
 from keyedlock._remote.timing import Timing
 from keyedlock._remote.watchdog import Watchdog

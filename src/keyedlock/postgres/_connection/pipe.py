@@ -12,8 +12,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from keyedlock._core.loops import clock_of
-from keyedlock._core.threads import start_thread, unpatched
+from keyedlock._loop.per_loop import clock_of
+from keyedlock._loop.threads import start_thread, unpatched
 from keyedlock._remote.timing import Timing
 from keyedlock._remote.watchdog import Watchdog
 from keyedlock._remote.wire import Sender

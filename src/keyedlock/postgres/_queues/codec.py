@@ -4,8 +4,8 @@ import time
 from typing import Any, NamedTuple
 
 from keyedlock._admission.stored import dump_terms
-from keyedlock._core.status import this_process
-from keyedlock._core.terms import Terms
+from keyedlock._api.status import this_process
+from keyedlock._api.terms import Terms
 from keyedlock._remote.batches import Batch, BatchReply, Lease
 from keyedlock._remote.entries import Operation
 from keyedlock._remote.timing import MICROSECONDS

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias, cast
 from keyedlock._admission.key_state import NEVER, KeyState
 from keyedlock._admission.paged_window import LogPage
 from keyedlock._admission.stored import dump_meter, dump_terms, load_meter, load_terms
-from keyedlock._core.terms import Limits, Terms
+from keyedlock._api.terms import Limits, Terms
 from keyedlock._remote.timing import MICROSECONDS
 from keyedlock.postgres._connection.connection import to_json
 from keyedlock.postgres._queues.tickets import UNTIMED, Order, StoredTicket, TicketList

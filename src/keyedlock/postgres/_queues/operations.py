@@ -7,7 +7,7 @@ from typing import Any
 from keyedlock._admission.key_state import NEVER
 from keyedlock._admission.stored import dump_terms, load_terms
 from keyedlock._admission.waiters import Waiters
-from keyedlock._core.terms import Limits, Terms
+from keyedlock._api.terms import Limits, Terms
 from keyedlock._remote.timing import MICROSECONDS
 from keyedlock.postgres._connection.connection import to_json
 from keyedlock.postgres._queues.codec import Asked

@@ -4,7 +4,7 @@ import json
 import secrets
 from typing import Any, TypeAlias
 
-from keyedlock._core.errors import BackendError
+from keyedlock._api.errors import BackendError
 from keyedlock.redis._connection.keys import redis_key, to_json
 from keyedlock.redis._connection.scripts import Script, ScriptCall
 

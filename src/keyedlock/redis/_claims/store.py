@@ -5,10 +5,10 @@ import zlib
 from collections.abc import Awaitable, Callable, Hashable
 from typing import Any
 
-from keyedlock._core.claim_store import Page, Record
-from keyedlock._core.errors import BackendError
-from keyedlock._core.events import logger
-from keyedlock._core.portable import decode_key, encode_key
+from keyedlock._api.claim_store import Page, Record
+from keyedlock._api.errors import BackendError
+from keyedlock._api.events import logger
+from keyedlock._api.portable import decode_key, encode_key
 from keyedlock._remote.batches import SHARDS
 from keyedlock._remote.link import Couriers, Link
 from keyedlock._remote.stored_claim import DAMAGED_CLAIM, StoredClaim

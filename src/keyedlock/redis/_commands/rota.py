@@ -9,7 +9,7 @@ import random
 import secrets
 from collections.abc import Callable, Collection
 
-from keyedlock._core.alarm import Alarm
+from keyedlock._loop.timers import Alarm
 
 # Seconds. The least covers a round trip, and the spread lets the first who steps in be heard by the others.
 _STAND_BY = (0.05, 0.3)

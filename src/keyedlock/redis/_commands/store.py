@@ -5,7 +5,7 @@ import secrets
 from collections.abc import AsyncIterator, Callable, Collection
 from typing import Any, Literal, NamedTuple, cast
 
-from keyedlock._core.command_store import (
+from keyedlock._api.command_store import (
     UNFINISHED,
     Admission,
     CommandRecord,
@@ -20,7 +20,7 @@ from keyedlock._core.command_store import (
     Turn,
     Watcher,
 )
-from keyedlock._core.errors import BackendUnavailable
+from keyedlock._api.errors import BackendUnavailable
 from keyedlock._remote.link import Couriers, Link
 from keyedlock.redis._commands.codec import CommandCodec, CommandOperation, milliseconds
 from keyedlock.redis._commands.finder import Finder

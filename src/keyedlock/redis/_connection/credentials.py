@@ -5,7 +5,7 @@ from typing import Any
 
 from redis.credentials import StreamingCredentialProvider
 
-from keyedlock._core.events import logger
+from keyedlock._api.events import logger
 from keyedlock.redis._connection import resp
 from keyedlock.redis._connection.settings import Login
 

@@ -5,7 +5,7 @@ import ssl
 
 from redis import exceptions
 
-from keyedlock._core.errors import BackendError, BackendUnavailable
+from keyedlock._api.errors import BackendError, BackendUnavailable
 from keyedlock.redis._connection.resp import ErrorReply
 
 _OUTAGE_CODES = {

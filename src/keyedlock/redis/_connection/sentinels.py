@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from redis.asyncio import Sentinel
 
-from keyedlock._core.cancellation import is_cancelling
+from keyedlock._loop.cancellation import is_cancelling
 from keyedlock._remote.timing import Timing
 from keyedlock.redis._connection import resp
 from keyedlock.redis._connection.connection import Connection

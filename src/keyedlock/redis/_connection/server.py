@@ -5,8 +5,8 @@ import functools
 import re
 from collections.abc import Callable
 
-from keyedlock._core.errors import BackendUnavailable, KeyedLockError
-from keyedlock._core.events import logger
+from keyedlock._api.errors import BackendUnavailable, KeyedLockError
+from keyedlock._api.events import logger
 from keyedlock._remote.timing import Timing
 from keyedlock.redis._connection import resp
 from keyedlock.redis._connection.connection import Connection

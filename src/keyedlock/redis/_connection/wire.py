@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from keyedlock._core.errors import BackendUnavailable
-from keyedlock._core.loops import clock_of
+from keyedlock._api.errors import BackendUnavailable
+from keyedlock._loop.per_loop import clock_of
 from keyedlock._remote.timing import Timing
 from keyedlock._remote.wire import Sender
 from keyedlock.redis._connection import resp

@@ -3,8 +3,8 @@
 import time
 from json.encoder import encode_basestring_ascii as quote
 
-from keyedlock._core.status import this_process
-from keyedlock._core.terms import Terms
+from keyedlock._api.status import this_process
+from keyedlock._api.terms import Terms
 from keyedlock._remote.batches import Batch, BatchReply, Lease
 from keyedlock._remote.entries import Operation
 from keyedlock._remote.timing import MICROSECONDS

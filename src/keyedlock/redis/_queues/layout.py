@@ -3,9 +3,9 @@
 import functools
 import struct
 
-from keyedlock._core.calendar import Period, period_around
-from keyedlock._core.rates import Bucket, Quota, Rate, Window
-from keyedlock._core.terms import Terms
+from keyedlock._api.calendar import Period, period_around
+from keyedlock._api.rates import Bucket, Quota, Rate, Window
+from keyedlock._api.terms import Terms
 from keyedlock._remote.timing import MICROSECONDS
 from keyedlock.redis._connection.keys import redis_key, to_json
 

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 
 import pytest
 
-from keyedlock._core.protocols import Backend
+from keyedlock._api.protocols import Backend
 from keyedlock.testing._contract.holds import HoldTests
 from keyedlock.testing._contract.jobs import JobTests
 from keyedlock.testing._contract.keys import KeyTests

@@ -6,9 +6,9 @@ from typing import Any
 
 import pytest
 
-from keyedlock._core.errors import HoldLost
-from keyedlock._core.status import Status, this_process
-from keyedlock._holds.hold import Hold
+from keyedlock._api.errors import HoldLost
+from keyedlock._api.hold import Hold
+from keyedlock._api.status import Status, this_process
 from keyedlock._primitives.primitive import Primitive
 from keyedlock.testing._contract.rig import (
     KEY,

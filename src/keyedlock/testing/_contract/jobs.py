@@ -4,9 +4,9 @@ import asyncio
 
 import pytest
 
-from keyedlock._core.errors import Duplicate
-from keyedlock._core.rates import Reservoir
-from keyedlock._core.retry import Retry
+from keyedlock._api.errors import Duplicate
+from keyedlock._api.rates import Reservoir
+from keyedlock._api.retry import Retry
 from keyedlock.testing._contract.rig import KEY, LONG, Rig, Topic, admits, drain, echo, until, until_status
 
 

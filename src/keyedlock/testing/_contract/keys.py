@@ -6,8 +6,8 @@ from collections.abc import Hashable
 from typing import NamedTuple
 from uuid import UUID
 
-from keyedlock._core.keys import GLOBAL
-from keyedlock._core.rates import Reservoir
+from keyedlock._api.keys import GLOBAL
+from keyedlock._api.rates import Reservoir
 from keyedlock.testing._contract.rig import KEY, Rig, Topic, admits, counts, drain, echo, until_status
 
 _ID = UUID(int=42)

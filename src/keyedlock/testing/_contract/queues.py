@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from keyedlock._core.errors import AcquireTimeout, QueueFull
+from keyedlock._api.errors import AcquireTimeout, QueueFull
 from keyedlock.testing._contract.rig import (
     KEY,
     SHORT,

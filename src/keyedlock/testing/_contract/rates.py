@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from keyedlock._core.errors import AcquireTimeout, QueueFull
-from keyedlock._core.rates import Bucket, Rate, Reservoir, Window
+from keyedlock._api.errors import AcquireTimeout, QueueFull
+from keyedlock._api.rates import Bucket, Rate, Reservoir, Window
 from keyedlock.testing._contract.rig import (
     KEY,
     LONG,

@@ -7,9 +7,9 @@ import uuid
 from collections.abc import Awaitable, Callable, Coroutine, Hashable
 from typing import Any, TypeVar
 
-from keyedlock._core.events import Event
-from keyedlock._core.protocols import Backend
-from keyedlock._holds.hold import Hold
+from keyedlock._api.events import Event
+from keyedlock._api.hold import Hold
+from keyedlock._api.protocols import Backend
 from keyedlock._primitives.limiter import Limiter
 from keyedlock._primitives.lock import KeyedLock
 from keyedlock._primitives.primitive import Primitive

@@ -64,7 +64,7 @@ function all.allowances(state, terms)
   return table.concat(parts)
 end
 
--- As `misfit` in `_core/terms.py`.
+-- As `misfit` in `_api/terms.py`.
 function all.is_too_costly(terms)
   for _, rate in ipairs(terms.rates) do
     local largest = rate.burst or (rate.kind == "reservoir" and math.max(rate.n, rate.refill or math.huge) or rate.n)

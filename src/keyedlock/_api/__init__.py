@@ -1,0 +1,1 @@
+"""What users name: errors, events, rates, keys, options, and the protocols of backends."""

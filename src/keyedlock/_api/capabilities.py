@@ -1,0 +1,114 @@
+"""What a backend or its keyspaces may offer beyond `Backend` and `Keyspace`.
+
+The hooks on a backend have names of their own kind, so that they are no part of its public interface.
+"""
+
+from collections.abc import Hashable
+from types import MethodType
+from typing import TYPE_CHECKING, Protocol, cast, runtime_checkable
+
+from keyedlock._api.errors import BackendUnavailable
+from keyedlock._api.protocols import Backend, Keyspace, Ticket
+from keyedlock._api.rates import Rate
+from keyedlock._api.terms import Limits
+from keyedlock._api.usage import Allowance
+
+if TYPE_CHECKING:  # Their dataclasses would slow `import keyedlock`.
+    from keyedlock._api.claim_store import ClaimStore
+    from keyedlock._api.command_store import CommandStore
+
+
+@runtime_checkable
+class KeepsClaims(Protocol):
+    """A backend that can serve `UniqueJobs`."""
+
+    def __keyedlock_claims__(self, name: str) -> "ClaimStore":
+        """Return the claims of `name`. This does no I/O and needs no loop."""
+
+
+@runtime_checkable
+class KeepsCommands(Protocol):
+    """A backend that can serve `CommandQueue`."""
+
+    def __keyedlock_commands__(self, name: str) -> "CommandStore":
+        """Return the commands of `name`, ready for the running loop. This does no I/O."""
+
+
+@runtime_checkable
+class ServesThreads(Protocol):
+    """A backend that has something to do before `keyedlock.blocking` can use it."""
+
+    def __keyedlock_for_threads__(self, label: str) -> Backend:
+        """Return the backend to use on the running loop, which is the background one.
+
+        Raises:
+            RuntimeError: Async code has this backend, and it cannot be shared. `label` opens the message.
+        """
+
+
+class ReportsOutages(Protocol):
+    """A keyspace that can be out of reach."""
+
+    def outage(self, ticket: Ticket) -> str | None:
+        """Return why the server cannot be reached for a ticket that is waiting, or `None` if it can."""
+
+    def is_down(self, key: Hashable) -> bool:
+        """Say whether the outage of the key's server has lasted `unavailable_after`, and has not ended."""
+
+
+class KnowsLimits(Protocol):
+    """A keyspace that serves live limits and `Quota`, and can say what its rates allow."""
+
+    async def refresh(self, key: Hashable, limits: Limits) -> None:
+        """Take `limits`, which are live, as a new answer for the key."""
+
+    async def allowances(self, key: Hashable, limits: Limits) -> list[Allowance]:
+        """Return what the key has left of each rate, in order. Spend nothing and store nothing."""
+
+    def obstacle(self, ticket: Ticket) -> Rate | None:
+        """Return the rate that holds back a ticket that is not yet admitted, if one does."""
+
+
+def knowing_limits(keyspace: Keyspace, feature: str) -> KnowsLimits:
+    """Return the keyspace, or raise `TypeError` as it cannot serve `feature`."""
+    if not knows_limits(keyspace):
+        raise TypeError(
+            f"its backend has only the members of the Backend protocol, so it cannot serve {feature}"
+        )
+    return cast(KnowsLimits, keyspace)
+
+
+def knows_limits(keyspace: Keyspace) -> bool:
+    return _has(keyspace, "obstacle")
+
+
+def obstacle_of(keyspace: Keyspace, ticket: Ticket) -> Rate | None:
+    return cast(KnowsLimits, keyspace).obstacle(ticket) if knows_limits(keyspace) else None
+
+
+def for_threads(label: str, backend: Backend) -> Backend:
+    return backend.__keyedlock_for_threads__(label) if isinstance(backend, ServesThreads) else backend
+
+
+def outage_of(keyspace: Keyspace, ticket: Ticket) -> str | None:
+    return cast(ReportsOutages, keyspace).outage(ticket) if _has(keyspace, "outage") else None
+
+
+def deadline_of(ticket: Ticket) -> float | None:
+    """Return when, on the loop's clock, a waiting ticket is certain to leave, if it says so."""
+    return getattr(ticket, "deadline", None)
+
+
+def outlasts(ticket: Ticket, error: Exception) -> bool:
+    """Say whether a waiting ticket keeps its place, where an outage would turn it away with `error`."""
+    outlast = getattr(ticket, "outlast", None)
+    return isinstance(error, BackendUnavailable) and outlast is not None and bool(outlast(error))
+
+
+def is_down(keyspace: Keyspace, key: Hashable) -> bool:
+    return _has(keyspace, "is_down") and cast(ReportsOutages, keyspace).is_down(key)
+
+
+def _has(keyspace: Keyspace, method: str) -> bool:
+    # A protocol's `isinstance` takes microseconds, and a catch-all `__getattr__` can fool it.
+    return type(getattr(keyspace, method, None)) is MethodType

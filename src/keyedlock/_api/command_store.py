@@ -1,0 +1,174 @@
+"""The seam between the command queue and where its commands are kept.
+
+Values cross it as JSON text, and keys as the text that `encode_key` writes.
+"""
+
+import json
+from collections.abc import AsyncIterator, Callable, Collection
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol, TypeAlias
+
+from keyedlock._api.errors import BackendError
+
+State: TypeAlias = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+Admission: TypeAlias = Literal["accepted", "duplicate", "full"]
+# "needless": it is unfinished, or has succeeded. "stripped": its parameters were not kept.
+Readmission: TypeAlias = Literal["accepted", "full", "needless", "stripped"]
+# Why a turn leaves its command unfinished. Only "lost" counts as a crash.
+Pause: TypeAlias = Literal["waiting", "retrying", "stopped", "unstarted", "lost"]
+
+UNFINISHED = ("queued", "running")
+CRASHED = "TooManyCrashes"
+DAMAGED = "DamagedCommand"
+
+
+def encode_failure(error_type: str, message: str) -> str:
+    return json.dumps({"type": error_type, "message": message}, separators=(",", ":"))
+
+
+class Rejection(BackendError):
+    """The store works and refused this one operation, as it does on damaged data. Waiting will not help."""
+
+
+class Delivery(NamedTuple):
+    """An invitation to try a command's lock. It may be out of date, and others may have one too."""
+
+    type: str
+    id: str
+    key: str | None = None
+
+
+class Taken(NamedTuple):
+    """What `take` found. `damage` is what it set aside.
+
+    `more_in` is the seconds until more is due, or `None` if the watchers will be told.
+    """
+
+    deliveries: list[Delivery]
+    more_in: float | None
+    damage: list[str]
+
+
+class CommandRecord(NamedTuple):
+    """A command's state, with its result or failure once it has one."""
+
+    state: State
+    outcome: str | None = None
+    key: str | None = None
+
+
+class Details(NamedTuple):
+    """All that is on record. `failure` is the latest one, and `age` is `None` if it was not stored."""
+
+    id: str
+    type: str
+    key: str | None
+    state: State
+    attempt: int
+    age: float | None
+    failure: str | None
+    params: str | None
+
+
+class Search(NamedTuple):
+    """Which commands to find. `None` matches any."""
+
+    state: State | None = None
+    type: str | None = None
+    key: str | None = None
+
+    def matches(self, details: Details) -> bool:
+        found = details.state, details.type, details.key
+        return all(wanted in (None, value) for wanted, value in zip(self, found, strict=True))
+
+
+class Suspect(NamedTuple):
+    """A command that was running in a crash. `is_on_last_attempt` if one more would fail it."""
+
+    is_on_last_attempt: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    """Leave to run a command's handler, or its external job's `start` or `check`, once."""
+
+    params: str
+    attempt: int
+    handle: str | None
+    follows_crash: bool
+    # How many times it has raised since it was enqueued.
+    failures: int
+
+
+class Watcher(Protocol):
+    """Is given hints, which may be false alarms. One that is due may come late, but does come."""
+
+    def on_ready(self, command_type: str | None, delay: float) -> None:
+        """A command of that type, or of any, may be there to take in `delay` seconds."""
+
+    def on_ended(self, command_id: str | None) -> None:
+        """That command, or any, may have ended or vanished."""
+
+
+class CommandStore(Protocol):
+    """One queue's commands. A write that comes with a fencing token is ignored once a later one has begun.
+
+    Of the unfinished commands that share a key, only the oldest is delivered.
+    """
+
+    def watch(self, watcher: Watcher) -> Callable[[], None]:
+        """Give `watcher` hints until the returned function is called."""
+
+    async def add(
+        self,
+        command: Delivery,
+        params: str,
+        retention: float,
+        max_pending: int | None,
+        *,
+        delay: float = 0,
+        replace: bool = False,
+    ) -> Admission:
+        """Add a command. If it is accepted, `replace` cancels the unstarted ones of its key and type."""
+
+    async def add_again(self, command_id: str, max_pending: int | None) -> Readmission | None:
+        """Queue a failed or cancelled command anew. `None` means that there is no such command."""
+
+    async def read(self, command_id: str) -> CommandRecord | None: ...
+
+    async def details(self, command_id: str) -> Details | None: ...
+
+    def find(self, search: Search) -> AsyncIterator[Details]:
+        """Yield the matches, oldest first, leaving out those that are enqueued after the first step."""
+
+    async def cancel(self, command_id: str) -> State | None:
+        """Cancel the command unless it has ended, and return its state after that."""
+
+    async def take(self, types: Collection[str], limit: int) -> Taken:
+        """Return up to `limit` of the commands that have been due longest. This spends no attempt."""
+
+    async def begin(
+        self,
+        command: Delivery,
+        token: int,
+        max_attempts: int,
+        retention: float,
+        *,
+        may_be_suspect: bool = True,
+    ) -> Turn | CommandRecord | Suspect | None:
+        """Return a turn; or the record, if this call failed the command; or `None` if there is nothing to do.
+
+        `retention` is for a record too damaged to have its own. Unless `may_be_suspect`, a command that has
+        crashed is left as it is, and the answer is a `Suspect`.
+        """
+
+    async def finish(self, command: Delivery, token: int, record: CommandRecord) -> None: ...
+
+    async def pause(self, command: Delivery, token: int, why: Pause, delay: float, note: str | None) -> None:
+        """End the turn of `token`, if it has one, and have the command delivered again after `delay`.
+
+        `note` is the handle of a job that is "waiting", or the failure of one that is "retrying".
+        """
+
+    async def aclose(self) -> None:
+        """Let go of any connection that was kept for watchers who have left."""

@@ -1,0 +1,208 @@
+"""The errors that keyedlock raises for anything but a bad argument."""
+
+import contextlib
+import reprlib
+from collections.abc import Iterator
+from typing import Any, Final, TypeVar
+
+from keyedlock._api.rates import Rate
+
+# What every backend says in the same case.
+LOOP_ENDED = "its process or event loop has ended, or its backend was replaced"
+MAX_HOLD_PASSED = "it was held for longer than max_hold"
+NEVER_FITS = (
+    "its weight or cost can never fit, as the limits have fallen or a reservoir will not be refilled "
+    "that far. Lower the weight or the cost"
+)
+
+_short = reprlib.Repr()
+_short.maxstring = _short.maxother = 120
+
+
+def describe(label: str, key: object) -> str:
+    """Return the opening of a message about `key`, cut short enough for one log line."""
+    try:
+        return f"{label}, key {_short.repr(key)}"
+    except ValueError:  # Python refuses to write out a huge int.
+        return f"{label}, a key too long to show"
+
+
+def label_of(owner: object, name: str | None) -> str:
+    """Return how messages refer to `owner`, such as `KeyedLock 'users'`."""
+    kind = type(owner).__name__
+    return kind if name is None else f"{kind} {name!r}"
+
+
+class KeyedLockError(Exception):
+    """The base of every keyedlock error. All of them can be pickled.
+
+    Attributes:
+        name: The name of the primitive, if it has one.
+        key: The key concerned, if there is one. A key that cannot be pickled travels as its `repr`.
+    """
+
+    # The message without its opening, if a `Subject` wrote one.
+    _unlabelled: str | None = None
+
+    def __init__(self, message: str = "", *, name: str | None = None, key: Any = None) -> None:
+        super().__init__(message)
+        self.name = name
+        self.key = key
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.args, {field: picklable(value) for field, value in vars(self).items()}
+
+
+def picklable(value: object) -> object:
+    """Return `value`, or its `repr` if it would not survive pickling."""
+    import pickle  # Slow to import, and already loaded by whoever is pickling.
+
+    try:
+        pickle.loads(pickle.dumps(value))
+    except Exception:
+        return repr(value)
+    return value
+
+
+class _TurnedAway(KeyedLockError):
+    def __init__(
+        self, message: str = "", *, name: str | None = None, key: Any = None, retry_after: float | None = None
+    ) -> None:
+        super().__init__(message, name=name, key=key)
+        self.retry_after = retry_after
+
+
+class AcquireTimeout(_TurnedAway, TimeoutError):
+    """The key was not granted within `timeout`.
+
+    Attributes:
+        retry_after: Seconds until a rate or a pause lets the next request in, or `None` if neither is why.
+        rate: The rate that stood in the way, or `None` if it was not a rate. Of several, it is the slowest.
+    """
+
+    def __init__(
+        self,
+        message: str = "",
+        *,
+        name: str | None = None,
+        key: Any = None,
+        retry_after: float | None = None,
+        rate: Rate | None = None,
+    ) -> None:
+        super().__init__(message, name=name, key=key, retry_after=retry_after)
+        self.rate = rate
+
+
+class QueueFull(_TurnedAway):
+    """There is no room for one more waiter.
+
+    Attributes:
+        retry_after: Seconds until a rate or a pause lets the next request in, or `None` if neither is why.
+    """
+
+
+class NeverFits(KeyedLockError, ValueError):
+    """The key's limits can never admit that weight or cost."""
+
+
+class HoldLost(KeyedLockError):
+    """The hold ended before the work did, so someone else may have the key."""
+
+
+class Deadlock(KeyedLockError):
+    """A task would wait for something that only it could free."""
+
+
+class Closed(KeyedLockError):
+    """The object was closed, or the event loop that the request belonged to has ended."""
+
+
+class Duplicate(KeyedLockError):
+    """That id or key is taken.
+
+    Attributes:
+        job_id: The id of the job that has it.
+    """
+
+    def __init__(
+        self, message: str = "", *, name: str | None = None, key: Any = None, job_id: Any = None
+    ) -> None:
+        super().__init__(message, name=name, key=key)
+        self.job_id = job_id
+
+
+class ExecutionCancelled(KeyedLockError):
+    """The work that the caller was waiting for was cancelled. The caller itself was not."""
+
+
+class BackendUnavailable(KeyedLockError):
+    """The backend could not be reached in time."""
+
+
+class TimeoutInOutage(BackendUnavailable, AcquireTimeout):
+    """The timeout ended while the backend could not be reached.
+
+    `BackendUnavailable` comes first, because web frameworks choose a handler by the order of the bases.
+    """
+
+
+class BackendError(KeyedLockError):
+    """The backend was reached and refused."""
+
+
+E = TypeVar("E", bound=KeyedLockError)
+
+NO_KEY: Final = object()
+
+
+class Subject:
+    """The object that errors are about. It labels those of backends and stores, which name nothing.
+
+    Attributes:
+        label: How messages refer to the object, such as `KeyedLock 'users'`.
+        name: The name that it was given, if any.
+    """
+
+    __slots__ = ("label", "name")
+
+    def __init__(self, label: str, name: str | None) -> None:
+        self.label = label
+        self.name = name
+
+    def about(self, key: object) -> str:
+        """Return the opening of a message about `key`, which may be `NO_KEY`."""
+        return self.label if key is NO_KEY else describe(self.label, key)
+
+    def error(self, kind: type[E], key: object, text: str, **details: Any) -> E:
+        error = kind(self._message(key, text), name=self.name, key=None if key is NO_KEY else key, **details)
+        error._unlabelled = text
+        return error
+
+    def relabel(self, error: Exception, key: object) -> Exception:
+        """Return a copy of `error` that names this subject and `key`, in place of whatever it named.
+
+        An error of a kind that is not ours comes back as it is.
+        """
+        if isinstance(error, KeyedLockError):
+            labelled: Exception = self.error(type(error), key, error._unlabelled or str(error))
+            vars(labelled).update(
+                vars(error) | {f: vars(labelled)[f] for f in ("name", "key", "_unlabelled")}
+            )
+        elif type(error) in (TypeError, ValueError):
+            labelled = type(error)(self._message(key, str(error)))
+        else:
+            return error
+        labelled.__cause__ = error.__cause__
+        return labelled
+
+    @contextlib.contextmanager
+    def labelling(self, key: object, *others: type[Exception]) -> Iterator[None]:
+        """Relabel any `KeyedLockError`, or error of the `others` kinds, that the block raises."""
+        kinds: tuple[type[Exception], ...] = (KeyedLockError, *others)
+        try:
+            yield
+        except kinds as error:
+            raise self.relabel(error, key) from error.__cause__
+
+    def _message(self, key: object, text: str) -> str:
+        return f"{self.about(key)}: {text.removesuffix('.')}."

@@ -1,0 +1,54 @@
+"""What a caller is given while it has a key."""
+
+from abc import ABC, abstractmethod
+from typing import Generic
+
+from keyedlock._api.keys import K
+
+
+class Hold(ABC, Generic[K]):
+    """A key, or some of its slots, until released or lost.
+
+    Attributes:
+        key: The key that is held.
+        fencing_token: A number below 2**63, greater than that of every earlier hold on this key. A resource
+            that refuses tokens lower than the last one it saw is safe even from a holder that stalled.
+    """
+
+    __slots__ = ()
+
+    key: K
+    fencing_token: int
+
+    @property
+    @abstractmethod
+    def lost(self) -> bool:
+        """Whether the hold was taken away. This reads the clock, so it is right straight after a stall."""
+
+    @property
+    def is_fallback(self) -> bool:
+        """Whether a `fallback` admitted it, at any level, as a backend could not be reached."""
+        return False
+
+    @abstractmethod
+    async def release(self) -> None:
+        """Give the key back. Doing so twice, or after a loss, changes nothing.
+
+        Cancellation:
+            The key is released all the same. Only the wait for the backend's confirmation is cut short.
+        """
+
+    @abstractmethod
+    async def settle(self, cost: int) -> None:
+        """Replace the cost that a `Limiter` charged with the real one, once, before or after the release.
+
+        Later requests wait out a debt. Rates that are `per_call` are not affected. While the backend is
+        down, it returns at once, and the correction is sent if the server comes back in time.
+
+        Cancellation:
+            The correction is made all the same.
+
+        Raises:
+            RuntimeError: The hold was settled before.
+            BackendUnavailable: The correction was not confirmed. It may yet be made, once at most.
+        """

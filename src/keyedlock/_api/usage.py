@@ -1,0 +1,103 @@
+"""How much of its rates a key has left."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from keyedlock._api.rates import Bucket, Quota, Rate, Reservoir, Window
+
+# The largest integer that a structured header field can hold.
+_MAX_IN_HEADER = 10**15 - 1
+_USUAL_LENGTH = {"hour": 3600, "day": 86_400, "week": 604_800, "month": None}
+
+
+class Allowance(NamedTuple):
+    """What a backend says of one rate; see `RateUsage`."""
+
+    remaining: int
+    resets_in: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class RateUsage:
+    """What a key has left of one rate.
+
+    Attributes:
+        rate: The rate, as the limiter gave it for this key.
+        limit: What the key has when it is rested: `n`, a bucket's `burst`, or a reservoir's `refill`.
+        remaining: The cost that the rate would allow now. A debt shows as 0.
+        resets_in: Seconds until the whole limit is back, if nothing more is spent. It is `None` if it is all
+            there, or if time does not bring it back. For a `Quota`, it is always the rest of the period.
+    """
+
+    rate: Rate
+    limit: int
+    remaining: int
+    resets_in: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """A key's allowance at one moment. It reserves nothing.
+
+    Attributes:
+        rates: One entry for each rate, in the order in which the limiter was given them.
+    """
+
+    rates: tuple[RateUsage, ...]
+
+    def headers(self) -> dict[str, str]:
+        """Return the `RateLimit-Policy` and `RateLimit` headers of the IETF's draft, or none without rates.
+
+        A policy is named after its rate, as in `"window-60s"`, and never after a key or a limiter.
+        """
+        policies, states, names = [], [], set[str]()
+        for each in self.rates:
+            name = _policy_name(each.rate)
+            while name in names:
+                name += "+"
+            names.add(name)
+            quota, window = _policy(each)
+            policies.append(f'"{name}"{_parameter("q", quota)}{_parameter("w", window)}')
+            states.append(f'"{name}"{_parameter("r", each.remaining)}{_parameter("t", each.resets_in)}')
+        return {"RateLimit-Policy": ", ".join(policies), "RateLimit": ", ".join(states)} if policies else {}
+
+
+def usage_of(rates: Iterable[Rate], allowances: Iterable[Allowance]) -> Usage:
+    pairs = zip(rates, allowances, strict=True)
+    return Usage(tuple(RateUsage(rate, limit_of(rate), *allowance) for rate, allowance in pairs))
+
+
+def limit_of(rate: Rate) -> int:
+    if isinstance(rate, Bucket):
+        return rate.burst
+    return rate.refill or rate.n if isinstance(rate, Reservoir) else rate.n
+
+
+def _period(rate: Rate) -> float | None:
+    if isinstance(rate, Quota):
+        return _USUAL_LENGTH[rate.per]
+    return rate.per if isinstance(rate, Window | Bucket) else rate.every
+
+
+def _policy_name(rate: Rate) -> str:
+    if isinstance(rate, Quota):
+        name = f"quota-{rate.per}"
+    else:
+        kind = "window" if isinstance(rate, Window) else "bucket" if isinstance(rate, Bucket) else "reservoir"
+        name = kind if (period := _period(rate)) is None else f"{kind}-{period:.12g}s"
+    return name + "-calls" * rate.per_call
+
+
+def _policy(usage: RateUsage) -> tuple[int, float | None]:
+    """Return an amount, and the whole seconds in which a client may spend it without being refused."""
+    rate, period = usage.rate, _period(usage.rate)
+    amount = rate.n if isinstance(rate, Bucket) else usage.limit
+    if period is not None and period < 1:
+        return math.floor(amount / period + 1e-9), 1
+    return amount, period
+
+
+def _parameter(name: str, value: float | None) -> str:
+    return "" if value is None else f";{name}={min(math.ceil(value), _MAX_IN_HEADER)}"

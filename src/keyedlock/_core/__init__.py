@@ -1,1 +1,0 @@
-"""What every other part shares. It imports nothing else of ours."""

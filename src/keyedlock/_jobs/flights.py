@@ -1,0 +1,109 @@
+"""Callers that share one run of a function."""
+
+import asyncio
+import dataclasses
+from collections.abc import Hashable
+from typing import Any
+
+from keyedlock._api.errors import AcquireTimeout, Deadlock, ExecutionCancelled
+from keyedlock._holds.deadlock import still_deadlocked, would_wait_for_caller
+from keyedlock._holds.gate import Gate
+from keyedlock._jobs.equal_calls import signature_of_call
+from keyedlock._jobs.jobs import JobSpec
+from keyedlock._jobs.submissions import Submission
+from keyedlock._jobs.workload import workload_of
+
+
+class Flight:
+    """A submission and the callers who wait for it. It belongs to none of them."""
+
+    def __init__(self, gate: Gate[Any], spec: JobSpec, flight_id: Hashable) -> None:
+        # Each caller keeps its own timeout, as a later one may be more patient than the first.
+        patient = dataclasses.replace(spec, terms=dataclasses.replace(spec.terms, timeout=None))
+        self._submission = Submission(gate, patient)
+        self._loop_state = self._submission.loop_state
+        self._flights = workload_of(self._loop_state).flights
+        self._request = self._submission.request
+        self._id = flight_id
+        self._callers: dict[asyncio.Future[None], None] = {}
+        self.future = self._submission.future
+        if not self.future.done():
+            self._flights[flight_id] = self
+            self._submission.watch(self._land)
+
+    @property
+    def has_started(self) -> bool:
+        return self._request is not None and self._request.started
+
+    async def wait(self, spec: JobSpec, *, is_first: bool) -> None:
+        """Wait until `future` is done."""
+        here, terms = self._loop_state, spec.terms
+        if self.future.done():
+            return
+        if not is_first:
+            self._submission.check_awaitable()
+            if not terms.wait:
+                raise here.reject(AcquireTimeout, spec.key, "a flight is under way")
+        caller = here.loop.create_future()
+        self._callers[caller] = None
+        timer = (
+            here.loop.call_later(terms.timeout, self._time_out, caller, is_first) if terms.timeout else None
+        )
+        try:
+            await caller
+        except BaseException:
+            self._leave(caller)
+            raise
+        finally:
+            if timer is not None:
+                timer.cancel()
+
+    def _leave(self, caller: asyncio.Future[None]) -> None:
+        self._callers.pop(caller, None)
+        if not self._callers and not self.has_started and not self._loop_state.is_gone:
+            self._forget()
+            self.future.cancel()
+
+    def _time_out(self, caller: asyncio.Future[None], is_first: bool) -> None:
+        if self._request is not None and self._submission.is_waiting and not caller.done():
+            self._request.last_chance()
+        is_waiting = self._submission.is_waiting
+        if caller.done() or (is_first and not is_waiting):
+            return
+        here, request = self._loop_state, self._request
+        text = "the flight did not start, or end, within the timeout"
+        if request is not None and is_waiting:
+            caller.set_exception(request.timeout_error(text))
+        else:
+            caller.set_exception(here.subject.error(AcquireTimeout, self._submission.spec.key, text))
+        self._leave(caller)
+
+    def _forget(self) -> None:
+        if self._flights.get(self._id) is self:
+            del self._flights[self._id]
+
+    def _land(self, result: Any, error: BaseException | None) -> None:
+        self._forget()
+        for caller in self._callers:
+            if not caller.done():
+                caller.set_result(None)
+
+
+async def share_flight(gate: Gate[Any], spec: JobSpec) -> Any:
+    here = gate.states.get()
+    is_stuck = await still_deadlocked(lambda: would_wait_for_caller(here, spec.key, spec.terms))
+    here.check_open(spec.key)
+    flight_id = (spec.key, signature_of_call(spec.fn, spec.args))
+    while True:
+        flight = workload_of(here).flights.get(flight_id)
+        is_first = flight is None
+        if flight is None:
+            if is_stuck:
+                raise here.reject(Deadlock, spec.key, "this task holds what the flight would wait for")
+            flight = Flight(gate, spec, flight_id)
+        await flight.wait(spec, is_first=is_first)
+        if flight.future.cancelled():
+            raise here.subject.error(ExecutionCancelled, spec.key, "the flight was cancelled")
+        # A flight that was turned away only because its first caller would not wait is no answer for others.
+        if is_first or flight.has_started or not isinstance(flight.future.exception(), AcquireTimeout):
+            return flight.future.result()

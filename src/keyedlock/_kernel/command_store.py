@@ -1,0 +1,308 @@
+"""One queue's commands, in this process."""
+
+import asyncio
+import heapq
+import itertools
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Callable, Collection
+from dataclasses import dataclass, field
+
+from sortedcontainers import SortedDict, SortedList
+
+from keyedlock._api.command_store import (
+    CRASHED,
+    UNFINISHED,
+    Admission,
+    CommandRecord,
+    Delivery,
+    Details,
+    Pause,
+    Readmission,
+    Search,
+    State,
+    Suspect,
+    Taken,
+    Turn,
+    Watcher,
+    encode_failure,
+)
+from keyedlock._loop.per_loop import PerLoop
+
+# A loop may fire a timer a hair before its time.
+_EARLY = 1e-6
+_PAGE = 1000
+
+
+@dataclass(slots=True)
+class _Command:
+    delivery: Delivery
+    params: str | None
+    retention: float
+    state: State = "queued"
+    outcome: str | None = None
+    serial: int = 0
+    enqueued_at: float = 0
+    not_before: float = 0
+    attempt: int = 0
+    crashes: int = 0
+    failures: int = 0
+    token: int = 0
+    in_turn: bool = False
+    handle: str | None = None
+    offer: tuple[float, int, str] | None = None
+
+
+@dataclass(slots=True)
+class _KeyLine:
+    """A key's unfinished commands in order; and those of each type, so that replacing reads no others."""
+
+    commands: OrderedDict[str, _Command] = field(default_factory=OrderedDict)
+    by_type: dict[str, dict[str, _Command]] = field(default_factory=dict)
+
+    @property
+    def head(self) -> _Command:
+        return next(iter(self.commands.values()))
+
+
+class MemoryCommandStore:
+    """See `CommandStore`. Only `find` suspends, and the commands carry over to the next event loop."""
+
+    def __init__(self) -> None:
+        self.loops = PerLoop("CommandQueue", self._move_to)
+        self._commands: dict[str, _Command] = {}
+        self._by_serial: SortedDict[int, _Command] = SortedDict()
+        self._backlog = 0
+        self._lines: dict[str, _KeyLine] = {}
+        self._due: dict[str, SortedList[tuple[float, int, str]]] = {}
+        self._expiries: list[tuple[float, int]] = []
+        self._timer: asyncio.TimerHandle | None = None
+        self._watchers: dict[Watcher, None] = {}
+        self._serials = itertools.count(1)
+        self.anchor: set[MemoryCommandStore] = set()  # See `ByName`.
+        self._loop: asyncio.AbstractEventLoop
+
+    def watch(self, watcher: Watcher) -> Callable[[], None]:
+        self._watchers[watcher] = None
+        return lambda: self._watchers.pop(watcher, None)
+
+    async def add(
+        self,
+        command: Delivery,
+        params: str,
+        retention: float,
+        max_pending: int | None,
+        *,
+        delay: float = 0,
+        replace: bool = False,
+    ) -> Admission:
+        if command.id in self._commands:
+            return "duplicate"
+        line = self._lines.get(command.key or "") if replace else None
+        alike = line.by_type.get(command.type, {}).values() if line else ()
+        replaced = [each for each in alike if not each.attempt]
+        if max_pending is not None and self._backlog - len(replaced) >= max_pending:
+            return "full"
+        for each in reversed(replaced):  # From the back, so that none of them becomes the head.
+            self._end(each, "cancelled")
+        self._put_in_queue(_Command(command, params, retention), delay)
+        return "accepted"
+
+    async def add_again(self, command_id: str, max_pending: int | None) -> Readmission | None:
+        found = self._commands.get(command_id)
+        if found is None:
+            return None
+        if found.state not in ("failed", "cancelled"):
+            return "needless"
+        if max_pending is not None and self._backlog >= max_pending:
+            return "full"
+        del self._by_serial[found.serial]
+        self._put_in_queue(
+            _Command(found.delivery, found.params, found.retention, attempt=found.attempt, token=found.token),
+            0,
+        )
+        return "accepted"
+
+    async def read(self, command_id: str) -> CommandRecord | None:
+        found = self._commands.get(command_id)
+        return None if found is None else CommandRecord(found.state, found.outcome, found.delivery.key)
+
+    async def details(self, command_id: str) -> Details | None:
+        found = self._commands.get(command_id)
+        return None if found is None else self._details_of(found)
+
+    async def find(self, search: Search) -> AsyncIterator[Details]:
+        after, newest = 0, next(self._serials)
+        while page := list(itertools.islice(self._by_serial.irange(after + 1, newest), _PAGE)):
+            for after in page:
+                found = self._by_serial.get(after)
+                if found is not None and search.matches(details := self._details_of(found)):
+                    yield details
+            await asyncio.sleep(0)
+
+    async def cancel(self, command_id: str) -> State | None:
+        found = self._commands.get(command_id)
+        if found is not None and found.state in UNFINISHED:
+            self._end(found, "cancelled")
+        return None if found is None else found.state
+
+    async def take(self, types: Collection[str], limit: int) -> Taken:
+        now = self._loop.time()
+        deliveries: list[Delivery] = []
+        while heads := [self._due[each][0] for each in types if each in self._due]:
+            due, _, command_id = min(heads)
+            if due > now + _EARLY or len(deliveries) == limit:
+                return Taken(deliveries, max(0, due - now), [])
+            found = self._commands[command_id]
+            self._withdraw_offer(found)
+            deliveries.append(found.delivery)
+        return Taken(deliveries, None, [])
+
+    async def begin(
+        self,
+        command: Delivery,
+        token: int,
+        max_attempts: int,
+        retention: float,
+        *,
+        may_be_suspect: bool = True,
+    ) -> Turn | CommandRecord | Suspect | None:
+        found = self._runnable(command)
+        if found is None or token <= found.token or found.not_before > self._loop.time() + _EARLY:
+            return None
+        follows_crash = found.in_turn
+        crashes = found.crashes + follows_crash
+        if follows_crash and crashes >= max_attempts:
+            failure = encode_failure(CRASHED, f"its runner died or lost its hold {crashes} time(s)")
+            self._end(found, "failed", failure)
+            return CommandRecord("failed", failure)
+        if crashes and not may_be_suspect:
+            return Suspect(crashes + 1 >= max_attempts)
+        self._withdraw_offer(found)
+        found.state, found.token, found.in_turn, found.crashes = "running", token, True, crashes
+        found.attempt += found.handle is None
+        return Turn(found.params or "", found.attempt, found.handle, follows_crash, found.failures)
+
+    async def finish(self, command: Delivery, token: int, record: CommandRecord) -> None:
+        found = self._runnable(command)
+        if found is not None and found.in_turn and found.token == token:
+            self._end(found, record.state, record.outcome)
+
+    async def pause(self, command: Delivery, token: int, why: Pause, delay: float, note: str | None) -> None:
+        found = self._runnable(command)
+        if found is None:
+            return
+        if found.in_turn and found.token == token and why != "lost":
+            found.in_turn = False
+            if why == "waiting":
+                found.handle, found.crashes = note, 0
+            elif why == "retrying":
+                found.state, found.outcome, found.crashes = "queued", note, 0
+                found.failures += 1
+                found.not_before = self._loop.time() + delay
+            elif found.handle is None:
+                found.state = "queued"
+                found.attempt -= why == "unstarted"
+        self._offer(found, delay)
+
+    async def aclose(self) -> None:
+        """Do nothing: there is no connection."""
+
+    def _details_of(self, found: _Command) -> Details:
+        kind, command_id, key = found.delivery
+        failure = None if found.state == "succeeded" else found.outcome
+        age = self._loop.time() - found.enqueued_at
+        return Details(command_id, kind, key, found.state, found.attempt, age, failure, found.params)
+
+    def _runnable(self, command: Delivery) -> _Command | None:
+        """Return the command, unless it has ended or waits for its key."""
+        found = self._commands.get(command.id)
+        if found is None or found.delivery != command or found.state not in UNFINISHED:
+            return None
+        return found if command.key is None or self._lines[command.key].head is found else None
+
+    def _put_in_queue(self, found: _Command, delay: float) -> None:
+        kind, command_id, key = found.delivery
+        found.serial, found.enqueued_at = next(self._serials), self._loop.time()
+        found.not_before = found.enqueued_at + delay
+        self._commands[command_id] = self._by_serial[found.serial] = found
+        self._backlog += 1
+        self.anchor.add(self)
+        if key is None:
+            self._offer(found)
+        else:
+            line = self._lines.get(key) or self._lines.setdefault(key, _KeyLine())
+            line.commands[command_id] = line.by_type.setdefault(kind, {})[command_id] = found
+            if line.head is found:
+                self._offer(found)
+
+    def _leave_line(self, found: _Command, key: str) -> None:
+        kind, command_id, _ = found.delivery
+        line = self._lines[key]
+        was_head = line.head is found
+        del line.commands[command_id], line.by_type[kind][command_id]
+        if not line.commands:
+            del self._lines[key]
+        elif was_head:
+            self._offer(line.head)
+
+    def _offer(self, found: _Command, delay: float = 0) -> None:
+        if found.offer is not None:
+            return
+        kind, command_id, _ = found.delivery
+        now = self._loop.time()
+        due = max(now + delay, found.not_before)
+        found.offer = due, next(self._serials), command_id
+        if kind not in self._due:
+            self._due[kind] = SortedList()
+        self._due[kind].add(found.offer)
+        for watcher in list(self._watchers):
+            watcher.on_ready(kind, due - now)
+
+    def _withdraw_offer(self, found: _Command) -> None:
+        if found.offer is not None:
+            kind = found.delivery.type
+            self._due[kind].remove(found.offer)
+            found.offer = None
+            if not self._due[kind]:
+                del self._due[kind]
+
+    def _end(self, found: _Command, state: State, outcome: str | None = None) -> None:
+        self._withdraw_offer(found)
+        found.state, found.outcome, found.handle = state, outcome, None
+        if state == "succeeded":
+            found.params = None
+        self._backlog -= 1
+        if found.delivery.key is not None:
+            self._leave_line(found, found.delivery.key)
+        heapq.heappush(self._expiries, (self._loop.time() + found.retention, found.serial))
+        if self._expiries[0][1] == found.serial:
+            self._forget_expired()
+        for watcher in list(self._watchers):
+            watcher.on_ended(found.delivery.id)
+
+    def _forget_expired(self) -> None:
+        while self._expiries and self._expiries[0][0] <= self._loop.time() + _EARLY:
+            # One that was queued again has a new serial.
+            if (found := self._by_serial.pop(heapq.heappop(self._expiries)[1], None)) is not None:
+                del self._commands[found.delivery.id]
+        if self._timer is not None:
+            self._timer.cancel()
+        if self._expiries:
+            self._timer = self._loop.call_at(self._expiries[0][0], self._forget_expired)
+        elif not self._commands:
+            self.anchor.clear()
+
+    def _move_to(self, loop: asyncio.AbstractEventLoop) -> None:
+        """Deliver again whatever the last loop left unfinished. Loops' clocks need not agree."""
+        shift = loop.time() - getattr(self, "_loop", loop).time()
+        self._loop = loop
+        self._watchers.clear()
+        self._due.clear()
+        for found in self._by_serial.values():
+            found.enqueued_at += shift
+            found.not_before += shift
+            found.offer = None
+            if self._runnable(found.delivery) is not None:
+                self._offer(found)
+        self._expiries = [(moment + shift, serial) for moment, serial in self._expiries]
+        self._forget_expired()

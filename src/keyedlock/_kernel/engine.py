@@ -1,0 +1,272 @@
+"""The rules of admission, on an event loop's clock and timer.
+
+A release hands the key over on the spot, so nobody can barge in between.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+from weakref import WeakValueDictionary
+
+from keyedlock._admission.key_state import NEVER, KeyState
+from keyedlock._admission.meters import Calendar
+from keyedlock._api.errors import LOOP_ENDED, MAX_HOLD_PASSED, NEVER_FITS, Closed, NeverFits
+from keyedlock._api.protocols import Ticket
+from keyedlock._api.rates import Rate
+from keyedlock._api.status import Holder, Status, this_process
+from keyedlock._api.terms import Limits
+from keyedlock._api.usage import Allowance
+from keyedlock._kernel.tokens import tokens
+from keyedlock._kernel.wall_clock import calendar_of
+from keyedlock._loop.timers import Deadline, Deadlines
+
+# Timers fire about a millisecond late. Dating an admission from when it was due keeps a fast bucket at its
+# rate; this bound keeps a long stall from turning into a burst.
+MAX_BACKDATE = 0.010
+
+
+class _Rank(float):
+    """A number that can be weakly referenced."""
+
+
+class _TimedKey(KeyState):
+    """A key's state and its alarm. It refers to its engine in order to keep it alive: see `ByName`."""
+
+    __slots__ = ("alarm", "engine", "key")
+
+    def __init__(self, engine: "Engine", key: Hashable) -> None:
+        super().__init__(engine.calendar)
+        self.engine = engine
+        self.key = key
+        self.alarm: Deadline | None = None
+
+
+class Engine:
+    """The keys of one name. `bind` moves the engine to the running loop, and returns that loop's deadlines.
+
+    Attributes:
+        keys: Each key's state. Most keys have one holder and no rates, and such a key maps straight to its
+            ticket until something else is asked of it.
+        is_contested: Whether it has left a loop that could run again, so that each call must check the loop.
+    """
+
+    def __init__(self, bind: Callable[[], Deadlines], *, is_contested: bool) -> None:
+        self.keys: dict[Hashable, Any] = {}
+        self.anchor = self.keys  # Both a state and a ticket lead back to this engine.
+        self.is_contested = is_contested
+        self.max_backdate = MAX_BACKDATE
+        self._bind = bind
+        self._deadlines = bind()
+        self._clock = self._deadlines.clock
+        self.calendar: Calendar = calendar_of(self._deadlines)
+        self._expiries: dict[Ticket, Deadline] = {}
+        self._ranks: WeakValueDictionary[Hashable, _Rank] = WeakValueDictionary()
+        self._job_ids: Engine | None = None
+
+    def enter(self, ticket: Ticket) -> None:
+        if self.is_contested:
+            self._bind()
+        key = ticket.key
+        state = self.keys.get(key) if ticket.terms.limits.rates else self.keys.setdefault(key, ticket)
+        if state is ticket:
+            self.admitted(ticket)
+            return
+        if type(state) is not _TimedKey:
+            state = self._state(key)
+        was_admitted = state.enter(ticket, self._clock(), self)
+        if state.head_due < NEVER:
+            self._wake_by(state, state.head_due)
+        if not was_admitted:
+            ticket.blocked()
+
+    def leave(self, ticket: Ticket) -> None:
+        if self._expiries and (expiry := self._expiries.pop(ticket, None)):
+            self._deadlines.cancel(expiry)
+        state = self.keys.get(ticket.key)
+        if state is ticket:
+            del self.keys[ticket.key]
+        elif type(state) is _TimedKey:
+            head = state.waiters.head
+            if head is not None and head is not ticket and ticket not in state.holders:
+                state.waiters.remove(ticket)  # Nobody is admitted sooner for it.
+                return
+            now = self._clock()
+            state.leave(ticket, now)
+            if head is not None or not ticket.started or not state.meters:
+                self._review(state, now)
+            elif state.alarm is None:
+                # Leave the forgetting to the alarm, as a key with rates is likely to be used again at once.
+                self._wake_by(state, max(now, state.forgettable_at()))
+
+    def retry_after(self, ticket: Ticket) -> float | None:
+        state = self.keys.get(ticket.key)
+        return state.retry_after(ticket.terms, self._clock()) if type(state) is _TimedKey else None
+
+    def rank(self, key: Hashable) -> float:
+        # Keys need not support `<`, so each takes its place in the order when `many` first names it.
+        return self._ranks.setdefault(key, _Rank(next(tokens)))
+
+    def job_ids(self) -> "Engine":
+        if self._job_ids is None:
+            self._job_ids = Engine(self._bind, is_contested=self.is_contested)
+        return self._job_ids
+
+    async def flush(self) -> None:
+        """Return at once: `leave` takes effect on the spot."""
+
+    async def status(self, key: Hashable) -> Status:
+        state = self._state(key)
+        now, owner = self._clock(), this_process()
+        self._review(state, now)
+        holders = (
+            Holder(t.fencing_token, t.terms.weight, owner, now - t.granted_at, t.terms.label)
+            for t in state.holders
+        )
+        return Status(tuple(holders), len(state.waiters), state.longest_wait(now))
+
+    async def settle(self, ticket: Ticket, cost: int) -> None:
+        self._change(ticket.key, KeyState.settle, ticket, cost)
+
+    async def pause(self, key: Hashable, seconds: float) -> None:
+        self._change(key, KeyState.pause, seconds)
+
+    async def add(self, key: Hashable, limits: Limits, amount: int) -> None:
+        self._change(key, KeyState.add, limits, amount)
+
+    # See `KnowsLimits`.
+
+    async def refresh(self, key: Hashable, limits: Limits) -> None:
+        state = self._state(key)
+        now = self._clock()
+        state.refresh(limits, now, self)
+        self._review(state, now)
+
+    async def allowances(self, key: Hashable, limits: Limits) -> list[Allowance]:
+        if self.is_contested:
+            self._bind()
+        state = self.keys.get(key)
+        return (state if type(state) is _TimedKey else KeyState(self.calendar)).allowances(
+            limits, self._clock()
+        )
+
+    def obstacle(self, ticket: Ticket) -> Rate | None:
+        state = self.keys.get(ticket.key)
+        return state.obstacle(ticket.terms, self._clock()) if type(state) is _TimedKey else None
+
+    # For the shortcut in `keyedlock._holds`, whose requests grant themselves.
+
+    def take_if_free(self, ticket: Ticket) -> bool:
+        """Make the ticket the holder of its key, if the key has no state and the ticket has no rates."""
+        if self.is_contested or ticket.terms.limits.rates:
+            return False
+        return self.keys.setdefault(ticket.key, ticket) is ticket
+
+    def charge(self, ticket: Ticket) -> bool:
+        """Draw from the rates, if they allow, for a ticket that is alone on its key and has not entered."""
+        state = self.keys.get(ticket.key)
+        if state is None:
+            if not ticket.terms.limits.rates:
+                return True
+            state = self._state_of(ticket.key)
+        now = ticket.granted_at
+        if state.ready_at(ticket.terms, now) > now:
+            return False
+        state.draw(ticket, now, now)
+        if state.alarm is None:
+            self._wake_by(state, max(now, state.forgettable_at()))
+        return True
+
+    def expire_after(self, max_hold: float, ticket: Ticket) -> Callable[[], bool]:
+        """Have a hold taken away when it is `max_hold` old. Return what says whether that time has come."""
+        clock = self._clock
+        expiry = clock() + max_hold
+        self._expiries[ticket] = self._deadlines.add(expiry, self._expire, ticket)
+        return lambda: clock() >= expiry
+
+    def adopt(self, ticket: Ticket) -> None:
+        """Count as a holder a ticket that was granted without entering."""
+        self._state_of(ticket.key).hold(ticket)
+
+    # The decisions of `KeyState`.
+
+    def admitted(self, ticket: Ticket) -> None:
+        max_hold = ticket.terms.limits.max_hold
+        ticket.grant(next(tokens), None if max_hold is None else self.expire_after(max_hold, ticket))
+
+    def never_fits(self, ticket: Ticket) -> None:
+        ticket.fail(NeverFits(NEVER_FITS))
+
+    def move_to(self, deadlines: Deadlines, *, keep_rates: bool, is_contested: bool) -> None:
+        """End the tickets of the last loop, and go on with what the rates remember on a new one."""
+        states = [self._state_of(key) for key in list(self.keys)]
+        self.keys.clear()
+        self._expiries.clear()
+        for state in states:
+            for ticket in state.waiters:
+                ticket.fail(Closed(LOOP_ENDED))
+            for ticket in state.holders:
+                ticket.lose(LOOP_ENDED)
+        self._deadlines, self._clock, self.is_contested = deadlines, deadlines.clock, is_contested
+        self.calendar = calendar_of(deadlines)
+        for old in states if keep_rates else ():
+            state = self._state_of(old.key)
+            state.meters, state.paused_until = old.meters, old.paused_until
+            self._review(state, self._clock())
+        if self._job_ids is not None:
+            self._job_ids.move_to(deadlines, keep_rates=False, is_contested=is_contested)
+
+    def _state(self, key: Hashable) -> _TimedKey:
+        if self.is_contested:
+            self._bind()
+        return self._state_of(key)
+
+    def _state_of(self, key: Hashable) -> _TimedKey:
+        found = self.keys.get(key)
+        if type(found) is _TimedKey:
+            return found
+        state = self.keys[key] = _TimedKey(self, key)
+        if found is not None:
+            state.hold(found)
+        return state
+
+    def _change(self, key: Hashable, change: Callable[..., None], *args: object) -> None:
+        state = self._state(key)
+        now = self._clock()
+        change(state, *args, now)
+        self._review(state, now)
+
+    def _review(self, state: _TimedKey, now: float) -> None:
+        """Act on a change to a key: admit whoever now fits, and drop the key if it is as new."""
+        state.admit(now, self)
+        if state.head_due < NEVER:
+            self._wake_by(state, state.head_due)
+        if state.holders or state.waiters.head is not None:
+            return
+        if (state.meters or state.paused_until > now) and (forgettable_at := state.forgettable_at()) > now:
+            self._wake_by(state, forgettable_at)
+            return
+        if state.alarm is not None:
+            self._deadlines.cancel(state.alarm)
+        if self.keys.get(state.key) is state:
+            del self.keys[state.key]
+
+    def _expire(self, ticket: Ticket) -> None:
+        # Interrupt the holder before admitting its successor, so that it is the first of the two to run.
+        ticket.lose(MAX_HOLD_PASSED)
+        self.leave(ticket)
+
+    def _wake_by(self, state: _TimedKey, when: float) -> None:
+        # An alarm that is too early stays: looking once more costs less than moving it on every request.
+        if state.alarm is not None:
+            if state.alarm[0] <= when:
+                return
+            self._deadlines.cancel(state.alarm)
+        if when < NEVER:
+            state.alarm = self._deadlines.add(when, self._ring, state)
+
+    def _ring(self, state: _TimedKey) -> None:
+        state.alarm = None
+        now = self._clock()
+        if now < state.head_due < NEVER:
+            self._wake_by(state, state.head_due)
+        else:
+            self._review(state, now)

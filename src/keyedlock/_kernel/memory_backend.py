@@ -1,0 +1,80 @@
+"""The backend for one process."""
+
+import asyncio
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from keyedlock._api.protocols import Keyspace
+from keyedlock._api.status import Holder
+from keyedlock._kernel.by_name import ByName
+from keyedlock._kernel.engine import Engine
+from keyedlock._kernel.wall_clock import calendar_of
+from keyedlock._loop.per_loop import PerLoop
+from keyedlock._loop.timers import Deadlines
+
+if TYPE_CHECKING:
+    from keyedlock._kernel.claim_store import MemoryClaims
+    from keyedlock._kernel.command_store import MemoryCommandStore
+
+
+class MemoryBackend:
+    """Keeps the queues in this process. Primitives that share one, and a name, share their keys.
+
+    Requests end with their event loop. What the rates have counted carries over to the next loop.
+    """
+
+    def __init__(self) -> None:
+        self._engines: ByName[Engine] = ByName()
+        self._claims: ByName[MemoryClaims] = ByName()
+        self._commands: ByName[MemoryCommandStore] = ByName()
+        self._deadlines = PerLoop("MemoryBackend", self._start, Deadlines.clear)
+        self._on_real_time = True
+        self._last_loop: asyncio.AbstractEventLoop | None = None
+        self._is_contested = False
+
+    def keyspace(self, name: str, on_reaped: Callable[[Any, Holder], None]) -> Keyspace:
+        """Return the keys of `name`. Primitives call this; see `Backend`."""
+        self._deadlines.get()
+        return self._engines.get(name, lambda: Engine(self._deadlines.get, is_contested=self._is_contested))
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A MemoryBackend cannot be pickled, as its keys exist only in this process.")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "MemoryBackend":
+        return type(self)()
+
+    # The stores are imported late, to keep `sortedcontainers` out of `import keyedlock`.
+
+    def __keyedlock_claims__(self, name: str) -> "MemoryClaims":
+        from keyedlock._kernel.claim_store import MemoryClaims
+
+        return self._claims.get(name, MemoryClaims)
+
+    def __keyedlock_commands__(self, name: str) -> "MemoryCommandStore":
+        from keyedlock._kernel.command_store import MemoryCommandStore
+
+        store = self._commands.get(name, MemoryCommandStore)
+        store.loops.get()
+        return store
+
+    def __keyedlock_for_threads__(self, label: str) -> "MemoryBackend":
+        try:
+            self._deadlines.get()
+        except RuntimeError:
+            raise RuntimeError(
+                f"{label}: a MemoryBackend serves either async code or keyedlock.blocking, and a running "
+                "event loop has this one. Make one for each, or share a RedisBackend."
+            ) from None
+        return self
+
+    def _start(self, loop: asyncio.AbstractEventLoop) -> Deadlines:
+        deadlines = Deadlines(loop)
+        # Times read from a test's virtual clock mean nothing on any other loop.
+        was_real, self._on_real_time = self._on_real_time, calendar_of(deadlines).is_real
+        self._is_contested |= self._last_loop is not None and not self._last_loop.is_closed()
+        self._last_loop = loop
+        for engine in self._engines.all():
+            engine.move_to(
+                deadlines, keep_rates=was_real and self._on_real_time, is_contested=self._is_contested
+            )
+        return deadlines

@@ -1,0 +1,1 @@
+"""State for each event loop, timers, cancellation and threads."""

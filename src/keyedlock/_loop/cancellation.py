@@ -1,0 +1,116 @@
+"""Cancelling a task on purpose, and telling why a task was cancelled."""
+
+import asyncio
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import Context
+from typing import Any
+
+
+def is_cancelling(task: asyncio.Task[Any] | None) -> bool:
+    """Say whether `task` was asked to stop, as opposed to having awaited something that was cancelled."""
+    return task is not None and task.cancelling() > 0
+
+
+def unwinding() -> AbstractContextManager[object]:
+    """Keep anyio's cancel scopes, which cancel again at every `await`, from cutting the block short.
+
+    A further `Task.cancel()` still does.
+    """
+    anyio = sys.modules.get("anyio")  # Until it is imported, there are no such scopes.
+    return nullcontext() if anyio is None else anyio.CancelScope(shield=True)
+
+
+class Interruption:
+    """Cancels `task` once. `cancelling` is its count of cancel requests from before the work began."""
+
+    def __init__(self, task: asyncio.Task[Any], cancelling: int) -> None:
+        self._task = task
+        self._cancelling = self._cancelling_seen = cancelling
+        self._delivered = self._ended = False
+        loop = task.get_loop()
+        if asyncio.current_task(loop) is None and loop.is_running():
+            self._deliver()
+        else:
+            # If the task is the one running, it could leave the block before a cancellation lands.
+            loop.call_soon(self._deliver)
+
+    def end(self, error: BaseException | None) -> bool:
+        """Withdraw the interruption, and say whether it, and no other cancellation, caused `error`."""
+        self._ended = True
+        if not self._delivered:
+            return False
+        self._delivered = False
+        is_only_ours = self._task.uncancel() <= self._cancelling
+        is_same_task = asyncio.current_task(self._task.get_loop()) is self._task
+        return is_only_ours and is_same_task and isinstance(error, asyncio.CancelledError)
+
+    def _deliver(self) -> None:
+        if self._ended:
+            return
+        seen, self._cancelling_seen = self._cancelling_seen, self._task.cancelling()
+        if self._cancelling_seen > seen:
+            # Let the other cancellation land first. Two at once become one error, and anyio knows its own
+            # only by a message that ours would replace.
+            self._task.get_loop().call_soon(self._deliver)
+        else:
+            self._delivered = self._task.cancel()
+
+
+def is_being_cancelled(task: asyncio.Task[Any] | None, cancelling: int, error: BaseException | None) -> bool:
+    """Say whether `task` has been cancelled since its count was `cancelling`, though it raised `error`."""
+    if task is None or task.cancelling() <= cancelling:
+        return False
+    chain = []
+    while error is not None and error not in chain:
+        chain.append(error)
+        error = error.__context__
+    # Before 3.13, a TaskGroup that fails can leave the count raised with no cancellation behind it.
+    is_left_over = sys.version_info < (3, 13) and any(isinstance(each, ExceptionGroup) for each in chain)
+    return not is_left_over or any(isinstance(each, asyncio.CancelledError) for each in chain)
+
+
+class ShutdownSentinel:
+    """One task that stands in for all queued work, as `asyncio.run` cancels only the tasks that exist.
+
+    Without it, each cancelled job would admit the next, which would start as the loop closes and be cut off.
+    """
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, name: str, on_shutdown: Callable[[], object]) -> None:
+        self._loop = loop
+        self._name = name
+        self._on_shutdown = on_shutdown
+        self._task: asyncio.Task[None] | None = None
+        self._is_idle = asyncio.Event()
+
+    @property
+    def loop_is_ending(self) -> bool:
+        """Whether the task was cancelled, so that no queued work may start."""
+        return self._task is not None and self._task.cancelling() > 0
+
+    def start(self) -> None:
+        """Say that there is queued work."""
+        self._is_idle.clear()
+        if self._task is None:
+            # An empty context, or the task would keep some request's variables alive.
+            self._task = asyncio.Task(self._stand_in(), loop=self._loop, name=self._name, context=Context())
+            # A callback, as a task that is cancelled before its first step runs no `except`.
+            self._task.add_done_callback(lambda _: self.check(), context=Context())
+
+    def stop(self) -> None:
+        """Say that there is none left."""
+        self._is_idle.set()
+        if self.loop_is_ending:
+            self._task = None
+
+    def check(self) -> None:
+        """Call `on_shutdown` now if the loop is ending. Otherwise that happens when the task has ended."""
+        if self.loop_is_ending:
+            self._on_shutdown()
+            self._task = None
+
+    async def _stand_in(self) -> None:
+        while not self._is_idle.is_set():
+            await self._is_idle.wait()
+        self._task = None

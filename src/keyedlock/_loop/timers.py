@@ -1,0 +1,106 @@
+"""Timers that are cheaper than the loop's own where they are set and cancelled often."""
+
+import asyncio
+import contextvars
+import heapq
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
+
+from keyedlock._loop.per_loop import clock_of
+
+
+class Alarm:
+    """Rings at the earliest time that it was asked for. The callback must check whether anything is due."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, callback: Callable[[], None]) -> None:
+        self._loop = loop
+        self._callback = callback
+        self._when = math.inf
+        self._timer: asyncio.TimerHandle | None = None
+
+    def ring_by(self, when: float) -> None:
+        if when < self._when:
+            self.cancel()
+            self._when = when
+            self._timer = self._loop.call_at(when, self._ring, context=contextvars.Context())
+
+    def cancel(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer, self._when = None, math.inf
+
+    def _ring(self) -> None:
+        self._timer, self._when = None, math.inf
+        self._callback()
+
+
+T = TypeVar("T")
+
+# When it is due, a tie-breaker, the callback and its argument. The last two are `None` once it has ended.
+Deadline: TypeAlias = list[Any]
+
+
+class Deadlines:
+    """Unlike the loop's own timers, these do not pile up when cancelled, and never fire early."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop = loop
+        self.clock = clock_of(loop)
+        self._heap: list[Deadline] = []
+        self._cancelled = 0  # How many in the heap are.
+        self._sequence = itertools.count()
+        self._timer: asyncio.TimerHandle | None = None
+        self._armed_for = math.inf
+
+    def add(self, when: float, callback: Callable[[T], None], argument: T) -> Deadline:
+        deadline = [when, next(self._sequence), callback, argument]
+        heapq.heappush(self._heap, deadline)
+        if when < self._armed_for:
+            self._arm(when)
+        return deadline
+
+    def cancel(self, deadline: Deadline) -> None:
+        if deadline[2] is None:
+            return
+        deadline[2] = deadline[3] = None
+        heap = self._heap
+        if heap[-1] is deadline:
+            heap.pop()
+            return
+        self._cancelled += 1
+        if 2 * self._cancelled > len(heap):
+            heap[:] = sorted(each for each in heap if each[2] is not None)
+            self._cancelled = 0
+
+    def clear(self) -> None:
+        for deadline in self._heap:
+            deadline[2] = deadline[3] = None
+        self._heap.clear()
+        self._cancelled = 0
+
+    def _arm(self, when: float) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._armed_for = when
+        # An empty context, or the timer would keep some request's variables alive.
+        self._timer = self.loop.call_at(when, self._fire, context=contextvars.Context())
+
+    def _fire(self) -> None:
+        self._timer = None
+        self._armed_for = -math.inf  # The callbacks add deadlines; arm once, after them all.
+        now = self.clock()
+        try:
+            while self._heap and (self._heap[0][0] <= now or self._heap[0][2] is None):
+                deadline = heapq.heappop(self._heap)
+                _, _, callback, argument = deadline
+                if callback is None:
+                    self._cancelled -= 1
+                else:
+                    deadline[2] = deadline[3] = None
+                    callback(argument)
+        finally:
+            self._armed_for = math.inf
+            if self._heap:
+                self._arm(self._heap[0][0])

@@ -1,1 +1,0 @@
-"""The backend that lives in this process."""
