@@ -58,7 +58,7 @@ def test_no_package_uses_a_private_attribute_of_another():
             elif isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr):
                 is_own = isinstance(node.value, ast.Name) and node.value.id == "self"
                 (defined if is_own else used)[node.attr].add(package)
-    assert used["_gate"] == {"_primitives"}
+    assert used["_factory"] == {"_primitives"}
     # One Kafka file reads its client's private attributes, whose names may equal ours.
     trespassers = {name: users - defined[name] - {"kafka"} for name, users in used.items() if defined[name]}
     assert {name: users for name, users in trespassers.items() if users} == {}

@@ -24,7 +24,7 @@ from keyedlock._api.rates import Bucket, Quota, Reservoir, Window
 from keyedlock._api.retry import Retry
 from keyedlock._api.status import Holder, Status
 from keyedlock._api.usage import RateUsage, Usage
-from keyedlock._holds.executions import Execution
+from keyedlock._jobs.executions import Execution
 from keyedlock._kernel.memory_backend import MemoryBackend
 from keyedlock._primitives.limiter import Limiter
 from keyedlock._primitives.lock import KeyedLock

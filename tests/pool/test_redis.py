@@ -5,6 +5,7 @@ import asyncio
 from redis.asyncio import Redis
 
 from keyedlock import HoldLost, KeyedLock, KeyedPool, Retry, Semaphore, Skipped
+from keyedlock._remote.keyspace import RemoteKeyspace
 from keyedlock.redis import RedisBackend
 from tests.pool.helpers import echo
 from tests.support import children
@@ -68,31 +69,28 @@ async def test_an_outage_holds_up_only_the_items_that_need_the_lock(own_redis, c
         assert calls == [None, "k", "k"]
 
 
-async def test_many_jobs_ask_a_distant_limiter_at_once_and_keep_to_its_slots(redis_server, prefix):
+async def test_many_jobs_ask_a_distant_limiter_at_once_and_keep_to_its_slots(proxy, prefix, monkeypatch):
     asking = running = most_asking = most_running = 0
 
-    class Watched(Semaphore):
-        async def run(self, key, fn):
-            nonlocal asking, most_asking
-
-            def admitted():
-                nonlocal asking
-                asking -= 1
-                return fn()
-
-            asking += 1
-            most_asking = max(most_asking, asking)
-            await asyncio.sleep(0.02)  # The distance.
-            return await super().run(key, admitted)
+    def enter(keyspace, ticket, enter=RemoteKeyspace.enter):
+        nonlocal asking, most_asking
+        asking += 1
+        most_asking = max(most_asking, asking)
+        enter(keyspace, ticket)
 
     async def work(_):
-        nonlocal running, most_running
+        nonlocal asking, running, most_running
+        asking -= 1
         running += 1
         most_running = max(most_running, running)
         await asyncio.sleep(0.01)
         running -= 1
 
-    async with RedisBackend(redis_server.url, prefix=prefix) as backend:
-        await KeyedPool(limiter=Watched(10, name="calls", backend=backend)).process(range(300), work, key=int)
+    monkeypatch.setattr(RemoteKeyspace, "enter", enter)
+    proxy.delay(0.01)
+    async with RedisBackend(proxy.url, prefix=prefix) as backend:
+        await KeyedPool(limiter=Semaphore(10, name="calls", backend=backend)).process(
+            range(300), work, key=int
+        )
     assert most_asking >= 8
     assert most_running <= 10

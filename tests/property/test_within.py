@@ -9,8 +9,8 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from keyedlock import GLOBAL, AcquireTimeout, Limiter, MemoryBackend, Reservoir, Status, Window
-from keyedlock._holds.compound.request import CompoundRequest
-from keyedlock._holds.compound.turnstile import Turnstile
+from keyedlock._layers.chain import FairShareQueue
+from keyedlock._layers.parts import OwnTicket
 from tests.primitives.distant import DistantWithLimits
 from tests.support.clock import VirtualLoop, now
 
@@ -125,24 +125,23 @@ def test_limits_order_and_spending_hold(scenario):
     check(scenario)
 
 
-def no_refund(request, give_back=CompoundRequest._give_back):
-    if request._own is not None:
-        request._own.started = True
-    return give_back(request)
+def no_refund(ticket, error, finish=OwnTicket.finish):
+    ticket.started = True
+    return finish(ticket, error)
 
 
-def recalled_to_the_back(turnstile, request, recall=Turnstile._recall):
-    if request in turnstile.sent:
-        turnstile.sent[request] = request.terms.priority, next(turnstile._arrivals)
-    recall(turnstile, request)
+def recalled_to_the_back(queue, chains, recall=FairShareQueue._recall):
+    for chain in reversed(chains):
+        queue.sent[chain] = chain.terms.priority, next(queue._arrivals)
+    recall(queue, chains)
 
 
 @pytest.mark.parametrize(
     ("owner", "method", "bug", "complaint"),
     [
-        (CompoundRequest, "_give_back", no_refund, "a tenant's spending"),
-        (Turnstile, "narrow", lambda turnstile: None, "a tenant's rate"),
-        (Turnstile, "_recall", recalled_to_the_back, "a tenant's order"),
+        (OwnTicket, "finish", no_refund, "a tenant's spending"),
+        (FairShareQueue, "shrink", lambda queue: None, "a tenant's rate"),
+        (FairShareQueue, "_recall", recalled_to_the_back, "a tenant's order"),
     ],
 )
 def test_a_planted_bug_is_found(monkeypatch, owner, method, bug, complaint):

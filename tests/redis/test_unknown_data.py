@@ -8,7 +8,7 @@ import zlib
 import pytest
 
 from keyedlock import BackendError, BackendUnavailable, Bucket, KeyedLock, Limiter
-from keyedlock._primitives.primitive import gate_of
+from keyedlock._primitives.primitive import factory_of
 from tests.redis import programs
 from tests.redis.helpers import LEASE, NO_RENEWAL, echo, hand_over, soon, until_waiting
 from tests.support.redis_servers import HOST
@@ -83,4 +83,4 @@ async def test_a_server_that_is_not_redis_gets_an_error_and_no_hang(new_lock, re
         lock = new_lock(f"redis://{HOST}:{server.sockets[0].getsockname()[1]}", unavailable_after=0.2)
         with pytest.raises((BackendError, BackendUnavailable), match=r"could not be read|does not speak"):
             await soon(lock.acquire("k"), 5)
-        await gate_of(lock).backend.aclose()
+        await factory_of(lock).backend.aclose()

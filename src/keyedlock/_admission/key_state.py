@@ -13,7 +13,7 @@ from keyedlock._admission.meters import Calendar, Meter, epoch_calendar, new_met
 from keyedlock._admission.waiters import Waiters
 from keyedlock._api.protocols import Ticket
 from keyedlock._api.rates import Rate, Reservoir
-from keyedlock._api.terms import Limits, Terms, misfit
+from keyedlock._api.terms import Limits, Terms, are_alike, misfit
 from keyedlock._api.usage import Allowance
 
 NEVER = math.inf
@@ -93,7 +93,7 @@ class KeyState:
         live = self.live
         if live is None or (limits.answered_at or 0) >= (live.answered_at or 0):
             self.live = limits
-            if self.waiters.head is not None and (live is None or not _are_alike(live, limits)):
+            if self.waiters.head is not None and (live is None or not are_alike(live, limits)):
                 self.admit(now, decisions)
 
     def leave(self, ticket: Ticket, now: float) -> None:
@@ -206,7 +206,7 @@ class KeyState:
     def _apply_live(self, ticket: Ticket) -> bool:
         """Give a ticket with live limits the newest ones, and return whether it could ever fit them."""
         own, live = ticket.terms.limits, self.live
-        if live is None or own.answered_at is None or own is live or _are_alike(own, live):
+        if live is None or own.answered_at is None or own is live or are_alike(own, live):
             return True
         limits = Limits(live.slots, live.rates, own.max_hold, live.answered_at)
         ticket.terms = dataclasses.replace(ticket.terms, limits=limits)
@@ -241,7 +241,3 @@ class KeyState:
             for state_id, rate in terms.limits.rates.items()
             if isinstance(rate, Reservoir) and rate.every is not None and not rate.per_call
         )
-
-
-def _are_alike(one: Limits, other: Limits) -> bool:
-    return one.slots == other.slots and one.rates == other.rates

@@ -55,6 +55,9 @@ class ReportsOutages(Protocol):
     def is_down(self, key: Hashable) -> bool:
         """Say whether the outage of the key's server has lasted `unavailable_after`, and has not ended."""
 
+    def round_trip(self, key: Hashable) -> float:
+        """Return about how many seconds the key's server takes to answer, or 0 if that is not known."""
+
 
 class KnowsLimits(Protocol):
     """A keyspace that serves live limits and `Quota`, and can say what its rates allow."""
@@ -90,8 +93,16 @@ def for_threads(label: str, backend: Backend) -> Backend:
     return backend.__keyedlock_for_threads__(label) if isinstance(backend, ServesThreads) else backend
 
 
+def reports_outages(keyspace: Keyspace) -> bool:
+    return _has(keyspace, "is_down")
+
+
 def outage_of(keyspace: Keyspace, ticket: Ticket) -> str | None:
     return cast(ReportsOutages, keyspace).outage(ticket) if _has(keyspace, "outage") else None
+
+
+def round_trip_of(keyspace: Keyspace, key: Hashable) -> float:
+    return cast(ReportsOutages, keyspace).round_trip(key) if _has(keyspace, "round_trip") else 0
 
 
 def deadline_of(ticket: Ticket) -> float | None:
@@ -106,7 +117,7 @@ def outlasts(ticket: Ticket, error: Exception) -> bool:
 
 
 def is_down(keyspace: Keyspace, key: Hashable) -> bool:
-    return _has(keyspace, "is_down") and cast(ReportsOutages, keyspace).is_down(key)
+    return reports_outages(keyspace) and cast(ReportsOutages, keyspace).is_down(key)
 
 
 def _has(keyspace: Keyspace, method: str) -> bool:

@@ -7,9 +7,14 @@ from typing import Any, Final, TypeVar
 
 from keyedlock._api.rates import Rate
 
+
+class MaxHoldPassed(str):
+    """The reason that a backend gives `Ticket.lose` for a hold that outlasted its `max_hold`."""
+
+
 # What every backend says in the same case.
 LOOP_ENDED = "its process or event loop has ended, or its backend was replaced"
-MAX_HOLD_PASSED = "it was held for longer than max_hold"
+MAX_HOLD_PASSED = MaxHoldPassed("it was held for longer than max_hold")
 NEVER_FITS = (
     "its weight or cost can never fit, as the limits have fallen or a reservoir will not be refilled "
     "that far. Lower the weight or the cost"
@@ -106,7 +111,13 @@ class NeverFits(KeyedLockError, ValueError):
 
 
 class HoldLost(KeyedLockError):
-    """The hold ended before the work did, so someone else may have the key."""
+    """The hold ended before the work did, so someone else may have the key.
+
+    Attributes:
+        max_hold: The `max_hold` that the hold outlasted, or `None` if that is not known to be the cause.
+    """
+
+    max_hold: float | None = None
 
 
 class Deadlock(KeyedLockError):
@@ -155,6 +166,15 @@ E = TypeVar("E", bound=KeyedLockError)
 NO_KEY: Final = object()
 
 
+def copy_of(error: Exception) -> Exception:
+    """Return a copy for one of several callers, as raising an error adds to its traceback."""
+    # Not through the constructor, as a backend's own subclass may take other arguments.
+    copy = type(error).__new__(type(error), *error.args)
+    copy.args, copy.__cause__ = error.args, error.__cause__
+    vars(copy).update(vars(error))
+    return copy
+
+
 class Subject:
     """The object that errors are about. It labels those of backends and stores, which name nothing.
 
@@ -184,15 +204,15 @@ class Subject:
         An error of a kind that is not ours comes back as it is.
         """
         if isinstance(error, KeyedLockError):
-            labelled: Exception = self.error(type(error), key, error._unlabelled or str(error))
-            vars(labelled).update(
-                vars(error) | {f: vars(labelled)[f] for f in ("name", "key", "_unlabelled")}
-            )
+            labelled: Exception = copy_of(error)
+            text = error._unlabelled or str(error)
+            labelled.args = (self._message(key, text),)
+            vars(labelled).update(name=self.name, key=None if key is NO_KEY else key, _unlabelled=text)
         elif type(error) in (TypeError, ValueError):
             labelled = type(error)(self._message(key, str(error)))
+            labelled.__cause__ = error.__cause__
         else:
             return error
-        labelled.__cause__ = error.__cause__
         return labelled
 
     @contextlib.contextmanager

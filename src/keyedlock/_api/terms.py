@@ -62,3 +62,8 @@ def misfit(terms: Terms) -> str | None:
         if (largest := largest_cost(rate)) is not None and terms.cost > largest:
             return f"cost {terms.cost} can never fit in {rate}. Lower the cost or raise the limit"
     return None
+
+
+def are_alike(one: Limits, other: Limits) -> bool:
+    """Say whether two answers for a key admit the same."""
+    return one.slots == other.slots and one.rates == other.rates

@@ -1,35 +1,35 @@
-"""Calling a user's function under a hold, so that `current_hold` can find it."""
+"""Calling a user's function: under a hold, so that `current_hold` can find it, and again if it fails."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
-from keyedlock._holds.loop_state import LoopState
-from keyedlock._holds.request import DONE, Request
+from keyedlock._api.retry import Retry, delay_after
+from keyedlock._kernel.request import Acquisition, LoopState
 
 T = TypeVar("T")
 
-_enclosing: ContextVar[tuple[Request[Any], ...]] = ContextVar("keyedlock.holds", default=())
+_enclosing: ContextVar[tuple[Acquisition[Any], ...]] = ContextVar("keyedlock.holds", default=())
 
 
 async def call_holding(
-    request: Request[Any],
+    hold: Acquisition[Any],
     fn: Callable[..., Awaitable[T]],
     args: tuple[Any, ...],
     kwargs: Mapping[str, Any] | None = None,
 ) -> T:
     outer = _enclosing.get()
     # Finished holds are left out, or a job that submits its successor would keep them all.
-    token = _enclosing.set((request, *_unfinished(outer)) if outer else (request,))
+    token = _enclosing.set((hold, *(each for each in outer if not each.is_over)) if outer else (hold,))
     try:
         pending = fn(*args, **kwargs) if kwargs else fn(*args)
         try:
-            request.result = result = await pending
+            result = await pending
         except TypeError:
             if hasattr(pending, "__await__") or hasattr(pending, "gi_code"):
                 raise
             raise TypeError(
-                f"{request.loop_state.subject.label}: {fn!r} was called and returned "
+                f"{hold.request.loop_state.subject.label}: {fn!r} was called and returned "
                 f"{type(pending).__name__}, which cannot be awaited. Pass an async function."
             ) from None
     finally:
@@ -40,9 +40,50 @@ async def call_holding(
     return result
 
 
-def _unfinished(requests: tuple[Request[Any], ...]) -> list[Request[Any]]:
-    return [request for request in requests if request.state is not DONE]
+async def run_holding(
+    hold: Acquisition[Any],
+    fn: Callable[..., Awaitable[T]],
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any] | None = None,
+) -> T:
+    """Do as `async with hold` around the call, and give its result to those who watch the hold."""
+    await hold.__aenter__()
+    try:
+        result = await call_holding(hold, fn, args, kwargs)
+    except BaseException as error:
+        await hold.__aexit__(type(error), error, error.__traceback__)
+        raise
+    if (confirmation := hold.exit(None, result)[1]) is not None:
+        await confirmation
+    return result
 
 
-def innermost_hold(loop_state: LoopState | None) -> Request[Any] | None:
-    return next((request for request in _enclosing.get() if request.loop_state is loop_state), None)
+def innermost_hold(loop_state: LoopState | None) -> Acquisition[Any] | None:
+    return next((hold for hold in _enclosing.get() if hold.request.loop_state is loop_state), None)
+
+
+async def retrying(
+    retry: Retry | None,
+    attempt: Callable[[], Awaitable[T]],
+    may_retry: Callable[[Exception], bool],
+    pause: Callable[[int, Exception, float], Awaitable[bool]],
+) -> T:
+    """Return the result of the first attempt that succeeds, or raise the error of the last.
+
+    It awaits nothing but `attempt` and `pause`, so a thread can drive it with `send(None)` if those block.
+
+    Args:
+        retry: The user's policy.
+        attempt: Makes one attempt.
+        may_retry: Says whether the policy is to be asked about an error at all.
+        pause: Given the failed attempt's number, its error and the delay. Waits, and says whether to go on.
+    """
+    number = 0
+    while True:
+        number += 1
+        try:
+            return await attempt()
+        except Exception as error:
+            delay = delay_after(retry, number, error) if may_retry(error) else None
+            if delay is None or not await pause(number, error, delay):
+                raise

@@ -4,43 +4,44 @@ import asyncio
 from typing import Any
 
 from keyedlock._api.errors import Closed, Deadlock
-from keyedlock._holds.deadlock import still_deadlocked
-from keyedlock._holds.loop_state import LoopState
-from keyedlock._holds.open_blocks import own_requests
-from keyedlock._holds.work import Work
+from keyedlock._kernel.deadlock import still_deadlocked
+from keyedlock._kernel.factory import RequestFactory
+from keyedlock._kernel.request import LoopState, Work, enclosing_requests
 
 
-async def wait_all(here: LoopState, timeout: float | None) -> None:
+async def wait_all(factory: RequestFactory[Any], timeout: float | None) -> None:
+    here = factory.states.get()
     await _check_outside(here, "wait_all")
     deadline = None if timeout is None else here.clock() + timeout
     if await _wait_for(here, here.all_work(), deadline):
         raise _out_of_time(here)
-    await _flush(here, deadline)
+    await _flush(factory, deadline)
 
 
-async def close(here: LoopState, timeout: float | None) -> None:
+async def close(factory: RequestFactory[Any], timeout: float | None) -> None:
+    here = factory.states.get()
     await _check_outside(here, "aclose")
     deadline = None if timeout is None else here.clock() + timeout
     here.close()
     # Work that is being drained may ask for more, and that is drained too.
     while not await _wait_for(here, here.all_work(), deadline):
         if not here.queues and not here.other_work:
-            return await _flush(here, deadline)
+            return await _flush(factory, deadline)
     here.aborted = True
     # Last first, so that turning one waiter away does not admit the one behind it.
     work = here.all_work()[::-1]
     await _wait_for(
         here, [w for w in work if w.abort(Closed("it was closed while this request waited"))], None
     )
-    await here.entrance.flush()
+    await factory.flush()
     raise _out_of_time(here)
 
 
 async def _check_outside(here: LoopState, method: str) -> None:
     def own_keys() -> list[Any]:
-        return [request.key for request in own_requests() if request.loop_state is here]
+        return [request.key for request in enclosing_requests(own=True) if request.loop_state is here]
 
-    if await still_deadlocked(lambda: bool(own_keys())):
+    if await still_deadlocked(own_keys):
         raise here.subject.error(
             Deadlock, own_keys()[-1], f"{method}() would wait for the task that called it"
         )
@@ -58,7 +59,7 @@ async def _wait_for(here: LoopState, work: list[Work], deadline: float | None) -
             over.set()
 
     for each in work:
-        each.watch(on_end)
+        here.watch(each, on_end)
     timer = None if deadline is None else here.loop.call_at(deadline, over.set)
     try:
         await (over.wait() if left else asyncio.sleep(0))
@@ -66,15 +67,15 @@ async def _wait_for(here: LoopState, work: list[Work], deadline: float | None) -
         if timer is not None:
             timer.cancel()
         for each in work:
-            each.unwatch(on_end)
+            here.unwatch(each, on_end)
     return left
 
 
-async def _flush(here: LoopState, deadline: float | None) -> None:
+async def _flush(factory: RequestFactory[Any], deadline: float | None) -> None:
     """Let the releases reach the backend. The work is done, so running out of time here is no error."""
     try:
         async with asyncio.timeout_at(deadline):
-            await here.entrance.flush()
+            await factory.flush()
     except TimeoutError:
         return
 

@@ -6,34 +6,40 @@ from collections.abc import Hashable
 from typing import Any
 
 from keyedlock._api.errors import AcquireTimeout, Deadlock, ExecutionCancelled
-from keyedlock._holds.deadlock import still_deadlocked, would_wait_for_caller
-from keyedlock._holds.gate import Gate
 from keyedlock._jobs.equal_calls import signature_of_call
-from keyedlock._jobs.jobs import JobSpec
-from keyedlock._jobs.submissions import Submission
-from keyedlock._jobs.workload import workload_of
+from keyedlock._jobs.jobs import JobSpec, Submission
+from keyedlock._kernel.deadlock import still_deadlocked
+from keyedlock._kernel.factory import RequestFactory
+from keyedlock._kernel.request import LoopState
+
+
+class _Flights(dict[Hashable, "Flight"]):
+    """One primitive's unfinished flights on one loop, by key and call."""
+
+    def __init__(self, here: LoopState) -> None:
+        super().__init__()
 
 
 class Flight:
     """A submission and the callers who wait for it. It belongs to none of them."""
 
-    def __init__(self, gate: Gate[Any], spec: JobSpec, flight_id: Hashable) -> None:
+    def __init__(self, factory: RequestFactory[Any], spec: JobSpec, flight_id: Hashable) -> None:
         # Each caller keeps its own timeout, as a later one may be more patient than the first.
-        patient = dataclasses.replace(spec, terms=dataclasses.replace(spec.terms, timeout=None))
-        self._submission = Submission(gate, patient)
+        untimed = dataclasses.replace(spec, terms=dataclasses.replace(spec.terms, timeout=None))
+        self._submission = Submission(factory, untimed, False)
         self._loop_state = self._submission.loop_state
-        self._flights = workload_of(self._loop_state).flights
-        self._request = self._submission.request
+        self._flights = self._loop_state.extension(_Flights)
+        self._hold = self._submission.hold
         self._id = flight_id
         self._callers: dict[asyncio.Future[None], None] = {}
         self.future = self._submission.future
         if not self.future.done():
             self._flights[flight_id] = self
-            self._submission.watch(self._land)
+            self._loop_state.watch(self._submission, self._land)
 
     @property
     def has_started(self) -> bool:
-        return self._request is not None and self._request.started
+        return self._hold is not None and self._hold.request.started
 
     async def wait(self, spec: JobSpec, *, is_first: bool) -> None:
         """Wait until `future` is done."""
@@ -43,7 +49,7 @@ class Flight:
         if not is_first:
             self._submission.check_awaitable()
             if not terms.wait:
-                raise here.reject(AcquireTimeout, spec.key, "a flight is under way")
+                raise here.report.reject(AcquireTimeout, spec.key, "a flight is under way")
         caller = here.loop.create_future()
         self._callers[caller] = None
         timer = (
@@ -65,15 +71,15 @@ class Flight:
             self.future.cancel()
 
     def _time_out(self, caller: asyncio.Future[None], is_first: bool) -> None:
-        if self._request is not None and self._submission.is_waiting and not caller.done():
-            self._request.last_chance()
+        if self._hold is not None and self._submission.is_waiting and not caller.done():
+            self._hold.last_chance()
         is_waiting = self._submission.is_waiting
         if caller.done() or (is_first and not is_waiting):
             return
-        here, request = self._loop_state, self._request
+        here, hold = self._loop_state, self._hold
         text = "the flight did not start, or end, within the timeout"
-        if request is not None and is_waiting:
-            caller.set_exception(request.timeout_error(text))
+        if hold is not None and is_waiting:
+            caller.set_exception(hold.timeout_error(text))
         else:
             caller.set_exception(here.subject.error(AcquireTimeout, self._submission.spec.key, text))
         self._leave(caller)
@@ -89,18 +95,19 @@ class Flight:
                 caller.set_result(None)
 
 
-async def share_flight(gate: Gate[Any], spec: JobSpec) -> Any:
-    here = gate.states.get()
-    is_stuck = await still_deadlocked(lambda: would_wait_for_caller(here, spec.key, spec.terms))
+async def share_flight(factory: RequestFactory[Any], spec: JobSpec) -> Any:
+    here = factory.states.get()
+    trial = factory.request(spec.key, spec.terms)
+    is_stuck = await still_deadlocked(lambda: trial.caller_in_the_way(here))
     here.check_open(spec.key)
     flight_id = (spec.key, signature_of_call(spec.fn, spec.args))
     while True:
-        flight = workload_of(here).flights.get(flight_id)
+        flight = here.extension(_Flights).get(flight_id)
         is_first = flight is None
         if flight is None:
             if is_stuck:
-                raise here.reject(Deadlock, spec.key, "this task holds what the flight would wait for")
-            flight = Flight(gate, spec, flight_id)
+                raise here.report.reject(Deadlock, spec.key, "this task holds what the flight would wait for")
+            flight = Flight(factory, spec, flight_id)
         await flight.wait(spec, is_first=is_first)
         if flight.future.cancelled():
             raise here.subject.error(ExecutionCancelled, spec.key, "the flight was cancelled")

@@ -2,22 +2,22 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Hashable
+from contextvars import copy_context
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from keyedlock._api.errors import BackendUnavailable, Duplicate
+from keyedlock._api.errors import BackendUnavailable, Deadlock, Duplicate, ExecutionCancelled, QueueFull
+from keyedlock._api.events import logger
 from keyedlock._api.keys import check_key
 from keyedlock._api.retry import Retry, check_retry
 from keyedlock._api.terms import Limits, Terms
-from keyedlock._holds.compound.terms import outer_steps
-from keyedlock._holds.gate import Gate
-from keyedlock._holds.loop_state import LoopState
-from keyedlock._holds.request import Request, new_request
-from keyedlock._holds.work import Work
-from keyedlock._jobs.calls import call_holding
-from keyedlock._jobs.retrying import retrying
-from keyedlock._jobs.workload import workload_of
-from keyedlock._loop.cancellation import is_being_cancelled
+from keyedlock._jobs.calls import call_holding, retrying
+from keyedlock._jobs.futures import WorkFuture
+from keyedlock._kernel.deadlock import still_deadlocked
+from keyedlock._kernel.factory import RequestFactory
+from keyedlock._kernel.request import HELD, WAITING, Acquisition, Confirmation, LoopState, Observer
+from keyedlock._layers.parts import ChainTerms, outer_steps
+from keyedlock._loop.cancellation import Interruption, ShutdownSentinel, is_being_cancelled
 
 
 @dataclass(slots=True)
@@ -30,7 +30,6 @@ class JobSpec:
     args: tuple[Any, ...]
     job_id: Hashable | None = None
     retry: Retry | None = None
-    is_patient: bool = False  # It waits out an outage in its place.
 
 
 def check_job(label: str, job_id: Hashable | None, retry: Retry | None) -> None:
@@ -40,33 +39,67 @@ def check_job(label: str, job_id: Hashable | None, retry: Retry | None) -> None:
         check_retry(f"{label}: retry", retry)
 
 
-class HoldingJob(Work):
-    """Counts as unfinished work, and keeps its id, even between attempts when it has no request."""
+class Jobs:
+    """One primitive's jobs on one loop. Finds them by id, and cancels queued ones at the loop's shutdown."""
+
+    def __init__(self, here: LoopState) -> None:
+        self.by_id: dict[tuple[Hashable, Hashable], Job] = {}
+        self._queued: dict[asyncio.Future[Any], None] = {}
+        self._sentinel = ShutdownSentinel(here.loop, "keyedlock backlog", self._cancel_queued)
+
+    def add_queued(self, future: asyncio.Future[Any]) -> None:
+        self._queued[future] = None
+        self._sentinel.start()
+
+    def remove_queued(self, future: asyncio.Future[Any]) -> bool:
+        """Forget that the work was queued. Return whether it may start."""
+        may_start = not self._sentinel.loop_is_ending
+        del self._queued[future]
+        if not self._queued:
+            self._sentinel.stop()
+        return may_start
+
+    def _cancel_queued(self) -> None:
+        # Last first, so that withdrawing one does not admit the one behind it.
+        for future in list(self._queued)[::-1]:
+            future.cancel()
+
+
+class Job(Observer):
+    """Counts as unfinished work, and keeps its id, even between attempts when it has no hold.
+
+    Attributes:
+        hold: That of the present attempt, or the last.
+        refusal: Why no further attempt may start.
+        is_patient: Whether it waits out an outage in its place.
+    """
 
     __slots__ = (
         "_backoff",
-        "_gate",
+        "_factory",
         "_has_result",
         "_is_calling",
         "_outer_states",
         "_own_error",
         "_reservation",
         "_task",
+        "hold",
+        "is_patient",
         "loop_state",
         "refusal",
-        "request",
         "spec",
     )
 
     awaits_release: ClassVar[bool]
+    is_patient: bool
 
-    def __init__(self, gate: Gate[Any], spec: JobSpec) -> None:
+    def __init__(self, factory: RequestFactory[Any], spec: JobSpec, is_patient: bool) -> None:
         """Accept the job, or raise and leave nothing behind."""
-        self._gate = gate
-        self.loop_state = here = gate.states.get()
+        self._factory = factory
+        self.loop_state = here = factory.states.get()
         self.spec = spec
-        self.watchers = None
-        self.request: Request[Any] | None = None
+        self.is_patient = is_patient
+        self.hold: Acquisition[Any] | None = None
         self.refusal: Exception | None = None
         self._task: asyncio.Task[Any] | None = None
         self._has_result = self._is_calling = False
@@ -75,7 +108,7 @@ class HoldingJob(Work):
         self._reservation: Reservation | None = None
         if here.closing:
             here.check_open(spec.key)
-        self._outer_states = self._open_outer_states() if gate.outer_gates else ()
+        self._outer_states = self._open_outer_states() if type(spec.terms) is ChainTerms else ()
         if spec.job_id is not None:
             self._take_id()
         here.other_work[self] = None
@@ -84,33 +117,38 @@ class HoldingJob(Work):
 
     @property
     def has_fallback(self) -> bool:
-        return self._gate.fallback is not None
+        return isinstance(self.spec.terms, ChainTerms) and self.spec.terms.fallback is not None
 
     def reserve(self) -> None:
         self._reservation = Reservation(self)
 
-    def close(self, result: Any = None, error: BaseException | None = None) -> Awaitable[None] | None:
+    def close(self, result: Any = None, error: BaseException | None = None) -> Confirmation:
         """End the job. Return the backend's confirmation that its id is free, if any."""
         here, confirmation = self.loop_state, None
         if here.other_work.pop(self, True) or (not here.loop.is_running() and here.is_gone):
             return None
-        for there in self._outer_states:
-            there.other_work.pop(self, None)
         if self._reservation is not None:
-            del workload_of(here).jobs_by_id[self.spec.key, self.spec.job_id]
+            del here.extension(Jobs).by_id[self.spec.key, self.spec.job_id]
             confirmation = self._reservation.cancel()
-        self.request = self._reservation = self._own_error = None
-        if self.watchers is not None:
-            self.announce(result, error)
+        self.hold = self._reservation = self._own_error = None
+        for there in self._outer_states:
+            del there.other_work[self]
+            there.announce(self, result, error)
+        if here.watchers:
+            here.announce(self, result, error)
         return confirmation
 
     def refuse(self, error: Exception) -> None:
         """Let no further attempt start. One that is running goes on."""
         self.refusal = error
-        if self.request is not None:
-            self.request.refuse(error)
+        if self.hold is not None:
+            self.hold.request.refuse(error)
         if self._backoff is not None:
             self._backoff.set()
+
+    def abort(self, error: Exception) -> bool:
+        self.refuse(self.loop_state.subject.relabel(error, self.spec.key))
+        return False
 
     def cancel(self) -> None:
         """Do what `Limiter.cancel` promises."""
@@ -123,44 +161,39 @@ class HoldingJob(Work):
         return retrying(self.spec.retry, self._attempt, self._may_retry, self._pause)
 
     async def _attempt(self) -> Any:
-        spec, task, request = self.spec, self._task, self.request
+        spec, task, hold = self.spec, self._task, self.hold
         assert task is not None
         cancelling = task.cancelling()
         try:
-            if request is not None and not request.started:
-                request.start(task)  # It was admitted before it had a task.
+            if hold is not None and not hold.request.started:
+                hold.observer = None  # It was admitted before it had a task.
+                hold.start(task)
             elif self.refusal is not None:
                 raise self.refusal
             else:
-                request = self._new_request()
-                await request.__aenter__()
+                self.hold = hold = self._factory.request(spec.key, spec.terms)
+                await hold.acquire(True, self.is_patient)
         except Exception as error:
             # An error that turns a retry away shows the failure that called for the retry.
             error.__context__ = error.__context__ or self._own_error
             raise
         self._is_calling = True
         try:
-            result = await call_holding(request, spec.fn, spec.args)
+            result = await call_holding(hold, spec.fn, spec.args)
         except BaseException as error:
             self._is_calling = False
             self._own_error = None if is_being_cancelled(task, cancelling, error) else error
-            loss, confirmation = request.exit(error)
+            loss, confirmation = hold.exit(error)
             if confirmation is not None and self.awaits_release and isinstance(error, Exception):
                 await confirmation
             if loss is not None:
                 raise loss from error
             raise
         self._note_result()
-        _, confirmation = request.exit(None)
+        _, confirmation = hold.exit(None, result)
         if confirmation is not None and self.awaits_release:
             await confirmation
         return result
-
-    def _new_request(self) -> Request[Any]:
-        gate, spec = self._gate, self.spec
-        self.request = request = new_request(gate.job_request_type, gate.states, spec.key, spec.terms)
-        request.is_accepted, request.is_patient = True, spec.is_patient
-        return request
 
     def _note_result(self) -> None:
         self._has_result = True
@@ -170,7 +203,7 @@ class HoldingJob(Work):
 
     async def _pause(self, attempt: int, error: Exception, delay: float) -> bool:
         self._backoff = backoff = asyncio.Event()
-        self.loop_state.tell("retry", self.spec.key, error)
+        self.loop_state.report.tell("retry", self.spec.key, error)
         timer = self.loop_state.loop.call_later(delay, backoff.set)
         try:
             await backoff.wait()
@@ -180,18 +213,215 @@ class HoldingJob(Work):
 
     def _open_outer_states(self) -> tuple[LoopState, ...]:
         """Return the states of the outer primitives, whose `aclose` waits for this job too."""
-        steps = list(outer_steps(self.spec.terms))
+        steps = outer_steps(self.spec.terms)
         for step in steps:
-            step.states.get().check_open(step.key)
-        return tuple(step.states.get() for step in steps)
+            step.factory.states.get().check_open(step.key)
+        return tuple(step.factory.states.get() for step in steps)
 
     def _take_id(self) -> None:
-        key, job_id, jobs = self.spec.key, self.spec.job_id, workload_of(self.loop_state).jobs_by_id
+        key, job_id, jobs = self.spec.key, self.spec.job_id, self.loop_state.extension(Jobs).by_id
         if (key, job_id) not in jobs:
             self.reserve()
         if self._reservation is None or isinstance(self.refusal, Duplicate):
-            raise self.loop_state.reject(Duplicate, key, _taken(job_id), job_id=job_id)
+            raise self.loop_state.report.reject(Duplicate, key, _taken(job_id), job_id=job_id)
         jobs[key, job_id] = self
+
+
+class InlineJob(Job):
+    """A job that `run` carries out in its caller's task. Make it in that task, and await `run` at once.
+
+    `cancel` interrupts the task, and `run` turns that into `ExecutionCancelled`.
+    """
+
+    __slots__ = ("_cancelling", "_interruption")
+
+    awaits_release = True
+
+    def __init__(self, factory: RequestFactory[Any], spec: JobSpec) -> None:
+        super().__init__(factory, spec, False)
+        self._task = asyncio.current_task()
+        self._cancelling = 0 if self._task is None else self._task.cancelling()
+        self._interruption: Interruption | None = None
+
+    async def run(self) -> Any:
+        try:
+            result = await self._attempts()
+        except BaseException as error:
+            was_cancelled = self._interruption is not None and self._interruption.end(error)
+            # A request that was turned away must not outstay its timeout.
+            has_run = self.hold is not None and self.hold.fencing_token > 0
+            confirmation = self.close()
+            if confirmation is not None and has_run and isinstance(error, Exception):
+                await confirmation
+            if was_cancelled:
+                raise self._cancelled() from error
+            raise
+        if (confirmation := self.close()) is not None:
+            await confirmation
+        return result
+
+    def cancel(self) -> None:
+        # Finished work keeps its result, even while its release is being confirmed.
+        if self._task is not None and self._interruption is None and not self._has_result:
+            self._interruption = Interruption(self._task, self._cancelling)
+            self.refuse(self._cancelled())
+
+    def _note_result(self) -> None:
+        super()._note_result()
+        if self._interruption is not None:
+            self._interruption.end(None)
+
+    def _cancelled(self) -> ExecutionCancelled:
+        text = f"job {self.spec.job_id!r} was cancelled"
+        return self.loop_state.subject.error(ExecutionCancelled, self.spec.key, text)
+
+
+class Submission(Job):
+    """A job with a task of its own, which it starts only once its first hold is granted."""
+
+    __slots__ = ("_context", "_is_in_backlog", "_is_spawning", "future")
+
+    awaits_release = False
+
+    def __init__(self, factory: RequestFactory[Any], spec: JobSpec, is_patient: bool) -> None:
+        """Take a place in the queue, or raise and leave nothing behind."""
+        Job.__init__(self, factory, spec, is_patient)
+        here = self.loop_state
+        self._context = copy_context()
+        self._is_spawning = self._is_in_backlog = False
+        self.future: WorkFuture[Any] = WorkFuture(loop=here.loop)
+        self.future.work = self
+        try:
+            if self.refusal is not None:
+                raise self.refusal
+            self.hold = hold = factory.request(spec.key, spec.terms)
+            hold.enter(here, self, True)
+            if self._task is not None:
+                return
+            if hold.request.state is WAITING:
+                self._is_in_backlog = True
+                here.extension(Jobs).add_queued(self.future)
+            elif isinstance(hold.request.error, QueueFull):
+                self.future.result()  # Raises it at the call, where a producer can slow down.
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            if here.events is not None:
+                here.events.deliver()
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.hold is not None and self.hold.request.state is WAITING
+
+    def check_awaitable(self) -> None:
+        if self._needs_caller():
+            text = "this task awaits work that cannot end until the task releases the key"
+            raise self.loop_state.subject.error(Deadlock, self.spec.key, text)
+
+    def cancel(self) -> None:
+        if not self._has_result:
+            self.future.cancel()
+
+    def abort(self, error: Exception) -> bool:
+        super().abort(error)
+        if self._task is not None and self._is_running():
+            self._task.cancel()
+        return self._task is not None
+
+    # The future's side: see `FutureWork`.
+
+    def withdraw(self) -> None:
+        hold = self.hold
+        if self._task is not None:
+            self._task.cancel()
+        # A function that is running keeps its key, and its id, until it has ended.
+        if hold is not None and not self._is_running():
+            hold.finish(asyncio.CancelledError())
+            self._end(error=asyncio.CancelledError())
+
+    def before_wait(self) -> Awaitable[None] | None:
+        return self._raise_if_deadlocked() if self._needs_caller() else None
+
+    # The first hold's side: see `Observer`.
+
+    def on_granted(self, source: object) -> None:
+        self._is_spawning = True
+        self._task = self._context.run(self.loop_state.loop.create_task, self._work())
+        self._is_spawning = False
+        # A task that is cancelled before its first step runs no `except`.
+        self._task.add_done_callback(self._on_task_done, context=self._context)
+
+    def on_end(self, source: object, error: BaseException | None) -> None:
+        if self._task is None:
+            self._end(error=error)
+
+    async def _work(self) -> None:
+        if self._is_spawning:
+            # An eager task factory would run the user's code inside someone's release.
+            await asyncio.sleep(0)
+        if self._is_in_backlog and not self._leave_backlog():
+            raise asyncio.CancelledError
+        task = self._task
+        assert task is not None
+        try:
+            result = await self._attempts()
+        except Exception as error:
+            self._end(error=error)
+        else:
+            self._end(result)
+        task.remove_done_callback(self._on_task_done)  # It would cost a fifth of the whole job.
+
+    def _on_task_done(self, task: asyncio.Task[None]) -> None:
+        error = asyncio.CancelledError() if task.cancelled() else task.exception()
+        if self.hold is not None:
+            self.hold.exit(error)
+        self._end(error=error)
+
+    def _may_retry(self, error: Exception) -> bool:
+        return super()._may_retry(error) and not self.future.done()
+
+    def _is_running(self) -> bool:
+        """Say whether the function is starting or running. It may have released its hold early."""
+        return self._is_calling or (self.hold is not None and self.hold.request.state is HELD)
+
+    def _needs_caller(self) -> bool:
+        """Say whether the running task would wait for this work for ever."""
+        if self._task is not None and self._task is asyncio.current_task():
+            return True
+        return (
+            self.hold is not None and self.is_waiting and bool(self.hold.caller_in_the_way(self.loop_state))
+        )
+
+    async def _raise_if_deadlocked(self) -> None:
+        if await still_deadlocked(self._needs_caller):
+            self.check_awaitable()
+
+    def _leave_backlog(self) -> bool:
+        self._is_in_backlog = False
+        return self.loop_state.extension(Jobs).remove_queued(self.future)
+
+    def _end(self, result: Any = None, error: BaseException | None = None) -> None:
+        future = self.future
+        future.work = None
+        if self._is_in_backlog:
+            self._leave_backlog()
+        if error is None:
+            if not future.done():
+                future.set_result(result)
+        elif isinstance(error, asyncio.CancelledError):
+            future.cancel()
+        elif not future.done():
+            future.set_exception(error)
+        elif error is not self.refusal:
+            about = self.loop_state.subject.about(self.spec.key)
+            logger.error("%s: work failed after it was cancelled.", about, exc_info=error)
+        self.close(result, error)
+
+
+def submit(factory: RequestFactory[Any], spec: JobSpec) -> asyncio.Future[Any]:
+    """Queue a job. With no `timeout` it is patient, as nobody is there to ask again after an outage."""
+    return Submission(factory, spec, spec.terms.timeout is None).future
 
 
 def _taken(job_id: Hashable) -> str:
@@ -203,13 +433,13 @@ class Reservation:
 
     terms = Terms(Limits(1, {}, None), wait=False)
 
-    def __init__(self, job: HoldingJob) -> None:
+    def __init__(self, job: Job) -> None:
         self.key: Any = (job.spec.key, job.spec.job_id)
         self.started = True
         self.fencing_token = 0
         self.granted_at = 0.0
         self.receipt: Any = None
-        self._job: HoldingJob | None = job
+        self._job: Job | None = job
         self._keyspace = job.loop_state.keyspace.job_ids()
         try:
             self._keyspace.enter(self)
@@ -230,7 +460,7 @@ class Reservation:
             job.refuse(job.loop_state.subject.error(Duplicate, key, _taken(job_id), job_id=job_id))
 
     def outlast(self, error: Exception) -> bool:
-        return self._job is not None and self._job.spec.is_patient and not self._job.has_fallback
+        return self._job is not None and self._job.is_patient and not self._job.has_fallback
 
     def lose(self, reason: str) -> None:
         # A job that rejoins the queue after an outage needs its id again.

@@ -3,6 +3,8 @@
 A release hands the key over on the spot, so nobody can barge in between.
 """
 
+import itertools
+import time
 from collections.abc import Callable, Hashable
 from typing import Any
 from weakref import WeakValueDictionary
@@ -15,13 +17,15 @@ from keyedlock._api.rates import Rate
 from keyedlock._api.status import Holder, Status, this_process
 from keyedlock._api.terms import Limits
 from keyedlock._api.usage import Allowance
-from keyedlock._kernel.tokens import tokens
 from keyedlock._kernel.wall_clock import calendar_of
 from keyedlock._loop.timers import Deadline, Deadlines
 
 # Timers fire about a millisecond late. Dating an admission from when it was due keeps a fast bucket at its
 # rate; this bound keeps a long stall from turning into a burst.
 MAX_BACKDATE = 0.010
+
+# Fencing tokens start from the time in microseconds, as on Redis, so that they rise across a restart.
+tokens = itertools.count(time.time_ns() // 1000)
 
 
 class _Rank(float):
@@ -152,7 +156,7 @@ class Engine:
         state = self.keys.get(ticket.key)
         return state.obstacle(ticket.terms, self._clock()) if type(state) is _TimedKey else None
 
-    # For the shortcut in `keyedlock._holds`, whose requests grant themselves.
+    # For the quick path of `Request`, which grants itself.
 
     def take_if_free(self, ticket: Ticket) -> bool:
         """Make the ticket the holder of its key, if the key has no state and the ticket has no rates."""
@@ -160,37 +164,19 @@ class Engine:
             return False
         return self.keys.setdefault(ticket.key, ticket) is ticket
 
-    def charge(self, ticket: Ticket) -> bool:
-        """Draw from the rates, if they allow, for a ticket that is alone on its key and has not entered."""
-        state = self.keys.get(ticket.key)
-        if state is None:
-            if not ticket.terms.limits.rates:
-                return True
-            state = self._state_of(ticket.key)
-        now = ticket.granted_at
-        if state.ready_at(ticket.terms, now) > now:
-            return False
-        state.draw(ticket, now, now)
-        if state.alarm is None:
-            self._wake_by(state, max(now, state.forgettable_at()))
-        return True
-
-    def expire_after(self, max_hold: float, ticket: Ticket) -> Callable[[], bool]:
-        """Have a hold taken away when it is `max_hold` old. Return what says whether that time has come."""
+    def expire_at(self, expiry: float, ticket: Ticket) -> Callable[[], bool]:
+        """Have a hold taken away at `expiry`. Return what says whether that time has come."""
         clock = self._clock
-        expiry = clock() + max_hold
         self._expiries[ticket] = self._deadlines.add(expiry, self._expire, ticket)
         return lambda: clock() >= expiry
-
-    def adopt(self, ticket: Ticket) -> None:
-        """Count as a holder a ticket that was granted without entering."""
-        self._state_of(ticket.key).hold(ticket)
 
     # The decisions of `KeyState`.
 
     def admitted(self, ticket: Ticket) -> None:
         max_hold = ticket.terms.limits.max_hold
-        ticket.grant(next(tokens), None if max_hold is None else self.expire_after(max_hold, ticket))
+        ticket.grant(
+            next(tokens), None if max_hold is None else self.expire_at(self._clock() + max_hold, ticket)
+        )
 
     def never_fits(self, ticket: Ticket) -> None:
         ticket.fail(NeverFits(NEVER_FITS))

@@ -19,13 +19,12 @@ from keyedlock._api.errors import (
 from keyedlock._api.events import logger
 from keyedlock._api.hold import Hold
 from keyedlock._api.retry import Retry
-from keyedlock._jobs.retrying import retrying
+from keyedlock._jobs.calls import retrying
 from keyedlock._pool.job import PoolJob
-from keyedlock._pool.releasing import call_and_release
 from keyedlock._pool.scheduler import Scheduler
 from keyedlock._pool.throttle import Throttle
 from keyedlock._primitives.lock import KeyedLock
-from keyedlock._primitives.primitive import gate_of
+from keyedlock._primitives.primitive import factory_of
 
 _ASK_AGAIN_SECONDS = 1.0
 
@@ -57,7 +56,7 @@ class Runner:
         """Return the keys whose jobs cannot run before the current task goes on."""
         job = self.scheduler.own_job()
         keys = [] if job is None or job.key is None else [job.key]
-        return keys if self.lock is None else [*keys, *gate_of(self.lock).keys_held_by_caller()]
+        return keys if self.lock is None else [*keys, *factory_of(self.lock).keys_held_by_caller()]
 
     def check_can_wait_for(self, keys: Container[Hashable]) -> None:
         """Refuse to let the current task wait for jobs on `keys` if it has one of those keys itself."""
@@ -117,17 +116,19 @@ class Runner:
             began = True
             return await self._attempts(job, fn, hold)
 
-        under_lock = functools.partial(call_and_release, job, lock.current_hold, holding)
+        factory, key = factory_of(lock), _lock_key(job.key)
         while True:
             waits = not job.has_worker
+            hold = factory.request(key, factory.terms(key, {} if waits else {"timeout": 0}))
             try:
-                return await lock.run(_lock_key(job.key), under_lock, timeout=None if waits else 0)
+                await hold.acquire(is_patient=waits)
+                return await job.call_and_release(hold, holding)
             except (AcquireTimeout, BackendUnavailable) as error:
                 if began:
                     raise
                 self.scheduler.step_aside(job)
-                if waits:
-                    gate_of(lock).states.get().note_outlasting(error)
+                if waits:  # Its backend turns even patient requests away.
+                    factory.states.get().report.outlasting(error)
                     await asyncio.sleep(_ASK_AGAIN_SECONDS)
             except HoldLost:
                 if began or not waits:

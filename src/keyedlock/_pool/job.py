@@ -2,8 +2,11 @@
 
 import asyncio
 import contextvars
-from collections.abc import Awaitable, Coroutine, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Sequence
 from typing import Any
+
+from keyedlock._jobs.calls import call_holding
+from keyedlock._kernel.request import Acquisition
 
 
 class PoolJob:
@@ -78,6 +81,28 @@ class PoolJob:
     async def until_it_may_begin(self) -> None:
         while (obstacle := self.held_up()) is not None:
             await obstacle.wait()
+
+    async def call_and_release(self, hold: Acquisition[Any], fn: Callable[[Any], Awaitable[Any]]) -> Any:
+        """Return `await fn(hold)`, and end the hold, which has started.
+
+        The confirmation is kept for later, as a cancellation while it was awaited would lose the result.
+        """
+        try:
+            value = await call_holding(hold, fn, (hold,))
+        except BaseException as error:
+            if (loss := self._release(hold, error)) is not None:
+                raise loss from error
+            raise
+        self._release(hold, None, value)
+        return value
+
+    def _release(
+        self, hold: Acquisition[Any], error: BaseException | None, value: Any = None
+    ) -> Exception | None:
+        loss, confirmation = hold.exit(error, value)
+        if confirmation is not None:
+            self.confirmations += (confirmation,)
+        return loss
 
     def arguments(self) -> tuple[Any, ...]:
         """Return what to call the user's function with, just before each attempt."""

@@ -5,33 +5,30 @@ of the jobs would get one turn in a thousand. So the jobs wait here by age, and 
 """
 
 import asyncio
-import functools
 import heapq
 import math
-from collections.abc import Awaitable, Callable, Hashable, Iterator
-from contextvars import Context
+from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from keyedlock._api import checks
-from keyedlock._api.errors import MAX_HOLD_PASSED, BackendUnavailable, HoldLost, QueueFull, describe
+from keyedlock._api.capabilities import round_trip_of
+from keyedlock._api.errors import BackendUnavailable, HoldLost, QueueFull, describe
 from keyedlock._api.keys import check_key
-from keyedlock._api.terms import Terms
-from keyedlock._holds.compound.terms import CompoundTerms, Step
-from keyedlock._holds.request import Request
+from keyedlock._kernel.request import Acquisition
+from keyedlock._layers.parts import outer_steps
 from keyedlock._loop.burst_log import BurstLog
 from keyedlock._loop.cancellation import is_being_cancelled
 from keyedlock._pool.job import PoolJob
-from keyedlock._pool.releasing import call_and_release
 from keyedlock._pool.scheduler import Scheduler
 from keyedlock._primitives.limiter import Limiter
+from keyedlock._primitives.primitive import factory_of
 from keyedlock._primitives.semaphore import Semaphore
 
 AnyLimiter: TypeAlias = Semaphore[Any] | Limiter[Any]
 
 _TIMER_SLACK_SECONDS = 0.002
 _ASK_AGAIN_SECONDS = 1.0
-_MEASURE_EVERY_SECONDS = 0.25
 _NEARLY_ALL = 0.9  # A grant always takes some of `max_hold` to reach its call.
 
 
@@ -74,33 +71,6 @@ class _Askers:
             self.allowed = min(most, self.allowed + (3 if waited < on_the_way else 1))
 
 
-class _Distance:
-    """How far away a limiter's backend is. A request's wait does not tell, as a rate may be its reason.
-
-    Attributes:
-        round_trip: How long the last release that was timed took, or the quickest answer since.
-    """
-
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.round_trip = math.inf
-        self._loop = loop
-        self._timing: asyncio.Task[None] | None = None
-        self._due_at = -math.inf
-
-    def note_answer(self, waited: float) -> None:
-        self.round_trip = min(self.round_trip, waited)
-
-    def note_release(self, hold: Request[Any]) -> None:
-        if self._loop.time() >= self._due_at and (self._timing is None or self._timing.done()):
-            self._due_at = self._loop.time() + _MEASURE_EVERY_SECONDS
-            self._timing = asyncio.Task(self._time_release(hold), loop=self._loop, context=Context())
-
-    async def _time_release(self, hold: Request[Any]) -> None:
-        began = self._loop.time()
-        await hold.loop_state.entrance.flush()
-        self.round_trip = self._loop.time() - began
-
-
 class Throttle:
     """One pool's use of a limiter. A job that waits, here or in the limiter, lends out its worker.
 
@@ -119,12 +89,11 @@ class Throttle:
         is_patient: bool,
     ) -> None:
         self._scheduler = scheduler
-        self._limiter = limiter
+        self._factory = factory_of(limiter)
         self._key_of = key_of
         self._is_patient = is_patient
         self._log = BurstLog(scheduler.subject.label, scheduler.loop)
         self._askers: dict[Hashable, _Askers] = {}
-        self._distance = _Distance(scheduler.loop)
 
     async def run(self, job: PoolJob, call: Callable[[], Awaitable[Any]]) -> Any:
         """Return `await call()`, run under the limiter and with a worker."""
@@ -133,15 +102,14 @@ class Throttle:
         check_key(f"{scheduler.subject.label}: limiter_key", key)
         is_asking, is_interrupted = True, False
 
-        async def admitted(hold: Request[Any]) -> Any:
+        async def admitted(hold: Acquisition[Any]) -> Any:
             nonlocal is_asking, is_interrupted
             lending.cancel()
             await scheduler.step_back(job)
             if hold.lost or job.held_up() is not None:
                 raise HoldLost  # It asks again.
             is_asking, called_at = False, loop.time()
-            self._distance.note_answer(waited := called_at - asked_at)
-            askers.adapt(waited, among, self._distance.round_trip, scheduler.concurrency)
+            askers.adapt(called_at - asked_at, among, _round_trip(hold), scheduler.concurrency)
             self._pass_turn_on(key, askers)
             try:
                 return await call()
@@ -150,11 +118,7 @@ class Throttle:
                 if hold.lost and is_being_cancelled(job.task, 0, error):
                     is_interrupted = not (self._is_patient and _overstayed(hold, loop.time() - called_at))
                 raise
-            finally:
-                if key in self._askers and self._askers[key].waiting:
-                    self._distance.note_release(hold)  # The timing begins on the next turn of the loop.
 
-        under_limiter = functools.partial(call_and_release, job, self._limiter.current_hold, admitted)
         askers = await self._wait_for_turn(job, key)
         try:
             while True:
@@ -165,7 +129,9 @@ class Throttle:
                 # It keeps that worker if the answer comes at once.
                 lending = loop.call_soon(scheduler.step_aside, job)
                 try:
-                    return await self._limiter.run(key, under_limiter)
+                    hold = self._factory.request(key, self._factory.terms(key, {}))
+                    await hold.__aenter__()
+                    return await job.call_and_release(hold, admitted)
                 except Exception as error:
                     if is_interrupted:
                         job.was_called = False  # The error is the limiter's, so it is not for `retry`.
@@ -236,17 +202,14 @@ class Throttle:
         await asyncio.sleep(_ASK_AGAIN_SECONDS)
 
 
-def _overstayed(hold: Request[Any], ran_for: float) -> bool:
+def _overstayed(hold: Acquisition[Any], ran_for: float) -> bool:
     """Say whether a call was too slow for `max_hold`. It was not if a wait, as for a worker, used that up."""
-    return MAX_HOLD_PASSED in str(hold.error) and any(
-        ran_for >= _NEARLY_ALL * max_hold for max_hold in _max_holds(hold.terms)
-    )
+    loss = hold.request.error
+    return isinstance(loss, HoldLost) and loss.max_hold is not None and ran_for >= _NEARLY_ALL * loss.max_hold
 
 
-def _max_holds(terms: Terms) -> Iterator[float]:
-    if terms.limits.max_hold is not None:
-        yield terms.limits.max_hold
-    if isinstance(terms, CompoundTerms):
-        for step in *terms.outer, terms.fallback:
-            if isinstance(step, Step):
-                yield from _max_holds(step.terms)
+def _round_trip(hold: Acquisition[Any]) -> float:
+    """Return how much of a request's wait the distance to its backends explains."""
+    request = hold.request
+    outer = ((step.factory.states.get(), step.key) for step in outer_steps(request.terms))
+    return sum(round_trip_of(state.keyspace, key) for state, key in ((request.loop_state, hold.key), *outer))

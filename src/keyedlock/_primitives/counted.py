@@ -10,8 +10,7 @@ from keyedlock._api.hold import Hold
 from keyedlock._api.keys import GLOBAL, PLAIN_KEY_TYPES, K, check_key
 from keyedlock._api.options import Options
 from keyedlock._api.status import Status
-from keyedlock._holds.executions import Execution
-from keyedlock._holds.request import new_request
+from keyedlock._jobs.executions import Execution
 from keyedlock._primitives.primitive import Primitive
 
 # Untyped, so that it can be the default of a key of any type.
@@ -33,11 +32,11 @@ class Counted(Primitive[K]):
             HoldLost: The hold was lost, and the block was interrupted or never started.
             NeverFits: The weight or the cost could never fit.
         """
-        gate = self._gate
-        terms = gate.plain_terms
+        factory = self._factory
+        terms = factory.plain_terms
         if options or terms is None or type(key) not in PLAIN_KEY_TYPES or not key:
-            terms = gate.terms(key, options)
-        return new_request(gate.request_type, gate.states, key, terms)
+            terms = factory.terms(key, options)
+        return factory.request(key, terms)
 
     async def acquire(self, key: K = ANY_GLOBAL, **options: Unpack[Options]) -> Hold[K]:
         """As `KeyedLock.acquire`, cancellation included."""
@@ -60,7 +59,7 @@ class Counted(Primitive[K]):
             The new limits apply all the same.
         """
         check_key(self._label, key)
-        await self._gate.refresh(key, self._gate.limits(key))
+        await self._factory.refresh(key, self._factory.limits(key))
 
     def current_execution(self, key: K = ANY_GLOBAL) -> Execution[K] | None:
         """As `KeyedLock.current_execution`."""

@@ -1,6 +1,5 @@
 """What every primitive has: its settings, a view of its keys, and a way to close."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Hashable
 from typing import Any, ClassVar, Generic
@@ -15,14 +14,14 @@ from keyedlock._api.pickling import MadeAnew, PickledAsArguments
 from keyedlock._api.protocols import Backend
 from keyedlock._api.status import Status
 from keyedlock._api.terms import OnLost
-from keyedlock._holds.gate import Gate
-from keyedlock._holds.loop_state import Settings
 from keyedlock._jobs import draining
+from keyedlock._kernel.factory import RequestFactory
 from keyedlock._kernel.memory_backend import MemoryBackend
+from keyedlock._kernel.request import Settings
 
 
 class Keyed(PickledAsArguments, Generic[K]):
-    """The public face of a `Gate`. A subclass says what the limits are and which options it accepts."""
+    """The public side of a `RequestFactory`. A subclass gives the limits, and the options that it accepts."""
 
     _accepted: ClassVar[frozenset[str]]
     _name_prefix: ClassVar[str] = ""  # If set, its names never meet those of other classes.
@@ -40,7 +39,6 @@ class Keyed(PickledAsArguments, Generic[K]):
         outer_key: Callable[[K], Hashable] | None = None,
         share: int | Callable[[K], int] = 1,
         fallback: "Keyed[Any] | None" = None,
-        has_rates: bool = False,
     ) -> None:
         subject = checked_subject(self, name, backend)
         self._label = label = subject.label
@@ -48,17 +46,13 @@ class Keyed(PickledAsArguments, Generic[K]):
         if max_waiters is not None:
             max_waiters = checks.count(f"{label}: max_waiters", max_waiters, minimum=0)
         self._max_hold = None if max_hold is None else checks.seconds(f"{label}: max_hold", max_hold)
-        make_gate = _gate_maker(label, within, outer_key, share, fallback)
+        make_factory = _factory_maker(label, within, outer_key, share, fallback)
         raises = not is_first_choice(f"{label}: on_deadlock", on_deadlock, "log", "raise")
         stored_name = backend_name(
             InnerName(f"{self._name_prefix}{name}") if self._name_prefix else name or ""
         )
-        has_max_hold = max_hold is not None
-        engine_knows_holders = backend is not None or has_max_hold
-        settings = Settings(
-            subject, max_waiters, hooks, raises, stored_name, engine_knows_holders, has_max_hold, has_rates
-        )
-        self._gate: Gate[K] = make_gate(
+        settings = Settings(subject, max_waiters, hooks, raises, stored_name)
+        self._factory: RequestFactory[K] = make_factory(
             settings,
             MemoryBackend() if backend is None else backend,
             check_on_lost(f"{label}: on_lost", on_lost),
@@ -84,7 +78,7 @@ class Keyed(PickledAsArguments, Generic[K]):
     @property
     def name(self) -> str | None:
         """The name given to the constructor."""
-        return self._gate.subject.name
+        return self._factory.subject.name
 
     async def status(self, key: K) -> Status:
         """Return who holds `key` and how many wait for it, across the backend.
@@ -93,26 +87,22 @@ class Keyed(PickledAsArguments, Generic[K]):
             Nothing changes.
         """
         check_key(self._label, key)
-        here = self._gate.states.get()
-        here.queue(key)  # The backend has not heard of the requests that took the shortcut.
-        status = await here.ask(key, here.keyspace.status(key))
-        held_back = self._gate.held_back(key)
-        return dataclasses.replace(status, waiting=status.waiting + held_back) if held_back else status
+        return await self._factory.status(key)
 
     @property
     def active_keys(self) -> frozenset[K]:
         """A snapshot of the keys that are held or awaited in this process."""
-        return frozenset(self._gate.active_keys())
+        return frozenset(self._factory.active_keys())
 
     @property
     def active_count(self) -> int:
         """How many keys are held or awaited in this process."""
-        return len(self._gate.active_keys())
+        return len(self._factory.active_keys())
 
     def is_active(self, key: K) -> bool:
         """Say whether `key` is held or awaited in this process."""
         check_key(self._label, key)
-        return key in self._gate.active_keys()
+        return key in self._factory.active_keys()
 
     async def wait_all(self, timeout: Duration | None = None) -> None:
         """Wait for all that is held or queued in this process now, and not for later work.
@@ -127,7 +117,7 @@ class Keyed(PickledAsArguments, Generic[K]):
             Deadlock: The caller is part of the work.
         """
         seconds = checks.timeout_seconds(f"{self._label}: timeout", timeout)
-        await draining.wait_all(self._gate.states.get(), seconds)
+        await draining.wait_all(self._factory, seconds)
 
     async def aclose(self, timeout: Duration | None = None) -> None:
         """Refuse new requests with `Closed`, and wait for the work that is left. It may be called again.
@@ -143,13 +133,13 @@ class Keyed(PickledAsArguments, Generic[K]):
             Deadlock: The caller is part of the work. Nothing was closed.
         """
         seconds = checks.timeout_seconds(f"{self._label}: timeout", timeout)
-        await draining.close(self._gate.states.get(), seconds)
+        await draining.close(self._factory, seconds)
 
 
-def _gate_maker(
+def _factory_maker(
     label: str, within: object, outer_key: Any, share: Any, fallback: object
-) -> Callable[..., Gate[Any]]:
-    """Check the arguments that involve other primitives, and return what makes the gate for them."""
+) -> Callable[..., RequestFactory[Any]]:
+    """Check the arguments that involve other primitives, and return what makes the factory for them."""
     if outer_key is not None and not callable(outer_key):
         raise TypeError(f"{label}: outer_key must be a function of the key. A request's can be a key itself.")
     check_per_key(f"{label}: outer_key", outer_key)
@@ -158,20 +148,23 @@ def _gate_maker(
         share = checks.count(f"{label}: share", share)
     if within is None and (outer_key is not None or share != 1):
         raise ValueError(f"{label}: outer_key and share need a within=.")
-    outer, stand_in = _counted_gate(f"{label}: within", within), _counted_gate(f"{label}: fallback", fallback)
+    outer, stand_in = (
+        _counted_factory(f"{label}: within", within),
+        _counted_factory(f"{label}: fallback", fallback),
+    )
     if stand_in is not None and not isinstance(stand_in.backend, MemoryBackend):
         raise ValueError(f"{label}: a fallback must be in memory, to work when the backend does not.")
     if outer is None and stand_in is None:
-        return Gate
-    from keyedlock._holds.compound.gate import CompoundGate, Links  # Slow to import.
+        return RequestFactory
+    from keyedlock._layers.factory import ChainFactory, Links  # Slow to import.
 
-    return functools.partial(CompoundGate, links=Links(outer, outer_key, share, stand_in))
+    return functools.partial(ChainFactory, links=Links(outer, outer_key, share, stand_in))
 
 
-def _counted_gate(what: str, other: object) -> Gate[Any] | None:
+def _counted_factory(what: str, other: object) -> RequestFactory[Any] | None:
     if other is None:
         return None
     if not isinstance(other, Keyed) or "weight" not in other._accepted:
         kind = f"{type(other).__module__.split('._')[0]}.{type(other).__name__}"
         raise TypeError(f"{what} must be a keyedlock.Semaphore or keyedlock.Limiter, not a {kind}.")
-    return other._gate
+    return other._factory

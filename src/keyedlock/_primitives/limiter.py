@@ -17,10 +17,7 @@ from keyedlock._api.retry import Retry, check_retry
 from keyedlock._api.terms import Limits, OnLost
 from keyedlock._api.usage import Usage
 from keyedlock._jobs.guards import limiter_sources
-from keyedlock._jobs.inline import InlineJob
-from keyedlock._jobs.jobs import HoldingJob, JobSpec, check_job
-from keyedlock._jobs.submissions import submit
-from keyedlock._jobs.workload import workload_of
+from keyedlock._jobs.jobs import InlineJob, Jobs, JobSpec, check_job, submit
 from keyedlock._primitives.changing_rates import ChangingRates
 from keyedlock._primitives.counted import ANY_GLOBAL, Counted
 from keyedlock._primitives.primitive import AsyncFunction, P, T, Ts
@@ -69,7 +66,6 @@ class Limiter(Counted[K]):
             outer_key,
             share,
             fallback,
-            has_rates=True,
         )
         check_per_key(f"{self._label}: concurrency", concurrency)
         for rate in rates:
@@ -82,7 +78,9 @@ class Limiter(Counted[K]):
         self._concurrency = concurrency
         depends_on_key = any(map(callable, (*rates, concurrency)))
         self._changing_rates = ChangingRates(self._label)
-        self._gate.set_limits(self._live_limits if depends_on_key else self._limits_of(cast(K, GLOBAL), None))
+        self._factory.set_limits(
+            self._live_limits if depends_on_key else self._limits_of(cast(K, GLOBAL), None)
+        )
         self._remember(Limiter, self._label, *rates, concurrency=concurrency, **self._keywords)
 
     async def run(
@@ -107,7 +105,9 @@ class Limiter(Counted[K]):
         """
         if job_id is None and retry is None:
             return await super().run(key, fn, *args, **options)
-        return cast(T, await InlineJob(self._gate, self._spec(key, fn, args, job_id, retry, options)).run())
+        return cast(
+            T, await InlineJob(self._factory, self._spec(key, fn, args, job_id, retry, options)).run()
+        )
 
     def submit(
         self,
@@ -124,7 +124,7 @@ class Limiter(Counted[K]):
         Raises:
             Duplicate: This process has a job with that id. If another process has, the future gets the error.
         """
-        return submit(self._gate, self._spec(key, fn, args, job_id, retry, options))
+        return submit(self._factory, self._spec(key, fn, args, job_id, retry, options))
 
     def cancel(self, key: K, job_id: Hashable) -> bool:
         """Cancel this process's job with that id, and say whether there was one.
@@ -133,7 +133,7 @@ class Limiter(Counted[K]):
         """
         check_key(self._label, key)
         check_key(self._label, job_id, what="job_id")
-        job: HoldingJob | None = workload_of(self._gate.states.get()).jobs_by_id.get((key, job_id))
+        job = self._factory.states.get().extension(Jobs).by_id.get((key, job_id))
         if job is not None:
             job.cancel()
         return job is not None
@@ -146,10 +146,7 @@ class Limiter(Counted[K]):
         """
         check_key(self._label, key)
         seconds = checks.seconds(f"{describe(self._label, key)}: duration", duration, allow_zero=True)
-        here = self._gate.states.get()
-        if (fallback := self._gate.fallback) is not None and "cost" in fallback.accepted:
-            await fallback.states.get().keyspace.pause(key, seconds)
-        await here.ask(key, here.keyspace.pause(key, seconds))
+        await self._factory.pause(key, seconds)
 
     async def add(self, key: K, n: int) -> None:
         """Add `n` to each of the key's reservoirs. One with an `every` keeps it until its next reset.
@@ -162,7 +159,7 @@ class Limiter(Counted[K]):
             BackendUnavailable: It was not confirmed. It may yet be added, once at most.
         """
         check_key(self._label, key)
-        await self._gate.add(key, self._gate.limits(key), n)
+        await self._factory.add(key, self._factory.limits(key), n)
 
     async def usage(self, key: K = ANY_GLOBAL) -> Usage:
         """Return what the key has left of each of its rates. This spends nothing and stores nothing.
@@ -171,7 +168,7 @@ class Limiter(Counted[K]):
             Nothing changes.
         """
         check_key(self._label, key)
-        return await self._gate.usage(key, self._gate.limits(key))
+        return await self._factory.usage(key, self._factory.limits(key))
 
     def guard(
         self,

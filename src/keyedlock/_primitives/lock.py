@@ -12,7 +12,7 @@ from keyedlock._api.keys import PLAIN_KEY_TYPES, K
 from keyedlock._api.options import OnDeadlock, Options
 from keyedlock._api.protocols import Backend
 from keyedlock._api.terms import Limits, OnLost
-from keyedlock._holds.request import new_request
+from keyedlock._layers import reentry
 from keyedlock._primitives.counted import Counted
 from keyedlock._primitives.primitive import AsyncFunction, P, Primitive, T
 
@@ -57,9 +57,10 @@ class KeyedLock(Primitive[K]):
         super().__init__(
             name, backend, max_waiters, max_hold, on_lost, on_event, on_deadlock, within, outer_key, share
         )
-        self._gate.set_limits(Limits(1, {}, self._max_hold))
-        if checks.flag(f"{self._label}: reentrant", reentrant):
-            self._gate.make_reentrant()
+        self._factory.set_limits(Limits(1, {}, self._max_hold))
+        self._is_reentrant = checks.flag(f"{self._label}: reentrant", reentrant)
+        if reentrant:
+            self._factory.request = reentry.reentrant(self._factory.request)
         self._remember(KeyedLock, self._label, reentrant=reentrant, **self._keywords)
 
     def __call__(self, key: K, **options: Unpack[Options]) -> AbstractAsyncContextManager[Hold[K], None]:
@@ -71,11 +72,11 @@ class KeyedLock(Primitive[K]):
         Raises:
             HoldLost: The hold was lost, and the block was interrupted or never started.
         """
-        gate = self._gate
-        terms = gate.plain_terms
+        factory = self._factory
+        terms = factory.plain_terms
         if options or terms is None or type(key) not in PLAIN_KEY_TYPES or not key:
-            terms = gate.terms(key, options)
-        return new_request(gate.request_type, gate.states, key, terms)
+            terms = factory.terms(key, options)
+        return factory.request(key, terms)
 
     def many(
         self, *keys: K, **options: Unpack[Options]
@@ -88,7 +89,7 @@ class KeyedLock(Primitive[K]):
         Cancellation:
             None of the keys stays held. The same goes for a timeout.
         """
-        return self._many(keys, options)
+        return self._many(keys, options, self._is_reentrant)
 
     def guard(
         self, *, key: str | Callable[..., K], **options: Unpack[Options]

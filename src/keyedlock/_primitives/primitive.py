@@ -12,16 +12,13 @@ from keyedlock._api.keys import GLOBAL, PLAIN_KEY_TYPES, K, check_key
 from keyedlock._api.options import Options
 from keyedlock._api.retry import Retry
 from keyedlock._api.terms import Terms
-from keyedlock._holds.executions import Execution, execution_of
-from keyedlock._holds.gate import Gate
-from keyedlock._holds.many import Many
-from keyedlock._holds.request import Request, new_request
 from keyedlock._jobs import guards
-from keyedlock._jobs.calls import call_holding, innermost_hold
+from keyedlock._jobs.calls import innermost_hold, run_holding
+from keyedlock._jobs.executions import Execution, execution_of
 from keyedlock._jobs.flights import share_flight
-from keyedlock._jobs.inline import InlineJob
-from keyedlock._jobs.jobs import JobSpec
-from keyedlock._jobs.submissions import submit
+from keyedlock._jobs.jobs import InlineJob, JobSpec, submit
+from keyedlock._kernel.factory import RequestFactory
+from keyedlock._layers.many import Many
 from keyedlock._primitives.keyed import Keyed
 
 P = ParamSpec("P")
@@ -48,7 +45,7 @@ class Primitive(Keyed[K]):
             Deadlock: The calling task is inside a block that holds what it would wait for.
             Closed: `aclose` was called.
         """
-        return await self._gate.acquire(key, self._gate.terms(key, options))
+        return await self._factory.acquire(key, self._factory.terms(key, options))
 
     async def try_acquire(self, key: K, **options: Unpack[Options]) -> Hold[K] | None:
         """Return a hold if `key` is free and nobody is queued for it, else `None`.
@@ -59,7 +56,7 @@ class Primitive(Keyed[K]):
         Cancellation:
             The caller ends up holding nothing.
         """
-        return await self._gate.try_acquire(key, self._gate.terms(key, options))
+        return await self._factory.try_acquire(key, self._factory.terms(key, options))
 
     async def run(
         self, key: K, fn: Callable[[*Ts], Awaitable[T]], /, *args: *Ts, **options: Unpack[Options]
@@ -72,9 +69,7 @@ class Primitive(Keyed[K]):
         Raises:
             HoldLost: The hold was lost, and the function was interrupted or never started.
         """
-        request = self._gate.request(key, self._terms_to_call(key, fn, options))
-        async with request:
-            return await call_holding(request, fn, args)
+        return await run_holding(self._factory.request(key, self._terms_to_call(key, fn, options)), fn, args)
 
     def submit(
         self, key: K, fn: Callable[[*Ts], Awaitable[T]], /, *args: *Ts, **options: Unpack[Options]
@@ -91,7 +86,7 @@ class Primitive(Keyed[K]):
             QueueFull: `max_waiters` is reached.
             Closed: `aclose` was called.
         """
-        return submit(self._gate, JobSpec(key, self._terms_to_call(key, fn, options), fn, args))
+        return submit(self._factory, JobSpec(key, self._terms_to_call(key, fn, options), fn, args))
 
     async def single_flight(
         self, key: K, fn: Callable[[*Ts], Awaitable[T]], /, *args: *Ts, **options: Unpack[Options]
@@ -110,13 +105,13 @@ class Primitive(Keyed[K]):
             ExecutionCancelled: The shared work was cancelled, as by `aclose`.
         """
         spec = JobSpec(key, self._terms_to_call(key, fn, options), fn, args)
-        return cast(T, await share_flight(self._gate, spec))
+        return cast(T, await share_flight(self._factory, spec))
 
     def current_execution(self, key: K) -> Execution[K] | None:
         """Return the work that holds `key` in this process, the oldest if there are several."""
         check_key(self._label, key)
-        oldest = next(iter(self._gate.states.get().queue(key).holders), None)
-        return execution_of(oldest) if isinstance(oldest, Request) else None
+        oldest = next(iter(self._factory.states.get().queue(key).holders), None)
+        return None if oldest is None else execution_of(oldest)
 
     def current_hold(self) -> Hold[K]:
         """Return the hold of the function that is running under `run`, `submit`, `single_flight` or `guard`.
@@ -124,7 +119,7 @@ class Primitive(Keyed[K]):
         Raises:
             RuntimeError: The caller is not such a function, nor a task that one started.
         """
-        hold = innermost_hold(self._gate.states.peek())
+        hold = innermost_hold(self._factory.states.peek())
         if hold is None:
             raise RuntimeError(
                 f"{self._label}: current_hold() works under run, submit, single_flight and guard. "
@@ -134,20 +129,20 @@ class Primitive(Keyed[K]):
 
     def _terms_to_call(self, key: K, fn: object, options: Options) -> Terms:
         if not callable(fn):
-            checks.function(f"{self._gate.subject.about(key)}: fn", fn)
-        return self._gate.terms(key, options)
+            checks.function(f"{self._factory.subject.about(key)}: fn", fn)
+        return self._factory.terms(key, options)
 
     def _many(
-        self, keys: tuple[K, ...], options: Options
+        self, keys: tuple[K, ...], options: Options, is_reentrant: bool = False
     ) -> AbstractAsyncContextManager[Mapping[K, Hold[K]], None]:
-        return Many(self._gate, {key: self._gate.terms(key, options) for key in keys})
+        return Many(self._factory, {key: self._factory.terms(key, options) for key in keys}, is_reentrant)
 
     def _guard(
         self, sources: Mapping[str, Any], options: Options, retry: Retry | None = None
     ) -> Callable[[AsyncFunction[P, T]], AsyncFunction[P, T]]:
         """Return a decorator that does what `run` does, with any "key" and "cost" read as `sources` say."""
-        gate, label = self._gate, self._label
-        fixed_terms = gate.check_options(options)
+        factory, label = self._factory, self._label
+        fixed_terms = factory.check_options(options)
 
         def decorate(fn: AsyncFunction[P, T]) -> AsyncFunction[P, T]:
             signature = guards.signature_of(label, fn)
@@ -164,21 +159,19 @@ class Primitive(Keyed[K]):
                 key: Any = GLOBAL if key_of is None else key_of(args, kwargs)
                 terms = fixed_terms
                 if cost_of is not None:
-                    terms = gate.terms(key, {**options, "cost": cost_of(args, kwargs)})
+                    terms = factory.terms(key, {**options, "cost": cost_of(args, kwargs)})
                 elif terms is None or type(key) not in PLAIN_KEY_TYPES or not key:
-                    terms = gate.terms(key, options)
+                    terms = factory.terms(key, options)
                 if retry is not None:
                     spec = JobSpec(key, terms, functools.partial(fn, **kwargs), args, retry=retry)
-                    return cast(T, await InlineJob(gate, spec).run())
-                async with new_request(gate.request_type, gate.states, key, terms) as hold:
-                    request: Any = hold
-                    return await call_holding(request, fn, args, kwargs)
+                    return cast(T, await InlineJob(factory, spec).run())
+                return await run_holding(factory.request(key, terms), fn, args, kwargs)
 
             return guarded
 
         return decorate
 
 
-def gate_of(primitive: Keyed[K]) -> Gate[K]:
+def factory_of(primitive: Keyed[K]) -> RequestFactory[K]:
     """Return the inside of a primitive, for the packages that are built on it."""
-    return primitive._gate
+    return primitive._factory

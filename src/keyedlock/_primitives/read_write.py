@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Hashable
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Unpack, cast
+from typing import Any, Unpack
 
 from keyedlock._api import checks
 from keyedlock._api.checks import Duration
@@ -13,7 +13,7 @@ from keyedlock._api.keys import K
 from keyedlock._api.options import OnDeadlock, Options
 from keyedlock._api.protocols import Backend
 from keyedlock._api.terms import Limits, OnLost
-from keyedlock._holds.reentrant import Reentrant
+from keyedlock._layers import reentry
 from keyedlock._primitives.counted import Counted
 from keyedlock._primitives.keyed import Keyed
 
@@ -50,9 +50,11 @@ class ReadWriteLock(Keyed[K]):
         super().__init__(
             name, backend, max_waiters, max_hold, on_lost, on_event, on_deadlock, within, outer_key, share
         )
-        self._gate.set_limits(Limits(_SLOTS, {}, self._max_hold))
-        self._writer_reenters = checks.flag(f"{self._label}: reentrant", reentrant)
-        self._gate.make_reentrant()
+        self._factory.set_limits(Limits(_SLOTS, {}, self._max_hold))
+        checks.flag(f"{self._label}: reentrant", reentrant)
+        self._factory.request = reentry.reentrant(
+            self._factory.request, lambda terms: reentrant or terms.weight == 1
+        )
         self._remember(ReadWriteLock, self._label, reentrant=reentrant, **self._keywords)
 
     def read(self, key: K, **options: Unpack[Options]) -> AbstractAsyncContextManager[Hold[K], None]:
@@ -66,7 +68,7 @@ class ReadWriteLock(Keyed[K]):
         Raises:
             HoldLost: The hold was lost, and the block was interrupted or never started.
         """
-        return self._gate.request(key, self._gate.terms(key, options))
+        return self._factory.request(key, self._factory.terms(key, options))
 
     def write(self, key: K, **options: Unpack[Options]) -> AbstractAsyncContextManager[Hold[K], None]:
         """Return a context manager that has `key` to itself. Cancellation and loss are as for `read`.
@@ -74,7 +76,5 @@ class ReadWriteLock(Keyed[K]):
         Raises:
             Deadlock: The task is reading `key`. Two readers that both upgraded would wait for each other.
         """
-        terms = dataclasses.replace(self._gate.terms(key, options), weight=_SLOTS)
-        request = cast(Reentrant[K], self._gate.request(key, terms))
-        request.may_reenter = self._writer_reenters
-        return request
+        terms = dataclasses.replace(self._factory.terms(key, options), weight=_SLOTS)
+        return self._factory.request(key, terms)

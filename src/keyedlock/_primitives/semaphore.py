@@ -62,7 +62,7 @@ class Semaphore(Counted[K]):
         )
         check_per_key(f"{self._label}: slots", slots)
         self._slots = slots if callable(slots) else checks.count(f"{self._label}: slots", slots)
-        self._gate.set_limits(
+        self._factory.set_limits(
             self._limits_of if callable(self._slots) else Limits(self._slots, {}, self._max_hold)
         )
         self._remember(Semaphore, self._label, slots, **self._keywords)

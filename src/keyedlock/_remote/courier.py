@@ -1,12 +1,11 @@
 """Carrying a store's operations to the server, as many to a round trip as have gathered."""
 
 import asyncio
-import copy
 import math
 from collections import deque
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-from keyedlock._api.errors import Closed, KeyedLockError
+from keyedlock._api.errors import Closed, KeyedLockError, copy_of
 from keyedlock._remote.lane import Lane, Road
 
 T = TypeVar("T")
@@ -100,11 +99,4 @@ class Courier(Lane, Generic[T]):
             overdue.append(self._errands.popleft())
         for errand in overdue:
             if not errand.answer.done():
-                errand.answer.set_exception(own_copy(error))
-
-
-def own_copy(error: Exception) -> Exception:
-    """Return `error` anew, as one that many callers raise would gather all their tracebacks."""
-    twin = copy.copy(error)
-    twin.__cause__ = error.__cause__
-    return twin
+                errand.answer.set_exception(copy_of(error))

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Hashable
 from typing import Any
 
 from keyedlock._api.capabilities import outlasts
-from keyedlock._api.errors import Closed
+from keyedlock._api.errors import Closed, copy_of
 from keyedlock._api.portable import encode_key
 from keyedlock._api.protocols import Ticket
 from keyedlock._api.rates import Rate
@@ -13,7 +13,7 @@ from keyedlock._api.status import Holder, Status
 from keyedlock._api.terms import Limits, Terms
 from keyedlock._api.usage import Allowance
 from keyedlock._remote.batches import shard_of
-from keyedlock._remote.courier import BACKEND_CLOSED, own_copy
+from keyedlock._remote.courier import BACKEND_CLOSED
 from keyedlock._remote.entries import Entry, Operation
 from keyedlock._remote.link import Link
 from keyedlock._remote.shard import Shard
@@ -72,6 +72,9 @@ class RemoteKeyspace:
     def is_down(self, key: Hashable) -> bool:
         link = self._get_link()
         return not link.is_closed and link.shards[shard_of(self._texts(key)[0])].down() is not None
+
+    def round_trip(self, key: Hashable) -> float:
+        return self._get_link().shards[shard_of(self._texts(key)[0])].round_trip
 
     def rank(self, key: Hashable) -> str:
         return encode_key(key)
@@ -147,7 +150,7 @@ class RemoteKeyspace:
         """For what is asked on a request's way, which a fallback's slot would otherwise wait out."""
         if (error := self._locate(key)[0].down()) is not None:
             await asyncio.sleep(0)  # As in `enter`.
-            raise own_copy(error)
+            raise copy_of(error)
 
     def _locate(self, key: Hashable) -> tuple[Shard, str]:
         group, text = self._texts(key)

@@ -8,7 +8,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVarTuple
 
 from keyedlock._api.capabilities import deadline_of, outlasts
-from keyedlock._api.errors import MAX_HOLD_PASSED, NEVER_FITS, BackendError, BackendUnavailable, NeverFits
+from keyedlock._api.errors import (
+    MAX_HOLD_PASSED,
+    NEVER_FITS,
+    BackendError,
+    BackendUnavailable,
+    NeverFits,
+    copy_of,
+)
 from keyedlock._api.events import logger
 from keyedlock._api.protocols import Ticket
 from keyedlock._api.rates import Quota
@@ -17,7 +24,6 @@ from keyedlock._loop.per_loop import clock_of
 from keyedlock._loop.timers import Deadlines
 from keyedlock._remote.batches import Batch, Lease
 from keyedlock._remote.bookings import Bookings, lead_for
-from keyedlock._remote.courier import own_copy
 from keyedlock._remote.entries import Entry, Operation
 from keyedlock._remote.late_grants import LateGrants
 from keyedlock._remote.outbox import Outbox
@@ -375,7 +381,7 @@ class Ledger:
         operation.is_dropped = True
         self._unregister(operation)
         if operation.future is not None and not operation.future.done():
-            operation.future.set_exception(own_copy(error))
+            operation.future.set_exception(copy_of(error))
         elif operation.future is None and not operation.is_safe_to_repeat:
             self._log.warn(
                 "settles that were not confirmed",

@@ -67,13 +67,18 @@ class Shard(Lane):
         self._alarm.cancel()
         self._give_up(BackendUnavailable(BACKEND_CLOSED), requests_before=math.inf, releases_before=math.inf)
 
+    @property
+    def round_trip(self) -> float:
+        """The server's usual time to answer, or 0 before its first reply."""
+        measured = self._server_clock.round_trip
+        return 0 if measured == math.inf else measured
+
     def outage(self) -> str | None:
         """Return why the server seems out of reach, if it does, though no attempt may have failed yet."""
         if isinstance(failure := self.known_failure(), BackendUnavailable):
             return str(failure)
-        round_trip = self._server_clock.round_trip
-        usual = 0 if round_trip == math.inf else round_trip
-        return self._road.wire.silence(self, _SUSPICIOUS_SILENCE + 4 * usual) if self._is_with_wire else None
+        patience = _SUSPICIOUS_SILENCE + 4 * self.round_trip
+        return self._road.wire.silence(self, patience) if self._is_with_wire else None
 
     def on_push(self, session_id: str, after_batch: int, offset: int, notices: str) -> None:
         """Act on notices that another process's batch published, unless they are out of order."""

@@ -18,11 +18,11 @@ from keyedlock._api.keys import InnerName, check_key
 from keyedlock._api.portable import unwrapped
 from keyedlock._api.protocols import Backend
 from keyedlock._api.terms import OnLost
-from keyedlock._holds.loop_state import LoopState
+from keyedlock._kernel.request import LoopState
 from keyedlock._loop import overrides
 from keyedlock._loop.per_loop import PerLoop
 from keyedlock._primitives.lock import KeyedLock
-from keyedlock._primitives.primitive import gate_of
+from keyedlock._primitives.primitive import factory_of
 
 
 class _LockSubject(Subject):
@@ -57,17 +57,17 @@ class Claims:
         self._open(backend)  # A backend that cannot keep claims is refused now, not at the first job.
 
     def host(self, adapt: Callable[[Backend], Backend], end: Callable[[LoopState], object]) -> None:
-        """As `Gate.host`, for the store and for the locks."""
+        """As `RequestFactory.host`, for the store and for the locks."""
         self._adapt = adapt
-        gate_of(self.runs).host(adapt, end)
-        gate_of(self.office).host(adapt, end)
+        factory_of(self.runs).host(adapt, end)
+        factory_of(self.office).host(adapt, end)
 
     def check(self, key: Hashable, job_id: Hashable) -> None:
         """Refuse a key or a job id that the backend in use could not run a job under."""
         check_key(self.label, key)
         check_key(self.label, job_id, what="job_id")
         try:
-            gate_of(self.runs).states.get().keyspace.rank((key, job_id))
+            factory_of(self.runs).states.get().keyspace.rank((key, job_id))
         except (TypeError, ValueError) as error:
             raise type(error)(f"{self.subject.about(key)}, or its job_id: {error}") from None
 

@@ -22,7 +22,7 @@ from keyedlock._api.options import Options
 from keyedlock._primitives.counted import Counted
 from keyedlock._primitives.limiter import Limiter
 from keyedlock._primitives.lock import KeyedLock
-from keyedlock._primitives.primitive import gate_of
+from keyedlock._primitives.primitive import factory_of
 from keyedlock._primitives.semaphore import Semaphore
 from keyedlock.asgi._incoming import HungUp, Incoming
 from keyedlock.asgi._refusals import is_from_outer, is_over_limit, refuse
@@ -88,7 +88,7 @@ class LimitMiddleware:
             self._options["cost"] = 0  # Stands in for the function's answers in the check below.
         elif checks.count("LimitMiddleware: cost", cost, minimum=0) != 1:
             self._options["cost"] = cost
-        gate_of(primitive).check_options(self._options)
+        factory_of(primitive).check_options(self._options)
         self.app = app
         self._primitive = primitive
         self._key_of = key
@@ -135,7 +135,7 @@ class LimitMiddleware:
     async def _answer_to(self, error: KeyedLockError, key: Any) -> tuple[int, Headers]:
         if not is_over_limit(error):
             return 503, []
-        if is_from_outer(error, gate_of(self._primitive), key):
+        if is_from_outer(error, factory_of(self._primitive), key):
             return 429 if isinstance(error, NeverFits) else self.outer_status, []
         return 429, await self._usage_headers(key)
 
@@ -143,7 +143,7 @@ class LimitMiddleware:
         """The response matters more than its headers, so this gives none if they cannot be had."""
         if not isinstance(self._primitive, Limiter):
             return []
-        if is_down(gate_of(self._primitive).states.get().keyspace, key):
+        if is_down(factory_of(self._primitive).states.get().keyspace, key):
             return []
         try:
             async with asyncio.timeout(USAGE_TIMEOUT):

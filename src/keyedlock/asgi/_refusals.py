@@ -5,7 +5,8 @@ import math
 from typing import Any
 
 from keyedlock._api.errors import AcquireTimeout, BackendUnavailable, KeyedLockError, NeverFits, QueueFull
-from keyedlock._holds.gate import Gate
+from keyedlock._kernel.factory import RequestFactory
+from keyedlock._layers.factory import fallback_of, levels_of
 from keyedlock.asgi._types import Headers, Scope, Send
 
 _TRY_AGAIN_LATER = 1013  # A WebSocket close code.
@@ -20,10 +21,10 @@ def is_over_limit(error: KeyedLockError) -> bool:
     )
 
 
-def is_from_outer(error: KeyedLockError, gate: Gate[Any], key: object) -> bool:
-    """Say whether `error` names a level that `gate` is within, by another name or another key."""
-    own_names = [level.subject.name for level in (gate, gate.fallback) if level is not None]
-    return bool(gate.outer_gates) and not (error.name in own_names and error.key == key)
+def is_from_outer(error: KeyedLockError, factory: RequestFactory[Any], key: object) -> bool:
+    """Say whether `error` names a level that `factory` is within, by another name or another key."""
+    own_names = [level.subject.name for level in (factory, fallback_of(factory)) if level is not None]
+    return len(levels_of(factory)) > 1 and not (error.name in own_names and error.key == key)
 
 
 async def refuse(scope: Scope, send: Send, status: int, error: KeyedLockError, usage: Headers) -> None:

@@ -13,7 +13,7 @@ from contextvars import ContextVar
 from types import FrameType
 from typing import NamedTuple
 
-from keyedlock._holds.open_blocks import ThreadBlocks
+from keyedlock._kernel.blocks import ThreadBlocks
 
 
 class Caller(NamedTuple):

@@ -170,7 +170,7 @@ class Limiter(BlockingCounted[K]):
             return super().run(key, fn, *args, **options)
         check_plain(self._label, fn)
         check_job(self._label, job_id, retry)
-        job = ThreadJob(self._gate, key, self._gate.terms(key, self._checked(options)), job_id, retry)
+        job = ThreadJob(self._factory, key, self._factory.terms(key, self._checked(options)), job_id, retry)
         return job.run(lambda portal, hold: call_holding(self, self._wrap(portal, hold), fn, args))
 
     def cancel(self, key: K, job_id: Hashable) -> bool:
@@ -191,14 +191,14 @@ class Limiter(BlockingCounted[K]):
     def add(self, key: K, n: int) -> None:
         """As [keyedlock.Limiter.add][]."""
         check_key(self._label, key)
-        limits = self._gate.limits(key)
-        ask(self._label, lambda: self._gate.add(key, limits, n))
+        limits = self._factory.limits(key)
+        ask(self._label, lambda: self._factory.add(key, limits, n))
 
     def usage(self, key: K = ANY_GLOBAL) -> Usage:
         """As [keyedlock.Limiter.usage][]."""
         check_key(self._label, key)
-        limits = self._gate.limits(key)
-        usage: Usage = ask(self._label, lambda: self._gate.usage(key, limits))
+        limits = self._factory.limits(key)
+        usage: Usage = ask(self._label, lambda: self._factory.usage(key, limits))
         return usage
 
     def guard(

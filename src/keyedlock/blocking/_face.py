@@ -8,11 +8,11 @@ from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
 from keyedlock._api.capabilities import for_threads
 from keyedlock._api.errors import Subject
-from keyedlock._holds.gate import Gate
-from keyedlock._holds.loop_state import LoopState
+from keyedlock._kernel.factory import RequestFactory
+from keyedlock._kernel.request import LoopState
 from keyedlock._unique.claims import Claims
 from keyedlock.blocking._portal import existing_portal
-from keyedlock.blocking._workers import hosted_gates
+from keyedlock.blocking._workers import hosted_factories
 
 A = TypeVar("A")
 C = TypeVar("C", bound=type)
@@ -57,11 +57,11 @@ def arguments(variables: dict[str, Any], but: str = "") -> dict[str, Any]:
     return given
 
 
-def host(inside: Gate[Any] | Claims, gate: Gate[Any]) -> Subject:
-    """Have the inside of an async object, which takes its holds through `gate`, work for threads."""
-    check_on_lost(inside.subject.label, gate.on_lost)
+def host(inside: RequestFactory[Any] | Claims, factory: RequestFactory[Any]) -> Subject:
+    """Have the inside of an async object, which takes its holds through `factory`, work for threads."""
+    check_on_lost(inside.subject.label, factory.on_lost)
     inside.host(functools.partial(for_threads, inside.subject.label), _end_on_its_loop)
-    hosted_gates[id(gate)] = gate
+    hosted_factories[id(factory)] = factory
     return inside.subject
 
 

@@ -9,10 +9,9 @@ from typing import Any, TypeVar
 from keyedlock._api.hold import Hold
 from keyedlock._api.retry import Retry, delay_after
 from keyedlock._api.terms import Terms
-from keyedlock._holds.gate import Gate
 from keyedlock._jobs.calls import innermost_hold
-from keyedlock._jobs.inline import InlineJob
-from keyedlock._jobs.jobs import JobSpec
+from keyedlock._jobs.jobs import InlineJob, JobSpec
+from keyedlock._kernel.factory import RequestFactory
 from keyedlock.blocking._callers import current_caller, latest_caller
 from keyedlock.blocking._calls import PortalCall, portal_for
 from keyedlock.blocking._portal import Portal
@@ -34,13 +33,18 @@ class ThreadJob:
     _delay = 0.0
 
     def __init__(
-        self, gate: Gate[Any], key: Hashable, terms: Terms, job_id: Hashable | None, retry: Retry | None
+        self,
+        factory: RequestFactory[Any],
+        key: Hashable,
+        terms: Terms,
+        job_id: Hashable | None,
+        retry: Retry | None,
     ) -> None:
-        self._gate = gate
+        self._factory = factory
         self._retry = retry
         as_the_thread_decided = retry and Retry(retry.attempts, delay=lambda attempt, error: self._delay)
         self._spec = JobSpec(key, terms, self._attempt, (), job_id, as_the_thread_decided)
-        self._portal = portal_for(gate.subject.label)
+        self._portal = portal_for(factory.subject.label)
         self._attempted = asyncio.Event()
         self._caller = current_caller()
 
@@ -69,7 +73,7 @@ class ThreadJob:
 
     def _next_hold(self) -> Hold[Any] | None:
         """Return the next attempt's hold, or `None` if the job was cancelled during the last."""
-        return PortalCall(self._portal, self._go_on).ask(self._gate.subject.label)
+        return PortalCall(self._portal, self._go_on).ask(self._factory.subject.label)
 
     async def _go_on(self) -> Hold[Any] | None:
         self._admitted = self._portal.loop.create_future()
@@ -91,7 +95,7 @@ class ThreadJob:
     async def _drive(self) -> None:
         self._caller.blocks.act()
         try:
-            await InlineJob(self._gate, self._spec).run()
+            await InlineJob(self._factory, self._spec).run()
         except Exception as error:
             if not self._admitted.done():
                 if error is self._failure:
@@ -104,7 +108,7 @@ class ThreadJob:
             return  # The thread was interrupted just as it was admitted.
         self._attempted.clear()
         self._failure = None
-        self._admitted.set_result(innermost_hold(self._gate.states.get()))
+        self._admitted.set_result(innermost_hold(self._factory.states.get()))
         while not self._attempted.is_set() and self._portal.is_open:
             # `cancel` cannot stop the thread, so it must not free the key under it.
             with contextlib.suppress(asyncio.CancelledError):

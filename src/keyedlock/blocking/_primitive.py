@@ -12,9 +12,10 @@ from keyedlock._api.errors import Subject
 from keyedlock._api.keys import GLOBAL, K, check_key
 from keyedlock._api.status import Status
 from keyedlock._api.terms import Terms
-from keyedlock._holds.gate import Gate
+from keyedlock._kernel.factory import RequestFactory
+from keyedlock._layers.factory import fallback_of, levels_of
 from keyedlock._primitives.counted import ANY_GLOBAL
-from keyedlock._primitives.primitive import gate_of
+from keyedlock._primitives.primitive import factory_of
 from keyedlock.blocking._blocks import SyncBlock
 from keyedlock.blocking._calls import PortalCall, ask, portal_for
 from keyedlock.blocking._face import Face, OnlyContinue, check_on_lost, host, with_linked_docs
@@ -54,7 +55,7 @@ class BlockingKeyed(Face[Any], Generic[K]):
     def active_keys(self) -> frozenset[K]:
         """As [keyedlock.KeyedLock.active_keys][]."""
         self._catch_up()
-        return frozenset(self._gate.active_keys().copy())  # Copying a dict is atomic; iterating is not.
+        return frozenset(self._factory.active_keys().copy())  # Copying a dict is atomic; iterating is not.
 
     @property
     def active_count(self) -> int:
@@ -76,19 +77,19 @@ class BlockingKeyed(Face[Any], Generic[K]):
         ask(self._label, lambda: self._inner.aclose(timeout))
 
     @property
-    def _gate(self) -> Gate[K]:
-        return gate_of(self._inner)
+    def _factory(self) -> RequestFactory[K]:
+        return factory_of(self._inner)
 
     def _host(self) -> Subject:
         # Calls reach the loop in order, so whatever this process asks next comes after the release anyway.
-        levels = (self._gate, *self._gate.outer_gates)
+        levels = levels_of(self._factory)
         self._waits_for_release = any(
-            getattr(gate.backend, "__keyedlock_confirms_release__", True) for gate in levels
+            getattr(factory.backend, "__keyedlock_confirms_release__", True) for factory in levels
         )
         # After unpickling, the other primitives have no faces of their own.
-        for gate in (*levels[1:], *(level.fallback for level in levels if level.fallback is not None)):
-            host(gate, gate)
-        return host(self._gate, self._gate)
+        for factory in (*levels[1:], *filter(None, map(fallback_of, levels))):
+            host(factory, factory)
+        return host(self._factory, self._factory)
 
     def _catch_up(self) -> None:
         """Let the loop see to the releases that nobody waited for."""
@@ -115,13 +116,13 @@ class BlockingPrimitive(BlockingKeyed[K]):
 
     def acquire(self, key: K, **options: Unpack[BlockingOptions]) -> Hold[K]:
         """As [keyedlock.KeyedLock.acquire][]. Ctrl-C ends the wait with nothing queued or held."""
-        hold = self._take(self._gate.acquire, key, options)
+        hold = self._take(self._factory.acquire, key, options)
         assert hold is not None
         return hold
 
     def try_acquire(self, key: K, **options: Unpack[BlockingOptions]) -> Hold[K] | None:
         """As [keyedlock.KeyedLock.try_acquire][]."""
-        return self._take(self._gate.try_acquire, key, options)
+        return self._take(self._factory.try_acquire, key, options)
 
     def run(self, key: K, fn: Callable[[*Ts], T], /, *args: *Ts, **options: Unpack[BlockingOptions]) -> T:
         """Return `fn(*args)`, called in this thread while it holds `key`."""
@@ -139,7 +140,7 @@ class BlockingPrimitive(BlockingKeyed[K]):
         key: K,
         options: BlockingOptions,
     ) -> Hold[K] | None:
-        terms, portal = self._gate.terms(key, self._checked(options)), portal_for(self._label)
+        terms, portal = self._factory.terms(key, self._checked(options)), portal_for(self._label)
 
         async def take() -> Hold[K] | None:
             hold = await acquire(key, terms)
@@ -159,7 +160,7 @@ class BlockingPrimitive(BlockingKeyed[K]):
     def _guard(
         self, sources: Mapping[str, Any], options: BlockingOptions, **fixed: Any
     ) -> Callable[[Callable[P, T]], Callable[P, T]]:
-        self._gate.check_options(self._checked(options))
+        self._factory.check_options(self._checked(options))
         return guard_with(self._label, self.run, sources, {"key": GLOBAL, **options, **fixed})
 
 
@@ -188,8 +189,8 @@ class BlockingCounted(BlockingPrimitive[K]):
     def refresh(self, key: K = ANY_GLOBAL) -> None:
         """As [keyedlock.Semaphore.refresh][]."""
         check_key(self._label, key)
-        limits = self._gate.limits(key)
-        ask(self._label, lambda: self._gate.refresh(key, limits))
+        limits = self._factory.limits(key)
+        ask(self._label, lambda: self._factory.refresh(key, limits))
 
     def is_active(self, key: K = ANY_GLOBAL) -> bool:
         """As [keyedlock.KeyedLock.is_active][]."""

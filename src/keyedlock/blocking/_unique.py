@@ -10,7 +10,7 @@ from keyedlock._api.errors import Subject
 from keyedlock._api.events import OnEvent
 from keyedlock._api.keys import K
 from keyedlock._api.protocols import Backend
-from keyedlock._primitives.primitive import gate_of
+from keyedlock._primitives.primitive import factory_of
 from keyedlock._unique.jobs import ErrorTypes, claims_of
 from keyedlock._unique.running import Running
 from keyedlock.blocking._blocks import SyncBlock
@@ -55,4 +55,4 @@ class UniqueJobs(Face[keyedlock.UniqueJobs[K]], Generic[K]):
 
     def _host(self) -> Subject:
         claims = claims_of(self._inner)
-        return host(claims, gate_of(claims.runs))
+        return host(claims, factory_of(claims.runs))

@@ -13,7 +13,7 @@ import time
 import weakref
 from typing import Any
 
-from keyedlock._holds.gate import Gate
+from keyedlock._kernel.factory import RequestFactory
 from keyedlock.blocking._portal import Portal
 from keyedlock.blocking._wakeups import ThreadWakeup
 
@@ -21,7 +21,7 @@ _TIME_TO_FLUSH = 1.0
 _TIME_TO_FALL_ASLEEP = 0.005
 
 # Not a WeakSet, which cannot be copied while another thread adds to it.
-hosted_gates: weakref.WeakValueDictionary[int, Gate[Any]] = weakref.WeakValueDictionary()
+hosted_factories: weakref.WeakValueDictionary[int, RequestFactory[Any]] = weakref.WeakValueDictionary()
 
 
 def uwsgi_may_fork() -> bool:
@@ -45,10 +45,12 @@ def _flush(portal: Portal, then_sleep: bool = False) -> None:
     flushed = ThreadWakeup()
 
     async def flush() -> None:
-        gates = [gate for ref in hosted_gates.valuerefs() if (gate := ref()) is not None]
-        await asyncio.gather(*(state.keyspace.flush() for gate in gates if (state := gate.states.peek())))
+        factories = [factory for ref in hosted_factories.valuerefs() if (factory := ref()) is not None]
+        await asyncio.gather(
+            *(state.keyspace.flush() for factory in factories if (state := factory.states.peek()))
+        )
         flushed.set()
-        if then_sleep and not any(gate.active_keys() for gate in gates):
+        if then_sleep and not any(factory.active_keys() for factory in factories):
             portal.sleep_until_posted()
 
     if portal.is_open:

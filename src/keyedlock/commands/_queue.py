@@ -25,8 +25,8 @@ from keyedlock._api.events import OnEvent, hooks_of
 from keyedlock._api.keys import MAX_NAME_LENGTH, InnerName
 from keyedlock._api.protocols import Backend
 from keyedlock._api.retry import Retry, check_retry
-from keyedlock._holds.open_blocks import own_requests
 from keyedlock._kernel.memory_backend import MemoryBackend
+from keyedlock._kernel.request import enclosing_requests
 from keyedlock._loop import overrides
 from keyedlock._loop.cancellation import unwinding
 from keyedlock._loop.per_loop import PerLoop
@@ -484,7 +484,7 @@ class CommandQueue:
                             lender.lend(command_id)
                         await hint.wait()
                 # The handlers that have the workers may be waiting for what the caller holds.
-                if lender is not None and not any(own_requests()):
+                if lender is not None and not any(enclosing_requests(own=True)):
                     await lender.until_it_can_return()
         except TimeoutError:
             pass

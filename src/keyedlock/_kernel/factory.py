@@ -1,4 +1,4 @@
-"""A primitive without its public face: keys and options in, requests out."""
+"""The inside of a primitive: keys and options in, requests out."""
 
 import asyncio
 import dataclasses
@@ -12,15 +12,10 @@ from keyedlock._api.keys import PLAIN_KEY_TYPES, K, check_key
 from keyedlock._api.options import Options, apply_options
 from keyedlock._api.protocols import Backend
 from keyedlock._api.rates import Reservoir
+from keyedlock._api.status import Status
 from keyedlock._api.terms import Limits, OnLost, Terms
 from keyedlock._api.usage import Usage, usage_of
-from keyedlock._holds.loop_state import LoopState, Settings
-from keyedlock._holds.open_blocks import own_requests
-from keyedlock._holds.reentrant import Reentrant
-from keyedlock._holds.request import Request, new_request
-from keyedlock._holds.shortcut import QuickRequest, Shortcut
-from keyedlock._kernel.engine import Engine
-from keyedlock._kernel.memory_backend import MemoryBackend
+from keyedlock._kernel.request import Acquisition, LoopState, Settings, enclosing_requests, request_maker
 from keyedlock._loop import overrides
 from keyedlock._loop.per_loop import PerLoop
 
@@ -28,14 +23,13 @@ _LAST_PRIORITY = 2**53
 _NO_LIMITS = Limits(None, {}, None)
 
 
-class Gate(Generic[K]):
+class RequestFactory(Generic[K]):
     """What the public classes, `blocking` and the pool all ask for keys through.
 
     Attributes:
         states: The primitive's state on the running loop.
         plain_terms: The terms of a request with no options, unless they depend on the key.
-        job_request_type: What a job asks with. A job may queue with no task, so it takes no shortcut.
-        outer_gates: Those of the primitives that this one is within, nearest first.
+        request: Returns a new acquisition of a key, on terms from `terms`. It needs no running loop.
     """
 
     def __init__(
@@ -46,11 +40,7 @@ class Gate(Generic[K]):
         self.on_lost = on_lost
         self.states: PerLoop[LoopState] = PerLoop(self.subject.label, self._start, self._end)
         self.plain_terms: Terms | None = None
-        is_simple = isinstance(backend, MemoryBackend) and not settings.hooks
-        self.request_type: type[Request[K]] = QuickRequest if is_simple else Request
-        self.job_request_type: type[Request[K]] = Request
-        self.outer_gates: tuple[Gate[Any], ...] = ()
-        self.fallback: Gate[Any] | None = None
+        self.request: Callable[[K, Terms], Acquisition[K]] = request_maker(self.states)
         self.settings = settings
         self.accepted = accepted
         self._limits_of: Callable[[K], Limits] = lambda key: _NO_LIMITS
@@ -65,10 +55,6 @@ class Gate(Generic[K]):
             self.plain_terms = Terms(limits, on_lost=self.on_lost)
         else:
             self._limits_of = limits
-
-    def make_reentrant(self) -> None:
-        """Have a new gate make requests that can be entered again."""
-        self.request_type = self.job_request_type = Reentrant
 
     def host(self, adapt: Callable[[Backend], Backend], end: Callable[[LoopState], object]) -> None:
         """Use `adapt(backend)` on each new loop, and call `end` in place of `LoopState.end`."""
@@ -98,16 +84,13 @@ class Gate(Generic[K]):
         self._read(NO_KEY, options, _NO_LIMITS)
         return None
 
-    def request(self, key: K, terms: Terms) -> Request[K]:
-        return new_request(self.request_type, self.states, key, terms)
-
-    async def acquire(self, key: K, terms: Terms) -> Request[K]:
+    async def acquire(self, key: K, terms: Terms) -> Acquisition[K]:
         request = self.request(key, terms)
         await request.__aenter__()
         request.detach()
         return request
 
-    async def try_acquire(self, key: K, terms: Terms) -> Request[K] | None:
+    async def try_acquire(self, key: K, terms: Terms) -> Acquisition[K] | None:
         try:
             return await self.acquire(key, dataclasses.replace(terms, wait=False, priority=_LAST_PRIORITY))
         except TimeoutInOutage:
@@ -134,9 +117,17 @@ class Gate(Generic[K]):
             allowances = await knowing_limits(self.states.get().keyspace, "usage").allowances(key, limits)
         return usage_of(limits.rates.values(), allowances)
 
-    def held_back(self, key: K) -> int:
-        """Return how many of this process's requests wait for `key` without the backend knowing."""
-        return 0
+    async def status(self, key: K) -> Status:
+        here = self.states.get()
+        return await here.ask(key, here.keyspace.status(key))
+
+    async def pause(self, key: K, seconds: float) -> None:
+        here = self.states.get()
+        await here.ask(key, here.keyspace.pause(key, seconds))
+
+    async def flush(self) -> None:
+        """Wait, for a bounded time, until the releases so far have taken effect."""
+        await self.states.get().keyspace.flush()
 
     def active_keys(self) -> dict[Any, Any]:
         """Return the live table of keys that are held or awaited. Another thread must `copy` it."""
@@ -146,7 +137,7 @@ class Gate(Generic[K]):
     def keys_held_by_caller(self) -> list[Hashable]:
         """Return the keys of the caller's own open blocks, through any primitive of this name and backend."""
         scope = self.states.get().scope
-        return [r.key for r in own_requests() if r.loop_state.scope == scope and not r.lost]
+        return [r.key for r in enclosing_requests(own=True) if r.loop_state.scope == scope and not r.lost]
 
     def _read(self, key: object, options: Options, limits: Limits) -> Terms:
         try:
@@ -155,10 +146,7 @@ class Gate(Generic[K]):
             raise self.subject.relabel(error, key) from None
 
     def _start(self, loop: asyncio.AbstractEventLoop) -> LoopState:
-        state = LoopState(self.settings, self._adapt(overrides.resolve(self.backend, self.states)), loop)
-        if issubclass(self.request_type, QuickRequest) and type(state.keyspace) is Engine:
-            state.shortcut = Shortcut(state.keyspace, self.settings, self.plain_terms)
-        return state
+        return LoopState(self.settings, self._adapt(overrides.resolve(self.backend, self.states)), loop)
 
     def _end(self, state: LoopState) -> None:
         self._end_state(state)

@@ -1,6 +1,6 @@
-"""The gate of a primitive that is `within` another, or has a `fallback`."""
+"""The inside of a primitive that is `within` another, or has a `fallback`."""
 
-import asyncio
+import dataclasses
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -9,15 +9,12 @@ from keyedlock._api.errors import NO_KEY, NeverFits
 from keyedlock._api.keys import GLOBAL, K, check_key
 from keyedlock._api.options import Options, apply_options
 from keyedlock._api.protocols import Backend
+from keyedlock._api.status import Status
 from keyedlock._api.terms import Limits, OnLost, Terms
-from keyedlock._holds.compound.request import CompoundEntrance, CompoundRequest
-from keyedlock._holds.compound.shortcut import QuickPair
-from keyedlock._holds.compound.terms import CompoundTerms, Step
-from keyedlock._holds.gate import Gate
-from keyedlock._holds.loop_state import LoopState, Settings
-from keyedlock._holds.reentrant import Reentrant
-from keyedlock._holds.request import Request, new_request
-from keyedlock._holds.shortcut import QuickRequest
+from keyedlock._kernel.factory import RequestFactory
+from keyedlock._kernel.request import Settings, request_maker
+from keyedlock._layers.chain import Chain, FairShareQueues
+from keyedlock._layers.parts import ChainTerms, Step
 
 _PASSED_ON = frozenset({"priority", "weight", "cost", "label"})
 
@@ -25,57 +22,58 @@ _PASSED_ON = frozenset({"priority", "weight", "cost", "label"})
 class Links(NamedTuple):
     """The other primitives, and how to ask the outer one."""
 
-    outer: Gate[Any] | None
+    outer: RequestFactory[Any] | None
     outer_key: Callable[[Any], Hashable] | None
     share: int | Callable[[Any], int]
-    fallback: Gate[Any] | None
+    fallback: RequestFactory[Any] | None
 
 
-class ReentrantCompound(Reentrant[K], CompoundRequest[K]):
-    """A re-entrant hold of a lock that is `within` another primitive. Inner holds take no more of that."""
-
-
-class CompoundGate(Gate[K]):
-    """Makes `CompoundTerms`, and requests that follow them."""
+class ChainFactory(RequestFactory[K]):
+    """Makes `ChainTerms`, and chains that follow them."""
 
     def __init__(
         self, settings: Settings, backend: Backend, on_lost: OnLost, accepted: frozenset[str], links: Links
     ) -> None:
         super().__init__(settings, backend, on_lost, accepted)
-        is_simple = links.fallback is None and all(
-            gate is not None and gate.request_type is QuickRequest and not gate.settings.has_max_hold
-            for gate in (self, links.outer)
-        )
-        self.request_type = QuickPair if is_simple else CompoundRequest
-        self.job_request_type = CompoundRequest
-        self.fallback = links.fallback
-        self._links = links
+        self._new_request = request_maker(self.states)
+        self.request = self._new_chain
+        self.links = links
         if links.outer is not None:
-            self.outer_gates = (links.outer, *links.outer.outer_gates)
             self.accepted = accepted | (links.outer.accepted & _PASSED_ON) | {"outer_key"}
         self._outer_options = self.accepted - accepted
 
     def set_limits(self, limits: Limits | Callable[[K], Limits]) -> None:
-        outer, outer_key, share, fallback = self._links
+        outer, outer_key, share, fallback = self.links
         self._limits_of = (lambda key: limits) if isinstance(limits, Limits) else limits
-        others_are_fixed = all(gate is None or gate.plain_terms is not None for gate in (outer, fallback))
+        others_are_fixed = all(
+            factory is None or factory.plain_terms is not None for factory in (outer, fallback)
+        )
         if isinstance(limits, Limits) and others_are_fixed and outer_key is None and not callable(share):
             self.plain_terms = self._read(GLOBAL, {}, limits)
 
-    def make_reentrant(self) -> None:
-        self.request_type = self.job_request_type = ReentrantCompound
+    async def status(self, key: K) -> Status:
+        status = await super().status(key)
+        if (queue := self.states.get().extension(FairShareQueues).get(key)) is None:
+            return status
+        return dataclasses.replace(status, waiting=status.waiting + len(queue.backlog))
 
-    def held_back(self, key: K) -> int:
-        entrance: Any = self.states.get().entrance
-        turnstile = entrance.turnstiles.get(key)
-        return 0 if turnstile is None else len(turnstile.behind)
+    async def pause(self, key: K, seconds: float) -> None:
+        if (fallback := self.links.fallback) is not None and "cost" in fallback.accepted:
+            await fallback.states.get().keyspace.pause(key, seconds)
+        await super().pause(key, seconds)
 
-    def request(self, key: K, terms: Terms) -> Request[K]:
-        return new_request(self.job_request_type, self.states, key, terms)
+    async def flush(self) -> None:
+        await super().flush()
+        if (outer := self.links.outer) is not None and outer.states.peek() is not None:
+            await outer.flush()
+
+    def _new_chain(self, key: K, terms: Terms) -> Chain[K]:
+        assert type(terms) is ChainTerms
+        return Chain(self._new_request(key, terms), terms)
 
     def _read(self, key: object, options: Options, limits: Limits) -> Terms:
-        outer = self._links.outer
-        terms = CompoundTerms(limits)
+        outer = self.links.outer
+        terms = ChainTerms(limits)
         terms.on_lost = self.on_lost
         if options:
             own: Any = options
@@ -91,8 +89,8 @@ class CompoundGate(Gate[K]):
             outer.check_options(_passed_to(outer, options))
         return terms
 
-    def _link(self, terms: CompoundTerms, key: Hashable, options: Options) -> None:
-        outer, outer_key_of, share, fallback = self._links
+    def _link(self, terms: ChainTerms, key: Hashable, options: Options) -> None:
+        outer, outer_key_of, share, fallback = self.links
         if outer is not None:
             outer_key = options.get("outer_key")
             if outer_key is None:
@@ -113,18 +111,23 @@ class CompoundGate(Gate[K]):
             return share
         return checks.count(f"{self.subject.about(key)}: share", share)
 
-    def _start(self, loop: asyncio.AbstractEventLoop) -> LoopState:
-        state, gates = super()._start(loop), self.outer_gates
-        state.entrance = CompoundEntrance(state, lambda: [s for gate in gates if (s := gate.states.peek())])
-        return state
+
+def levels_of(factory: RequestFactory[Any]) -> list[RequestFactory[Any]]:
+    """Return `factory`, and then those of the primitives that it is within, the nearest first."""
+    outer = factory.links.outer if isinstance(factory, ChainFactory) else None
+    return [factory] if outer is None else [factory, *levels_of(outer)]
 
 
-def _passed_to(gate: Gate[Any], options: Options) -> Any:
-    if _PASSED_ON.issuperset(options) and gate.accepted.issuperset(options):
+def fallback_of(factory: RequestFactory[Any]) -> RequestFactory[Any] | None:
+    return factory.links.fallback if isinstance(factory, ChainFactory) else None
+
+
+def _passed_to(factory: RequestFactory[Any], options: Options) -> Any:
+    if _PASSED_ON.issuperset(options) and factory.accepted.issuperset(options):
         return options
-    return {name: value for name, value in options.items() if name in _PASSED_ON and name in gate.accepted}
+    return {name: value for name, value in options.items() if name in _PASSED_ON and name in factory.accepted}
 
 
-def _step(gate: Gate[Any], key: Hashable, options: Options) -> Step:
-    terms = gate.terms(key, _passed_to(gate, options) if options else options)
-    return tuple.__new__(Step, (gate.states, key, terms))  # A third of the time of `Step(...)`.
+def _step(factory: RequestFactory[Any], key: Hashable, options: Options) -> Step:
+    terms = factory.terms(key, _passed_to(factory, options) if options else options)
+    return tuple.__new__(Step, (factory, key, terms))  # A third of the time of `Step(...)`.

@@ -8,41 +8,43 @@ import asyncio
 import threading
 from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeAlias
 
-from keyedlock._holds.local_queue import LocalRequest
+from keyedlock._api.hold import Hold
 
 # How many blocks are looked at on each entry. Looking at all would make holding many keys quadratic.
 NEAREST_BLOCKS = 64
+
+Owner: TypeAlias = "asyncio.Task[Any] | ThreadBlocks | None"
 
 
 class OpenBlock:
     """One `async with`, or one call under a hold. It has no `__init__`, which would add a tenth to a hold.
 
     Attributes:
-        request: `None` once the block has ended, so that the tasks that it spawned do not keep the key alive.
+        hold: `None` once the block has ended, so that the tasks that it spawned do not keep the key alive.
         owner: The task that is in the block, or the `ThreadBlocks` of the thread that is.
         cancelling: The task's count of cancel requests when the block began.
         outer: The next block in the list.
     """
 
-    __slots__ = ("cancelling", "outer", "owner", "request")
+    __slots__ = ("cancelling", "hold", "outer", "owner")
 
-    request: LocalRequest | None
-    owner: Any
+    hold: Hold[Any] | None
+    owner: Owner
     cancelling: int
     outer: "OpenBlock | None"
 
 
 def _empty_list() -> OpenBlock:
     block = OpenBlock()
-    block.request = block.owner = block.outer = None
+    block.hold = block.owner = block.outer = None
     return block
 
 
 _front: ContextVar[OpenBlock] = ContextVar("keyedlock.blocks", default=_empty_list())  # noqa: B039
 # Bound once, as Python binds a method of an imported name anew for each call.
-get_front, set_front = _front.get, _front.set
+_get_front, _set_front = _front.get, _front.set
 
 
 class ThreadBlocks(OpenBlock):
@@ -55,25 +57,34 @@ class ThreadBlocks(OpenBlock):
 
     def __init__(self) -> None:
         self.thread_id = threading.get_ident()
-        self.request = None
+        self.hold = None
         self.outer = _empty_list()
 
     def __bool__(self) -> bool:
         """Say whether the thread is in a block. Any thread may ask."""
-        return _first_open(self) is not None
+        return next(_open_from(self), None) is not None
 
     def act(self) -> None:
         """Have the running context act as this thread from now on."""
-        set_front(self)
+        _set_front(self)
 
 
-def nest(block: OpenBlock, front: OpenBlock) -> None:
-    """Put `block` on a list that may have other open blocks."""
+def open_block(hold: Hold[Any], task: asyncio.Task[Any] | None) -> OpenBlock:
+    """Put a block of the running `task` on the list. To end it, clear its `hold` and its `owner`."""
+    block = OpenBlock()
+    block.hold = hold
+    block.owner = task
+    block.cancelling = 0 if task is None else task.cancelling()
+    front = _get_front()
+    if front.hold is None and front.outer is None:
+        block.outer = None
+        _set_front(block)
+        return block
     block.outer = front
     # Blocks need not end in order, so unlink those that have ended, or the list would grow for ever.
     last, steps = block, NEAREST_BLOCKS
     while steps and (outer := last.outer) is not None:
-        if outer.request is None:
+        if outer.hold is None:
             last.outer = outer.outer
         else:
             last, steps = outer, steps - 1
@@ -81,38 +92,32 @@ def nest(block: OpenBlock, front: OpenBlock) -> None:
         block.owner = front
         front.outer = block
     else:
-        set_front(block)
+        _set_front(block)
+    return block
 
 
 def is_in_own_block(task: asyncio.Task[Any] | None) -> bool:
     """Say whether the running `task` has a block open. Its own come before those that it inherited."""
-    front = get_front()
-    block = None if front.request is None and front.outer is None else _first_open(front)
+    front = _get_front()
+    block: OpenBlock | None = front
+    while block is not None and block.hold is None:
+        block = block.outer
     return block is not None and (block.owner is task or block.owner is front)
 
 
-def caller() -> object:
+def caller() -> Owner:
     """Return the `owner` of any block that the running code enters."""
-    front = get_front()
+    front = _get_front()
     return front if type(front) is ThreadBlocks else asyncio.current_task()
 
 
-def enclosing_requests() -> Iterator[LocalRequest]:
-    """Yield the requests of the open blocks around the running code, innermost first."""
-    block: OpenBlock | None = get_front()
+def enclosing_blocks() -> Iterator[OpenBlock]:
+    """Yield the open blocks around the running code, innermost first."""
+    return _open_from(_get_front())
+
+
+def _open_from(block: OpenBlock | None) -> Iterator[OpenBlock]:
     while block is not None:
-        if block.request is not None:
-            yield block.request
+        if block.hold is not None:
+            yield block
         block = block.outer
-
-
-def own_requests() -> Iterator[LocalRequest]:
-    """Yield those of the enclosing requests that only the running task, or thread, can end."""
-    owner = caller()
-    return (request for request in enclosing_requests() if request.owner is owner)
-
-
-def _first_open(block: OpenBlock | None) -> OpenBlock | None:
-    while block is not None and block.request is None:
-        block = block.outer
-    return block

@@ -6,7 +6,7 @@ from typing import Any, Generic
 
 from keyedlock._api.errors import Deadlock, ExecutionCancelled
 from keyedlock._api.keys import K
-from keyedlock._holds.request import Request
+from keyedlock._kernel.request import Request, enclosing_requests
 
 
 class Execution(Generic[K]):
@@ -27,7 +27,7 @@ class Execution(Generic[K]):
         self._ended = asyncio.Event()
         self._result: Any = None
         self._error: BaseException | None = None
-        request.watch(self._record)
+        request.loop_state.watch(request, self._record)
 
     def done(self) -> bool:
         """Say whether the work has ended."""
@@ -43,7 +43,7 @@ class Execution(Generic[K]):
     async def _outcome(self) -> Any:
         here = self._request.loop_state
         if not self.done() and not here.is_gone:
-            if self._request.owner is asyncio.current_task():
+            if self._request in enclosing_requests(own=True):
                 raise here.subject.error(Deadlock, self.key, "this task awaits its own execution")
             await self._ended.wait()
         if isinstance(self._error, Exception):
@@ -55,7 +55,7 @@ class Execution(Generic[K]):
 
 def execution_of(request: Request[K]) -> Execution[K]:
     """Return the request's one execution: polling during a long hold must not pile up watchers."""
-    for watcher in request.watchers or ():
+    for watcher in request.loop_state.watchers.get(request, ()):
         if isinstance(known := getattr(watcher, "__self__", None), Execution):
             return known
     return Execution(request)

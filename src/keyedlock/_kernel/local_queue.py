@@ -1,0 +1,45 @@
+"""One primitive's requests for one key, on one loop. The backend has the queue that decides."""
+
+from collections.abc import Iterator
+from typing import Generic, TypeVar
+
+from keyedlock._api.protocols import Ticket
+from keyedlock._kernel.blocks import OpenBlock
+
+T = TypeVar("T", bound=Ticket)
+
+
+class LocalQueue(Generic[T]):
+    """The holders and the waiters of a key that has had more than one request.
+
+    Attributes:
+        holders: Each with its block, once its work has started.
+        waiters: In order of arrival.
+        queued: How many of the waiters the backend has told to wait. The others are not answered yet.
+        waking: How many of the holders have not started their work.
+    """
+
+    __slots__ = ("holders", "queued", "waiters", "waking")
+
+    def __init__(self) -> None:
+        self.holders: dict[T, OpenBlock | None] = {}
+        self.waiters: dict[T, None] = {}
+        self.queued = 0
+        self.waking = 0
+
+    def ahead_of(self, ticket: T) -> Iterator[T]:
+        """Yield the waiters that go before `ticket`, which may be one of them or a newcomer."""
+        priority, is_earlier = ticket.terms.priority, True
+        for waiter in self.waiters:
+            if waiter is ticket:
+                is_earlier = False
+            elif waiter.terms.priority < priority or (is_earlier and waiter.terms.priority == priority):
+                yield waiter
+
+    def is_certain_to_overflow(self, newest: T, max_waiters: int) -> bool:
+        """Say whether `newest` passes `max_waiters`, whatever a distant backend is going to answer."""
+        terms = newest.terms
+        slots = terms.limits.slots
+        if slots is not None and len(self.holders) + len(self.waiters) > slots + max_waiters:
+            return True
+        return self.queued >= max_waiters > 0 and terms.priority >= next(iter(self.waiters)).terms.priority

@@ -1,0 +1,1 @@
+"""`within=`, `fallback=`, re-entry and `many`. Each is built from plain requests, which it owns."""

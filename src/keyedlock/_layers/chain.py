@@ -1,0 +1,696 @@
+"""A request that takes its own key and then a key of the outer primitive, and how keys take turns at that.
+
+A chain asks for one part after another, and starts them together. A ticket that leaves without starting gets
+its cost back, so a chain that gives up anywhere has spent nothing.
+
+Only `share` of a key's chains wait at the outer. The rest wait in the key's `FairShareQueue`, having taken
+nothing. So the outer's queue, which is first come first served, gives each key its share of the turns.
+"""
+
+import asyncio
+import contextlib
+import heapq
+import itertools
+from collections import deque
+from collections.abc import Awaitable, Callable, Generator, Hashable
+from contextvars import Context, copy_context
+from functools import partial
+from typing import Any, TypeAlias, final
+
+from keyedlock._api.capabilities import is_down
+from keyedlock._api.errors import (
+    MAX_HOLD_PASSED,
+    BackendUnavailable,
+    HoldLost,
+    KeyedLockError,
+    QueueFull,
+    copy_of,
+)
+from keyedlock._api.keys import K
+from keyedlock._api.terms import Limits, are_alike
+from keyedlock._kernel.request import (
+    WAITING,
+    Acquisition,
+    Confirmation,
+    LoopState,
+    Observer,
+    Obstacle,
+    Request,
+)
+from keyedlock._layers.fallback import Failover
+from keyedlock._layers.parts import ChainTerms, OwnTicket, Part, outer_steps
+from keyedlock._loop.timers import Deadline
+
+# An outer that takes this long to answer is as good as full, and what waits for it must not pile up.
+_SLOW_ANSWER = 0.25
+_FIRST_WINDOW = 16
+_LARGEST_WINDOW = 256
+# After the slots that a key freed went to others, it lets this many go before it asks for one again.
+_RELEASES_TO_SKIP = 4
+# So many in a row time out soon after their turn came before it counts as a flood.
+_MISSES_IN_A_FLOOD = 2
+# In a flood, the next chain to be sent has this many times as long as the one that missed its turn had.
+_MORE_TIME = 4
+# Each admission lowers the time that a chain must have left, so that nobody is skipped for long after.
+_EASING = 0.95
+
+_Order: TypeAlias = tuple[float, int]  # A chain's priority, and the number of its arrival.
+_Entry: TypeAlias = list[
+    Any
+]  # The same two and the chain, which is set to `None` when it leaves the backlog.
+
+
+@final
+class Chain(Acquisition[K], Observer):
+    """Observes its parts, and its own request.
+
+    That request is never sent to the backend. It waits in the primitive's queue, where `timeout`,
+    `max_waiters`, events and closing treat it as any other, and the chain grants it once it has every part.
+    """
+
+    __slots__ = (
+        "_confirmation",
+        "_context",
+        "_counted_by",
+        "_expiry",
+        "_outer_asked_at",
+        "_parts",
+        "_queue",
+        "_sent_at",
+        "_skipped_for",
+        "request",
+        "terms",
+    )
+
+    request: Request[K]
+
+    def __init__(self, request: Request[K], terms: ChainTerms) -> None:
+        self.request = request
+        self.key = request.key
+        self.terms = terms
+        self.fencing_token = 0
+        self.observer = None
+        self._parts: list[Part] = []
+        self._queue: FairShareQueue | None = None
+        self._context: Context | None = None  # The requester's, while it waits.
+        self._counted_by: tuple[LoopState, ...] = ()
+        self._expiry: Deadline | None = None
+        self._confirmation: Confirmation = None
+        self._skipped_for: Obstacle | None = None
+        self._sent_at = self._outer_asked_at = 0.0
+
+    # The caller's side: see `Hold` and `Acquisition`.
+
+    @property
+    def lost(self) -> bool:
+        return self.request.lost
+
+    @property
+    def is_fallback(self) -> bool:
+        return any(part.is_fallback for part in self._parts)
+
+    async def settle(self, cost: int) -> None:
+        cost = self.request.begin_settling(cost)
+        if len(self._parts) == 1 or not self._is_distant():
+            for part in self._parts:
+                await part.settle(cost)
+            return
+        # Together, to share a round trip. Neither a failure nor a cancellation may leave a level uncorrected.
+        corrections = asyncio.gather(*(part.settle(cost) for part in self._parts), return_exceptions=True)
+        for error in await asyncio.shield(corrections):
+            if error is not None:
+                raise error
+
+    def caller_in_the_way(self, here: LoopState) -> tuple[LoopState, Hashable] | None:
+        for step in reversed(outer_steps(self.terms)) if self.terms.wait else ():
+            if (there := step.factory.states.get()).needs_caller(step.key, step.terms):
+                return there, step.key
+        return super().caller_in_the_way(here)
+
+    def enter(self, here: LoopState, observer: Observer | None = None, is_accepted: bool = False) -> None:
+        request, terms = self.request, self.terms
+        if not is_accepted:
+            if here.closing:
+                here.check_open(self.key)
+            for step in outer_steps(terms):
+                if (there := step.factory.states.get()).closing:
+                    there.check_open(step.key)
+        request.join(here, self, True)
+        self.observer = observer
+        # A key has a queue only while one of its chains waits.
+        if terms.share and (queue := here.extension(FairShareQueues).get(self.key)) is not None:
+            self._join(queue)
+        else:
+            self.send()
+        if request.state is WAITING:
+            self._context = copy_context()
+            self._ensure_queue()
+            # The outer levels count it as their work from now on, so that closing them waits for it.
+            self._counted_by = tuple(step.factory.states.get() for step in outer_steps(terms))
+            for there in self._counted_by:
+                there.other_work[self] = None
+            request.limit_wait(self)
+
+    def begin(self, task: asyncio.Task[Any] | None) -> None:
+        for part in reversed(self._parts):
+            part.begin(task)
+        self.request.begin(task)
+
+    def report_start(self) -> None:
+        for part in self._parts[::-1]:
+            part.report_start()
+        self.request.report_start()
+
+    def detach(self) -> None:
+        for part in self._parts:
+            part.detach()
+        self.request.detach()
+
+    def finish(self, error: BaseException | None, result: Any = None) -> Confirmation:
+        self.request.finish(error, result)
+        confirmation, self._confirmation = self._confirmation, None
+        return confirmation
+
+    def abort(self, error: Exception) -> bool:
+        for step in outer_steps(self.terms):
+            if (there := step.factory.states.peek()) in self._counted_by and there and there.aborted:
+                self.request.refuse(there.subject.relabel(error, step.key))
+        return self.request.abort(error)
+
+    def obstacle(self) -> Obstacle | None:
+        queue = self._queue
+        if self._parts:
+            obstacle = self._parts[-1].obstacle()
+            is_unanswered = queue is not None and len(self._parts) == 1 and self not in queue.blocked
+            if queue and obstacle and is_unanswered and self.request.is_queued and obstacle.outage() is None:
+                # It has not been blocked yet, so report the previous waiter's obstacle.
+                return queue.last_obstacle or obstacle
+            return obstacle
+        if queue is not None and self in queue.backlog:
+            ahead = next(iter(queue.blocked or queue.sent), None)
+            return None if ahead is None else ahead.obstacle()
+        return self._skipped_for
+
+    def last_chance(self) -> bool:
+        """Move to a fallback whatever is waiting out an outage, beginning with the chains that go first."""
+        has_moved = False
+        while self.request.state is WAITING:
+            candidates = [self] if self._queue is None else self._queue.sent_up_to(self)
+            if not any(chain._parts and chain._parts[-1].last_chance() for chain in candidates):
+                break
+            has_moved = True
+        return has_moved
+
+    def time_out(self) -> None:
+        queue, had = self._queue, self.request.loop_state.clock() - self._sent_at
+        if queue is not None and self in queue.sent and had * _MORE_TIME < (self.terms.timeout or 0):
+            obstacle = self.obstacle()
+            queue.note_miss(had * _MORE_TIME, (obstacle and obstacle.retry_after()) or 0)
+        super().time_out()
+
+    # The side of its parts and its request: see `Observer`.
+
+    @property
+    def is_patient(self) -> bool:
+        return self.observer is not None and self.observer.is_patient
+
+    def on_granted(self, source: object) -> None:
+        if source is self.request:
+            if self.observer is not None:
+                self.observer.on_granted(self)
+        elif self._queue is None:
+            self._go_on(source)
+        else:
+            self._queue.run(partial(self._go_on, source))
+
+    def on_blocked(self, source: object) -> None:
+        if self.terms.wait and (queue := self._ensure_queue()) is not None:
+            queue.run(partial(self._note_blocked, source))
+        else:
+            self._note_blocked(source)
+
+    def on_outage(self, source: object, error: Exception) -> None:
+        if (queue := self._queue) is not None and queue.outage is None:
+            queue.outage = self.obstacle()
+            queue.run(partial(queue.refuse_impatient, self.destination, error))
+        if self.observer is not None:
+            self.observer.on_outage(self, error)
+
+    def on_lost(self, source: object, error: Exception) -> None:
+        if source is not self.request:
+            self.request.take_loss(error)
+        elif self.observer is None:
+            self.request.stop_work()
+        else:
+            self.observer.on_lost(self, error)
+
+    def on_end(self, source: object, error: BaseException | None) -> None:
+        if source is self.request:
+            self._close(error)
+        elif isinstance(error, Exception) and self._queue is not None:
+            self._queue.run(partial(self._note_refusal, source, error))
+        elif isinstance(error, Exception):
+            self._note_refusal(source, error)
+
+    # The queue's side.
+
+    @property
+    def destination(self) -> list[Hashable]:
+        """Equal for chains that will be in the same queues, and so cannot overtake one another."""
+        return [step.key for step in self.terms.outer]
+
+    def send(self) -> None:
+        """Ask for its own key."""
+        request, fallback = self.request, self.terms.fallback
+        here = request.loop_state
+        self._sent_at = here.clock()
+        if fallback is None:
+            self._parts.append(part := OwnTicket(request))
+            part.enter(here, self, True)
+        else:
+            self._ask(Failover(request, fallback), here)
+
+    def recall(self) -> None:
+        """Give up whatever was asked for or granted since `send`."""
+        parts, self._parts = self._parts, []
+        _release(parts, None)
+
+    def hold_back(self) -> None:
+        """Hear that a chain ahead has to wait, and so this one has to."""
+        if self.request.state is WAITING:
+            if self._queue is not None and not self.request.is_queued:
+                self._queue.send_new_limits(self)
+            self._report_blocked()
+
+    def skip(self, unless_left: float) -> bool:
+        """Leave the queue and wait out the timeout, unless it has that many seconds, or half, left."""
+        request, queue = self.request, self._queue
+        needed = min(unless_left, (self.terms.timeout or 0) / 2)
+        if (
+            queue is None
+            or request.deadline is None
+            or request.deadline - request.loop_state.clock() >= needed
+        ):
+            return False
+        self._skipped_for, self._queue = self.obstacle() or queue.last_obstacle, None
+        return True
+
+    # Going from level to level.
+
+    def _join(self, queue: "FairShareQueue") -> None:
+        self._queue = queue
+        queue.join(self)
+        if self._queue is None:
+            return
+        if queue.outage is not None and not _is_down(queue.outage):
+            queue.outage = None
+        if queue.outage is not None:
+            # On the next turn, by when its observer is known.
+            self.request.loop_state.loop.call_soon(self._refuse_unless_patient, queue.outage)
+        elif (
+            not self.terms.wait
+            and self in queue.backlog
+            and (obstacle := self.obstacle())
+            and _is_down(obstacle)
+        ):
+            self._refuse_unless_patient(obstacle)
+
+    def _refuse_unless_patient(self, outage: Obstacle) -> None:
+        if self.request.state is WAITING and not self.is_patient:
+            self.request.refuse(outage.timeout_error("it cannot be granted now"))
+
+    def _ensure_queue(self) -> "FairShareQueue | None":
+        """Give the key a queue, with this chain as the first that was sent, if it needs one."""
+        if self._queue is None and self.terms.share and self._parts and self.request.state is WAITING:
+            self._queue = FairShareQueue(self)
+        return self._queue
+
+    def _ask(self, part: Part, there: LoopState) -> None:
+        self._parts.append(part)
+        try:
+            if self._context is None:
+                part.enter(there, self, True)
+            else:
+                # This may be inside another task's release, and the part's events belong to our caller.
+                self._context.copy().run(part.enter, there, self, True)
+        except Exception as error:
+            self.request.refuse(error)
+
+    def _go_on(self, granted: object) -> None:
+        request, parts, queue, outer = self.request, self._parts, self._queue, self.terms.outer
+        if request.state is not WAITING or not parts or parts[-1] is not granted:
+            return
+        here = request.loop_state
+        if len(parts) <= len(outer):
+            if len(parts) == 1:
+                self._outer_asked_at = here.clock()
+            if queue is not None:
+                queue.blocked.pop(self, None)
+            step = outer[len(parts) - 1]
+            try:
+                there = step.factory.states.get()
+            except RuntimeError as error:  # Another loop has it.
+                request.refuse(error)
+            else:
+                self._ask(step.factory.request(step.key, step.terms_for(self.terms)), there)
+            return
+        if queue is not None:
+            if outer and here.clock() - self._outer_asked_at > _SLOW_ANSWER and self not in queue.blocked:
+                queue.shrink()
+                if self._parts is not parts:
+                    return
+            queue.note_admitted(self)
+            self._queue = None
+        self._grant(here)
+
+    def _grant(self, here: LoopState) -> None:
+        checks = [part.expired for part in self._parts if part.expired is not None]
+        if (max_hold := self.terms.limits.max_hold) is not None:
+            clock, expiry = here.clock, here.clock() + max_hold
+            self._expiry = here.deadlines.add(expiry, Chain._expire, self)
+            checks.append(lambda: clock() >= expiry)
+        self._context = None
+        self.fencing_token = self._parts[0].fencing_token
+        self.request.grant(self.fencing_token, partial(_is_any_true, checks) if checks else None)
+
+    def _expire(self) -> None:
+        self.request.lose(MAX_HOLD_PASSED)
+        if not self.is_over:
+            self._parts[0].finish(self.request.error)  # The other levels stay held until the work ends.
+
+    def _note_blocked(self, part: object) -> None:
+        parts = self._parts
+        if self.request.state is not WAITING or not parts or parts[-1] is not part or parts[-1].fencing_token:
+            return
+        self._report_blocked()
+        if (queue := self._queue) is not None and self._parts is parts:
+            queue.last_obstacle = self.obstacle()
+            queue.note_blocked(self, len(parts) > 1)
+
+    def _report_blocked(self) -> None:
+        self.request.note_blocked(self)
+        if self.observer is not None and self.request.state is WAITING:
+            self.observer.on_blocked(self)
+
+    def _note_refusal(self, part: object, error: Exception) -> None:
+        queue = self._queue
+        if queue is not None and isinstance(error, QueueFull) and part in self._parts[1:]:
+            queue.shrink()  # One that was only sent ahead need not have been in that queue at all.
+        if part not in self._parts:
+            return
+        if isinstance(error, HoldLost) and self.request.state is WAITING:
+            self._ask_again()  # Nothing has started.
+            return
+        self.request.refuse(error)
+        if queue is not None and self.terms.wait and isinstance(error, BackendUnavailable):
+            queue.refuse_impatient(self.destination, error)
+
+    def _ask_again(self) -> None:
+        if self._queue is None:
+            self.recall()
+            self.send()
+        else:
+            self._queue.send_again(self)
+
+    def _close(self, error: BaseException | None) -> None:
+        """Give back every part, now that the request has ended."""
+        here, queue, observer = self.request.loop_state, self._queue, self.observer
+        self._queue = self._context = self._skipped_for = self.observer = None
+        if self._expiry is not None:
+            here.deadlines.cancel(self._expiry)
+        if queue is not None:
+            queue.remove(self)
+        self._confirmation = _release(self._parts, self.request.error)
+        if queue is not None:
+            queue.run()
+        elif self.terms.share and self.request.started:
+            queue = here.extension(FairShareQueues).get(self.key)
+            if queue is not None and self._is_distant():
+                queue.note_release()
+        if observer is not None:
+            observer.on_end(self, error)
+        for there in self._counted_by:
+            there.other_work.pop(self, None)
+            there.announce(self, None, error)
+
+    def _is_distant(self) -> bool:
+        states = (self.request.loop_state, *(step.factory.states.peek() for step in outer_steps(self.terms)))
+        return any(state is not None and not state.is_in_memory for state in states)
+
+
+class FairShareQueues(dict[Hashable, "FairShareQueue"]):
+    """One primitive's queues on one loop, by key."""
+
+    def __init__(self, here: LoopState) -> None:
+        super().__init__()
+
+
+class FairShareQueue:
+    """One key's waiting chains in this process, by priority and then arrival.
+
+    With only `share` of them on their way at once, round trips would cap the key's rate. So more are sent
+    ahead: a window that grows while the outer keeps up, and one for each slot that the key frees. As soon as
+    the outer blocks more than `share`, all but those are recalled, and get their cost back.
+
+    In a flood, the chain whose turn comes is always about to time out, and so never gets through the outer's
+    queue. Once that is seen to happen, those that have too little time left are skipped.
+
+    Attributes:
+        sent: Those that are on their way, each with its place in the order.
+        blocked: Those of `sent` that some level has told to wait, and whether it is an outer level.
+        backlog: The others, each with its entry in the heap.
+        last_obstacle: What the last of them to be blocked was waiting for.
+        outage: What a patient chain is waiting out.
+    """
+
+    __slots__ = (
+        "_arrivals",
+        "_freed",
+        "_heap",
+        "_is_busy",
+        "_key",
+        "_last_limits",
+        "_misses",
+        "_queues",
+        "_share",
+        "_steps",
+        "_time_needed",
+        "_to_skip",
+        "_untold",
+        "_window",
+        "backlog",
+        "blocked",
+        "last_obstacle",
+        "outage",
+        "sent",
+    )
+
+    def __init__(self, first: Chain[Any]) -> None:
+        self._arrivals = itertools.count()
+        self.sent: dict[Chain[Any], _Order] = {first: (first.terms.priority, next(self._arrivals))}
+        self.blocked: dict[Chain[Any], bool] = {}
+        self.backlog: dict[Chain[Any], _Entry] = {}
+        self.last_obstacle: Obstacle | None = None
+        self.outage: Obstacle | None = None
+        self._share = first.terms.share
+        self._heap: list[_Entry] = []  # The backlog, and some that have left it.
+        self._untold: deque[_Entry] = deque()  # Those that have yet to hear that they must wait.
+        self._last_limits: dict[tuple[LoopState, Hashable], Limits] = {}
+        self._window = _FIRST_WINDOW
+        self._freed = self._to_skip = self._misses = 0
+        self._time_needed = 0.0
+        self._steps: deque[Callable[[], object]] = deque()
+        self._is_busy = False
+        self._key = first.key
+        self._queues = first.request.loop_state.extension(FairShareQueues)
+        self._queues[first.key] = self
+
+    def join(self, chain: Chain[Any]) -> None:
+        self._share = chain.terms.share
+        entry = self._add_to_backlog(chain, (chain.terms.priority, next(self._arrivals)))
+        self._untold.append(entry)
+        if self._heap[0] is entry and (self.blocked or not self._may_send()):
+            self.run(self._let_first_overtake)
+        else:
+            self.run()
+
+    def remove(self, chain: Chain[Any]) -> None:
+        """Forget a chain. Call `run` once it has given up what it had."""
+        if (entry := self.backlog.pop(chain, None)) is None:
+            del self.sent[chain]
+            self.blocked.pop(chain, None)
+            return
+        entry[2] = None
+        if len(self._heap) > 2 * len(self.backlog) + 8:
+            self._heap = sorted(self.backlog.values())
+
+    def run(self, step: Callable[[], object] | None = None) -> None:
+        """Take `step`, and send whoever may go. Inside another step, wait for that one to end.
+
+        Each step can set off the next, and calling them from one another would overflow the stack.
+        """
+        steps = self._steps
+        if step is not None:
+            steps.append(step)
+        if self._is_busy:
+            return
+        self._is_busy = True
+        try:
+            while True:
+                if steps:
+                    steps.popleft()()
+                elif self.backlog and self._may_send():
+                    priority, arrival, chain = self._first()
+                    heapq.heappop(self._heap)[2] = None
+                    del self.backlog[chain]
+                    self.sent[chain] = priority, arrival
+                    chain.send()
+                elif self._untold and (self.blocked or self._untold[0][2] is None):
+                    if (chain := self._untold.popleft()[2]) is not None:
+                        chain.hold_back()
+                else:
+                    break
+        finally:
+            self._is_busy = False
+        if not self.sent and self._queues.get(self._key) is self:
+            del self._queues[self._key]
+
+    def sent_up_to(self, last: Chain[Any]) -> list[Chain[Any]]:
+        """Return those that are on their way and not behind `last`, in order."""
+        in_order = sorted(self.sent, key=self.sent.__getitem__)
+        return in_order[: in_order.index(last) + 1] if last in self.sent else in_order
+
+    def note_blocked(self, chain: Chain[Any], is_at_outer: bool) -> None:
+        if not self.blocked and self._untold:
+            # Report `blocked` in arrival order, so that `max_waiters` rejects the newest.
+            later = [c for c, order in self.sent.items() if order > self.sent[chain] and c.terms.wait]
+            self._untold.extendleft([0, 0, c] for c in later[::-1] if c.destination == chain.destination)
+        self.blocked[chain] = is_at_outer
+        at_outer = sum(self.blocked.values())
+        if 0 < at_outer < len(self.blocked):
+            self._let_overtake(min(self.sent[c][0] for c, is_there in self.blocked.items() if not is_there))
+        if is_at_outer and sum(self.blocked.values()) > self._share:
+            self.shrink()
+
+    def note_admitted(self, chain: Chain[Any]) -> None:
+        if self._freed:
+            self._freed -= 1
+        elif chain not in self.blocked:
+            self._window = min(self._window + 1, _LARGEST_WINDOW)
+        self.remove(chain)
+        self._misses = 0
+        if self._time_needed:
+            self._time_needed *= _EASING
+            self._skip(self._time_needed)
+
+    def note_miss(self, time_needed: float, closed_for: float) -> None:
+        """Hear that a chain timed out soon after it was sent. A rate or a pause may add to its need."""
+        self._misses += 1
+        if self._misses >= _MISSES_IN_A_FLOOD:
+            self._time_needed = time_needed
+            self._skip(time_needed + closed_for)
+
+    def note_release(self) -> None:
+        if self._to_skip:
+            self._to_skip -= 1
+        elif self.backlog:
+            self._freed += 1
+            self.run()
+
+    def shrink(self) -> None:
+        """Recall all but `share` chains, as the outer does not keep up."""
+        if self._freed and not self._window:
+            self._freed, self._to_skip = 0, _RELEASES_TO_SKIP
+        self._window = 0
+        if len(self.sent) > self._share:
+            self._recall(sorted(self.sent, key=self.sent.__getitem__)[self._share :])
+
+    def send_again(self, chain: Chain[Any]) -> None:
+        """Start a chain afresh, and those behind it too, or they would get ahead of it."""
+        self._recall([each for each, order in self.sent.items() if order >= self.sent[chain]])
+
+    def refuse_impatient(self, destination: list[Hashable], outage: Exception) -> None:
+        """Fail those that need a backend that is down. Each would otherwise wait out the outage anew."""
+        on_their_way = [chain for chain in self.sent if chain.destination == destination]
+        for chain in [*self.backlog, *on_their_way[::-1]]:
+            if not chain.is_patient:
+                chain.request.refuse(copy_of(outage))
+
+    def send_new_limits(self, chain: Chain[Any]) -> None:
+        """Pass on the live limits that a chain brings, as no backend hears of it while it is held back."""
+        outer = ((step.factory.states.get(), step.key, step.terms) for step in outer_steps(chain.terms))
+        for there, key, terms in (chain.request.loop_state, chain.key, chain.terms), *outer:
+            limits, last = terms.limits, self._last_limits.get((there, key))
+            if limits.answered_at is not None and (last is None or not are_alike(last, limits)):
+                self._last_limits[there, key] = limits
+                there.loop.create_task(_refresh(there, key, limits), context=Context())
+
+    def _skip(self, unless_left: float) -> None:
+        while len(self.backlog) > 1 and (chain := self._first()[2]).skip(unless_left):
+            self.remove(chain)
+
+    def _may_send(self) -> bool:
+        if len(self.sent) < self._share:
+            return True
+        has_room = len(self.sent) < self._share + self._window + self._freed
+        return has_room and self._first()[2].destination == next(reversed(self.sent)).destination
+
+    def _first(self) -> _Entry:
+        while self._heap[0][2] is None:
+            heapq.heappop(self._heap)
+        return self._heap[0]
+
+    def _let_first_overtake(self) -> None:
+        if self.backlog and self.sent:
+            self._let_overtake(self._first()[0], needs_room=not self._may_send())
+
+    def _let_overtake(self, priority: float, *, needs_room: bool = False) -> None:
+        outranked = [chain for chain, order in self.sent.items() if order[0] > priority]
+        # One that waits at the outer may have the very slot that the more urgent one needs.
+        if needs_room or any(map(self.blocked.get, outranked)):
+            self._recall(outranked)
+
+    def _recall(self, chains: list[Chain[Any]]) -> None:
+        # Last first, so that recalling one does not admit the one behind it.
+        for chain in sorted(chains, key=self.sent.__getitem__, reverse=True):
+            if chain in self.sent:
+                self.blocked.pop(chain, None)
+                self._untold.appendleft(self._add_to_backlog(chain, self.sent.pop(chain)))
+                chain.recall()
+
+    def _add_to_backlog(self, chain: Chain[Any], order: _Order) -> _Entry:
+        entry = self.backlog[chain] = [*order, chain]
+        heapq.heappush(self._heap, entry)
+        return entry
+
+
+def _release(parts: list[Part], error: Exception | None) -> Confirmation:
+    for part in parts:
+        part.observer = None
+    pending = [each for part in parts[::-1] if (each := part.finish(error)) is not None]
+    return _Confirmations(pending) if pending else None
+
+
+class _Confirmations:
+    """Several backends' confirmations. Unlike a coroutine, it may be dropped."""
+
+    def __init__(self, confirmations: list[Awaitable[None]]) -> None:
+        self._confirmations = confirmations
+
+    def __await__(self) -> Generator[Any, None, None]:
+        for confirmation in self._confirmations:
+            yield from confirmation.__await__()
+
+
+def _is_any_true(checks: list[Callable[[], bool]]) -> bool:
+    return any(check() for check in checks)
+
+
+def _is_down(obstacle: Obstacle) -> bool:
+    return is_down(obstacle.request.loop_state.keyspace, obstacle.ticket.key)
+
+
+async def _refresh(there: LoopState, key: Hashable, limits: Limits) -> None:
+    # The request itself meets any such error when its turn comes.
+    with contextlib.suppress(KeyedLockError, TypeError, ValueError):
+        await there.refresh(key, limits)

@@ -1,0 +1,177 @@
+"""What a chain is made of: its ticket at its own backend, and what it asks of other primitives."""
+
+import asyncio
+import dataclasses
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, Protocol
+
+from keyedlock._api.terms import Terms
+from keyedlock._kernel.factory import RequestFactory
+from keyedlock._kernel.request import Confirmation, LoopState, Observer, Obstacle, Request
+
+
+class Step(NamedTuple):
+    """A key of another primitive, and the terms on which to ask for it."""
+
+    factory: RequestFactory[Any]
+    key: Hashable
+    terms: Terms
+
+    def terms_for(self, inner: Terms) -> Terms:
+        """Return its terms with what `try_acquire` and `many` change afterwards, as `inner` has that."""
+        terms = self.terms
+        if terms.wait is inner.wait and terms.priority == inner.priority:
+            return terms
+        return dataclasses.replace(terms, wait=inner.wait, priority=inner.priority)
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class ChainTerms(Terms):
+    """Everything is worked out beforehand, as no user code may run inside a backend's callback.
+
+    Attributes:
+        outer: What to take after the request's own key, in order. Only `many` has more than one.
+        share: How many of the key's requests may wait at the outer, or 0 if they do not take turns.
+        fallback: What to take in place of its own key in an outage, or why that could never be had.
+    """
+
+    outer: tuple[Step, ...] = ()
+    share: int = 0
+    fallback: Step | Exception | None = None
+
+
+def outer_steps(terms: Terms) -> tuple[Step, ...]:
+    """Return the steps at every level beyond the request's own, the nearest first."""
+    if type(terms) is not ChainTerms:
+        return ()
+    steps = terms.outer
+    for step in terms.outer:
+        if type(step.terms) is ChainTerms:
+            steps += outer_steps(step.terms)
+    return steps
+
+
+class Part(Protocol):
+    """An `OwnTicket`, a `Failover`, or another primitive's `Acquisition`, where the members are explained."""
+
+    observer: Observer | None
+    fencing_token: int
+
+    @property
+    def expired(self) -> Callable[[], bool] | None: ...
+
+    @property
+    def is_fallback(self) -> bool: ...
+
+    def enter(self, here: LoopState, observer: Observer | None, is_accepted: bool, /) -> None: ...
+
+    def obstacle(self) -> Obstacle | None: ...
+
+    def last_chance(self) -> bool: ...
+
+    def begin(self, task: asyncio.Task[Any] | None) -> None: ...
+
+    def report_start(self) -> None: ...
+
+    def detach(self) -> None: ...
+
+    def finish(self, error: BaseException | None, /) -> Confirmation: ...
+
+    async def settle(self, cost: int, /) -> None: ...
+
+
+class OwnTicket:
+    """One attempt of a request at its own backend. Each has a new ticket, so a late answer harms nothing.
+
+    The request itself is not sent, as it goes on waiting after this grant, and may have to ask again.
+    """
+
+    __slots__ = (
+        "_request",
+        "expired",
+        "fencing_token",
+        "granted_at",
+        "key",
+        "observer",
+        "receipt",
+        "started",
+        "terms",
+    )
+
+    is_fallback = False
+
+    def __init__(self, request: Request[Any]) -> None:
+        terms = request.terms
+        if terms.limits.max_hold is not None:
+            # The backend would count the wait at the outer against it, so the chain keeps the time.
+            terms = dataclasses.replace(terms, limits=dataclasses.replace(terms.limits, max_hold=None))
+        self._request = request
+        self.key = request.key
+        self.terms = terms
+        self.started = False
+        self.fencing_token = 0
+        self.granted_at = 0.0
+        self.receipt: Any = None
+        self.observer: Observer | None = None
+        self.expired: Callable[[], bool] | None = None
+
+    # The chain's side: see `Part`.
+
+    def enter(self, here: LoopState, observer: Observer | None, is_accepted: bool, /) -> None:
+        self.observer = observer
+        try:
+            here.keyspace.enter(self)
+        except Exception as error:
+            self.fail(error)
+
+    def obstacle(self) -> Obstacle | None:
+        return None if self.fencing_token else Obstacle(self._request, self)
+
+    def last_chance(self) -> bool:
+        return False
+
+    def begin(self, task: asyncio.Task[Any] | None) -> None:
+        self.started = True
+
+    def report_start(self) -> None:
+        """Do nothing: the request reports for this level."""
+
+    def detach(self) -> None:
+        """Do nothing: the request has the block for this level."""
+
+    def finish(self, error: BaseException | None, /) -> Confirmation:
+        self.observer = None
+        return self._request.loop_state.keyspace.leave(self)
+
+    async def settle(self, cost: int, /) -> None:
+        await self._request.correct(self, cost)
+
+    # The backend's side: see `keyedlock.backend.Ticket`.
+
+    def grant(self, fencing_token: int, expired: Callable[[], bool] | None = None) -> None:
+        self.fencing_token = fencing_token
+        self.granted_at = self._request.loop_state.clock()
+        self.expired = expired
+        if self.observer is not None:
+            self.observer.on_granted(self)
+
+    def blocked(self) -> None:
+        if self.observer is not None and not self.fencing_token:
+            self.observer.on_blocked(self)
+
+    def lose(self, reason: str) -> None:
+        request = self._request
+        if self.started:
+            request.lose(reason)
+        elif self.observer is not None and not request.loop_state.is_gone:
+            self.observer.on_end(self, request.loss(reason))
+
+    def fail(self, error: Exception) -> None:
+        here = self._request.loop_state
+        if self.started:
+            self._request.fail(error)  # Its release was not confirmed.
+        elif self.observer is not None and not here.is_gone:
+            self.observer.on_end(self, here.subject.relabel(error, self.key))
+
+    def outlast(self, outage: Exception) -> bool:
+        return self._request.loop_state.outlast(self, self.observer, outage)

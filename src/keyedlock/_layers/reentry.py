@@ -1,0 +1,166 @@
+"""Entering a key again from the task, or thread, that holds it.
+
+The first hold is the *root*, and the only one that the backend hears of. It stays held until it and all its
+inner holds have ended, in any order.
+"""
+
+import asyncio
+from collections.abc import Callable, Hashable
+from typing import Any, final
+
+from keyedlock._api.hold import Hold
+from keyedlock._api.keys import K
+from keyedlock._api.terms import Terms
+from keyedlock._kernel.blocks import is_in_own_block
+from keyedlock._kernel.request import NEW, Acquisition, Confirmation, LoopState, Observer, Obstacle, Request
+from keyedlock._loop.cancellation import Interruption
+
+
+def reentrant(
+    request: Callable[[K, Terms], Acquisition[K]], may_reenter: Callable[[Terms], bool] = lambda terms: True
+) -> Callable[[K, Terms], Acquisition[K]]:
+    """Return what makes re-entrant holds out of those that `request` makes."""
+    return lambda key, terms: ReentrantHold(request(key, terms), may_reenter(terms))
+
+
+@final
+class ReentrantHold(Acquisition[K], Observer):
+    """A root, which passes each step on to `_own`, or an inner hold, whose `_own` is never entered."""
+
+    __slots__ = (
+        "_entered_by",
+        "_error",
+        "_has_ended",
+        "_inner",
+        "_interruption",
+        "_may_reenter",
+        "_own",
+        "_root",
+    )
+
+    def __init__(self, own: Acquisition[K], may_reenter: bool) -> None:
+        self.key = own.key
+        self.fencing_token = 0
+        self.observer = None
+        self._own = own
+        self._may_reenter = may_reenter
+        self._root: ReentrantHold[K] | None = None
+        self._inner: dict[ReentrantHold[K], None] = {}
+        # The task whose block it is, and its count of cancel requests then. A detached hold has none.
+        self._entered_by: tuple[asyncio.Task[Any], int] | None = None
+        self._interruption: Interruption | None = None
+        self._error: Exception | None = None  # Why an inner hold was lost, once it has ended.
+        self._has_ended = False  # As far as its own caller knows.
+
+    @property
+    def request(self) -> Request[K]:
+        return self._own.request
+
+    @property
+    def is_over(self) -> bool:
+        return self._own.is_over if self._root is None else self._has_ended
+
+    @property
+    def lost(self) -> bool:
+        if self._root is None:
+            return self._own.lost
+        return self._error is not None if self._has_ended else self._root.lost
+
+    @property
+    def is_fallback(self) -> bool:
+        return (self._root or self)._own.is_fallback
+
+    async def settle(self, cost: int) -> None:
+        await (self._root or self)._own.settle(cost)
+
+    async def acquire(
+        self, is_accepted: bool = False, is_patient: bool = False, check: Callable[[], None] | None = None
+    ) -> Hold[K]:
+        if self._root is not None:
+            raise RuntimeError("A request can be entered once. Call the primitive again for each block.")
+        task = asyncio.current_task()
+        may_reenter = self._may_reenter and self.request.state is NEW and is_in_own_block(task)
+        if not may_reenter or (root := self._find_root()) is None:
+            await self._own.acquire(is_accepted, is_patient, check)
+            self._become_root(task)
+            return self
+        if root.lost:
+            raise root.request.loss("the caller lost it before entering it again")
+        self._root, self.fencing_token = root, root.fencing_token
+        self._entered_by = None if task is None else (task, task.cancelling())
+        root._inner[self] = None
+        return self
+
+    def caller_in_the_way(self, here: LoopState) -> tuple[LoopState, Hashable] | None:
+        return self._own.caller_in_the_way(here)
+
+    def enter(self, here: LoopState, observer: Observer | None = None, is_accepted: bool = False) -> None:
+        self._own.enter(here, observer, is_accepted)
+
+    def obstacle(self) -> Obstacle | None:
+        return self._own.obstacle()
+
+    def last_chance(self) -> bool:
+        return self._own.last_chance()
+
+    def begin(self, task: asyncio.Task[Any] | None) -> None:
+        self._own.begin(task)
+        self._become_root(task)
+
+    def report_start(self) -> None:
+        self._own.report_start()
+
+    def detach(self) -> None:
+        """Keep the block, by which the task is known when it asks again, but let a loss interrupt nobody."""
+        self._entered_by = None
+
+    def exit(self, error: BaseException | None, result: Any = None) -> tuple[Exception | None, Confirmation]:
+        interruption, self._interruption = self._interruption, None
+        request = (self._root or self).request
+        loss = request.error if interruption is not None and interruption.end(error) else None
+        confirmation = self.finish(loss or error, result)
+        request.loop_state.report.deliver()
+        return loss, confirmation
+
+    def finish(self, error: BaseException | None, result: Any = None) -> Confirmation:
+        root, had_ended = self._root or self, self._has_ended
+        self._has_ended, self._entered_by = True, None
+        if root is not self and had_ended:
+            return None
+        root._inner.pop(self, None)
+        is_last = root._has_ended and not root._inner
+        confirmation = root._own.finish(error, result if root is self else None) if is_last else None
+        self._error = root.request.error
+        return confirmation
+
+    def on_lost(self, source: object, error: Exception) -> None:
+        holds = [self, *self._inner]
+        # Interrupting the outermost block interrupts those inside it.
+        for hold in holds:
+            if hold._entered_by is not None and hold.request.terms.on_lost == "cancel":
+                hold._interruption = Interruption(*hold._entered_by)
+                break
+        for hold in reversed(holds):
+            if hold._entered_by is None:
+                hold.finish(error)  # Nobody has to release a hold that is lost.
+
+    def _become_root(self, task: asyncio.Task[Any] | None) -> None:
+        self.fencing_token = self._own.fencing_token
+        self._entered_by = None if task is None else (task, task.cancelling())
+        self._own.observer = self
+
+    def _find_root(self) -> "ReentrantHold[K] | None":
+        request = self.request
+        request.loop_state = here = request.states.get()
+        for held in here.own_holds(self.key):
+            observer = held.observer
+            while isinstance(observer, Acquisition) and not isinstance(observer, ReentrantHold):
+                observer = observer.observer
+            # A reader of a ReadWriteLock weighs less than a writer, and cannot stand for one.
+            if (
+                isinstance(observer, ReentrantHold)
+                and observer.request is held
+                and held.terms.weight >= request.terms.weight
+            ):
+                return observer
+        return None
