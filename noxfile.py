@@ -199,3 +199,10 @@ def bench_saq(session):
     """Measure the command queue beside SAQ, which needs an older redis-py."""
     install(session, "test", "saq", also=["pytest-benchmark"])
     pytest(session, "benchmarks/saq", "--timeout=900", "--benchmark-quiet")
+
+
+@nox.session(default=False)
+def combinations_long(session):
+    """50,000 random programs that mix the features. After `--`: `--programs N`, `--seed N`, `--eager`."""
+    install(session, project=".")
+    session.run("python", "-m", "tests.combinations", "--programs=50000", *session.posargs)
