@@ -3,10 +3,11 @@
 # mypy: disable-error-code="import-not-found, import-untyped"
 
 import contextlib
+import functools
 import inspect
 import uuid
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
@@ -17,9 +18,10 @@ from keyedlock._api.errors import BackendUnavailable, Duplicate, HoldLost, Keyed
 from keyedlock._api.events import logger
 from keyedlock._api.extras import needs_extra
 from keyedlock._api.portable import decode_key, encode_key
+from keyedlock.blocking._unique import count_as_running, pass_claim
 
 with needs_extra("celery", "celery", "kombu"):
-    from celery import Task, signals
+    from celery import Task, signals, states
     from celery.backends.base import DisabledBackend
     from celery.exceptions import Ignore, Reject, TimeLimitExceeded, WorkerLostError
     from kombu.utils import json
@@ -30,15 +32,26 @@ __all__ = ["UniqueTask"]
 _KEY_HEADER = "keyedlock_key"
 _PUT_OFF_HEADER = "keyedlock_put_off"
 _PUT_OFF_FOR = 1.0
-# With any of these, something waits for this very message: it is a retry, or part of a canvas.
-_AWAITED = ("retries", "link", "link_error", "chain", "chord", "group_id")
+# The options that tie a job to other jobs.
+_WORKFLOW_OPTIONS = ("parent_id", "link", "link_error", "chain", "chord", "group_id")
+
+
+@dataclass(frozen=True)
+class _NextRun:
+    task_id: str
+    ttl: float | None
 
 
 @dataclass
 class _Attempt:
     key: Hashable
+    task_id: str
+    is_running: bool = False
     # Whether a message with this job's id and key is on its way, as after `retry`.
     comes_again: bool = False
+    # The job of the same key that this attempt has enqueued, and that gets the claim after it.
+    next_run: _NextRun | None = None
+    holds: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
 
 class _ComesAgain(Exception):
@@ -77,24 +90,34 @@ class UniqueTask(Task):  # type: ignore[misc]
     ) -> Any:
         """Claim the key and publish the job; or return the result object of the job that has the key.
 
+        A job that has a `task_id`, or is part of a workflow, is published even then. So is the next run
+        that a job enqueues for its own key.
+
         Raises:
             BackendUnavailable: The claim could not be made, and nothing was published.
         """
+        is_awaited = _is_awaited(task_id, rest, options)
         key, task_id = self._key(args or (), kwargs or {}), task_id or str(uuid.uuid4())
-        attempt = getattr(self.request, "keyedlock_attempt", None) if task_id == self.request.id else None
         ttl = None if self._ttl is None else self._ttl + self._seconds_until_due(options)
+        options["headers"] = {**(options.get("headers") or {}), _KEY_HEADER: encode_key(key)}
+        publish = functools.partial(super().apply_async, args, kwargs, task_id, *rest, **options)
+        sender = self._running_attempt(key)
+        if sender is not None and sender.task_id != task_id:
+            if sender.next_run is not None and not is_awaited:
+                return self.AsyncResult(sender.next_run.task_id)
+            return self._publish_next_run(sender, _NextRun(task_id, ttl), publish)
+        attempt = getattr(self.request, "keyedlock_attempt", None) if task_id == self.request.id else None
         try:
             self.unique.claim(key, task_id, ttl=ttl)
         except Duplicate as error:
-            if attempt is None and not any(options.get(each) for each in _AWAITED):
+            if not is_awaited:
                 return self.AsyncResult(error.job_id)
         except BackendUnavailable:
             if attempt is None:  # A retry has its claim already, and must not be lost.
                 raise
         is_own_retry = attempt is not None and attempt.key == key
-        options["headers"] = {**(options.get("headers") or {}), _KEY_HEADER: encode_key(key)}
         try:
-            result = super().apply_async(args, kwargs, task_id, *rest, **options)
+            result = publish()
         except BaseException:
             if not is_own_retry:
                 self._release(key, task_id)
@@ -108,12 +131,16 @@ class UniqueTask(Task):  # type: ignore[misc]
         request = self.request
         if request.called_directly or hasattr(request, "keyedlock_attempt"):
             return super().__call__(*args, **kwargs)
-        request.keyedlock_attempt = attempt = _Attempt(self._key_in(request))
+        request.keyedlock_attempt = attempt = _Attempt(self._key_in(request), request.id)
+        if request.is_eager and self._running_attempt(attempt.key) is not None:
+            # An eager next run is called by its sender, so it cannot wait for that to end.
+            return self.run(*args, **kwargs)
         with contextlib.ExitStack() as block:
             try:
-                block.enter_context(self._running(attempt, request.id))
+                block.enter_context(self._running(attempt))
             except (Duplicate, BackendUnavailable, HoldLost) as error:
-                if request.is_eager or (isinstance(error, Duplicate) and error.job_id != request.id):
+                waits_for = (request.id, request.parent_id)
+                if request.is_eager or (isinstance(error, Duplicate) and error.job_id not in waits_for):
                     raise
                 raise self._put_off(request) from error
             if _PUT_OFF_HEADER in (request.headers or {}) and self._has_succeeded(request):
@@ -121,24 +148,64 @@ class UniqueTask(Task):  # type: ignore[misc]
             return self.run(*args, **kwargs)
 
     @contextlib.contextmanager
-    def _running(self, attempt: _Attempt, task_id: str) -> Any:
+    def _running(self, attempt: _Attempt) -> Any:
         """Keep the claim exactly when the job will come again, whatever the task returned or raised."""
         error = None
-        running = self.unique.running(attempt.key, task_id, keep_on=_ComesAgain, ttl=self._ttl)
-        with contextlib.suppress(_ComesAgain), running:
+        running = self.unique.running(attempt.key, attempt.task_id, keep_on=_ComesAgain, ttl=self._ttl)
+        with contextlib.suppress(_ComesAgain), running as run, attempt.holds:
+            attempt.is_running = True
             try:
                 yield
             except Exception as raised:
                 error = raised
+            finally:
+                attempt.is_running = False
             if attempt.comes_again or (isinstance(error, Reject) and error.requeue):
                 raise _ComesAgain
+            if attempt.next_run is not None and not run.lost:
+                self._pass_claim(attempt, attempt.next_run)
         if error is not None:
             raise error
+
+    def _running_attempt(self, key: Hashable) -> _Attempt | None:
+        """Return the attempt that the caller is inside of, if it has `key`."""
+        for request in self.request_stack.stack:
+            attempt: _Attempt | None = getattr(request, "keyedlock_attempt", None)
+            if attempt is not None and attempt.is_running and attempt.key == key:
+                return attempt
+        return None
+
+    def _publish_next_run(self, sender: _Attempt, next_run: _NextRun, publish: Callable[[], Any]) -> Any:
+        """The sender keeps the claim until it has ended, as it may yet be retried or delivered again."""
+        if self.app.conf.task_always_eager:
+            return publish()
+        # An older worker does not wait for a job's parent, but it does put off a job that is running.
+        # That is all the hold is for, so an outage must not end the series over it.
+        with contextlib.suppress(KeyedLockError):
+            sender.holds.enter_context(count_as_running(self.unique, sender.key, next_run.task_id))
+        result = publish()
+        sender.next_run = sender.next_run or next_run
+        return result
+
+    def _pass_claim(self, attempt: _Attempt, next_run: _NextRun) -> None:
+        try:
+            pass_claim(self.unique, attempt.key, attempt.task_id, next_run.task_id, next_run.ttl)
+            # If it was discarded before it had the claim, nobody else will free that.
+            if self._state_of(next_run.task_id) in states.READY_STATES:
+                self._release(attempt.key, next_run.task_id)
+        except Exception as error:  # The job keeps its result, and the next run claims when it starts.
+            logger.warning(
+                "UniqueTask %r: the claim may not have passed to job %r. %s",
+                self.name,
+                next_run.task_id,
+                error,
+            )
 
     def _put_off(self, request: Any) -> Exception:
         """Publish the message again, spending no retry, and return what to raise.
 
         Its last run may be just ending, or be that of a killed worker whose lease has yet to run out.
+        Or the job that enqueued it still has the key.
         """
         headers = {**(request.headers or {}), _PUT_OFF_HEADER: True}
         again = self.signature_from_request(request, countdown=_PUT_OFF_FOR, headers=headers)
@@ -150,9 +217,10 @@ class UniqueTask(Task):  # type: ignore[misc]
 
     def _has_succeeded(self, request: Any) -> bool:
         """A job that must run again can be on record as failed, and a retry even as successful."""
-        if request.retries or isinstance(self.backend, DisabledBackend):
-            return False
-        return bool(self.AsyncResult(request.id).successful())
+        return not request.retries and self._state_of(request.id) == states.SUCCESS
+
+    def _state_of(self, task_id: str) -> object:
+        return None if isinstance(self.backend, DisabledBackend) else self.AsyncResult(task_id).state
 
     def _key(self, args: Sequence[object], kwargs: dict[str, object]) -> Hashable:
         try:
@@ -180,6 +248,16 @@ class UniqueTask(Task):  # type: ignore[misc]
             self.unique.release(key, task_id)
         except KeyedLockError as error:
             logger.warning("UniqueTask %r: the claim of job %r may remain. %s", self.name, task_id, error)
+
+
+def _is_awaited(task_id: str | None, rest: Sequence[object], options: dict[str, Any]) -> bool:
+    """Say whether anything but the returned result object can depend on this very job.
+
+    Celery gives an id in advance to a retry, a replacement and every part of a canvas. A lone callback
+    has none, but is sent with its `parent_id`.
+    """
+    given = dict(zip(("producer", "link", "link_error"), rest, strict=False)) | options
+    return bool(task_id) or any(given.get(name) for name in _WORKFLOW_OPTIONS)
 
 
 def _value_reader(label: str, signature: inspect.Signature, unique_on: object) -> Callable[..., list[object]]:

@@ -4,7 +4,7 @@ import os
 import time
 from pathlib import Path
 
-from celery import Celery, signals
+from celery import Celery, chain, signals
 
 from keyedlock.blocking import UniqueJobs
 from keyedlock.celery import UniqueTask
@@ -54,6 +54,36 @@ def build(url, folder):
         finally:
             note(self, account)
 
+    @app.task(name="step", shared=False)
+    def step(fails=False):
+        if fails:
+            raise OSError
+
+    @app.task(name="replaced", bind=True, shared=False)
+    def replaced(self, by):
+        return self.replace(app.signature(by))
+
+    @app.task(name="self-replacing", **unique)
+    def self_replacing(self, account, times):
+        if note(self, account) == 1:
+            return self.replace(chain([self.si(account, 0) for _ in range(times)]))
+        return "done"
+
+    def series(self, account, then="return", **options):
+        """The first run enqueues the next, twice, before it can be held up."""
+        if not Path(folder, f"{account}.next").exists():
+            ids = [self.apply_async([account], **options).id for _ in range(2)]
+            Path(folder, f"{account}.next").write_text(" ".join(ids))
+        number = note(self, account)
+        if number == 1 and then == "retry":
+            self.retry(countdown=0)
+        if number == 1 and then == "fail":
+            raise OSError
+        return number
+
+    app.task(name="series", **unique)(series)
+    app.task(name="late-series", acks_late=True, reject_on_worker_lost=True, **unique)(series)
+
     return app
 
 
@@ -61,6 +91,8 @@ if "APP_URL" in os.environ:
     app = build(os.environ["APP_URL"], os.environ["APP_FOLDER"])
 
     @signals.task_postrun.connect
-    def note_ending(task_id, state, **rest):
+    def note_ending(task_id, task, state, **rest):
+        if label := (task.request.headers or {}).get("label"):
+            Path(os.environ["APP_FOLDER"], f"{label}.label").write_text(task_id)
         with open(f"{os.environ['APP_FOLDER']}/{task_id}.endings", "a") as endings:
             endings.write(f"{state}\n")

@@ -27,6 +27,20 @@ class Account:
         eventually_sync(lambda: len(file.read_text().splitlines()) >= at_least)
         return [line.split() for line in file.read_text().splitlines()]
 
+    def next_run(self):
+        """Return the job that the first run of a series enqueued."""
+        self.runs(1)
+        first, second = (self._folder / f"{self.name}.next").read_text().split()
+        assert first == second
+        return self._app.AsyncResult(first)
+
+    def wait_until_put_off(self, job):
+        """Wait until a worker next takes up the job, and check that it was put off."""
+        (endings := self._folder / f"{job.id}.endings").touch()
+        before = endings.read_text()
+        eventually_sync(lambda: endings.read_text() != before)
+        assert set(endings.read_text().split()) == {"IGNORED"}
+
     def delay(self, task, **kwargs):
         return self._app.tasks[task].delay(self.name, **kwargs)
 

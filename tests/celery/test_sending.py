@@ -1,35 +1,34 @@
 """Keys, options and publishing, which need no worker."""
 
+import contextlib
 import time
 from datetime import UTC, datetime, timedelta
 
 import pytest
 from celery import Celery
+from celery.result import allow_join_result
 from kombu.exceptions import EncodeError, OperationalError
 
 import keyedlock
-from keyedlock import BackendUnavailable, blocking
+from keyedlock import BackendUnavailable, Duplicate, blocking
+from keyedlock._kernel.claim_store import MemoryClaims
+from keyedlock._unique.jobs import claims_of
 from keyedlock.celery import UniqueTask
 from keyedlock.redis import RedisBackend
+from keyedlock.redis._claims.store import RedisClaims
 from tests.support.docs import ROOT, python_blocks, run_block
 from tests.support.waiting import eventually_sync
 
 
-def make_task(broker="memory://", eager=False, **options):
+def build_report(account, month=1, filters=None):
+    return account
+
+
+def make_task(broker="memory://", eager=False, run=build_report, **options):
     app = Celery(broker=broker, set_as_current=False)
     app.conf.task_always_eager = eager
-
-    @app.task(
-        name="report",
-        base=UniqueTask,
-        shared=False,
-        lazy=False,
-        **{"unique": blocking.UniqueJobs(), **options},
-    )
-    def report(account, month=1, filters=None):
-        return account
-
-    return report
+    options = {"unique": blocking.UniqueJobs(), **options}
+    return app.task(name="report", base=UniqueTask, shared=False, lazy=False, **options)(run)
 
 
 @pytest.mark.parametrize(
@@ -104,6 +103,74 @@ def test_an_eager_job_runs_under_its_claim():
     assert report.delay(7).get() == 7
     report.unique.claim(("report", 7), "other")
     assert report.delay(7).id == "other"
+
+
+@pytest.mark.parametrize("how", ["delay", "replace"])
+def test_an_eager_job_runs_its_next_run_at_once(how):
+    runs = []
+
+    def count_down(self, account, left):
+        runs.append(left)
+        if not left:
+            return None
+        next_run = self.s(account, left - 1)
+        with allow_join_result():
+            return next_run.delay().get() if how == "delay" else self.replace(next_run)
+
+    task = make_task(run=count_down, eager=True, bind=True, unique_on="account")
+    assert task.delay(7, 2).successful()
+    assert runs == [2, 1, 0]
+    task.unique.claim(("report", 7), "next")
+
+
+def test_a_next_run_that_could_not_be_published_gets_no_claim():
+    def poll(account, extra=None):
+        task.delay(account, object())
+
+    task = make_task(run=poll, unique_on="account")
+    assert isinstance(task.apply([7]).result, EncodeError)
+    task.unique.claim(("report", 7), "next")
+
+
+def test_a_next_run_is_published_while_the_claims_are_away(proxy, prefix):
+    def poll(account):
+        proxy.refuse()
+        proxy.cut()
+        return task.delay(account).id
+
+    backend = RedisBackend(proxy.url, prefix=prefix, unavailable_after=0.2)
+    task = make_task(run=poll, unique=blocking.UniqueJobs(name="n", backend=backend))
+    assert task.apply([7], task_id="first").get() != "first"
+
+
+@pytest.mark.parametrize("where", ["memory", "redis"])
+def test_no_rival_gets_the_key_while_the_claim_passes(where, redis_url, prefix, monkeypatch):
+    backend = RedisBackend(redis_url, prefix=prefix) if where == "redis" else None
+    jobs = blocking.UniqueJobs(name="n", backend=backend)
+
+    def poll(account):
+        return task.delay(account).id
+
+    task = make_task(run=poll, unique=jobs)
+    claims, winners = claims_of(jobs._inner), []
+    store_type = RedisClaims if where == "redis" else MemoryClaims
+
+    def followed_by_a_rival(change):
+        async def run(store, key, job_id, **options):
+            answer = await change(store, key, job_id, **options)
+            if job_id != "rival":
+                with contextlib.suppress(Duplicate):
+                    await claims.take(key, "rival", None)
+                    winners.append("rival")
+            return answer
+
+        return run
+
+    for name in ("take", "remove"):
+        monkeypatch.setattr(store_type, name, followed_by_a_rival(getattr(store_type, name)))
+    next_id = task.apply([7], task_id="first").get()
+    assert not winners
+    assert task.delay(7).id == next_id != "first"
 
 
 @pytest.mark.parametrize("code", python_blocks(ROOT / "docs/guides/celery.md"))

@@ -24,6 +24,9 @@ from keyedlock._loop.per_loop import PerLoop
 from keyedlock._primitives.lock import KeyedLock
 from keyedlock._primitives.primitive import factory_of
 
+# The shortest ttl that a server keeps.
+_AT_ONCE = 1e-6
+
 
 class _LockSubject(Subject):
     """Words what the inner locks log, in the user's terms. Only a run's key is a tuple."""
@@ -92,6 +95,18 @@ class Claims:
             found = await store.read(key)
             if found is not None and found.job_id == job_id:
                 await store.remove(key, job_id, version=found.version)
+
+    async def pass_on(self, key: Hashable, job_id: Hashable, next_id: Hashable, ttl: float | None) -> None:
+        """Give a job's claim to the next job. Call it inside the job's `running` block.
+
+        A release and a new claim would leave a gap for a rival. Instead the claim is made overdue, which
+        frees it for nobody while its job runs, and is then taken over as if that run had ended.
+        """
+        store = self.stores.get()
+        with self.subject.labelling(key):
+            found = await store.take(key, job_id, ttl=_AT_ONCE, run=0, ended_run=0)
+            if found.job_id == job_id:
+                await store.take(key, next_id, ttl=ttl, run=0, ended_run=found.run)
 
     async def is_running(self, record: Record) -> bool:
         return bool((await self.runs.status((record.key, record.job_id))).holders)
