@@ -27,6 +27,13 @@ def schema(prefix):
 
 
 @pytest.fixture
+def role_url(postgres, schema):
+    """The URL of a role, named as the schema is, that has no rights."""
+    postgres.sql(f"CREATE ROLE {schema} LOGIN")
+    return postgres.url.replace("//postgres@", f"//{schema}@")
+
+
+@pytest.fixture
 def proxy(postgres):
     """A `Proxy` in front of the shared server."""
     with Proxy(postgres.port) as proxy:

@@ -10,6 +10,7 @@ import pytest
 from keyedlock import BackendError, BackendUnavailable, Closed, Duplicate, KeyedLock, UniqueJobs, blocking
 from keyedlock.commands import CommandQueue
 from keyedlock.postgres import PostgresBackend
+from keyedlock.postgres._connection.database import Database
 from keyedlock.postgres._schema import schema_sql
 from tests.redis.helpers import all_text_of, echo, hand_over, soon
 from tests.support.waiting import eventually, eventually_sync
@@ -20,13 +21,6 @@ AWKWARD = "a'b\"c\\ %s $1 $$ {schema}; --é"
 
 def our_threads():
     return {each for each in threading.enumerate() if each.name.startswith("keyedlock-postgres")}
-
-
-@pytest.fixture
-def role_url(postgres, schema):
-    """The URL of a role, named as the schema is, that has no rights."""
-    postgres.sql(f"CREATE ROLE {schema} LOGIN")
-    return postgres.url.replace("//postgres@", f"//{schema}@")
 
 
 async def test_twenty_backends_start_at_once_on_an_empty_database(new_lock):
@@ -50,6 +44,20 @@ async def test_a_role_that_may_not_make_tables_is_pointed_to_the_sql_and_then_wo
 
 async def test_a_role_that_owns_only_the_schema_makes_the_tables(new_lock, postgres, schema, role_url):
     postgres.sql(f"CREATE SCHEMA {schema} AUTHORIZATION {schema}")
+    await new_lock(role_url).run("k", echo)
+
+
+async def test_a_role_uses_the_tables_that_another_made_just_before_it_tried(
+    new_lock, postgres, schema, role_url, monkeypatch
+):
+    postgres.sql(f"CREATE SCHEMA {schema} AUTHORIZATION {schema}")
+    make_tables = Database._make_tables
+
+    def overtaken(self, has_schema):
+        postgres.sql(f"{schema_sql(schema)} GRANT ALL ON ALL TABLES IN SCHEMA {schema} TO {schema}")
+        make_tables(self, has_schema)
+
+    monkeypatch.setattr(Database, "_make_tables", overtaken)
     await new_lock(role_url).run("k", echo)
 
 

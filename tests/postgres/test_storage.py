@@ -5,7 +5,6 @@ quota's period were then set far ahead of the clock.
 """
 
 import asyncio
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -22,6 +21,7 @@ from keyedlock import (
     Window,
 )
 from keyedlock.postgres._schema import schema_sql
+from tests.postgres.helpers import restore_version_1
 from tests.redis.helpers import LEASE, echo, kinds
 
 YEARS = 90 * 365 * 86_400
@@ -41,7 +41,7 @@ def primitives(backend, on_event=None):
 
 
 async def test_what_version_1_stored_still_opens(connect, postgres, schema):
-    postgres.sql(Path(__file__).with_name("format_v1.sql").read_text().replace("format_v1", schema))
+    restore_version_1(postgres, schema)
     events = []
     stored = primitives(connect(), events.append)
     left = {"credit": 7, "refilled": 2, "window": 20, "bucket": 3, "quota": 4}
@@ -56,10 +56,10 @@ async def test_what_version_1_stored_still_opens(connect, postgres, schema):
 
 def test_the_schema_is_still_that_of_version_1(postgres, schema):
     stored = f"{schema}_stored"
-    postgres.sql(Path(__file__).with_name("format_v1.sql").read_text().replace("format_v1", stored))
+    restore_version_1(postgres, stored)
     postgres.sql(schema_sql(schema))
     for described in (
-        "SELECT proname, pg_get_function_arguments(oid), prosrc FROM pg_proc "
+        "SELECT proname, pg_get_function_arguments(oid), pg_get_function_result(oid) FROM pg_proc "
         "WHERE pronamespace = %s::regnamespace ORDER BY 1",
         "SELECT table_name, column_name, data_type FROM information_schema.columns "
         "WHERE table_schema = %s ORDER BY 1, ordinal_position",

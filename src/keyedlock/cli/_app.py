@@ -160,7 +160,7 @@ def schema(
         str, typer.Option("--schema", metavar="NAME", help="The backend's schema=.")
     ] = "keyedlock",
 ) -> None:
-    """Print the SQL that makes PostgresBackend's tables. This connects to nothing."""
+    """Print the SQL that makes or updates PostgresBackend's schema. This connects to nothing."""
     print(postgres_schema(name), end="", flush=True)
 
 

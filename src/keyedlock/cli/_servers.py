@@ -31,7 +31,7 @@ def inspect(url: str, prefix: str) -> AbstractAsyncContextManager[Inspector]:
 
 
 def postgres_schema(schema: str) -> str:
-    """Return the SQL that makes the tables."""
+    """Return the SQL that makes or updates the schema."""
     from keyedlock.postgres._schema import check_schema, schema_sql
 
     try:

@@ -17,8 +17,8 @@ from keyedlock.postgres._schema import check_schema
 class PostgresBackend(RemoteBackend):
     """Keeps the queues on PostgreSQL 14 or later, for every process that uses the same database and `schema`.
 
-    It connects on first use, makes its tables if there are none, and may be made at import time. Make one for
-    the process and share it. It serves everything but `CommandQueue`.
+    It connects on first use, makes or updates its schema, and may be made at import time. Make one for the
+    process and share it. It serves everything but `CommandQueue`.
 
     Args:
         url: A `postgresql://` URL, or libpq's `key=value` form. It may name several hosts, for a failover.

@@ -1,11 +1,19 @@
-"""The SQL that makes the tables, and how their rows are identified. This is stored, so it cannot change."""
+"""The SQL that makes the tables and functions, and how rows are identified. Stored data depends on both."""
 
 import hashlib
 from importlib import resources
 
 from psycopg.sql import Identifier
 
+# Of the tables, and of what the functions take and return. A process refuses any other.
 VERSION = 1
+# Of the functions' bodies: raise it whenever one changes. A process works with any edition of its version.
+EDITION = 2
+# Selects the edition of the schema on the search path. The first had no comment.
+STORED_EDITION = (
+    "SELECT coalesce(substring(obj_description(to_regproc('keyedlock_begin'), 'pg_proc') "
+    "FROM '^edition ([0-9]+)$')::integer, 1)"
+)
 
 _LONGEST_NAME = 63
 # Rows come and go by the thousand while the tables stay small, so vacuum must not wait for them to grow.
@@ -27,8 +35,10 @@ def quoted(name: str) -> str:
 
 
 def schema_sql(schema: str, *, makes_schema: bool = True) -> str:
-    """Return one transaction that makes everything."""
-    body = resources.files(__package__).joinpath("schema.sql").read_text("ascii").replace("{vacuum}", _VACUUM)
+    """Return one transaction that makes the tables if there are none, and makes or replaces the functions."""
+    body = resources.files(__package__).joinpath("schema.sql").read_text("ascii")
+    for name, text in {"vacuum": _VACUUM, "edition": str(EDITION), "stored_edition": STORED_EDITION}.items():
+        body = body.replace(f"{{{name}}}", text)
     opening = f"CREATE SCHEMA IF NOT EXISTS {quoted(schema)};\n" * makes_schema
     return f"BEGIN;\n{opening}{body.replace('{schema}', quoted(schema))}\nCOMMIT;\n"
 

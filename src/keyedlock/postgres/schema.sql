@@ -1,89 +1,114 @@
 -- The tables and functions of keyedlock, version 1. Times are microseconds on the server's clock.
 -- The functions only fetch and store rows. Clients make the decisions.
+-- This is safe to run again, even while the tables are in use. It keeps their data, and updates the functions.
 SET LOCAL search_path = {schema}, pg_temp;
 
-CREATE TABLE keyedlock_version (version integer NOT NULL);
-INSERT INTO keyedlock_version VALUES (1);
+-- Not "IF NOT EXISTS" on each: for an index, that locks the table even when there is nothing to do.
+DO $$ BEGIN
+    IF to_regclass('keyedlock_version') IS NOT NULL THEN
+        RETURN;
+    END IF;
 
--- Rows 0 to 15 guard the queues, and 16 to 31 the claims.
-CREATE TABLE keyedlock_shards (
-    shard integer PRIMARY KEY,
-    revision bigint NOT NULL DEFAULT 0,
-    last_token bigint NOT NULL DEFAULT 0
-) WITH (fillfactor = 10, {vacuum});
-INSERT INTO keyedlock_shards SELECT generate_series(0, 31);
+    CREATE TABLE keyedlock_version (version integer NOT NULL);
+    INSERT INTO keyedlock_version VALUES (1);
 
-CREATE TABLE keyedlock_sessions (
-    shard integer,
-    session text COLLATE "C",
-    owner text NOT NULL,
-    channel text NOT NULL,
-    expires_at bigint NOT NULL,
-    is_abandoned boolean NOT NULL DEFAULT false,
-    batch bigint NOT NULL,
-    answer text NOT NULL,
-    mail text NOT NULL DEFAULT '',
-    PRIMARY KEY (shard, session)
-) WITH (fillfactor = 50, {vacuum});
+    -- Rows 0 to 15 guard the queues, and 16 to 31 the claims.
+    CREATE TABLE keyedlock_shards (
+        shard integer PRIMARY KEY,
+        revision bigint NOT NULL DEFAULT 0,
+        last_token bigint NOT NULL DEFAULT 0
+    ) WITH (fillfactor = 10, {vacuum});
+    INSERT INTO keyedlock_shards SELECT generate_series(0, 31);
 
-CREATE TABLE keyedlock_keys (
-    key_id text COLLATE "C" PRIMARY KEY,
-    shard integer NOT NULL,
-    key text COLLATE "C" NOT NULL,
-    holders integer NOT NULL,
-    timed_holders integer NOT NULL,
-    waiters integer NOT NULL,
-    state text NOT NULL,
-    forget_at bigint
-) WITH (fillfactor = 70, {vacuum});
-CREATE INDEX keyedlock_idle_keys ON keyedlock_keys (shard, forget_at) WHERE forget_at IS NOT NULL;
+    CREATE TABLE keyedlock_sessions (
+        shard integer,
+        session text COLLATE "C",
+        owner text NOT NULL,
+        channel text NOT NULL,
+        expires_at bigint NOT NULL,
+        is_abandoned boolean NOT NULL DEFAULT false,
+        batch bigint NOT NULL,
+        answer text NOT NULL,
+        mail text NOT NULL DEFAULT '',
+        PRIMARY KEY (shard, session)
+    ) WITH (fillfactor = 50, {vacuum});
 
-CREATE TABLE keyedlock_tickets (
-    session text COLLATE "C",
-    number text COLLATE "C",
-    key_id text COLLATE "C" NOT NULL,
-    is_held boolean NOT NULL,
-    rank double precision NOT NULL,
-    place bigint NOT NULL,
-    terms text NOT NULL,
-    token bigint NOT NULL,
-    since bigint NOT NULL,
-    PRIMARY KEY (session, number)
-) WITH ({vacuum});
-CREATE INDEX keyedlock_ticket_order ON keyedlock_tickets (key_id, is_held, rank, place);
+    CREATE TABLE keyedlock_keys (
+        key_id text COLLATE "C" PRIMARY KEY,
+        shard integer NOT NULL,
+        key text COLLATE "C" NOT NULL,
+        holders integer NOT NULL,
+        timed_holders integer NOT NULL,
+        waiters integer NOT NULL,
+        state text NOT NULL,
+        forget_at bigint
+    ) WITH (fillfactor = 70, {vacuum});
+    CREATE INDEX keyedlock_idle_keys ON keyedlock_keys (shard, forget_at) WHERE forget_at IS NOT NULL;
 
-CREATE TABLE keyedlock_window_pages (
-    key_id text COLLATE "C" REFERENCES keyedlock_keys ON DELETE CASCADE,
-    rate_id text COLLATE "C",
-    filed_under double precision,
-    entries text NOT NULL,
-    PRIMARY KEY (key_id, rate_id, filed_under)
-) WITH ({vacuum});
+    CREATE TABLE keyedlock_tickets (
+        session text COLLATE "C",
+        number text COLLATE "C",
+        key_id text COLLATE "C" NOT NULL,
+        is_held boolean NOT NULL,
+        rank double precision NOT NULL,
+        place bigint NOT NULL,
+        terms text NOT NULL,
+        token bigint NOT NULL,
+        since bigint NOT NULL,
+        PRIMARY KEY (session, number)
+    ) WITH ({vacuum});
+    CREATE INDEX keyedlock_ticket_order ON keyedlock_tickets (key_id, is_held, rank, place);
 
-CREATE TABLE keyedlock_claims (
-    name_id text COLLATE "C",
-    key_id text COLLATE "C",
-    shard integer NOT NULL,
-    name text NOT NULL,
-    key text NOT NULL,
-    job_id text NOT NULL,
-    version bigint NOT NULL,
-    claimed_at bigint NOT NULL,
-    expires_at bigint NOT NULL,
-    run bigint NOT NULL,
-    PRIMARY KEY (name_id, key_id)
-) WITH ({vacuum});
-CREATE INDEX keyedlock_lapsing_claims ON keyedlock_claims (shard, expires_at) WHERE expires_at > 0 AND run = 0;
+    CREATE TABLE keyedlock_window_pages (
+        key_id text COLLATE "C" REFERENCES keyedlock_keys ON DELETE CASCADE,
+        rate_id text COLLATE "C",
+        filed_under double precision,
+        entries text NOT NULL,
+        PRIMARY KEY (key_id, rate_id, filed_under)
+    ) WITH ({vacuum});
 
-CREATE TABLE keyedlock_cursors (name_id text COLLATE "C" PRIMARY KEY, key_id text NOT NULL);
+    CREATE TABLE keyedlock_claims (
+        name_id text COLLATE "C",
+        key_id text COLLATE "C",
+        shard integer NOT NULL,
+        name text NOT NULL,
+        key text NOT NULL,
+        job_id text NOT NULL,
+        version bigint NOT NULL,
+        claimed_at bigint NOT NULL,
+        expires_at bigint NOT NULL,
+        run bigint NOT NULL,
+        PRIMARY KEY (name_id, key_id)
+    ) WITH ({vacuum});
+    CREATE INDEX keyedlock_lapsing_claims ON keyedlock_claims (shard, expires_at) WHERE expires_at > 0 AND run = 0;
 
-CREATE FUNCTION keyedlock_now() RETURNS bigint LANGUAGE sql
+    CREATE TABLE keyedlock_cursors (name_id text COLLATE "C" PRIMARY KEY, key_id text NOT NULL);
+END $$;
+
+DO $$ BEGIN
+    -- Two transactions that replace one function at once would fail.
+    PERFORM pg_advisory_xact_lock('keyedlock_shards'::regclass::oid::integer, -1);
+    IF (SELECT max(version) FROM keyedlock_version) > 1 OR (
+        {stored_edition}
+    ) > {edition} THEN
+        RAISE 'a later keyedlock has updated this schema. Use the SQL that it prints';
+    END IF;
+END $$;
+
+-- A plan is made once, often from statistics of empty tables, and has to stay right when they have grown. Given a
+-- join, the planner may then read a whole table for each element of a list. So no table is joined:
+--   * a read looks up each element in a LATERAL subquery, which OFFSET 0 or LIMIT keeps from becoming a join;
+--   * a delete finds its rows in the same way, and takes an array of them;
+--   * an update runs once for each element.
+
+CREATE OR REPLACE FUNCTION keyedlock_now() RETURNS bigint LANGUAGE sql
 AS $$ SELECT (extract(epoch FROM clock_timestamp()) * 1000000)::bigint $$;
 
 -- Every transaction starts with this, as the other functions rely on its settings. It then waits for the shards'
 -- turn. Those locks only spare retries: it is keyedlock_advance that keeps writers apart.
-CREATE FUNCTION keyedlock_begin(expected_version integer, shards integer[], path text, lock_ms text, idle_ms text)
-RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION keyedlock_begin(
+    expected_version integer, shards integer[], path text, lock_ms text, idle_ms text
+) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     ignored text;
 BEGIN
@@ -94,7 +119,7 @@ BEGIN
     ignored := set_config('lock_timeout', lock_ms, true)
         || set_config('idle_in_transaction_session_timeout', idle_ms, true)
         || set_config('extra_float_digits', '1', true)
-        -- A plan is made once, often while the tables are empty, and has to stay right when they have grown.
+        -- These leave the planner only index scans, however small it takes a table to be.
         || set_config('plan_cache_mode', 'force_generic_plan', true)
         || set_config('enable_seqscan', 'off', true)
         || set_config('enable_bitmapscan', 'off', true)
@@ -110,23 +135,27 @@ BEGIN
     END LOOP;
 END $$;
 
-CREATE FUNCTION keyedlock_revisions(shards jsonb) RETURNS json LANGUAGE plpgsql STABLE AS $$
+CREATE OR REPLACE FUNCTION keyedlock_revisions(shards jsonb) RETURNS json LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN (
         SELECT coalesce(json_agg(json_build_array(s.shard, s.revision, s.last_token)), '[]')
-        FROM jsonb_array_elements(shards) e JOIN keyedlock_shards s ON s.shard = e::integer
+        FROM jsonb_array_elements(shards) e, LATERAL (SELECT * FROM keyedlock_shards WHERE shard = e::integer OFFSET 0) s
     );
 END $$;
 
 -- Takes [shard, the revision that was read, its last token]. Fails, on NOT NULL, if the shard has changed since.
-CREATE FUNCTION keyedlock_advance(shards jsonb) RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION keyedlock_advance(shards jsonb) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    e jsonb;
 BEGIN
-    UPDATE keyedlock_shards s
-    SET revision = CASE s.revision WHEN (e->1)::bigint THEN s.revision + 1 END, last_token = (e->2)::bigint
-    FROM jsonb_array_elements(shards) e WHERE s.shard = (e->0)::integer;
+    FOR e IN SELECT jsonb_array_elements(shards) LOOP
+        UPDATE keyedlock_shards
+        SET revision = CASE revision WHEN (e->1)::bigint THEN revision + 1 END, last_token = (e->2)::bigint
+        WHERE shard = (e->0)::integer;
+    END LOOP;
 END $$;
 
-CREATE FUNCTION keyedlock_read_tickets(
+CREATE OR REPLACE FUNCTION keyedlock_read_tickets(
     of_key text, held boolean, after_rank double precision, after_place bigint, most integer
 ) RETURNS json LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -141,7 +170,7 @@ BEGIN
 END $$;
 
 -- Takes [key id, how many of its first waiters and timed holders to bring].
-CREATE FUNCTION keyedlock_read_keys(keys jsonb) RETURNS json LANGUAGE plpgsql STABLE AS $$
+CREATE OR REPLACE FUNCTION keyedlock_read_keys(keys jsonb) RETURNS json LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN (
         SELECT coalesce(json_object_agg(key_id, json_build_array(
@@ -149,12 +178,12 @@ BEGIN
             CASE WHEN timed_holders > 0 THEN keyedlock_read_tickets(key_id, true, '-Infinity', 0, (e->1)::integer) END,
             CASE WHEN waiters > 0 THEN keyedlock_read_tickets(key_id, false, '-Infinity', 0, (e->1)::integer) END
         )), '{}')
-        FROM jsonb_array_elements(keys) e JOIN keyedlock_keys ON key_id = e->>0
+        FROM jsonb_array_elements(keys) e, LATERAL (SELECT * FROM keyedlock_keys WHERE key_id = e->>0 OFFSET 0) k
     );
 END $$;
 
 -- `batches` has each sender's batch number by its session, and `tickets` has [session, number].
-CREATE FUNCTION keyedlock_read_queues(shards jsonb, batches jsonb, keys jsonb, tickets jsonb)
+CREATE OR REPLACE FUNCTION keyedlock_read_queues(shards jsonb, batches jsonb, keys jsonb, tickets jsonb)
 RETURNS json LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN json_build_array(
@@ -165,28 +194,34 @@ BEGIN
                 shard, session, owner, channel, expires_at, is_abandoned, batch, octet_length(mail),
                 CASE (batches->session)::bigint WHEN batch THEN answer WHEN batch + 1 THEN mail END
             )), '[]')
-            FROM jsonb_array_elements(shards) e JOIN keyedlock_sessions ON shard = e::integer
+            FROM jsonb_array_elements(shards) e, LATERAL (
+                SELECT * FROM keyedlock_sessions WHERE shard = e::integer OFFSET 0
+            ) s
         ),
         keyedlock_read_keys(keys),
         (
             SELECT coalesce(json_agg(json_build_array(key_id, session, number, terms, place, token, since)), '[]')
-            FROM jsonb_array_elements(tickets) e JOIN keyedlock_tickets ON session = e->>0 AND number = e->>1
+            FROM jsonb_array_elements(tickets) e, LATERAL (
+                SELECT * FROM keyedlock_tickets WHERE session = e->>0 AND number = e->>1 OFFSET 0
+            ) t
         )
     );
 END $$;
 
-CREATE FUNCTION keyedlock_read_tickets_of(sessions jsonb, most integer)
+CREATE OR REPLACE FUNCTION keyedlock_read_tickets_of(sessions jsonb, most integer)
 RETURNS json LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN (
         SELECT coalesce(json_agg(json_build_array(key_id, session, number, terms, place, token, since)), '[]')
         FROM (
-            SELECT t.* FROM jsonb_array_elements_text(sessions) e JOIN keyedlock_tickets t ON session = e LIMIT most
+            SELECT t.* FROM jsonb_array_elements_text(sessions) e, LATERAL (
+                SELECT * FROM keyedlock_tickets WHERE session = e OFFSET 0
+            ) t LIMIT most
         ) t
     );
 END $$;
 
-CREATE FUNCTION keyedlock_read_pages(of_key text, of_rate text, after double precision, most integer)
+CREATE OR REPLACE FUNCTION keyedlock_read_pages(of_key text, of_rate text, after double precision, most integer)
 RETURNS json LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN (
@@ -199,12 +234,14 @@ BEGIN
 END $$;
 
 -- Each list has rows with their table's columns in order, or with the primary key of a row to drop.
-CREATE FUNCTION keyedlock_write_queues(
+CREATE OR REPLACE FUNCTION keyedlock_write_queues(
     shards jsonb, as_of bigint, most_forgotten integer, sessions jsonb,
     mails jsonb = NULL, messages jsonb = NULL, dropped_sessions jsonb = NULL,
     keys jsonb = NULL, dropped_keys jsonb = NULL, tickets jsonb = NULL, dropped_tickets jsonb = NULL,
     pages jsonb = NULL, dropped_pages jsonb = NULL
 ) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    posted jsonb;
 BEGIN
     PERFORM keyedlock_advance(shards);
     INSERT INTO keyedlock_sessions AS s (shard, session, owner, channel, expires_at, batch, answer)
@@ -214,13 +251,18 @@ BEGIN
     SET expires_at = excluded.expires_at, batch = excluded.batch, answer = excluded.answer,
         mail = CASE s.batch WHEN excluded.batch THEN s.mail ELSE '' END;
     IF mails IS NOT NULL THEN
-        UPDATE keyedlock_sessions SET mail = mail || (e->>2), is_abandoned = (e->3)::boolean
-        FROM jsonb_array_elements(mails) e WHERE shard = (e->0)::integer AND session = e->>1;
+        FOR posted IN SELECT jsonb_array_elements(mails) LOOP
+            UPDATE keyedlock_sessions SET mail = mail || (posted->>2), is_abandoned = (posted->3)::boolean
+            WHERE shard = (posted->0)::integer AND session = posted->>1;
+        END LOOP;
         PERFORM pg_notify(e->>0, e->>1) FROM jsonb_array_elements(messages) e;
     END IF;
     IF dropped_sessions IS NOT NULL THEN
-        DELETE FROM keyedlock_sessions USING jsonb_array_elements(dropped_sessions) e
-        WHERE shard = (e->0)::integer AND session = e->>1;
+        DELETE FROM keyedlock_sessions WHERE ctid = ANY (ARRAY(
+            SELECT s.ctid FROM jsonb_array_elements(dropped_sessions) e, LATERAL (
+                SELECT ctid FROM keyedlock_sessions WHERE shard = (e->0)::integer AND session = e->>1 OFFSET 0
+            ) s
+        ));
     END IF;
     IF keys IS NOT NULL THEN
         INSERT INTO keyedlock_keys
@@ -240,14 +282,22 @@ BEGIN
             since = excluded.since, terms = excluded.terms;
     END IF;
     IF dropped_tickets IS NOT NULL THEN
-        DELETE FROM keyedlock_tickets USING jsonb_array_elements(dropped_tickets) e
-        WHERE session = e->>0 AND number = e->>1;
+        DELETE FROM keyedlock_tickets WHERE ctid = ANY (ARRAY(
+            SELECT t.ctid FROM jsonb_array_elements(dropped_tickets) e, LATERAL (
+                SELECT ctid FROM keyedlock_tickets WHERE session = e->>0 AND number = e->>1 OFFSET 0
+            ) t
+        ));
     END IF;
     IF dropped_pages IS NOT NULL THEN
         -- These are ranges: [key id, rate id, first time, last time].
-        DELETE FROM keyedlock_window_pages USING jsonb_array_elements(dropped_pages) e
-        WHERE key_id = e->>0 AND rate_id = e->>1
-            AND filed_under BETWEEN (e->>2)::double precision AND (e->>3)::double precision;
+        DELETE FROM keyedlock_window_pages WHERE ctid = ANY (ARRAY(
+            SELECT p.ctid FROM jsonb_array_elements(dropped_pages) e, LATERAL (
+                SELECT ctid FROM keyedlock_window_pages
+                WHERE key_id = e->>0 AND rate_id = e->>1
+                    AND filed_under BETWEEN (e->>2)::double precision AND (e->>3)::double precision
+                OFFSET 0
+            ) p
+        ));
     END IF;
     IF pages IS NOT NULL THEN
         INSERT INTO keyedlock_window_pages
@@ -263,16 +313,18 @@ BEGIN
     ));
 END $$;
 
-CREATE FUNCTION keyedlock_read_claims(shards jsonb, claims jsonb)
+CREATE OR REPLACE FUNCTION keyedlock_read_claims(shards jsonb, claims jsonb)
 RETURNS json LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN json_build_array(keyedlock_now(), keyedlock_revisions(shards), (
         SELECT coalesce(json_agg(json_build_array(name_id, key_id, key, job_id, version, claimed_at, expires_at, run)), '[]')
-        FROM jsonb_array_elements(claims) e JOIN keyedlock_claims ON name_id = e->>0 AND key_id = e->>1
+        FROM jsonb_array_elements(claims) e, LATERAL (
+            SELECT * FROM keyedlock_claims WHERE name_id = e->>0 AND key_id = e->>1 OFFSET 0
+        ) c
     ));
 END $$;
 
-CREATE FUNCTION keyedlock_page_of_claims(of_name text, after text, most integer)
+CREATE OR REPLACE FUNCTION keyedlock_page_of_claims(of_name text, after text, most integer)
 RETURNS json LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN json_build_array(keyedlock_now(), (
@@ -283,7 +335,7 @@ BEGIN
     ));
 END $$;
 
-CREATE FUNCTION keyedlock_write_claims(
+CREATE OR REPLACE FUNCTION keyedlock_write_claims(
     shards jsonb, as_of bigint, most_forgotten integer, claims jsonb = NULL, dropped_claims jsonb = NULL
 ) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
@@ -295,19 +347,21 @@ BEGIN
     ON CONFLICT (name_id, key_id) DO UPDATE
     SET job_id = excluded.job_id, version = excluded.version, claimed_at = excluded.claimed_at,
         expires_at = excluded.expires_at, run = excluded.run;
-    DELETE FROM keyedlock_claims c USING (
-        SELECT e->>0 AS name_id, e->>1 AS key_id FROM jsonb_array_elements(dropped_claims) e
+    DELETE FROM keyedlock_claims WHERE ctid = ANY (ARRAY(
+        SELECT dropped.ctid FROM jsonb_array_elements(dropped_claims) e, LATERAL (
+            SELECT ctid FROM keyedlock_claims WHERE name_id = e->>0 AND key_id = e->>1 OFFSET 0
+        ) dropped
         UNION ALL
-        SELECT lapsed.* FROM jsonb_array_elements(shards) e, LATERAL (
-            SELECT name_id, key_id FROM keyedlock_claims
+        SELECT lapsed.ctid FROM jsonb_array_elements(shards) e, LATERAL (
+            SELECT ctid FROM keyedlock_claims
             WHERE shard = (e->0)::integer AND expires_at > 0 AND run = 0 AND expires_at <= as_of
             ORDER BY expires_at LIMIT most_forgotten
         ) lapsed
-    ) gone WHERE c.name_id = gone.name_id AND c.key_id = gone.key_id;
+    ));
 END $$;
 
 -- Returns where a name's reaper stopped, having moved it if `moved_to` is given. '' is the start.
-CREATE FUNCTION keyedlock_cursor(of_name text, moved_to text = NULL) RETURNS json LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION keyedlock_cursor(of_name text, moved_to text = NULL) RETURNS json LANGUAGE plpgsql AS $$
 BEGIN
     IF moved_to = '' THEN
         DELETE FROM keyedlock_cursors WHERE name_id = of_name;
@@ -318,7 +372,7 @@ BEGIN
 END $$;
 
 -- The last two are for the inspector.
-CREATE FUNCTION keyedlock_scan_keys(of_shard integer, openings jsonb, after text, most integer)
+CREATE OR REPLACE FUNCTION keyedlock_scan_keys(of_shard integer, openings jsonb, after text, most integer)
 RETURNS json LANGUAGE plpgsql STABLE AS $$
 DECLARE
     as_of bigint := keyedlock_now();
@@ -334,7 +388,7 @@ BEGIN
     );
 END $$;
 
-CREATE FUNCTION keyedlock_names_with_claims() RETURNS json LANGUAGE plpgsql STABLE AS $$
+CREATE OR REPLACE FUNCTION keyedlock_names_with_claims() RETURNS json LANGUAGE plpgsql STABLE AS $$
 DECLARE
     names text[] := '{}';
     last_id text := '';
@@ -347,3 +401,5 @@ BEGIN
     END LOOP;
     RETURN to_json(names);
 END $$;
+
+COMMENT ON FUNCTION keyedlock_begin IS 'edition {edition}';

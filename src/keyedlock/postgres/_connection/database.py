@@ -6,6 +6,7 @@ waits its turn on advisory locks, which keeps busy processes from retrying. If t
 holder has stalled, and the transaction goes ahead without it.
 """
 
+import functools
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -13,10 +14,11 @@ from typing import Any, TypeVar
 import psycopg
 from psycopg import errors
 
+from keyedlock._api.events import logger
 from keyedlock._remote.timing import Timing
 from keyedlock.postgres._connection.connection import BlockingConnection
 from keyedlock.postgres._connection.errors import Refusal
-from keyedlock.postgres._schema import VERSION, quoted, schema_sql
+from keyedlock.postgres._schema import EDITION, STORED_EDITION, VERSION, quoted, schema_sql
 
 T = TypeVar("T")
 
@@ -56,7 +58,7 @@ class Database:
         self._path = ""
 
     def open(self) -> None:
-        """Connect, and make the tables if there are none."""
+        """Connect, make the tables if there are none, and update the functions if they are out of date."""
         self.connection.open()
         self._path = self.connection.literal(f"{self.schema}, pg_temp")
         has_schema, has_tables = self._look_for_tables()
@@ -68,6 +70,8 @@ class Database:
                 f"the schema {self._schema_name!r} has version {version}, and this keyedlock knows only "
                 f"version {VERSION}. Upgrade keyedlock"
             )
+        if not self._is_read_only and self._stored_edition() < EDITION:
+            self._update_functions()
 
     def expression(self, function: str, **arguments: object) -> str:
         """Return the SQL of a call of one of the schema's functions."""
@@ -142,6 +146,10 @@ class Database:
             # "IF NOT EXISTS" needs the right to make a schema even when there is one.
             self.connection.run(schema_sql(self._schema_name, makes_schema=not has_schema))
         except errors.InsufficientPrivilege as error:
+            self.connection.run("ROLLBACK")
+            _, has_tables = self._look_for_tables()
+            if has_tables:  # Another role has just made them, and owns the functions.
+                return
             raise Refusal(
                 f"this role may not make the tables in the schema {self._schema_name!r}: "
                 f"{error.diag.message_primary}. Have an owner run the SQL that `keyedlock schema` prints"
@@ -153,3 +161,28 @@ class Database:
                 raise
             if not has_tables:
                 self._make_tables(has_schema_now)
+
+    def _stored_edition(self) -> int:
+        return int(self.connection.run(f"{self.begin([])}; {STORED_EDITION}"))
+
+    def _update_functions(self) -> None:
+        """The old functions give the same answers, so failing to replace them must not stop any work."""
+        try:
+            script = schema_sql(self._schema_name, makes_schema=False)
+            self.connection.run(f"SET LOCAL lock_timeout TO {self._turn_ms}; {script}")
+        except psycopg.Error as error:
+            if not error.sqlstate:  # The connection has failed.
+                raise
+            self.connection.run("ROLLBACK")
+            if self._stored_edition() < EDITION:
+                _warn_once(
+                    f"The functions in the schema {self._schema_name!r} of {self.connection.address.name} "
+                    f"are out of date, and could not be replaced: {error.diag.message_primary}. They work, "
+                    "but can be so slow that holds are lost. Have their owner run the SQL that "
+                    "`keyedlock schema` prints."
+                )
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    logger.warning("%s", message)
