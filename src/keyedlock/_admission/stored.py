@@ -1,70 +1,122 @@
 """Terms and meters as plain data, for a backend that keeps them in a database between decisions.
 
-The names of their fields are stored, so a format test holds them still.
+Every name and default here is part of the stored format, which other releases read. So none is taken from a
+class. Fields that a later release has added are passed over.
 """
 
-import dataclasses
 import functools
 import json
-from typing import Any, get_args
+from typing import Any, assert_never, cast
 
-from keyedlock._admission.meters import Meter, new_meter
+from keyedlock._admission.meters import BucketMeter, Meter, QuotaMeter, ReservoirMeter, epoch_calendar
 from keyedlock._admission.paged_window import LogPages, PagedWindowMeter, dump_window
 from keyedlock._admission.window import WindowMeter
-from keyedlock._api.rates import Rate, Window
+from keyedlock._api.rates import Bucket, Quota, Rate, Reservoir, Window
 from keyedlock._api.terms import Limits, Terms
 
-_RATE_TYPES = {each.__name__.lower(): each for each in get_args(Rate)}
-# The ticket sees to these two itself, and to whatever a subclass of `Terms` adds.
-_JUDGED_BY_A_BACKEND = {field.name for field in dataclasses.fields(Terms)} - {"timeout", "on_lost"}
+# What an option is when it is left out.
+_DEFAULT_OPTIONS = {"weight": 1, "cost": 1, "priority": 0, "wait": True, "label": None}
 
 _to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
 def dump_meter(meter: Meter, pages: LogPages) -> dict[str, Any]:
     """Return what `load_meter` needs. A long window's middle goes to `pages`."""
-    if isinstance(meter, WindowMeter):
-        return {"rate": _dump_rate(meter.rate), **dump_window(meter, pages)}
-    fields = {slot.lstrip("_"): getattr(meter, slot) for slot in _slots_of(meter)}
-    return {name: _dump_rate(value) if isinstance(value, Rate) else value for name, value in fields.items()}
+    rate = _dump_rate(meter.rate)
+    match meter:
+        case WindowMeter():
+            return {"rate": rate, **dump_window(meter, pages)}
+        case BucketMeter():
+            return {
+                "at": meter._at,
+                "drawn_under": _dump_rate(meter._drawn_under),
+                "lows": meter._lows,
+                "owed": meter._owed,
+                "rate": rate,
+            }
+        case ReservoirMeter():
+            return {"began": meter._began, "level": meter.level, "rate": rate}
+        case QuotaMeter():
+            return {"end": meter.end, "rate": rate, "spent": meter.spent, "start": meter.start}
+    raise TypeError(f"{type(meter).__name__} has no stored format.")
 
 
 def load_meter(fields: dict[str, Any], pages: LogPages) -> Meter:
-    rate = _load_rate(fields["rate"])
-    if isinstance(rate, Window):
-        return PagedWindowMeter(rate, pages, fields)
-    meter = new_meter(rate)
-    for slot in _slots_of(meter):
-        value = fields[slot.lstrip("_")]
-        if isinstance(value, list):
-            value = [tuple(each) for each in value]
-        setattr(meter, slot, _load_rate(value) if isinstance(value, dict) else value)
-    return meter
+    match rate := _load_rate(fields["rate"]):
+        case Window():
+            return PagedWindowMeter(rate, pages, fields)
+        case Bucket():
+            bucket = BucketMeter(rate)
+            bucket._at = fields["at"]
+            bucket._drawn_under = cast(Bucket, _load_rate(fields["drawn_under"]))
+            bucket._lows = [(at, owed) for at, owed in fields["lows"]]
+            bucket._owed = fields["owed"]
+            return bucket
+        case Reservoir():
+            reservoir = ReservoirMeter(rate)
+            reservoir._began, reservoir.level = fields["began"], fields["level"]
+            return reservoir
+        case Quota():
+            quota = QuotaMeter(rate, epoch_calendar)
+            quota.start, quota.end, quota.spent = fields["start"], fields["end"], fields["spent"]
+            return quota
+    assert_never(rate)
 
 
 @functools.lru_cache(maxsize=256)
 def dump_terms(terms: Terms) -> str:
-    """Return JSON that leaves out every option that has its default, and when live limits were answered."""
-    limits = _fields_of(terms.limits)
+    """Return JSON that leaves out defaults, and `timeout` and `on_lost`, which the ticket sees to itself."""
+    limits = {
+        "slots": terms.limits.slots,
+        "rates": {state_id: _dump_rate(rate) for state_id, rate in terms.limits.rates.items()},
+        "max_hold": terms.limits.max_hold,
+    }
     if terms.limits.answered_at is not None:
-        limits["answered_at"] = 0
-    limits["rates"] = {state_id: _dump_rate(rate) for state_id, rate in terms.limits.rates.items()}
-    fields = {name: value for name, value in _fields_of(terms).items() if name in _JUDGED_BY_A_BACKEND}
-    return _to_json(fields | {"limits": limits})
+        limits["answered_at"] = 0  # Only that they are live: the time means nothing to another process.
+    options = {
+        "weight": terms.weight,
+        "cost": terms.cost,
+        "priority": terms.priority,
+        "wait": terms.wait,
+        "label": terms.label,
+    }
+    given = {name: value for name, value in options.items() if value != _DEFAULT_OPTIONS[name]}
+    return _to_json({"limits": limits, **given})
 
 
 @functools.lru_cache(maxsize=256)
 def load_terms(text: str) -> Terms:
-    """Options that a later version has added are passed over."""
-    fields = json.loads(text)
+    fields = _DEFAULT_OPTIONS | json.loads(text)
     limits = fields["limits"]
-    limits["rates"] = {state_id: _load_rate(rate) for state_id, rate in limits["rates"].items()}
-    fields["limits"] = Limits(**_known_to(Limits, limits))
-    return Terms(**_known_to(Terms, fields))
+    return Terms(
+        Limits(
+            slots=limits["slots"],
+            rates={state_id: _load_rate(rate) for state_id, rate in limits["rates"].items()},
+            max_hold=limits["max_hold"],
+            answered_at=limits.get("answered_at"),
+        ),
+        weight=fields["weight"],
+        cost=fields["cost"],
+        priority=fields["priority"],
+        wait=fields["wait"],
+        label=fields["label"],
+    )
 
 
 def _dump_rate(rate: Rate) -> dict[str, Any]:
-    return {"kind": type(rate).__name__.lower(), **_fields_of(rate)}
+    fields: dict[str, Any]
+    match rate:
+        case Window():
+            fields = {"kind": "window", "n": rate.n, "per": rate.per}
+        case Bucket():
+            fields = {"kind": "bucket", "n": rate.n, "per": rate.per, "burst": rate.burst}
+        case Reservoir():
+            fields = {"kind": "reservoir", "n": rate.n, "refill": rate.refill, "every": rate.every}
+        case Quota():
+            fields = {"kind": "quota", "n": rate.n, "per": rate.per, "tz": rate.tz}
+        case _:
+            assert_never(rate)
+    return fields | {"per_call": rate.per_call}
 
 
 def _load_rate(fields: dict[str, Any]) -> Rate:
@@ -73,20 +125,15 @@ def _load_rate(fields: dict[str, Any]) -> Rate:
 
 @functools.lru_cache(maxsize=256)
 def _shared_rate(items: tuple[tuple[str, Any], ...]) -> Rate:
-    rate_type = _RATE_TYPES[dict(items)["kind"]]
-    rate: Rate = rate_type(**_known_to(rate_type, dict(items)))
-    return rate
-
-
-def _fields_of(value: Any) -> dict[str, Any]:
-    fields = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
-    return {field.name: each for field, each in fields if each != field.default}
-
-
-def _known_to(data_type: Any, fields: dict[str, Any]) -> dict[str, Any]:
-    return {field.name: fields[field.name] for field in dataclasses.fields(data_type) if field.name in fields}
-
-
-def _slots_of(meter: Any) -> list[str]:
-    """Leave out a quota's calendar, which comes with the clock."""
-    return [slot for slot in meter.__slots__ if not callable(getattr(meter, slot))]
+    fields = dict(items)
+    n, per_call = fields["n"], fields["per_call"]
+    match fields["kind"]:
+        case "window":
+            return Window(n, per=fields["per"], per_call=per_call)
+        case "bucket":
+            return Bucket(n, per=fields["per"], burst=fields["burst"], per_call=per_call)
+        case "reservoir":
+            return Reservoir(n, refill=fields["refill"], every=fields["every"], per_call=per_call)
+        case "quota":
+            return Quota(n, per=fields["per"], tz=fields["tz"], per_call=per_call)
+    raise ValueError(f"Unknown kind of rate: {fields['kind']!r}.")
