@@ -29,6 +29,7 @@ from keyedlock._api.errors import (
     QueueFull,
     Subject,
     TimeoutInOutage,
+    copy_of,
 )
 from keyedlock._api.events import Hooks, new_event
 from keyedlock._api.hold import Hold
@@ -242,8 +243,7 @@ class Acquisition(Hold[K]):
         """End the block. Return what to raise in place of `error`, and the backend's confirmation."""
         request, loss = self.request, None
         if request.error is not None:
-            interruption = request.loop_state.interruptions.pop(request, None)
-            loss = request.error if interruption is not None and interruption.end(error) else None
+            loss = request.loss_behind(error, request.loop_state.interruptions.pop(request, None))
         confirmation = self.finish(loss or error, result)
         if request.error is not None or (not request.started and request.state is DONE):
             request.loop_state.report.deliver()
@@ -616,6 +616,13 @@ class Request(Acquisition[K]):
             self.finish(self.error)
         elif self.terms.on_lost == "cancel" and isinstance(block.owner, asyncio.Task):
             self.loop_state.interruptions[self] = Interruption(block.owner, block.cancelling)
+
+    def loss_behind(self, error: BaseException | None, interruption: Interruption | None) -> Exception | None:
+        """End the interruption of a lost hold's block. Return the loss, if that is what caused `error`."""
+        if interruption is None or not interruption.end(error) or self.error is None:
+            return None
+        # A copy, as tasks that the block spawned may keep this hold, and must not keep a traceback with it.
+        return copy_of(self.error)
 
     def _record_loss(self, error: Exception) -> None:
         here, held = self.loop_state, None

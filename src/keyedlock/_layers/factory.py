@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from keyedlock._api import checks
-from keyedlock._api.errors import NO_KEY, NeverFits
+from keyedlock._api.errors import NO_KEY, NeverFits, copy_of
 from keyedlock._api.keys import GLOBAL, K, check_key
 from keyedlock._api.options import Options, apply_options
 from keyedlock._api.protocols import Backend
@@ -104,7 +104,7 @@ class ChainFactory(RequestFactory[K]):
                 terms.fallback = _step(fallback, key, options)
             except NeverFits as error:
                 # Too much for the fallback is no reason to refuse it now.
-                terms.fallback = error.with_traceback(None)
+                terms.fallback = copy_of(error)  # Its traceback would keep the caller alive.
 
     def _checked_share(self, key: Hashable, share: object) -> int:
         if type(share) is int and share > 0:

@@ -117,7 +117,7 @@ class ReentrantHold(Acquisition[K], Observer):
     def exit(self, error: BaseException | None, result: Any = None) -> tuple[Exception | None, Confirmation]:
         interruption, self._interruption = self._interruption, None
         request = (self._root or self).request
-        loss = request.error if interruption is not None and interruption.end(error) else None
+        loss = request.loss_behind(error, interruption)
         confirmation = self.finish(loss or error, result)
         request.loop_state.report.deliver()
         return loss, confirmation
