@@ -336,7 +336,7 @@ def fallbacks(facts):
     for attempt in facts.attempts:
         levels = facts.program.levels(attempt.request)
         for primitive, key in levels:
-            if (primitive.id, key) not in attempt.fell_back:
+            if (primitive.id, key) not in attempt.fell_back or _is_reentry(attempt):
                 continue
             # It may have waited at a later level since, and a minimal backend does not say that it is back.
             is_prompt = not primitive.within and len(attempt.request.keys) == 1

@@ -95,7 +95,11 @@ def emit(hooks: Hooks, event: Event[Any]) -> None:
         try:
             hook(event)
         except (Exception, asyncio.CancelledError):
-            logger.exception("on_event failed for %r, key %r", event.name, event.key)
+            _log_failure(event)
+
+
+def _log_failure(event: Event[Any]) -> None:
+    logger.exception("on_event failed for %r, key %r", event.name, event.key)
 
 
 class EventQueue:
@@ -125,7 +129,11 @@ class EventQueue:
             self.deliver()
         self._is_delivering = True
         try:
-            emit(self._hooks, event)
+            for hook in self._hooks:  # This is `emit`, whose call would add a twentieth to a hold.
+                try:
+                    hook(event)
+                except (Exception, asyncio.CancelledError):
+                    _log_failure(event)
         finally:
             self._is_delivering = False
         if self._pending:

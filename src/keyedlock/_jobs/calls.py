@@ -5,6 +5,7 @@ from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from keyedlock._api.retry import Retry, delay_after
+from keyedlock._jobs.executions import note_result
 from keyedlock._kernel.request import Acquisition, LoopState
 
 T = TypeVar("T")
@@ -37,24 +38,8 @@ async def call_holding(
             _enclosing.reset(token)
         except ValueError:
             pass  # An abandoned coroutine is being closed from another context.
-    return result
-
-
-async def run_holding(
-    hold: Acquisition[Any],
-    fn: Callable[..., Awaitable[T]],
-    args: tuple[Any, ...],
-    kwargs: Mapping[str, Any] | None = None,
-) -> T:
-    """Do as `async with hold` around the call, and give its result to those who watch the hold."""
-    await hold.__aenter__()
-    try:
-        result = await call_holding(hold, fn, args, kwargs)
-    except BaseException as error:
-        await hold.__aexit__(type(error), error, error.__traceback__)
-        raise
-    if (confirmation := hold.exit(None, result)[1]) is not None:
-        await confirmation
+    if (request := hold.request).loop_state.watchers:
+        note_result(request, result)
     return result
 
 

@@ -52,7 +52,7 @@ async def _wait_for(here: LoopState, work: list[Work], deadline: float | None) -
     left = len(work)
     over = asyncio.Event()
 
-    def on_end(result: Any, error: BaseException | None) -> None:
+    def on_end(error: BaseException | None) -> None:
         nonlocal left
         left -= 1
         if not left:

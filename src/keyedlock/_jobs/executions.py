@@ -6,7 +6,7 @@ from typing import Any, Generic
 
 from keyedlock._api.errors import Deadlock, ExecutionCancelled
 from keyedlock._api.keys import K
-from keyedlock._kernel.request import Request, enclosing_requests
+from keyedlock._kernel.request import Request, Table, enclosing_requests
 
 
 class Execution(Generic[K]):
@@ -33,8 +33,9 @@ class Execution(Generic[K]):
         """Say whether the work has ended."""
         return self._ended.is_set()
 
-    def _record(self, result: Any, error: BaseException | None) -> None:
-        self._result, self._error = result, error
+    def _record(self, error: BaseException | None) -> None:
+        del self._request.loop_state.extension(_Executions)[self._request]
+        self._error = error
         self._ended.set()
 
     def __await__(self) -> Generator[Any, None, Any]:
@@ -53,9 +54,19 @@ class Execution(Generic[K]):
         return self._result
 
 
+class _Executions(Table[Execution[Any]]):
+    """One primitive's unfinished executions on one loop."""
+
+
 def execution_of(request: Request[K]) -> Execution[K]:
     """Return the request's one execution: polling during a long hold must not pile up watchers."""
-    for watcher in request.loop_state.watchers.get(request, ()):
-        if isinstance(known := getattr(watcher, "__self__", None), Execution):
-            return known
-    return Execution(request)
+    executions = request.loop_state.extension(_Executions)
+    if request not in executions:
+        executions[request] = Execution(request)
+    return executions[request]
+
+
+def note_result(request: Request[Any], result: object) -> None:
+    """Have the request's execution, if it has one, give `result` once the request has ended."""
+    if (execution := request.loop_state.extension(_Executions).get(request)) is not None:
+        execution._result = result

@@ -10,14 +10,11 @@ from keyedlock._jobs.equal_calls import signature_of_call
 from keyedlock._jobs.jobs import JobSpec, Submission
 from keyedlock._kernel.deadlock import still_deadlocked
 from keyedlock._kernel.factory import RequestFactory
-from keyedlock._kernel.request import LoopState
+from keyedlock._kernel.request import Table
 
 
-class _Flights(dict[Hashable, "Flight"]):
+class _Flights(Table["Flight"]):
     """One primitive's unfinished flights on one loop, by key and call."""
-
-    def __init__(self, here: LoopState) -> None:
-        super().__init__()
 
 
 class Flight:
@@ -88,7 +85,7 @@ class Flight:
         if self._flights.get(self._id) is self:
             del self._flights[self._id]
 
-    def _land(self, result: Any, error: BaseException | None) -> None:
+    def _land(self, error: BaseException | None) -> None:
         self._forget()
         for caller in self._callers:
             if not caller.done():

@@ -122,7 +122,7 @@ class Job(Observer):
     def reserve(self) -> None:
         self._reservation = Reservation(self)
 
-    def close(self, result: Any = None, error: BaseException | None = None) -> Confirmation:
+    def close(self, error: BaseException | None = None) -> Confirmation:
         """End the job. Return the backend's confirmation that its id is free, if any."""
         here, confirmation = self.loop_state, None
         if here.other_work.pop(self, True) or (not here.loop.is_running() and here.is_gone):
@@ -133,9 +133,9 @@ class Job(Observer):
         self.hold = self._reservation = self._own_error = None
         for there in self._outer_states:
             del there.other_work[self]
-            there.announce(self, result, error)
+            there.announce(self, error)
         if here.watchers:
-            here.announce(self, result, error)
+            here.announce(self, error)
         return confirmation
 
     def refuse(self, error: Exception) -> None:
@@ -172,7 +172,7 @@ class Job(Observer):
                 raise self.refusal
             else:
                 self.hold = hold = self._factory.request(spec.key, spec.terms)
-                await hold.acquire(True, self.is_patient)
+                await hold.acquire(is_accepted=True, is_patient=self.is_patient)
         except Exception as error:
             # An error that turns a retry away shows the failure that called for the retry.
             error.__context__ = error.__context__ or self._own_error
@@ -190,7 +190,7 @@ class Job(Observer):
                 raise loss from error
             raise
         self._note_result()
-        _, confirmation = hold.exit(None, result)
+        _, confirmation = hold.exit(None)
         if confirmation is not None and self.awaits_release:
             await confirmation
         return result
@@ -416,7 +416,7 @@ class Submission(Job):
         elif error is not self.refusal:
             about = self.loop_state.subject.about(self.spec.key)
             logger.error("%s: work failed after it was cancelled.", about, exc_info=error)
-        self.close(result, error)
+        self.close(error)
 
 
 def submit(factory: RequestFactory[Any], spec: JobSpec) -> asyncio.Future[Any]:

@@ -44,7 +44,7 @@ def _empty_list() -> OpenBlock:
 
 _front: ContextVar[OpenBlock] = ContextVar("keyedlock.blocks", default=_empty_list())  # noqa: B039
 # Bound once, as Python binds a method of an imported name anew for each call.
-_get_front, _set_front = _front.get, _front.set
+get_front, set_front = _front.get, _front.set
 
 
 class ThreadBlocks(OpenBlock):
@@ -66,7 +66,7 @@ class ThreadBlocks(OpenBlock):
 
     def act(self) -> None:
         """Have the running context act as this thread from now on."""
-        _set_front(self)
+        set_front(self)
 
 
 def open_block(hold: Hold[Any], task: asyncio.Task[Any] | None) -> OpenBlock:
@@ -75,10 +75,10 @@ def open_block(hold: Hold[Any], task: asyncio.Task[Any] | None) -> OpenBlock:
     block.hold = hold
     block.owner = task
     block.cancelling = 0 if task is None else task.cancelling()
-    front = _get_front()
+    front = get_front()
     if front.hold is None and front.outer is None:
         block.outer = None
-        _set_front(block)
+        set_front(block)
         return block
     block.outer = front
     # Blocks need not end in order, so unlink those that have ended, or the list would grow for ever.
@@ -92,13 +92,13 @@ def open_block(hold: Hold[Any], task: asyncio.Task[Any] | None) -> OpenBlock:
         block.owner = front
         front.outer = block
     else:
-        _set_front(block)
+        set_front(block)
     return block
 
 
 def is_in_own_block(task: asyncio.Task[Any] | None) -> bool:
     """Say whether the running `task` has a block open. Its own come before those that it inherited."""
-    front = _get_front()
+    front = get_front()
     block: OpenBlock | None = front
     while block is not None and block.hold is None:
         block = block.outer
@@ -107,13 +107,13 @@ def is_in_own_block(task: asyncio.Task[Any] | None) -> bool:
 
 def caller() -> Owner:
     """Return the `owner` of any block that the running code enters."""
-    front = _get_front()
+    front = get_front()
     return front if type(front) is ThreadBlocks else asyncio.current_task()
 
 
 def enclosing_blocks() -> Iterator[OpenBlock]:
     """Yield the open blocks around the running code, innermost first."""
-    return _open_from(_get_front())
+    return _open_from(get_front())
 
 
 def _open_from(block: OpenBlock | None) -> Iterator[OpenBlock]:

@@ -6,7 +6,6 @@ A release hands the key over on the spot, so nobody can barge in between.
 import itertools
 import time
 from collections.abc import Callable, Hashable
-from typing import Any
 from weakref import WeakValueDictionary
 
 from keyedlock._admission.key_state import NEVER, KeyState
@@ -54,7 +53,7 @@ class Engine:
     """
 
     def __init__(self, bind: Callable[[], Deadlines], *, is_contested: bool) -> None:
-        self.keys: dict[Hashable, Any] = {}
+        self.keys: dict[Hashable, _TimedKey | Ticket] = {}
         self.anchor = self.keys  # Both a state and a ticket lead back to this engine.
         self.is_contested = is_contested
         self.max_backdate = MAX_BACKDATE
@@ -74,7 +73,7 @@ class Engine:
         if state is ticket:
             self.admitted(ticket)
             return
-        if type(state) is not _TimedKey:
+        if not isinstance(state, _TimedKey):
             state = self._state(key)
         was_admitted = state.enter(ticket, self._clock(), self)
         if state.head_due < NEVER:
@@ -207,7 +206,7 @@ class Engine:
 
     def _state_of(self, key: Hashable) -> _TimedKey:
         found = self.keys.get(key)
-        if type(found) is _TimedKey:
+        if isinstance(found, _TimedKey):
             return found
         state = self.keys[key] = _TimedKey(self, key)
         if found is not None:

@@ -47,7 +47,7 @@ class RequestFactory(Generic[K]):
         self._adapt: Callable[[Backend], Backend] = lambda backend: backend
         self._end_state: Callable[[LoopState], object] = LoopState.end
         # The last `timeout` that was a request's only option, and its terms. Most callers pass a constant.
-        self._timed: tuple[object, Terms] = object(), Terms(_NO_LIMITS)
+        self.timed: tuple[object, Terms] = object(), Terms(_NO_LIMITS)
 
     def set_limits(self, limits: Limits | Callable[[K], Limits]) -> None:
         """Say what the limits of every key are, or how to work out a key's."""
@@ -72,9 +72,9 @@ class RequestFactory(Generic[K]):
             return self._read(key, options, self._limits_of(key))
         if "timeout" not in options or len(options) > 1:
             return self._read(key, options, plain.limits) if options else plain
-        timed = self._timed
+        timed = self.timed
         if timed[0] is not options["timeout"]:
-            timed = self._timed = options["timeout"], self._read(key, options, plain.limits)
+            timed = self.timed = options["timeout"], self._read(key, options, plain.limits)
         return timed[1]
 
     def check_options(self, options: Options) -> Terms | None:

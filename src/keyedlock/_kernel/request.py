@@ -42,8 +42,10 @@ from keyedlock._kernel.blocks import (
     OpenBlock,
     caller,
     enclosing_blocks,
+    get_front,
     is_in_own_block,
     open_block,
+    set_front,
 )
 from keyedlock._kernel.deadlock import NestedWait, Position, still_deadlocked
 from keyedlock._kernel.engine import Engine, tokens
@@ -64,7 +66,7 @@ DONE: Final[str] = "done"
 _NOT_SENT: Final = object()  # The `receipt` of a request that its observer answers in place of a backend.
 
 Confirmation: TypeAlias = Awaitable[None] | None
-Watcher: TypeAlias = Callable[[Any, BaseException | None], None]
+Watcher: TypeAlias = Callable[[BaseException | None], None]
 
 
 class Observer:
@@ -166,7 +168,7 @@ class Acquisition(Hold[K]):
         """Make the hold nobody's block: a loss interrupts nobody, and waiting for it is no deadlock."""
 
     @abstractmethod
-    def finish(self, error: BaseException | None, result: Any = None) -> Confirmation:
+    def finish(self, error: BaseException | None) -> Confirmation:
         """Leave the queue and the backend. Return the backend's confirmation, if there is one to wait for."""
 
     @abstractmethod
@@ -208,13 +210,18 @@ class Acquisition(Hold[K]):
         return obstacle.timeout_error(text)
 
     async def acquire(
-        self, is_accepted: bool = False, is_patient: bool = False, check: Callable[[], None] | None = None
+        self,
+        here: "LoopState | None" = None,
+        *,
+        is_accepted: bool = False,
+        is_patient: bool = False,
+        check: Callable[[], None] | None = None,
     ) -> Hold[K]:
         """Enter, wait and start, unless `check` raises first. One that `is_patient` waits out an outage."""
         request = self.request
         if request.state is not NEW:
             raise RuntimeError("A request can be entered once. Call the primitive again for each block.")
-        here = request.states.get()
+        here = here or request.states.get()
         task = task_running_on(here.loop)
         is_nested = is_in_own_block(task)
         if is_nested and self.caller_in_the_way(here):
@@ -223,7 +230,8 @@ class Acquisition(Hold[K]):
         try:
             if request.state is WAITING:
                 self.observer = waiter = _Waiter()
-                waiter.future, waiter.is_patient = Future(loop=here.loop), is_patient
+                waiter.future = Future(loop=here.loop)
+                waiter.is_patient = is_patient
                 if here.events is not None:
                     here.events.deliver()
                 await (self._wait_nested(waiter.future) if is_nested else waiter.future)
@@ -239,12 +247,12 @@ class Acquisition(Hold[K]):
             raise
         return self
 
-    def exit(self, error: BaseException | None, result: Any = None) -> tuple[Exception | None, Confirmation]:
+    def exit(self, error: BaseException | None) -> tuple[Exception | None, Confirmation]:
         """End the block. Return what to raise in place of `error`, and the backend's confirmation."""
         request, loss = self.request, None
         if request.error is not None:
             loss = request.loss_behind(error, request.loop_state.interruptions.pop(request, None))
-        confirmation = self.finish(loss or error, result)
+        confirmation = self.finish(loss or error)
         if request.error is not None or (not request.started and request.state is DONE):
             request.loop_state.report.deliver()
         return loss, confirmation
@@ -355,35 +363,73 @@ class Request(Acquisition[K]):
     is_queued: bool
     _is_settled: bool
 
-    # The quick path. For a free key in memory, these two do what `acquire` and `exit` would, in fewer calls.
+    # The quick path. For a key in memory that has no rates and no other request, `acquire` and `exit` come
+    # down to these two. They call little, as each call would add a twentieth to such a hold.
 
     async def __aenter__(self) -> Hold[K]:
         bound, loop = self.states.bound, get_running_loop()
         if bound is None or bound.loop is not loop or self.state is not NEW:
             return await self.acquire()
-        here = bound.state
+        here: LoopState = bound.state
+        key, limits = self.key, self.terms.limits
         engine = here.engine
-        if engine is None or self.key in here.queues or not engine.take_if_free(self):
-            return await self.acquire()
-        here.queues[self.key] = self
+        if (
+            engine is None
+            or limits.rates
+            or engine.is_contested
+            or engine.keys.setdefault(key, self) is not self
+        ):
+            return await self.acquire(here)
+        here.queues[key] = self
         self.loop_state = here
         self.state = HELD
         self.started = True
         self.fencing_token = next(tokens)
-        clock = here.clock
+        clock, task, front = here.clock, task_running_on(loop), get_front()
         self.granted_at = now = clock()
-        if (max_hold := self.terms.limits.max_hold) is not None:
-            self.expired = engine.expire_at(now + max_hold, self)
-        self._block = open_block(self, task_running_on(loop))
+        if front.hold is None and front.outer is None:
+            self._block = block = OpenBlock()
+            block.hold = self
+            block.owner = task
+            block.cancelling = 0 if limits.max_hold is None or task is None else task.cancelling()
+            block.outer = None
+            set_front(block)
+        else:
+            self._block = open_block(self, task)
+        if limits.max_hold is not None:
+            self.expired = engine.expire_at(now + limits.max_hold, self)
         if here.events is not None:
             self._asked = now, copy_context()
-            here.events.tell(new_event("acquired", here.subject.name, self.key, self.fencing_token, 0.0))
+            here.events.tell(new_event("acquired", here.subject.name, key, self.fencing_token, 0.0))
         return self
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        if self.error is not None:
+        here, key, block = self.loop_state, self.key, self._block
+        engine, expired = here.engine, self.expired
+        if (
+            engine is not None
+            and block is not None
+            and self._queue is None
+            and not here.watchers
+            and engine.keys.get(key) is self
+            and (expired is None or not expired())
+        ):
+            del here.queues[key]
+            self.state = DONE
+            self._block = self._asked = block.hold = block.owner = None
+            if expired is None:
+                del engine.keys[key]
+            else:
+                engine.leave(self)
+            if here.events is not None:
+                clock = here.clock
+                held = clock() - self.granted_at
+                here.events.tell(
+                    new_event("released", here.subject.name, key, self.fencing_token, None, held)
+                )
+        elif self.error is not None:
             await super().__aexit__(kind, error, traceback)
         elif (confirmation := self.finish(error)) is not None and (
             error is None or isinstance(error, Exception)
@@ -430,8 +476,9 @@ class Request(Acquisition[K]):
         try:
             here.keyspace.enter(self)
         except Exception as error:
-            self.observer = None
-            self._end(error)
+            # It never had a place, so there is nobody to tell and nothing to leave.
+            self.observer, self._asked, self.receipt = None, None, _NOT_SENT
+            self.finish(error)
             raise here.subject.relabel(error, self.key) from None
         if self.state is WAITING and (self.terms.timeout or here.max_waiters is not None):
             self.limit_wait(self)
@@ -451,6 +498,8 @@ class Request(Acquisition[K]):
         self.state = WAITING
         self.observer = observer
         self.receipt = _NOT_SENT
+        self.granted_at = 0.0
+        self._timer = None
         if here.events is not None:
             self._asked = here.clock(), copy_context()
 
@@ -480,6 +529,12 @@ class Request(Acquisition[K]):
             if self._asked is not None:
                 here.report.post(self._asked[1], "queued", self.key)
 
+    def start(self, task: asyncio.Task[Any] | None) -> None:
+        if self.error is None and self.expired is None and self._asked is None:
+            self.begin(task)  # There is nothing to check or report.
+        else:
+            super().start(task)
+
     def begin(self, task: asyncio.Task[Any] | None) -> None:
         self.state = HELD
         self.started = True
@@ -500,7 +555,7 @@ class Request(Acquisition[K]):
         if (block := self._block) is not None:
             self._block = block.hold = block.owner = None
 
-    def finish(self, error: BaseException | None, result: Any = None) -> Confirmation:
+    def finish(self, error: BaseException | None) -> Confirmation:
         state = self.state
         if state is DONE or state is NEW:
             return None
@@ -509,22 +564,36 @@ class Request(Acquisition[K]):
         if not here.loop.is_running() and here.is_gone:
             self.state = DONE
             return None
+        is_known_to_backend = self.receipt is not _NOT_SENT
         if state is not HELD:
-            if self._asked is not None:
-                self._report_giving_up(self._asked, error)
+            self._note_giving_up(error)
         elif self.error is not None:
-            self._end(error, result)
-            return None  # The backend has taken it away already.
+            is_known_to_backend = False  # It has taken the hold away already.
         elif self.expired is not None and self.expired():
             self._record_loss(self.loss("it expired before the work ended"))
-        confirmation = self._end(error, result, leaves=self.receipt is not _NOT_SENT)
+        if self.error is not None and state is HELD:
+            del here.other_work[self]
+        elif self._queue is None:
+            del here.queues[self.key]
+        else:
+            self._leave_queue()
+        self.state = DONE
+        self._asked = self.expired = None
+        if (block := self._block) is not None:
+            self._block = block.hold = block.owner = None
+        confirmation = here.keyspace.leave(self) if is_known_to_backend else None
+        if (observer := self.observer) is not None:
+            self.observer = None
+            observer.on_end(self, error)
+        if here.watchers:
+            here.announce(self, error)
         if here.events is not None and state is HELD and self.error is None:
             held = here.clock() - self.granted_at
             event = new_event("released", here.subject.name, self.key, self.fencing_token, None, held)
             if error is not None and isinstance(error, HoldLost):
                 here.events.post(
                     event, copy_context()
-                )  # The loss of another hold may end it, in a backend's call.
+                )  # Another hold's loss may end it, in a backend's call.
             else:
                 here.events.tell(event)
         return confirmation
@@ -549,7 +618,8 @@ class Request(Acquisition[K]):
             return
         self.state = GRANTED
         self.fencing_token = fencing_token
-        self.granted_at = self.loop_state.clock()
+        clock = self.loop_state.clock
+        self.granted_at = clock()
         self.expired = expired
         if (queue := self._queue) is not None:
             del queue.waiters[self]
@@ -661,35 +731,18 @@ class Request(Acquisition[K]):
                 return
         del self.loop_state.queues[self.key]
 
-    def _end(self, error: BaseException | None, result: Any = None, leaves: bool = False) -> Confirmation:
-        here = self.loop_state
-        if self.error is not None and self.state is HELD:
-            del here.other_work[self]
-        elif self._queue is None:
-            del here.queues[self.key]
-        else:
-            self._leave_queue()
-        if self._timer is not None:
-            here.deadlines.cancel(self._timer)
-        self.state = DONE
-        self._asked = self.expired = None
-        if (block := self._block) is not None:
-            self._block = block.hold = block.owner = None
-        confirmation = here.keyspace.leave(self) if leaves else None
-        if (observer := self.observer) is not None:
-            self.observer = None
-            observer.on_end(self, error)
-        if here.watchers:
-            here.announce(self, result, error)
-        return confirmation
-
     def _overflow(self, whole: Acquisition[K]) -> None:
         here, obstacle = self.loop_state, whole.obstacle()
         text, retry_after = f"max_waiters={here.max_waiters} is reached", obstacle and obstacle.retry_after()
         self.refuse(here.subject.error(QueueFull, self.key, text, retry_after=retry_after))
 
-    def _report_giving_up(self, asked: tuple[float, Context], error: BaseException | None) -> None:
-        here, (asked_at, context) = self.loop_state, asked
+    def _note_giving_up(self, error: BaseException | None) -> None:
+        here = self.loop_state
+        if self._timer is not None:
+            here.deadlines.cancel(self._timer)
+        if self._asked is None:
+            return
+        asked_at, context = self._asked
         if self.error is None or self.is_queued:
             waited = here.clock() - asked_at
             here.report.post(
@@ -709,10 +762,9 @@ def request_maker(states: "PerLoop[LoopState]") -> Callable[[K, Terms], Request[
         request.terms = terms
         request.state = NEW
         request.fencing_token = 0
-        request.granted_at = 0.0
         request.started = request.is_queued = request._is_settled = False
         request.error = request.receipt = request.observer = request.expired = None
-        request._queue = request._block = request._timer = request._asked = None
+        request._queue = request._block = request._asked = None
         return request
 
     return new_request
@@ -742,6 +794,13 @@ class Settings(NamedTuple):
     name_on_backend: str
 
 
+class Table(dict[Hashable, T]):
+    """A dict that a feature keeps for a primitive on a loop. Give a subclass to `LoopState.extension`."""
+
+    def __init__(self, here: "LoopState") -> None:
+        super().__init__()
+
+
 class LoopState:
     """One primitive on one loop. It knows all unfinished work, so that it can be counted, awaited and ended.
 
@@ -749,7 +808,7 @@ class LoopState:
         engine: The keyspace, if it is in memory and new requests are welcome.
         queues: The requests, by key. A key with only one maps straight to it.
         other_work: What has no place in a queue, such as jobs, and blocks that have lost their hold.
-        watchers: For some of the work, who is told its result or error when it ends.
+        watchers: For some of the work, who is told when it ends, and with what error.
         interruptions: The cancellations that lost holds have sent to their blocks.
         scope: Equal for primitives that share their keys.
     """
@@ -815,9 +874,9 @@ class LoopState:
             if not watchers:
                 del self.watchers[work]
 
-    def announce(self, work: Work, result: Any, error: BaseException | None) -> None:
+    def announce(self, work: Work, error: BaseException | None) -> None:
         for watcher in self.watchers.pop(work, ()):
-            watcher(result, error)
+            watcher(error)
 
     def own_holds(self, key: Hashable) -> list[Request[Any]]:
         """Return the requests of the caller's own blocks on `key`, through any primitive of this scope."""

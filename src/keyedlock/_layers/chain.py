@@ -36,6 +36,7 @@ from keyedlock._kernel.request import (
     Observer,
     Obstacle,
     Request,
+    Table,
 )
 from keyedlock._layers.fallback import Failover
 from keyedlock._layers.parts import ChainTerms, OwnTicket, Part, outer_steps
@@ -166,8 +167,8 @@ class Chain(Acquisition[K], Observer):
             part.detach()
         self.request.detach()
 
-    def finish(self, error: BaseException | None, result: Any = None) -> Confirmation:
-        self.request.finish(error, result)
+    def finish(self, error: BaseException | None) -> Confirmation:
+        self.request.finish(error)
         confirmation, self._confirmation = self._confirmation, None
         return confirmation
 
@@ -431,18 +432,15 @@ class Chain(Acquisition[K], Observer):
             observer.on_end(self, error)
         for there in self._counted_by:
             there.other_work.pop(self, None)
-            there.announce(self, None, error)
+            there.announce(self, error)
 
     def _is_distant(self) -> bool:
         states = (self.request.loop_state, *(step.factory.states.peek() for step in outer_steps(self.terms)))
         return any(state is not None and not state.is_in_memory for state in states)
 
 
-class FairShareQueues(dict[Hashable, "FairShareQueue"]):
+class FairShareQueues(Table["FairShareQueue"]):
     """One primitive's queues on one loop, by key."""
-
-    def __init__(self, here: LoopState) -> None:
-        super().__init__()
 
 
 class FairShareQueue:

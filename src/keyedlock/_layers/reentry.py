@@ -74,14 +74,19 @@ class ReentrantHold(Acquisition[K], Observer):
         await (self._root or self)._own.settle(cost)
 
     async def acquire(
-        self, is_accepted: bool = False, is_patient: bool = False, check: Callable[[], None] | None = None
+        self,
+        here: LoopState | None = None,
+        *,
+        is_accepted: bool = False,
+        is_patient: bool = False,
+        check: Callable[[], None] | None = None,
     ) -> Hold[K]:
         if self._root is not None:
             raise RuntimeError("A request can be entered once. Call the primitive again for each block.")
         task = asyncio.current_task()
         may_reenter = self._may_reenter and self.request.state is NEW and is_in_own_block(task)
         if not may_reenter or (root := self._find_root()) is None:
-            await self._own.acquire(is_accepted, is_patient, check)
+            await self._own.acquire(here, is_accepted=is_accepted, is_patient=is_patient, check=check)
             self._become_root(task)
             return self
         if root.lost:
@@ -114,22 +119,22 @@ class ReentrantHold(Acquisition[K], Observer):
         """Keep the block, by which the task is known when it asks again, but let a loss interrupt nobody."""
         self._entered_by = None
 
-    def exit(self, error: BaseException | None, result: Any = None) -> tuple[Exception | None, Confirmation]:
+    def exit(self, error: BaseException | None) -> tuple[Exception | None, Confirmation]:
         interruption, self._interruption = self._interruption, None
         request = (self._root or self).request
         loss = request.loss_behind(error, interruption)
-        confirmation = self.finish(loss or error, result)
+        confirmation = self.finish(loss or error)
         request.loop_state.report.deliver()
         return loss, confirmation
 
-    def finish(self, error: BaseException | None, result: Any = None) -> Confirmation:
+    def finish(self, error: BaseException | None) -> Confirmation:
         root, had_ended = self._root or self, self._has_ended
         self._has_ended, self._entered_by = True, None
         if root is not self and had_ended:
             return None
         root._inner.pop(self, None)
         is_last = root._has_ended and not root._inner
-        confirmation = root._own.finish(error, result if root is self else None) if is_last else None
+        confirmation = root._own.finish(error) if is_last else None
         self._error = root.request.error
         return confirmation
 

@@ -93,13 +93,11 @@ class PoolJob:
             if (loss := self._release(hold, error)) is not None:
                 raise loss from error
             raise
-        self._release(hold, None, value)
+        self._release(hold, None)
         return value
 
-    def _release(
-        self, hold: Acquisition[Any], error: BaseException | None, value: Any = None
-    ) -> Exception | None:
-        loss, confirmation = hold.exit(error, value)
+    def _release(self, hold: Acquisition[Any], error: BaseException | None) -> Exception | None:
+        loss, confirmation = hold.exit(error)
         if confirmation is not None:
             self.confirmations += (confirmation,)
         return loss

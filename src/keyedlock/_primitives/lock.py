@@ -74,9 +74,13 @@ class KeyedLock(Primitive[K]):
         """
         factory = self._factory
         terms = factory.plain_terms
-        if options or terms is None or type(key) not in PLAIN_KEY_TYPES or not key:
+        if options:
+            timeout, timed = factory.timed
+            terms = timed if len(options) == 1 and options.get("timeout") is timeout else None
+        if terms is None or type(key) not in PLAIN_KEY_TYPES or not key:
             terms = factory.terms(key, options)
-        return factory.request(key, terms)
+        request = factory.request  # Python 3.11 calls an attribute more slowly than a variable.
+        return request(key, terms)
 
     def many(
         self, *keys: K, **options: Unpack[Options]

@@ -13,7 +13,7 @@ from keyedlock._api.options import Options
 from keyedlock._api.retry import Retry
 from keyedlock._api.terms import Terms
 from keyedlock._jobs import guards
-from keyedlock._jobs.calls import innermost_hold, run_holding
+from keyedlock._jobs.calls import call_holding, innermost_hold
 from keyedlock._jobs.executions import Execution, execution_of
 from keyedlock._jobs.flights import share_flight
 from keyedlock._jobs.jobs import InlineJob, JobSpec, submit
@@ -69,7 +69,9 @@ class Primitive(Keyed[K]):
         Raises:
             HoldLost: The hold was lost, and the function was interrupted or never started.
         """
-        return await run_holding(self._factory.request(key, self._terms_to_call(key, fn, options)), fn, args)
+        hold = self._factory.request(key, self._terms_to_call(key, fn, options))
+        async with hold:
+            return await call_holding(hold, fn, args)
 
     def submit(
         self, key: K, fn: Callable[[*Ts], Awaitable[T]], /, *args: *Ts, **options: Unpack[Options]
@@ -142,7 +144,7 @@ class Primitive(Keyed[K]):
     ) -> Callable[[AsyncFunction[P, T]], AsyncFunction[P, T]]:
         """Return a decorator that does what `run` does, with any "key" and "cost" read as `sources` say."""
         factory, label = self._factory, self._label
-        fixed_terms = factory.check_options(options)
+        request, fixed_terms = factory.request, factory.check_options(options)
 
         def decorate(fn: AsyncFunction[P, T]) -> AsyncFunction[P, T]:
             signature = guards.signature_of(label, fn)
@@ -165,7 +167,9 @@ class Primitive(Keyed[K]):
                 if retry is not None:
                     spec = JobSpec(key, terms, functools.partial(fn, **kwargs), args, retry=retry)
                     return cast(T, await InlineJob(factory, spec).run())
-                return await run_holding(factory.request(key, terms), fn, args, kwargs)
+                hold = request(key, terms)
+                async with hold:
+                    return await call_holding(hold, fn, args, kwargs)
 
             return guarded
 
