@@ -77,10 +77,11 @@ def test_the_contract_needs_no_configuration_and_explains_its_failures(tmp_path)
     assert "Still waiting after 0.2 s" in output
 
 
-def test_only_the_contract_needs_pytest():
+@pytest.mark.parametrize("package", ["anyio", "pytest"])
+def test_only_the_contract_needs_the_extra(package):
     output = run_python(
         "-c",
-        "import sys; sys.modules['pytest'] = None\n"
+        f"import sys; sys.modules['{package}'] = None\n"
         "from keyedlock.testing import override_backend; print('imported')\n"
         "from keyedlock.testing import BackendContract",
     )

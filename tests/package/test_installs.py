@@ -81,6 +81,9 @@ def test_each_extra_works_alone(extra, wheel, tmp_path):
 def test_a_missing_extra_is_named_and_the_rest_needs_none(wheel, tmp_path):
     python = install(f"keyedlock @ {wheel}", tmp_path)
     run(python, "-c", "import keyedlock.blocking, keyedlock.commands, keyedlock.backend", cwd=tmp_path)
+    assert "No module named 'anyio'" in run(python, "-c", "import anyio", cwd=tmp_path, check=False)
+    shutil.copy(ROOT / "examples" / "orders.py", tmp_path)
+    assert run(python, "orders.py", cwd=tmp_path)
     for extra, code in USES.items():
         assert f'needs the extra "{extra}"' in run(python, "-c", code, cwd=tmp_path, check=False)
     assert (

@@ -1,4 +1,4 @@
-"""Testing an application without its backend, and testing a backend. Only the second needs pytest."""
+"""Testing an application without its backend, and testing a backend. Only the second needs the extra."""
 
 from typing import TYPE_CHECKING
 
@@ -14,7 +14,8 @@ else:
     def __getattr__(name: str) -> object:
         if name != "BackendContract":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        with needs_extra("testing", "pytest"):
+        with needs_extra("testing", "anyio", "pytest"):
+            import anyio  # noqa: F401 - Its pytest plugin runs the tests.
             import pytest
         # Left to itself, pytest shows the values in a failed assert only in the user's own test files.
         pytest.register_assert_rewrite(f"{__name__}._contract")
