@@ -76,7 +76,7 @@ nav:
       - The inspector: guides/inspector.md
       - Guarantees and limits: guarantees.md
       - Performance: performance.md
-      - Upgrading from 0.1: upgrading.md
+      - Upgrading: upgrading.md
   - Reference:
       - keyedlock: reference/keyedlock.md
       - keyedlock.asgi: reference/asgi.md

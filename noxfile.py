@@ -131,8 +131,9 @@ def hosts(session):
 
 @nox.session
 def release(session):
-    """Processes of the release, installed from git history, beside ours on one Redis."""
-    install(session, "test", "package")
+    """The last release's processes beside ours on Redis and PostgreSQL, and the data that 0.1 stored."""
+    install(session, "test")
+    session.run("python", "-m", "tests.support.postgres_servers")
     pytest(session, *PARALLEL, "tests/release")
 
 

@@ -60,7 +60,7 @@ async def test_a_lost_reply_changes_nothing(on_redis, proxy, serve, operation):
     assert b"[true," in await asyncio.wrap_future(lost)
 
 
-async def test_the_first_releases_rights_are_enough(on_redis, prefix, serve):
+async def test_the_documented_rights_are_enough(on_redis, prefix, serve):
     page = (ROOT / "docs/storage/commands.md").read_text()
     rights = " ".join(re.search(r"^~keyedlock.*?(?=^```)", page, re.M | re.S)[0].split())
     assert "scan" not in rights
@@ -68,7 +68,7 @@ async def test_the_first_releases_rights_are_enough(on_redis, prefix, serve):
         queue = on_redis(server.url_for("app", "secret"))
         await exercise(queue, serve)
         assert not [entry for entry in server.call("ACL", "LOG") if "client|" not in str(entry)]
-        server.call("SADD", key_of(prefix, "pending"), "from-the-first-release")
+        server.call("SADD", key_of(prefix, "pending"), "from-version-0.1")
         with pytest.raises(BackendError, match="SSCAN"):
             await found(queue)
         await queue.aclose()
@@ -245,7 +245,7 @@ async def test_a_keys_last_command_ends_whole_in_a_migrating_slot(
     assert any(member.startswith("k ") for member in members) == is_unfinished
 
 
-async def test_the_commands_of_the_first_release_are_found(on_redis, redis_server, prefix):
+async def test_the_commands_of_version_0_1_are_found(on_redis, redis_server, prefix):
     load(redis_server, prefix, "format_v1.json")
     queue = on_redis(name="nightly builds")
     await queue.enqueue("render", id="ours")

@@ -6,7 +6,7 @@ import pytest
 
 from keyedlock import Bucket, KeyedLock, Limiter, Reservoir, Window
 from tests.redis import programs
-from tests.redis.helpers import LEASE, SLACK, echo, until_subscribed, until_waiting
+from tests.redis.helpers import LEASE, NO_RENEWAL, SLACK, echo, until_subscribed, until_waiting
 from tests.support.waiting import eventually
 
 
@@ -93,3 +93,15 @@ async def test_a_thousand_idle_waiters_take_two_connections_and_only_renew(new_l
     assert sum(client["name"] == "waiters" for client in own_redis.call("CLIENT LIST")) == 2
     for job in jobs:
         job.cancel()
+
+
+async def test_a_refusal_reads_no_holders(new_lock, own_redis):
+    holder, lock = (new_lock(own_redis.url, lease=NO_RENEWAL) for _ in range(2))
+    await lock.status("k")
+    async with holder("k"):
+        with own_redis.client(decode_responses=True) as client, client.monitor() as monitor:
+            assert await lock.try_acquire("k") is None
+            own_redis.call("ECHO", "done")
+            commands = list(iter(lambda: monitor.next_command()["command"], "ECHO done"))
+    assert any(":state" in command for command in commands)
+    assert not [command for command in commands if ":order [h" in command]

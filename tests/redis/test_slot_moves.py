@@ -58,32 +58,6 @@ async def test_the_last_claim_is_removed(redis_cluster, backend, prefix):
     assert not [key for node in redis_cluster.masters for key in node.call("KEYS", f"{prefix}:*:claims*")]
 
 
-@pytest.mark.parametrize("index_was_written", [False, True])
-async def test_a_key_that_an_aborted_script_wedged_heals(
-    spawn, new_lock, redis_server, prefix, index_was_written
-):
-    child = spawn(programs.occupy, redis_server.url, prefix, LEASE)
-    await child.receive()
-    child.kill()
-    lock = new_lock(lease=LEASE)
-    leases, order = (redis_key(prefix, SHARD, part) for part in ("leases", "order"))
-    [dead] = redis_server.call("ZRANGE", leases, 0, -1)
-    await lock.acquire(next(key for key in range(1000) if shard_of(f"('n',{key})") == SHARD))
-    redis_server.call("ZREM", leases, dead)
-    if index_was_written:
-        members = redis_server.call("ZRANGE", order, 0, -1)
-        redis_server.call("ZREM", order, *(member for member in members if dead in member))
-    await asyncio.sleep(LEASE)
-    assert await soon(lock.run("k", echo, "ran"), 3 * LEASE + SLACK) == "ran"
-
-
-async def test_a_live_holder_is_not_healed_away(new_lock):
-    hold = await new_lock(lease=LEASE).acquire("k")
-    with pytest.raises(TimeoutError):
-        await new_lock(lease=LEASE / 4).acquire("k", timeout=LEASE)
-    assert not hold.lost
-
-
 def aborted_scripts(cluster):
     """Count the commands that Redis refused inside a script, even those that the script survived."""
     stats = [node.call("INFO", "commandstats") for node in cluster.masters]

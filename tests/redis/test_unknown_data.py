@@ -66,8 +66,9 @@ async def test_a_damaged_record_of_a_dead_process_stops_no_other_key(
     first, second = (new_lock(lease=2 * LEASE) for _ in range(2))
     async with first(NEIGHBOUR) as hold:
         await asyncio.sleep(1.1 * LEASE)
-        with pytest.raises(BackendError, match="damaged"):
-            await second.acquire("k", timeout=5 * LEASE)
+        for _ in range(2):
+            with pytest.raises(BackendError, match="damaged"):
+                await second.acquire("k", timeout=5 * LEASE)
     assert not hold.lost
     await hand_over(first, second, NEIGHBOUR)
 

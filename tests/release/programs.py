@@ -1,9 +1,10 @@
-"""What the children run, on either version. They may use only what the release made public."""
+"""What the children run, on any version. They may use only what that version made public."""
 
 import asyncio
 import json
 import subprocess
 import sys
+import time
 import uuid
 from pathlib import Path
 
@@ -24,9 +25,8 @@ from keyedlock import (
     blocking,
 )
 from keyedlock.commands import RUNNING, CommandFailed, CommandQueue
-from keyedlock.redis import RedisBackend
 from tests.support import children
-from tests.support.waiting import PATIENCE, eventually
+from tests.support.waiting import PATIENCE, eventually, eventually_sync
 
 KEYS = ["42", 42, b"42", ("eu", 7), uuid.UUID(int=7), "é}{", GLOBAL]
 RATES = {
@@ -37,10 +37,26 @@ RATES = {
 }
 
 
-async def main(folder, where, program, args):
+async def main(folder, url, prefix, lease, program, args):
     assert Path(keyedlock.__file__).is_relative_to(folder), "The wrong version was imported."
-    async with RedisBackend(where.pop("url"), **where) as backend:
+    if url.startswith("redis"):
+        from keyedlock.redis import RedisBackend
+
+        backend = RedisBackend(url, prefix=prefix, lease=lease)
+    else:
+        from keyedlock.postgres import PostgresBackend
+
+        backend = PostgresBackend(url, schema=prefix, lease=lease)
+    async with backend:
         return await globals()[program](backend, *args)
+
+
+async def obey(backend, kind, *args):
+    """Each message names a method of a `kind`, and is answered with its result."""
+    puppet = globals()[kind](backend, *args)
+    while True:
+        method, arguments, options = await children.receive()
+        children.send(await getattr(puppet, method)(*arguments, **options))
 
 
 async def inspect(backend, *arguments):
@@ -189,6 +205,69 @@ async def run_with_a_job_id(backend):
     return "ran"
 
 
+class OneKey:
+    """Uses one key of a limiter. `rates` are written as Python, such as "Window(5, per=1)"."""
+
+    def __init__(self, backend, slots, rates=(), is_live=False):
+        self._set_limits(slots, rates)
+        self._requests = []
+        if is_live:
+            self._limiter = Limiter(
+                lambda key: self._rates, concurrency=lambda key: self._slots, name="n", backend=backend
+            )
+        else:
+            self._limiter = Limiter(*self._rates, concurrency=slots, name="n", backend=backend)
+
+    def _set_limits(self, slots, rates):
+        self._slots, self._rates = slots, [eval(rate, vars(keyedlock)) for rate in rates]
+
+    async def change(self, slots, rates):
+        self._set_limits(slots, rates)
+        await self._limiter.refresh("k")
+
+    async def queue(self, **options):
+        self._requests.append(asyncio.create_task(self._limiter.acquire("k", **options)))
+        await asyncio.sleep(0)
+        await self._limiter.status("k")  # Answered after the request has its place.
+
+    async def release(self):
+        """Wait for the oldest request's hold, and give it back. Return its token."""
+        try:
+            hold = await self._requests.pop(0)
+        except keyedlock.NeverFits:
+            return "never fits"
+        await self._limiter.status("k")  # Brings any news of a loss.
+        assert not hold.lost
+        await hold.release()
+        return hold.fencing_token
+
+    async def cancel_unaware(self, signal):
+        """Block the loop until the file `signal` exists. Then cancel the oldest request, before any news."""
+        children.send("blocked")
+        eventually_sync(Path(signal).exists)
+        self._requests.pop(0).cancel()
+        await asyncio.sleep(0)
+        await self._limiter.status("k")
+
+    async def status(self):
+        status = await self._limiter.status("k")
+        tokens, labels = (
+            [getattr(each, name) for each in status.holders] for name in ("fencing_token", "label")
+        )
+        return {"tokens": tokens, "labels": labels, "waiting": status.waiting}
+
+    async def left(self):
+        return (await self._limiter.usage("k")).rates[0].remaining
+
+    async def work(self, count):
+        """Run that many jobs, and return when each started, with its token."""
+
+        async def job():
+            return time.time(), self._limiter.current_hold().fencing_token
+
+        return await asyncio.gather(*(self._limiter.submit("k", job) for _ in range(count)))
+
+
 # Claims
 
 
@@ -282,3 +361,41 @@ async def serve(backend):
     await queue.aclose()
     await serving
     return echoed
+
+
+async def until_heard(replica, *messages):
+    """In the parent: wait until a child that runs `serve` has sent all of these."""
+    heard = set()
+    while not heard.issuperset(messages):
+        heard.add(await replica.receive())
+
+
+class Commands:
+    """A client of the queue, and on request a replica."""
+
+    def __init__(self, backend):
+        self._queue, self._runs = CommandQueue(name="work", backend=backend), []
+
+    def __getattr__(self, name):
+        return getattr(self._queue, name)
+
+    async def serve(self, command_type):
+        """Serve one type. A command fails, to be retried after a second, as often as its parameters say."""
+
+        @self._queue.handler(command_type, retry=keyedlock.Retry(2, delay=1))
+        async def job(command):
+            self._runs.append([command.id, time.time()])
+            if command.attempt <= (command.params or 0):
+                raise OSError
+            return command.attempt
+
+        self._serving = asyncio.create_task(self._queue.serve())
+
+    async def runs(self):
+        return self._runs
+
+    async def error(self, command_id):
+        return (await self._queue.info(command_id)).error
+
+    async def found(self, **search):
+        return [each.id async for each in self._queue.find(**search)]

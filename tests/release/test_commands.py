@@ -1,122 +1,85 @@
-"""Keys, delays and retries, with a replica of the release on the same queue."""
+"""One command queue, with clients and replicas of both versions."""
 
-import asyncio
-import contextlib
 import time
 
-import pytest
+from tests.release import programs
+from tests.release.conftest import only_on_redis
+from tests.release.programs import Commands
+from tests.release.test_together import SHORT_LEASE, go_together
+from tests.support.waiting import eventually
 
-from keyedlock import Retry
-from keyedlock.commands import CommandQueue
-from keyedlock.redis import RedisBackend
-from tests.commands.support import Gate, command_keys, echoing, found
-from tests.release.command_programs import released_replica
-from tests.support.children import Child
-from tests.support.waiting import PATIENCE, eventually
+pytestmark = only_on_redis
 
 
-@pytest.fixture
-def old(release_folder, redis_url, prefix):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(release_folder)  # A child is given our path.
-        child = Child(released_replica, str(release_folder), redis_url, prefix)
-    with child:
-        yield child
+async def test_each_command_runs_once_and_its_outcome_is_read(sides):
+    replicas = [side.start(programs.serve) for side in sides[::-1]]
+    echoes = [[f"echo-{number}", "echo", {"é": [number, None]}] for number in range(40)]
+    await sides[0].run(programs.enqueue, *echoes, ["bad", "divide", 0])
+    ids, _, params = zip(*echoes, strict=True)
+    assert await sides[1].run(programs.outcomes, *ids, "bad") == [*params, "ZeroDivisionError"]
+    here, there = await go_together(*replicas)
+    assert sorted(here + there) == sorted(ids)
 
 
-async def call(old, *words):
-    old.send(words)
-    return await old.receive()
+async def test_a_running_command_is_cancelled(sides):
+    replica = sides[0].start(programs.serve)
+    await sides[1].run(programs.enqueue, ["slow", "hang-once", None])
+    assert [await replica.receive(), await replica.receive()] == ["ready", "hanging"]
+    assert await sides[1].run(programs.cancel, "slow")
+    assert await replica.receive() == "stopped"
 
 
-async def runs_of(old):
-    old.send(None)
-    return await old.result()
+async def test_a_dead_replicas_commands_are_taken_over(sides):
+    replica = sides[0].start(programs.serve, lease=SHORT_LEASE)
+    await sides[0].run(programs.enqueue, ["slow", "hang-once", None], ["far", "external", None])
+    await programs.until_heard(replica, "hanging", "checking")
+    replica.kill()
+    sides[1].start(programs.serve, lease=SHORT_LEASE)
+    assert await sides[0].run(programs.outcomes, "slow", "far") == [2, "finished by the other version"]
 
 
-@pytest.fixture
-async def queue(redis_url, prefix):
-    async with RedisBackend(redis_url, prefix=prefix, lease=1.5) as backend:
-        yield CommandQueue(name="work", backend=backend, retention=5)
+async def test_a_keys_line_passes_between_the_versions_in_order(sides):
+    both = [side.puppet(Commands) for side in sides]
+    ids = [f"step-{number}" for number in range(8)]
+    for number, command_id in enumerate(ids):
+        await both[number // 2 % 2].enqueue(f"type-{number % 2}", id=command_id, key="k")
+    assert await both[1].found(key="k") == ids
+    # Each knows one type, so every command is offered by the version that cannot run it.
+    for number, replica in enumerate(both):
+        await replica.serve(f"type-{number}")
+    await both[0].result(ids[-1])
+    runs = sorted([run for each in both for run in await each.runs()], key=lambda run: run[1])
+    assert [command_id for command_id, _ in runs] == ids
 
 
-@contextlib.asynccontextmanager
-async def serving(queue):
-    task = asyncio.create_task(queue.serve())
-    try:
-        yield
-    finally:
-        task.cancel()
-        await asyncio.wait([task])
+async def test_the_others_keyed_commands_are_cancelled_replaced_and_retried(sides):
+    first, second = (side.puppet(Commands) for side in sides)
+    await first.enqueue("unknown", id="head", key="k")
+    await first.enqueue("job", id="old", key="k")
+    await second.enqueue("job", id="new", key="k", replace=True)
+    assert [(each["name"], each["backlog"]) for each in (await sides[1].inspect("ls"))["commands"]] == [
+        ("work", 2)
+    ]
+    await first.serve("job")
+    assert await second.cancel("head")
+    await second.result("new")
+    assert await first.found(state="cancelled") == ["head", "old"]
+    assert await first.retry("old")
+    await second.result("old")
+    assert [command_id for command_id, _ in await first.runs()] == ["new", "old"]
 
 
-async def test_it_leaves_keyed_commands_alone_and_reads_their_results(old, queue):
-    await call(old, "result", await call(old, "enqueue", "job"))
-    gate = Gate(queue)
-    gate.opened.set()
-    ids = [await queue.enqueue("job", key="k") for _ in range(3)]
-    assert await queue.result(await queue.enqueue("job"), PATIENCE) == "the release"
-    assert await call(old, "state", ids[0]) == "queued"
-    async with serving(queue):
-        assert await call(old, "result", ids[-1]) == 1
-    assert [command.id for command in gate.started] == ids
-    assert len(await runs_of(old)) == 2
-
-
-async def test_it_runs_a_delayed_or_retried_command_once_and_not_early(old, redis_url, prefix, queue):
-    await call(old, "result", await call(old, "enqueue", "job"))
-    old.suspend()
-    due = {}
-
-    @queue.handler("job", retry=Retry(2, delay=2))
-    async def job(command):
-        due[command.id] = time.time() + 2
-        raise OSError
-
-    async def has_failed_once():
-        return (await queue.info("retried")).error
-
-    async with serving(queue):
-        await queue.enqueue("job", id="retried")
-        await eventually(has_failed_once)
-    old.resume()
-    due["delayed"] = time.time() + 2
-    await queue.enqueue("job", id="delayed", delay=2)
-    assert await asyncio.gather(*[queue.result(each, PATIENCE) for each in due]) == ["the release"] * 2
-    assert [each.id for each in await found(queue, state="succeeded")] == ["retried", "delayed"]
-    runs = (await runs_of(old))[1:]
+async def test_the_others_retry_and_delay_are_waited_out(sides):
+    first, second = (side.puppet(Commands, lease=2 * SHORT_LEASE) for side in sides)
+    await first.enqueue("job", 1, id="retried", key="k")
+    await first.serve("job")
+    await eventually(lambda: first.error("retried"))
+    [[_, failed_at], *_] = await first.runs()
+    due = {"retried": failed_at + 1, "delayed": time.time() + 1}
+    await first.enqueue("job", id="delayed", delay=1)
+    await first.aclose()
+    await second.serve("job")
+    assert [await second.result(each) for each in due] == [2, 1]
+    runs = (await first.runs())[1:] + await second.runs()
     assert sorted(command_id for command_id, _ in runs) == sorted(due)
     assert all(moment >= due[command_id] for command_id, moment in runs)
-
-
-async def test_its_cancel_never_wedges_a_key_and_leaves_nothing(old, queue, redis_server, prefix):
-    gate = Gate(echoing(queue), "slow")
-    heads = {"running": ("slow", None), "unknown": ("unknown", None), "delayed": ("echo", 3600)}
-    await call(old, "cancel", await queue.enqueue("unknown"))
-    for key, (command_type, delay) in heads.items():
-        await queue.enqueue(command_type, id=f"{key}-head", key=key, delay=delay)
-        await queue.enqueue("unknown", id=f"{key}-middle", key=key)
-        await queue.enqueue("echo", key, id=f"{key}-last", key=key)
-    async with serving(queue):
-        await gate.has_started()
-        for key in heads:
-            assert await call(old, "cancel", f"{key}-middle")
-            assert await call(old, "cancel", f"{key}-head")
-            assert await queue.result(f"{key}-last", PATIENCE) == key
-        assert gate.cancelled
-    await eventually(lambda: not command_keys(redis_server, prefix), interval=0.1)
-
-
-async def test_its_own_backlog_is_found_and_hides_no_cancel(old, queue):
-    theirs = await call(old, "enqueue", "unknown", {"n": 1})
-    await queue.enqueue("unknown", id="head", key="k")
-    await echoing(queue).enqueue("echo", 1, id="last", key="k")
-    await call(old, "cancel", "head")
-    assert [(each.id, each.params) for each in await found(queue, state="queued")] == [
-        (theirs, {"n": 1}),
-        ("last", 1),
-    ]
-    async with serving(queue):
-        assert await queue.result("last", PATIENCE) == 1
-    with pytest.raises(ValueError, match="parameters were not kept"):
-        await queue.retry("head")

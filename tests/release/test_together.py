@@ -1,4 +1,4 @@
-"""A rolling deploy: processes of the release and of this checkout, on one Redis."""
+"""A rolling deploy: processes of the release and of this checkout, on one server."""
 
 import asyncio
 import json
@@ -104,42 +104,12 @@ async def test_claims_are_honoured_run_and_reaped(sides):
     assert await first.run(programs.claim, ["run", "c"], ["orphan", "c"]) == ["c", "c"]
 
 
-async def test_each_command_runs_once_and_its_outcome_is_read(sides):
-    replicas = [side.start(programs.serve) for side in sides[::-1]]
-    echoes = [[f"echo-{number}", "echo", {"é": [number, None]}] for number in range(40)]
-    await sides[0].run(programs.enqueue, *echoes, ["bad", "divide", 0])
-    ids, _, params = zip(*echoes, strict=True)
-    assert await sides[1].run(programs.outcomes, *ids, "bad") == [*params, "ZeroDivisionError"]
-    here, there = await go_together(*replicas)
-    assert sorted(here + there) == sorted(ids)
-
-
-async def test_a_running_command_is_cancelled(sides):
-    replica = sides[0].start(programs.serve)
-    await sides[1].run(programs.enqueue, ["slow", "hang-once", None])
-    assert [await replica.receive(), await replica.receive()] == ["ready", "hanging"]
-    assert await sides[1].run(programs.cancel, "slow")
-    assert await replica.receive() == "stopped"
-
-
-async def test_a_dead_replicas_commands_are_taken_over(sides):
-    replica = sides[0].start(programs.serve, lease=SHORT_LEASE)
-    await sides[0].run(programs.enqueue, ["slow", "hang-once", None], ["far", "external", None])
-    heard = set()
-    while not heard >= {"hanging", "checking"}:
-        heard.add(await replica.receive())
-    replica.kill()
-    sides[1].start(programs.serve, lease=SHORT_LEASE)
-    assert await sides[0].run(programs.outcomes, "slow", "far") == [2, "finished by the other version"]
-
-
 async def test_the_inspector_reads_and_releases_what_the_other_stored(sides):
     writer, reader = sides
     holder = writer.start(programs.hold, lease=3)
     await asyncio.gather(
         writer.run(programs.spend_settle_and_pause),
         writer.run(programs.claim, ["k", "a"]),
-        writer.run(programs.enqueue, ["one", "echo", None]),
     )
     token = await holder.receive()
 
@@ -153,7 +123,6 @@ async def test_the_inspector_reads_and_releases_what_the_other_stored(sides):
     assert keys["reservoir", "'k'"]["rates"][0]["left"] == 4
     assert keys["bucket", "'paused'"]["paused_for"] > 500
     assert [(claim["key"], claim["job_id"]) for claim in listing["claims"]] == [("'k'", "'a'")]
-    assert [(queue["name"], queue["backlog"]) for queue in listing["commands"]] == [("work", 1)]
 
     assert (await reader.inspect("release", "n", "k", "--fencing-token", str(token)))["released"]
     assert await holder.result() == "lost"

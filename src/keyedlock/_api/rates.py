@@ -123,7 +123,7 @@ def by_state_id(rates: Iterable[Rate]) -> dict[str, Rate]:
         if isinstance(rate, Reservoir):
             state_id = f"r{rate.every or 0.0!r}"
         elif isinstance(rate, Quota):
-            # It reads as a reservoir's id, so that version 0.1's inspector can show it.
+            # Like a reservoir's id, with the time zone in its decimals.
             state_id = f"r{LONGEST[rate.per]}.{zlib.crc32(rate.tz.encode()):010d}"
         else:
             state_id = f"{'w' if isinstance(rate, Window) else 'b'}{rate.per!r}"

@@ -97,14 +97,7 @@ class BatchReply(NamedTuple):
 
 
 class BatchCodec(Protocol):
-    """One shard's batches in a backend's own terms.
-
-    Attributes:
-        is_shared_with_version_0_1: Whether that version's batches may grant our waiters. It knows neither
-            live limits nor quotas, so such a waiter gives back a grant that does not say what judged it.
-    """
-
-    is_shared_with_version_0_1: bool
+    """One shard's batches in a backend's own terms."""
 
     def encode(self, batch: Batch, lease: Lease, deadline: int, waiting: int) -> Any:
         """Return the request for the lease's next batch. `waiting` counts its tickets not yet granted."""

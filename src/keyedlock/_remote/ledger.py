@@ -54,13 +54,8 @@ class Ledger:
     """Every ticket is in `waiting`, `held` or `leaving`, each oldest first. `send` is called on new work."""
 
     def __init__(
-        self,
-        loop: asyncio.AbstractEventLoop,
-        server_clock: ServerClock,
-        send: Callable[[], None],
-        distrusts_plain_grants: bool,
+        self, loop: asyncio.AbstractEventLoop, server_clock: ServerClock, send: Callable[[], None]
     ) -> None:
-        self._distrusts_plain_grants = distrusts_plain_grants
         self.loop = loop
         self.outbox = Outbox()
         self.waiting: dict[str, Entry] = {}
@@ -246,9 +241,7 @@ class Ledger:
             case ["granted" | "booked" as kind, _, token, at, *judged_by]:
                 self._stop_timer(entry)
                 entry.judged_by = judged_by[0] if judged_by else False
-                if not judged_by and self._distrusts_plain_grants and _needs_our_judgement(entry, ticket):
-                    self._give_back(entry, token)
-                elif kind == "granted" and entry.key not in self.bookings.by_key:
+                if kind == "granted" and entry.key not in self.bookings.by_key:
                     self._pick_up(entry, ticket, token, at, lease)
                 elif self._late_grants.is_overtaking(entry, token):
                     self._give_back(entry, token)
@@ -349,7 +342,7 @@ class Ledger:
             entry.timer = self._deadlines.add(self._server_clock.latest(look), self._look, entry)
 
     def _look(self, entry: Entry) -> None:
-        if entry.ticket is not None and _quotas_of(entry.ticket):
+        if entry.ticket is not None and _has_quota(entry.ticket):
             self.tell(Operation("calendar", entry.key, terms=entry.ticket.terms))
         self.tell(Operation("look", entry.key, lead_for(self._server_clock)))
 
@@ -429,9 +422,5 @@ class Ledger:
         return ticket
 
 
-def _needs_our_judgement(entry: Entry, ticket: Ticket) -> bool:
-    return entry.was_queued and (ticket.terms.limits.answered_at is not None or bool(_quotas_of(ticket)))
-
-
-def _quotas_of(ticket: Ticket) -> list[Quota]:
-    return [rate for rate in ticket.terms.limits.rates.values() if isinstance(rate, Quota)]
+def _has_quota(ticket: Ticket) -> bool:
+    return any(isinstance(rate, Quota) for rate in ticket.terms.limits.rates.values())

@@ -42,7 +42,7 @@ class Shard(Lane):
         super().__init__(host.road, number)
         self.loop = host.road.loop
         self._server_clock = ServerClock(max_age=10 * self._timing.lease)
-        self.ledger = Ledger(self.loop, self._server_clock, self.send, codec.is_shared_with_version_0_1)
+        self.ledger = Ledger(self.loop, self._server_clock, self.send)
         self._host = host
         self._codec = codec
         self._lease = self._new_lease()

@@ -19,7 +19,7 @@ class CommandInfo:
         key: Its key, or `None`.
         state: As `CommandQueue.state` gives it. One that waits for its key, a delay or a retry is `"queued"`.
         attempt: How many times it has been run.
-        age: Seconds since `enqueue` or `retry` queued it. `None` if the first release queued and ended it.
+        age: Seconds since `enqueue` or `retry` queued it. `None` if version 0.1 queued and ended it.
         error: Why it failed, or why it is being retried, as in `"OSError: disk full"`. Otherwise `None`.
         params: Its parameters. They are dropped when it succeeds, and this is then `None`.
     """

@@ -220,7 +220,7 @@ class CommandQueue:
 
         Raises:
             KeyError: No such command is on record.
-            ValueError: Its parameters were not kept: it is damaged, or the first release ended it.
+            ValueError: Its parameters were not kept: it is damaged, or version 0.1 ended it.
             QueueFull: `max_pending` is reached.
             Closed: As for `enqueue`.
         """

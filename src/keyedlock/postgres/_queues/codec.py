@@ -48,8 +48,6 @@ class BatchRequest(NamedTuple):
 class BatchRequestCodec:
     """See `BatchCodec`."""
 
-    is_shared_with_version_0_1 = False
-
     def __init__(self, handler: Handler, shard: int, channel: str, lease: float) -> None:
         self._handler = handler
         self._shard = shard

@@ -14,7 +14,7 @@ from keyedlock.redis._connection.scripts import Script
 _LISTED, _UNLISTED, _DETAILS = (Script(__package__, name) for name in ("listed", "unlisted", "details"))
 _PAGE = 200
 _STATES = get_args(State)
-# The lists of places.lua. A command that the first release ended is in "u" until the audit, and then in "o".
+# The lists of places.lua. A command that version 0.1 ended is in "u" until a replica moves it to "o".
 _LISTS = {
     None: "usfco",
     "queued": "u",

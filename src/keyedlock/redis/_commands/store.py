@@ -46,6 +46,7 @@ class RedisCommandStore:
         self._adds, self._others = (Couriers(get_link, self._new_codec) for _ in range(2))
         self._finder = Finder(get_link, self._layout)
         self._latest_news: News | None = None
+        self._heal_cursor: str | Literal[False] = ""  # See `heal` in audit.lua.
 
     def watch(self, watcher: Watcher) -> Callable[[], None]:
         return self._news().watch(watcher)
@@ -109,7 +110,8 @@ class RedisCommandStore:
         keys = [key for each in map(escape, known) for key in (layout.stream(each), layout.schedule(each))]
         rota = self._news().rota
         arguments = [min(limit, _MAX_TAKE), [*map(escape, known)], rota.id, rota.has_vacancy(known)]
-        found, more_in, damage, unplaced = await self._ask(CommandOperation("take", keys, arguments))
+        operation = CommandOperation("take", keys, [*arguments, self._heal_cursor])
+        found, more_in, damage, unplaced, self._heal_cursor = await self._ask(operation)
         taken = Taken([], 0 if more_in is not False and not more_in else None, list(damage))
         for each in known if more_in else ():
             rota.on_ready(each, more_in / 1000)  # Or every replica that has looked would come back then.

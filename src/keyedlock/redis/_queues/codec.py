@@ -19,8 +19,6 @@ BATCH_SCRIPT = Script(__package__, "batch")
 class QueueCodec:
     """See `BatchCodec`."""
 
-    is_shared_with_version_0_1 = True
-
     def __init__(self, server: Server, keys: tuple[str, ...], channel: str, lease: float) -> None:
         self._server = server
         self._keys = keys

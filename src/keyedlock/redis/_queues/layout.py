@@ -32,7 +32,6 @@ def _encode_terms(terms: Terms, step: int) -> str:
     # All that a live answer replaces comes before "weight", where the script cuts the text.
     rates = [_encode_rate(*each, moment) for each in limits.rates.items()]
     fields: dict[str, object] = {"rates": [rate for rate in rates if rate["kind"] != "quota"]}
-    # Apart, as version 0.1 fails on a kind of rate that it does not know.
     if quotas := [rate | {"position": at} for at, rate in enumerate(rates, 1) if rate["kind"] == "quota"]:
         fields["quotas"] = quotas
     if limits.slots is not None:

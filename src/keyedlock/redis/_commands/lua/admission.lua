@@ -12,7 +12,7 @@ local function has_room(max_pending, leaving)
   return not max_pending or backlog - totals.replaced - leaving < max_pending
 end
 
--- Writes all of a record but what is given to a command once. One with no key goes where the first release finds it.
+-- Writes all of a record but what is given to a command once.
 local function put_in_queue(keys, kind, id, key, retention, delay, ...)
   local at = delay > 0 and now_ms + 1 + delay or 0 -- `now_ms` is rounded down.
   if not key then

@@ -1,5 +1,5 @@
--- Where each command stands: in its key's line, and in the lists that `find` reads. The first release never looks
--- here, so it never runs a command that has a key. docs/storage/commands.md gives the members and the fields.
+-- Where each command stands: in its key's line, and in the lists that `find` reads.
+-- docs/storage/commands.md gives the members and the fields.
 -- All of it is in two Redis keys, so that ending a command can offer the next without being told which that is.
 -- Neither is ever emptied: `order` keeps the member "!", and `places` keeps its totals.
 
@@ -150,7 +150,7 @@ local function list_as_ended(id, since, state, expires)
   ended_count, has_changed_places = ended_count + 1, true
 end
 
--- For a command that the first release has ended, which leaves its place behind.
+-- For a command that version 0.1 ended, which left its place behind.
 local function vacate_if_left_behind(id)
   local place = read_place(id)
   if place then

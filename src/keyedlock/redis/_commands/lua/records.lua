@@ -50,7 +50,7 @@ local function leave_stream(stream, id, entry_id)
   end
 end
 
--- The first release stored no `since`, but the id of a stream's entry starts with the time.
+-- Version 0.1 stored no `since`, but the id of a stream's entry starts with the time.
 local function since_of_entry(entry_id)
   local since = (string.match(entry_id or "", "^%d+") or "") .. "000"
   return is_since(since) and since or next_since()

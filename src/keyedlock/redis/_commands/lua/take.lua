@@ -51,12 +51,16 @@ local function announce_left(names, more_in, taker)
 end
 
 -- `keys` is a stream and a schedule for each type in `names`. Returns the deliveries, each [number of the type, id]
--- and the key if there is one; the ms until more is due, or false; a line about each piece of damage; and the
--- ids to `mend`.
-local function take(keys, _, limit, names, taker, applies_to_be_on_call)
+-- and the key if there is one; the ms until more is due, or false; a line about each piece of damage; the
+-- ids to `mend`; and the next `heal_cursor`.
+local function take(keys, _, limit, names, taker, applies_to_be_on_call, heal_cursor)
   local found, deliveries, damage, taken_entries, unreadable, more_in = {}, {}, {}, {}, {}, false
   local unplaced = {}
-  local has_places, is_behind = pcall(audit, unplaced)
+  local has_places, is_behind = pcall(function()
+    open_places()
+    heal_cursor = heal_cursor and heal(heal_cursor)
+    return audit(unplaced) or heal_cursor
+  end)
   if not has_places then
     damage[#damage + 1] = "could not read the order of the commands: " .. text_of(is_behind)
   end
@@ -108,5 +112,5 @@ local function take(keys, _, limit, names, taker, applies_to_be_on_call)
   if deliveries[1] or applies_to_be_on_call then
     announce_left(names, more_in, #deliveries < limit and taker or "")
   end
-  return { deliveries, has_places and is_behind and 0 or more_in, damage, unplaced }
+  return { deliveries, has_places and is_behind and 0 or more_in, damage, unplaced, heal_cursor }
 end

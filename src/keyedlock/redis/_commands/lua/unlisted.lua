@@ -1,4 +1,4 @@
--- Read a page of the unfinished commands that the first release enqueued, which are in no list. It changes nothing.
+-- Read a page of the unfinished commands that version 0.1 enqueued, which are in no list. It changes nothing.
 -- KEYS[1]  pending  set: the ids of all unfinished commands
 -- KEYS[2]  places   hash: see places.lua
 -- ARGV[1]  cursor   SSCAN's
@@ -12,7 +12,7 @@ local may_scan = redis.acl_check_cmd("SSCAN", pending_key, "0")
 if surplus > 0 and not may_scan then
   return redis.error_reply("NOPERM this user may not run SSCAN on " .. pending_key)
 end
--- Places that await the audit can hide a surplus, so a small backlog is always read.
+-- Places that it left behind can hide a surplus, so a small backlog is always read.
 if not may_scan or (cursor == "0" and surplus == 0 and backlog > count) then
   return '["0",[]]'
 end

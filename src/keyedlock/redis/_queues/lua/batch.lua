@@ -22,6 +22,7 @@ local state_key, order_key, leases_key, idle_key, kept_key = unpack(KEYS)
 local me, number, deadline, lease, waiting, batch, owner, channel, evicts = unpack(cjson.decode(ARGV[1]))
 
 local NO_DEADLINE = "9999999999999999"
+local NEVER = 2 ^ 53
 local UNREADABLE = "what Redis has stored for it is damaged, or is of a later version"
 
 local function text_at(reference)
@@ -81,7 +82,7 @@ local function reply(outcome, text)
   local look_at = "0"
   if outcome == "ok" and waiting > 0 then
     -- Whoever waits watches the other leases, so a dead holder is noticed without polling or a sweeper.
-    local first = redis.call("ZRANGE", leases_key, 0, 1, "WITHSCORES")
+    local first = redis.call("ZRANGE", leases_key, "(0", "+inf", "BYSCORE", "LIMIT", 0, 2, "WITHSCORES")
     look_at = moment(tonumber(first[1] == me and first[4] or first[1] ~= me and first[2] or nil))
   end
   return string.format("%s %d %s ", outcome, now, look_at) .. text

@@ -10,7 +10,7 @@ local open_keys = {}
 local function open_key(key)
   local state = open_keys[key]
   if not state then
-    state = read("k" .. key) or { id = next_serial(), used = 0, holders = 0, waiting = 0, key = key }
+    state = read("k" .. key) or { id = next_serial(), used = 0, holders = 0, waiting = 0, recount_at = NEVER, key = key }
     assert(state.id and state.used + state.holders + state.waiting)
     state.key, open_keys[key] = key, state
   end
@@ -46,7 +46,7 @@ local function save_key(key, state)
   end
   if fresh > now then
     -- A debt can put this further off than Redis can count.
-    fresh = math.min(fresh, 2 ^ 53 - 1)
+    fresh = math.min(fresh, NEVER - 1)
     keep_until(fresh)
     if is_idle and not state.scheduled then
       state.scheduled = true

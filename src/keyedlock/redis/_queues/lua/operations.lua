@@ -18,7 +18,10 @@ function operations.enter(number, key, reference)
     rates().learn_calendars(terms_of(text_at(reference)))
   end
   local seems_full = terms.slots and state.used + terms.weight > terms.slots
-  if (state.due and state.due <= now) or may_have_lapsed(state) or (seems_full and is_recount_due(state)) then
+  if seems_full and is_sweep_stuck then
+    drop_lapsed_holders(state) -- Raises if that session holds this key, so that nobody waits for ever.
+    review(state)
+  elseif (state.due and state.due <= now) or may_have_lapsed(state) or (seems_full and is_recount_due(state)) then
     review(state)
   end
   local is_first = not state.head or terms.priority < state.priority

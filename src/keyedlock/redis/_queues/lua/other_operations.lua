@@ -34,7 +34,7 @@ function others.usage(number, key, reference)
   notify(me, ',["answer","' .. number .. '"' .. rates().allowances(open_key(key), terms_of(text_at(reference))) .. "]")
 end
 
--- The caller cannot use a grant: it came too late, or from version 0.1. The ticket goes ahead of all that were never granted.
+-- The caller cannot use a grant, as it came too late. The ticket goes ahead of all that were never granted.
 function others.give_back(_, key, number)
   local name = me .. ":" .. number
   local ticket = read("t" .. name)
@@ -44,7 +44,7 @@ function others.give_back(_, key, number)
   local state, terms = open_key(key), terms_of(ticket.terms)
   remove(state, name, ticket)
   rates().refund(state, terms, ticket)
-  ticket.since, ticket.drew_quotas = ticket.since or now, nil
+  ticket.since = ticket.since or now
   ticket.serial = ticket.serial or string.format("!%011x", ticket.token % 2 ^ 44)
   ticket.token, ticket.at, ticket.place = nil, nil, "q" .. state.id .. terms.rank .. ticket.serial .. name
   index[ticket.place], index["o" .. name], state.waiting, state.told = true, true, state.waiting + 1, nil

@@ -4,11 +4,14 @@
 --   holder   "h", the key's id, when its max_hold ends (16), its name
 
 local MAX_BACKDATE = 10000
+local MOST_TO_RECOUNT = 200
 
 -- Bounds a script's running time. What is left over is done when the head looks again, which is at once.
 local steps_left = 400
 -- Whether dead sessions still have tickets that the sweep has not reached.
 local is_sweep_behind = false
+-- Whether a dead session has records that the sweep cannot read.
+local is_sweep_stuck = false
 
 local function holder_name(place)
   return string.sub(place, 30)
@@ -51,10 +54,10 @@ local function grant(state, name, ticket, terms, due)
   end
   ticket.token, ticket.at, ticket.place = next_token(), at, "h" .. state.id .. deadline .. name
   index[ticket.place], state.holders, state.used = true, state.holders + 1, state.used + terms.weight
-  -- Version 0.1 knows neither quotas nor live limits, so such a waiter takes only a grant that has this last field.
+  -- A waiter of version 0.2 with quotas or live limits gives back a grant that lacks this last field.
   local judged_by = ticket.is_rejudged and "," .. cjson.encode(ticket.terms)
     or (ticket.since and (terms.live or terms.quotas) and ",false" or "")
-  ticket.drew_quotas = terms.quotas and true
+  ticket.drew_quotas = terms.quotas and true -- Version 0.2 refunds a quota only if this is set.
   notify_ticket(name, at > now and "booked" or "granted", string.format(",%d,%d", ticket.token, at) .. judged_by)
 end
 
@@ -63,7 +66,7 @@ local function remove(state, name, ticket)
     index[ticket.place], state.holders = false, state.holders - 1
     state.used = state.used - terms_of(ticket.terms).weight
     if state.holders == 0 then
-      state.expires, state.is_in_doubt = nil, nil
+      state.expires = nil
     end
   else
     unqueue(state, name, ticket)
@@ -165,7 +168,7 @@ end
 
 -- A time for a notice: whole, not early, and 0 for never.
 local function moment(at)
-  return at and at < 2 ^ 53 and digits(math.ceil(at)) or "0"
+  return at and at < NEVER and digits(math.ceil(at)) or "0"
 end
 
 -- The end of a notice that names the rate in the way, if one is.
@@ -187,13 +190,15 @@ local recount = lazily(function()
   -- include: recount
 end)
 
+-- Only a key that an earlier version made needs one, and only once. A key with more holders waits until it has fewer.
 local function is_recount_due(state)
-  return state.holders > 0 and (state.recount_at or 0) <= now
+  return state.recount_at ~= NEVER and state.holders <= MOST_TO_RECOUNT
 end
 
 -- Acts on a change to a key, and tells its head's process when to look again, as nobody polls.
 local function review(state, is_early)
-  if is_recount_due(state) and recount()(state) then
+  if is_recount_due(state) and steps_left > 0 then
+    recount()(state)
     is_early = false
   end
   if may_have_lapsed(state) then
@@ -202,10 +207,11 @@ local function review(state, is_early)
   if not is_early then
     admit(state)
   end
-  local look = state.head and (state.due or state.expires or (state.is_in_doubt and state.recount_at))
+  -- A recount that the budget put off is done when the head looks again, which is at once.
+  local look = state.head and (is_recount_due(state) and now or state.due or state.expires)
   if look then
-    if state.due and state.due - lead_of(state.head) > now then
-      look = state.due - lead_of(state.head)
+    if look == state.due and look - lead_of(state.head) > now then
+      look = look - lead_of(state.head)
     end
     local times = "," .. moment(math.min(look, state.expires or look)) .. "," .. moment(state.due) .. naming(state.obstacle)
     if state.told ~= state.head .. times then

@@ -1,5 +1,5 @@
--- A Quota's meter: what is left (`level`) of `n` in the period that `began` and `ends`. Version 0.1's inspector
--- reads that as a reservoir. Lua knows no time zones, so a request brings the `bounds` of a few periods.
+-- A Quota's meter: what is left (`level`) of `n` in the period that `began` and `ends`.
+-- Lua knows no time zones, so a request brings the `bounds` of a few periods.
 
 local quota = {}
 -- Rate id -> bounds that came with this batch, for a waiter whose own have run out.

@@ -114,9 +114,7 @@ end
 
 function all.refund(state, terms, ticket)
   for _, rate in ipairs(terms.rates) do
-    if rate.kind ~= "quota" or ticket.drew_quotas then
-      kinds[rate.kind].refund(meter_of(state, rate), rate, rate.per_call and 1 or terms.cost, ticket.at)
-    end
+    kinds[rate.kind].refund(meter_of(state, rate), rate, rate.per_call and 1 or terms.cost, ticket.at)
   end
 end
 

@@ -1,18 +1,9 @@
--- Checks a key's holders against the index, once a lease at most, and returns whether it freed any slots.
+-- Checks a key's holders against the index.
 -- Version 0.1 could be aborted half-way through a sweep, which left holders that no sweep would ever find.
 
-local MOST_HOLDERS = 200
-
 return function(state)
-  if state.holders > steps_left and state.holders <= MOST_HOLDERS then
-    return false -- The next call has a new budget.
-  end
-  local was_in_doubt, used_before = state.is_in_doubt, state.used
-  state.recount_at, state.is_in_doubt = now + lease, nil
-  if state.holders > MOST_HOLDERS then
-    return false
-  end
-  local places, holders, used = members("h" .. state.id, 2 * MOST_HOLDERS), 0, 0
+  state.recount_at, state.is_in_doubt = NEVER, nil -- Both are fields of version 0.2, which then recounts no more.
+  local places, holders, used = members("h" .. state.id, 2 * MOST_TO_RECOUNT), 0, 0
   steps_left = steps_left - #places
   for _, place in ipairs(places) do
     local name = holder_name(place)
@@ -31,11 +22,5 @@ return function(state)
       reap(state, name, ticket)
     end
   end
-  if holders ~= state.holders and was_in_doubt then
-    state.holders, state.used = holders, used
-  elseif holders ~= state.holders then
-    -- Wait a lease first: the aborted batch may yet be sent again, and would free those slots a second time.
-    state.is_in_doubt = true
-  end
-  return state.used < used_before
+  state.holders, state.used, state.expires = holders, used, holders > 0 and state.expires or nil
 end

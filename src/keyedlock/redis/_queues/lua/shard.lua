@@ -35,7 +35,7 @@ end
 -- In a migrating slot, Redis aborts a script that touches a key which it has just emptied. The other keys
 -- have the caller's session in them, and this gives `idle` a member that is never due.
 local function anchor_idle()
-  has_new_key = redis.call("ZADD", idle_key, digits(2 ^ 53), "anchor") == 1 or has_new_key
+  has_new_key = redis.call("ZADD", idle_key, digits(NEVER), "anchor") == 1 or has_new_key
 end
 
 local function expire_shard(moment)
@@ -45,7 +45,7 @@ local function expire_shard(moment)
 end
 
 -- A `volatile-*` policy evicts only keys that have an expiry, so where Redis evicts, the shard has none.
--- Returns whether that is so. Version 0.1 sets one regardless, and not every user may remove it.
+-- Returns whether that is so. It may have one from before, which not every user may remove.
 local function make_lasting()
   if redis.acl_check_cmd("PERSIST", state_key) then
     for _, key in ipairs({ state_key, order_key, leases_key, idle_key }) do

@@ -31,7 +31,7 @@ for _, operation in ipairs(batch) do
     token = math.max((token or tonumber(redis.call("HGET", kept_key, "token")) or 0) + 1, now)
     if not state then
       shard.serial = shard.serial + 1
-      state = { id = string.format("%012x", shard.serial), used = 0, holders = 1, waiting = 0 }
+      state = { id = string.format("%012x", shard.serial), used = 0, holders = 1, waiting = 0, recount_at = NEVER }
     end
     state.used, state.expires, state.live = terms.weight, terms.max_hold and now + terms.max_hold, nil
     local place = "h" .. state.id .. (state.expires and string.format("%016d", state.expires) or NO_DEADLINE) .. name
@@ -42,7 +42,7 @@ for _, operation in ipairs(batch) do
     position, seen[key] = position + 1, true
   elseif kind == "leave" and not state and packed[position + 1] then
     state = cmsgpack.unpack(packed[position])
-    if state.holders ~= 1 or state.waiting > 0 or state.meters or state.paused or state.is_in_doubt then
+    if state.holders ~= 1 or state.waiting > 0 or state.meters or state.paused then
       return
     end
     local at = #deleted

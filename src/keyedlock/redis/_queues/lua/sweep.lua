@@ -1,11 +1,11 @@
 -- Removing what dead processes and idle keys left behind. Every batch does a bounded share of it.
 
-local function due_members(key, limit)
-  return redis.call("ZRANGE", key, "-inf", digits(now), "BYSCORE", "LIMIT", 0, limit)
+local function due_members(key, from, limit)
+  return redis.call("ZRANGE", key, from, digits(now), "BYSCORE", "LIMIT", 0, limit)
 end
 
 local function first_score(key)
-  return tonumber(redis.call("ZRANGE", key, 0, 0, "WITHSCORES")[2]) or 2 ^ 53
+  return tonumber(redis.call("ZRANGE", key, 0, 0, "WITHSCORES")[2]) or NEVER
 end
 
 local function prefetch_tickets(owned)
@@ -62,12 +62,12 @@ end
 
 local function sweep_sessions(budget)
   touched, in_order = {}, {}
-  local due = due_members(leases_key, 50)
+  local due = due_members(leases_key, "(0", 50)
   is_sweep_behind = #due == 50
   for _, session_id in ipairs(due) do
     local ok, spent = pcall(sweep_session, session_id, budget)
     if not ok then
-      schedule(leases_key, session_id, now + lease)
+      schedule(leases_key, session_id, 0)
     elseif spent == budget then
       is_sweep_behind = true
       break
@@ -75,6 +75,9 @@ local function sweep_sessions(budget)
       budget = budget - spent
     end
   end
+  -- A session whose records cannot be read is put at 0. There it holds up no other, and every batch learns of it.
+  local unreadable = redis.call("ZRANGE", leases_key, 0, 0, "BYSCORE", "LIMIT", 0, 1)[1]
+  is_sweep_stuck = unreadable and not pcall(sweep_session, unreadable, 50)
   for _, state in ipairs(in_order) do
     pcall(review, state)
   end
@@ -82,7 +85,7 @@ end
 
 local function sweep_idle(budget)
   local log_budget, finished = 2000, {}
-  for _, member in ipairs(due_members(idle_key, budget)) do
+  for _, member in ipairs(due_members(idle_key, "-inf", budget)) do
     local kind = string.sub(member, 1, 1)
     if kind == "k" and pcall(open_key, string.sub(member, 2)) then
       open_key(string.sub(member, 2)).scheduled = nil -- Saving it drops it, or schedules it again.

@@ -1,0 +1,101 @@
+"""Live limits, quotas and booked grants, on a key that both versions use.
+
+Whoever gives a slot back admits the next waiter, so each version judges the other's requests.
+"""
+
+import asyncio
+import time
+
+import pytest
+
+from tests.release.conftest import only_on_redis
+from tests.release.programs import OneKey
+
+QUOTA = "Quota(10, 'month')"
+
+
+async def test_fixed_limits_holds_and_places_are_kept_while_live_limits_change(sides):
+    fixed, live = sides[0].puppet(OneKey, 1), sides[1].puppet(OneKey, 1, ["Window(100, per=600)"], True)
+    await fixed.queue()
+    await live.queue(label="é\n")
+    await fixed.queue()
+    await live.queue(label="last")
+
+    await live.change(3, ["Window(100, per=600)"])
+    # There is a third slot by the live limits, and none by those of the waiter that is now the head.
+    status = await fixed.status()
+    assert (status["labels"], status["waiting"]) == ([None, "é\n"], 2)
+
+    tokens = [await each.release() for each in (fixed, live, fixed, live)]
+    assert tokens == sorted(tokens)
+    assert await live.left() == 98
+
+
+async def test_new_limits_admit_and_refuse_the_others_waiters(sides):
+    waiter, changer = (side.puppet(OneKey, 1, [QUOTA], True) for side in sides)
+    await changer.queue()
+    await waiter.queue(cost=8)
+    await waiter.queue(cost=3)
+    await changer.change(2, ["Quota(5, 'month')"])
+    assert await waiter.release() == "never fits"
+    assert await waiter.release() > await changer.release()
+    assert await changer.left() == 1
+
+
+async def test_a_waiter_with_live_limits_takes_the_others_grant_as_it_is(sides):
+    holder, waiter = (side.puppet(OneKey, 1, [], True) for side in sides)
+    await holder.queue()
+    await waiter.queue()
+    waiter.child.suspend()
+    await holder.release()
+    [granted] = (await holder.status())["tokens"]
+    waiter.child.resume()
+    assert await waiter.release() == granted
+
+
+async def test_a_quota_is_counted_once_and_holds_back_either(sides):
+    first, second = (side.puppet(OneKey, 1, [QUOTA]) for side in sides)
+    await first.queue(cost=4)
+    await second.queue(cost=4)
+    await first.queue(cost=3)
+    assert await first.release() < await second.release()
+    assert await second.status() == {"tokens": [], "labels": [], "waiting": 1}
+    assert [await first.left(), await second.left()] == [2, 2]
+
+
+async def test_a_grant_that_is_never_used_is_refunded_to_its_quota(sides, tmp_path):
+    holder, waiter = (side.puppet(OneKey, 1, [QUOTA]) for side in sides)
+    await holder.queue(cost=1)
+    await waiter.queue(cost=3)
+    await waiter.cancel_unaware(str(tmp_path / "granted"))
+    await holder.release()
+    assert await holder.left() == 6
+    (tmp_path / "granted").touch()
+    await waiter.child.receive()
+    assert await holder.left() == 9
+
+
+@only_on_redis
+@pytest.mark.parametrize("rate", ["Bucket(50, per=1)", "Window(2, per=0.04)"], ids=["bucket", "window"])
+async def test_a_rate_is_shared_with_grants_booked_across_a_slow_link(sides, proxy, rate):
+    proxy.delay(0.05)
+    far, near = sides[0].puppet(OneKey, None, [rate], url=proxy.url), sides[1].puppet(OneKey, None, [rate])
+    await asyncio.gather(far.status(), near.status())
+    began = time.time()
+    far_jobs, near_jobs = await asyncio.gather(far.work(45), near.work(20))
+    starts = sorted(start for start, _ in far_jobs + near_jobs)
+    assert all(at - began >= (number - 1) * 0.02 - 0.01 for number, at in enumerate(starts))
+    # A token is the time of the decision. Without booking, work starts one way of the link after it.
+    assert max(start - token / 1e6 for start, token in far_jobs) > 0.1
+
+
+async def test_the_inspector_reads_such_a_key(sides):
+    writer = sides[0].puppet(OneKey, 1, ["Window(10, per=600)", QUOTA], True)
+    await writer.queue(cost=3, label="request 7")
+    await writer.queue(label="request 8")
+    listing = await sides[1].inspect("ls")
+    assert listing["damaged"] == []
+    [key] = listing["keys"]
+    assert [each["label"] for each in key["holders"] + key["waiters"]] == ["request 7", "request 8"]
+    rates = {rate["kind"]: rate for rate in key["rates"]}
+    assert (rates["window"]["used"], rates["quota"]["remaining"]) == (3, 7)
