@@ -39,6 +39,34 @@ async def test_a_memory_backend_serves_one_side_and_says_so():
             await asyncio.to_thread(blocking.KeyedLock(**where).acquire, "other")
 
 
+async def test_the_remedy_for_a_second_loop_in_memory_works():
+    lock, sync_lock = keyedlock.KeyedLock(), blocking.KeyedLock()
+    async with lock("k"):
+        with pytest.raises(RuntimeError, match=r"RedisBackend.*keyedlock\.blocking.*asyncio\.to_thread"):
+            await asyncio.to_thread(asyncio.run, lock.acquire("k"))
+    await asyncio.to_thread(sync_lock.acquire, "k")
+    assert await asyncio.to_thread(asyncio.run, asyncio.to_thread(sync_lock.try_acquire, "k")) is None
+
+
+def test_closing_a_memory_backend_frees_its_keys(threads):
+    backend = MemoryBackend()
+    lock = blocking.KeyedLock(name="users", backend=backend)
+    hold, waiter = lock.acquire("k"), threads.submit(lock.acquire, "k")
+    until_waiting(lock, "k")
+    blocking.close(backend)
+    assert hold.lost
+    assert isinstance(waiter.exception(), Closed)
+    lock.run("k", int, timeout=0)
+
+
+async def test_close_refuses_what_is_not_a_backend_and_a_running_loop():
+    for mistake in None, "redis://":
+        with pytest.raises(TypeError, match="backend"):
+            blocking.close(mistake)
+    with pytest.raises(RuntimeError, match=r"asyncio\.to_thread"):
+        blocking.close(MemoryBackend())
+
+
 async def test_a_backend_on_the_users_client_serves_both_sides(redis_url, prefix):
     async with Redis.from_url(redis_url) as client, RedisBackend(client, prefix=prefix) as backend:
         lock = keyedlock.KeyedLock(name="users", backend=backend)

@@ -66,13 +66,6 @@ async def test_every_kind_of_loop(anyio_backend, new_lock, proxy):
     await hand_over(second, first)
 
 
-async def test_a_second_running_loop_is_refused(connect):
-    backend = connect()
-    await KeyedLock(name="n", backend=backend).run("k", echo)
-    with pytest.raises(RuntimeError, match=r"keyedlock\.blocking"):
-        await asyncio.to_thread(asyncio.run, KeyedLock(name="n", backend=backend).run("k", echo))
-
-
 async def test_exit_without_closing_frees_everything_quietly(spawn, new_lock, redis_url, prefix):
     child = spawn(programs.exit_without_closing, redis_url, prefix, NO_RENEWAL)
     await child.receive()

@@ -34,16 +34,17 @@ class KeepsCommands(Protocol):
         """Return the commands of `name`, ready for the running loop. This does no I/O."""
 
 
-@runtime_checkable
-class ServesThreads(Protocol):
-    """A backend that has something to do before `keyedlock.blocking` can use it."""
+class Disconnects(Protocol):
+    """A backend, or a keyspace of one, that has connections for each event loop."""
 
-    def __keyedlock_for_threads__(self, label: str) -> Backend:
-        """Return the backend to use on the running loop, which is the background one.
+    async def __keyedlock_disconnect__(self) -> None:
+        """Release what the running loop holds, and close its connections. A later request connects again."""
 
-        Raises:
-            RuntimeError: Async code has this backend, and it cannot be shared. `label` opens the message.
-        """
+
+class ServesManyLoops(Protocol):
+    """A keyspace that may be in use while other threads' loops use keyspaces of the same backend."""
+
+    def serves_many_loops(self) -> bool: ...
 
 
 class ReportsOutages(Protocol):
@@ -89,8 +90,13 @@ def obstacle_of(keyspace: Keyspace, ticket: Ticket) -> Rate | None:
     return cast(KnowsLimits, keyspace).obstacle(ticket) if knows_limits(keyspace) else None
 
 
-def for_threads(label: str, backend: Backend) -> Backend:
-    return backend.__keyedlock_for_threads__(label) if isinstance(backend, ServesThreads) else backend
+def serves_many_loops(keyspace: Keyspace) -> bool:
+    return _has(keyspace, "serves_many_loops") and cast(ServesManyLoops, keyspace).serves_many_loops()
+
+
+async def disconnect(target: Backend | Keyspace) -> None:
+    if _has(target, "__keyedlock_disconnect__"):
+        await cast(Disconnects, target).__keyedlock_disconnect__()
 
 
 def reports_outages(keyspace: Keyspace) -> bool:
@@ -120,6 +126,6 @@ def is_down(keyspace: Keyspace, key: Hashable) -> bool:
     return reports_outages(keyspace) and cast(ReportsOutages, keyspace).is_down(key)
 
 
-def _has(keyspace: Keyspace, method: str) -> bool:
+def _has(target: Backend | Keyspace, method: str) -> bool:
     # A protocol's `isinstance` takes microseconds, and a catch-all `__getattr__` can fool it.
-    return type(getattr(keyspace, method, None)) is MethodType
+    return type(getattr(target, method, None)) is MethodType

@@ -13,7 +13,7 @@ class MaxHoldPassed(str):
 
 
 # What every backend says in the same case.
-LOOP_ENDED = "its process or event loop has ended, or its backend was replaced"
+LOOP_ENDED = "its process or event loop has ended, or its backend was closed or replaced"
 MAX_HOLD_PASSED = MaxHoldPassed("it was held for longer than max_hold")
 NEVER_FITS = (
     "its weight or cost can never fit, as the limits have fallen or a reservoir will not be refilled "

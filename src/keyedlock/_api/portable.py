@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Hashable
 from typing import Any
 from uuid import UUID
 
-from keyedlock._api.capabilities import for_threads, is_down, knowing_limits, obstacle_of, outage_of
+from keyedlock._api.capabilities import is_down, knowing_limits, obstacle_of, outage_of, serves_many_loops
 from keyedlock._api.keys import GLOBAL
 from keyedlock._api.protocols import Backend, Keyspace, Ticket
 from keyedlock._api.rates import Rate
@@ -105,10 +105,6 @@ class PortableBackend:
     def keyspace(self, name: str, on_reaped: Callable[[Any, Holder], None]) -> Keyspace:
         return _PortableKeyspace(self.wrapped.keyspace(name, on_reaped), encode_key)
 
-    def __keyedlock_for_threads__(self, label: str) -> Backend:
-        wrapped = for_threads(label, self.wrapped)
-        return self if wrapped is self.wrapped else PortableBackend(wrapped)
-
 
 def unwrapped(backend: object) -> object:
     """Return the backend that keeps the data, however many overrides are nested around it."""
@@ -137,6 +133,9 @@ class _PortableKeyspace:
 
     def is_down(self, key: Hashable) -> bool:
         return is_down(self._wrapped, key)
+
+    def serves_many_loops(self) -> bool:
+        return serves_many_loops(self._wrapped)
 
     def rank(self, key: Hashable) -> Any:
         self._check(key)

@@ -2,11 +2,12 @@
 
 import asyncio
 import dataclasses
+from collections import ChainMap
 from collections.abc import Callable, Hashable
 from typing import Any, Generic
 
 from keyedlock._api import checks
-from keyedlock._api.capabilities import knowing_limits
+from keyedlock._api.capabilities import knowing_limits, serves_many_loops
 from keyedlock._api.errors import NO_KEY, AcquireTimeout, TimeoutInOutage
 from keyedlock._api.keys import PLAIN_KEY_TYPES, K, check_key
 from keyedlock._api.options import Options, apply_options
@@ -17,7 +18,7 @@ from keyedlock._api.terms import Limits, OnLost, Terms
 from keyedlock._api.usage import Usage, usage_of
 from keyedlock._kernel.request import Acquisition, LoopState, Settings, enclosing_requests, request_maker
 from keyedlock._loop import overrides
-from keyedlock._loop.per_loop import PerLoop
+from keyedlock._loop.per_loop import USE_A_SERVER_OR_BLOCKING, PerLoop
 
 _LAST_PRIORITY = 2**53
 _NO_LIMITS = Limits(None, {}, None)
@@ -38,14 +39,18 @@ class RequestFactory(Generic[K]):
         self.subject = settings.subject
         self.backend = backend
         self.on_lost = on_lost
-        self.states: PerLoop[LoopState] = PerLoop(self.subject.label, self._start, self._end)
+        self.states: PerLoop[LoopState] = PerLoop(
+            self.subject.label,
+            self._start,
+            LoopState.end,
+            is_shared=self._is_shared,
+            remedy=USE_A_SERVER_OR_BLOCKING,
+        )
         self.plain_terms: Terms | None = None
         self.request: Callable[[K, Terms], Acquisition[K]] = request_maker(self.states)
         self.settings = settings
         self.accepted = accepted
         self._limits_of: Callable[[K], Limits] = lambda key: _NO_LIMITS
-        self._adapt: Callable[[Backend], Backend] = lambda backend: backend
-        self._end_state: Callable[[LoopState], object] = LoopState.end
         # The last `timeout` that was a request's only option, and its terms. Most callers pass a constant.
         self.timed: tuple[object, Terms] = object(), Terms(_NO_LIMITS)
 
@@ -55,10 +60,6 @@ class RequestFactory(Generic[K]):
             self.plain_terms = Terms(limits, on_lost=self.on_lost)
         else:
             self._limits_of = limits
-
-    def host(self, adapt: Callable[[Backend], Backend], end: Callable[[LoopState], object]) -> None:
-        """Use `adapt(backend)` on each new loop, and call `end` in place of `LoopState.end`."""
-        self._adapt, self._end_state = adapt, end
 
     def limits(self, key: K) -> Limits:
         return self._limits_of(key) if self.plain_terms is None else self.plain_terms.limits
@@ -129,10 +130,10 @@ class RequestFactory(Generic[K]):
         """Wait, for a bounded time, until the releases so far have taken effect."""
         await self.states.get().keyspace.flush()
 
-    def active_keys(self) -> dict[Any, Any]:
-        """Return the live table of keys that are held or awaited. Another thread must `copy` it."""
-        here = self.states.peek()
-        return {} if here is None else here.queues
+    def active_keys(self) -> dict[Any, Any] | ChainMap[Any, Any]:
+        """Return a live view of the keys that are held or awaited on any loop. To iterate, `copy` it."""
+        tables = [state.queues for state in self.states.all()]
+        return tables[0] if len(tables) == 1 else ChainMap(*tables)
 
     def keys_held_by_caller(self) -> list[Hashable]:
         """Return the keys of the caller's own open blocks, through any primitive of this name and backend."""
@@ -146,7 +147,7 @@ class RequestFactory(Generic[K]):
             raise self.subject.relabel(error, key) from None
 
     def _start(self, loop: asyncio.AbstractEventLoop) -> LoopState:
-        return LoopState(self.settings, self._adapt(overrides.resolve(self.backend, self.states)), loop)
+        return LoopState(self.settings, overrides.resolve(self.backend, self.states), loop)
 
-    def _end(self, state: LoopState) -> None:
-        self._end_state(state)
+    def _is_shared(self, state: LoopState) -> bool:
+        return serves_many_loops(state.keyspace)

@@ -16,18 +16,24 @@ if TYPE_CHECKING:
     from keyedlock._kernel.claim_store import MemoryClaims
     from keyedlock._kernel.command_store import MemoryCommandStore
 
+_REMEDY = (
+    "It serves one loop at a time, and keyedlock.blocking has a loop of its own. Make one for each, or share "
+    "a RedisBackend or a PostgresBackend."
+)
+
 
 class MemoryBackend:
     """Keeps the queues in this process. Primitives that share one, and a name, share their keys.
 
-    Requests end with their event loop. What the rates have counted carries over to the next loop.
+    It serves one event loop at a time. Requests end with their loop, and what the rates have counted carries
+    over to the next.
     """
 
     def __init__(self) -> None:
         self._engines: ByName[Engine] = ByName()
         self._claims: ByName[MemoryClaims] = ByName()
         self._commands: ByName[MemoryCommandStore] = ByName()
-        self._deadlines = PerLoop("MemoryBackend", self._start, Deadlines.clear)
+        self._deadlines = PerLoop("MemoryBackend", self._start, Deadlines.clear, remedy=_REMEDY)
         self._on_real_time = True
         self._last_loop: asyncio.AbstractEventLoop | None = None
         self._is_contested = False
@@ -56,16 +62,6 @@ class MemoryBackend:
         store = self._commands.get(name, MemoryCommandStore)
         store.loops.get()
         return store
-
-    def __keyedlock_for_threads__(self, label: str) -> "MemoryBackend":
-        try:
-            self._deadlines.get()
-        except RuntimeError:
-            raise RuntimeError(
-                f"{label}: a MemoryBackend serves either async code or keyedlock.blocking, and a running "
-                "event loop has this one. Make one for each, or share a RedisBackend."
-            ) from None
-        return self
 
     def _start(self, loop: asyncio.AbstractEventLoop) -> Deadlines:
         deadlines = Deadlines(loop)

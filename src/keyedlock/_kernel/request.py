@@ -52,7 +52,7 @@ from keyedlock._kernel.engine import Engine, tokens
 from keyedlock._kernel.local_queue import LocalQueue
 from keyedlock._kernel.reporter import Reporter
 from keyedlock._loop.cancellation import Interruption
-from keyedlock._loop.per_loop import PerLoop, clock_of, second_loop_error, task_running_on
+from keyedlock._loop.per_loop import PerLoop, clock_of, task_running_on
 from keyedlock._loop.timers import Deadline, Deadlines
 
 T = TypeVar("T")
@@ -261,11 +261,15 @@ class Acquisition(Hold[K]):
         here = self.request.loop_state
         if self.is_over or here.is_gone:
             return
-        if here.loop is not get_running_loop() and here.loop.is_running():
-            raise second_loop_error(here.subject.label)
+        is_own_loop = here.loop is get_running_loop()
+        if not is_own_loop and here.loop.is_running():
+            raise RuntimeError(
+                f"{here.subject.about(self.key)}: the hold belongs to another running event loop. Release it "
+                "on that loop, or use keyedlock.blocking, whose holds any thread may release."
+            )
         confirmation = self.finish(None)
         here.report.deliver()
-        if confirmation is not None:
+        if confirmation is not None and is_own_loop:  # A stopped loop sends it only when it runs again.
             await confirmation
 
     async def __aenter__(self) -> Hold[K]:

@@ -12,7 +12,7 @@ from keyedlock._api.protocols import Backend
 from keyedlock._api.status import Status
 from keyedlock._api.terms import Limits, OnLost, Terms
 from keyedlock._kernel.factory import RequestFactory
-from keyedlock._kernel.request import Settings, request_maker
+from keyedlock._kernel.request import LoopState, Settings, request_maker
 from keyedlock._layers.chain import Chain, FairShareQueues
 from keyedlock._layers.parts import ChainTerms, Step
 
@@ -66,6 +66,10 @@ class ChainFactory(RequestFactory[K]):
         await super().flush()
         if (outer := self.links.outer) is not None and outer.states.peek() is not None:
             await outer.flush()
+
+    def _is_shared(self, state: LoopState) -> bool:
+        # A fallback is in memory. Refuse a second loop now, rather than in the middle of an outage.
+        return self.links.fallback is None and super()._is_shared(state)
 
     def _new_chain(self, key: K, terms: Terms) -> Chain[K]:
         assert type(terms) is ChainTerms

@@ -5,18 +5,31 @@ from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
 
+from keyedlock._api.portable import unwrapped
 from keyedlock._loop.per_loop import PerLoop
 
 B = TypeVar("B")
 
 _replacements: dict[int, object] = {}
-_dependents: WeakKeyDictionary[PerLoop[Any], int] = WeakKeyDictionary()
+_dependents: WeakKeyDictionary[PerLoop[Any], int] = WeakKeyDictionary()  # Each one's backend, by id.
 
 
 def resolve(backend: B, dependent: PerLoop[Any]) -> B:
     """Return the backend to use for `backend`, and reset `dependent` whenever the answer changes."""
     _dependents[dependent] = id(backend)
     return cast(B, _replacements.get(id(backend), backend))
+
+
+def all_dependents() -> list[PerLoop[Any]]:
+    """Return the states of every object that has been used on a backend."""
+    # `keyrefs` is an atomic copy. Iterating would fail if another thread added one meanwhile.
+    return [dependent for ref in _dependents.keyrefs() if (dependent := ref()) is not None]
+
+
+def dependents_of(backend: object) -> list[PerLoop[Any]]:
+    """Return those that were built on `backend`, or are using it as a replacement."""
+    ids = {id(backend)} | {key for key, other in _replacements.copy().items() if unwrapped(other) is backend}
+    return [dependent for dependent in all_dependents() if _dependents[dependent] in ids]
 
 
 @contextmanager
@@ -34,6 +47,6 @@ def _switch(backend: object, replacement: object) -> None:
         del _replacements[id(backend)]
     else:
         _replacements[id(backend)] = replacement
-    for dependent, backend_id in list(_dependents.items()):
-        if backend_id == id(backend):
+    for dependent in all_dependents():
+        if _dependents[dependent] == id(backend):
             dependent.reset()

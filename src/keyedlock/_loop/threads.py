@@ -1,9 +1,11 @@
 """Real threads under gevent, and objects that a forked child must not clean up."""
 
 import importlib
+import os
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 
@@ -21,6 +23,19 @@ def start_thread(work: Callable[[], object], name: str) -> None:
         unpatched("_thread", "start_new_thread")(work, ())
     else:
         threading.Thread(target=work, name=name, daemon=True).start()
+
+
+class ForkSafeLock:
+    """A re-entrant lock that a forked child finds free, even if a thread of its parent held it."""
+
+    def __init__(self) -> None:
+        # By process id, because uWSGI forks without running the hooks of `os.register_at_fork`.
+        self._by_pid: dict[int, AbstractContextManager[bool]] = {}
+
+    def get(self) -> AbstractContextManager[bool]:
+        """Return this process's lock."""
+        pid = os.getpid()
+        return self._by_pid.get(pid) or self._by_pid.setdefault(pid, unpatched("_thread", "RLock")())
 
 
 def never_collect(value: object) -> None:

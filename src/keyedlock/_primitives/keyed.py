@@ -92,7 +92,7 @@ class Keyed(PickledAsArguments, Generic[K]):
     @property
     def active_keys(self) -> frozenset[K]:
         """A snapshot of the keys that are held or awaited in this process."""
-        return frozenset(self._factory.active_keys())
+        return frozenset(self._factory.active_keys().copy())
 
     @property
     def active_count(self) -> int:
@@ -105,7 +105,7 @@ class Keyed(PickledAsArguments, Generic[K]):
         return key in self._factory.active_keys()
 
     async def wait_all(self, timeout: Duration | None = None) -> None:
-        """Wait for all that is held or queued in this process now, and not for later work.
+        """Wait for all that is held or queued on this event loop now, and not for later work.
 
         It never raises the work's errors, and always yields to the loop.
 
@@ -122,7 +122,8 @@ class Keyed(PickledAsArguments, Generic[K]):
     async def aclose(self, timeout: Duration | None = None) -> None:
         """Refuse new requests with `Closed`, and wait for the work that is left. It may be called again.
 
-        That work, and the tasks that it starts, may still ask for keys, and are waited for too.
+        That work, and the tasks that it starts, may still ask for keys, and are waited for too. Other event
+        loops are not affected.
 
         Cancellation:
             New requests stay refused, and the work is untouched.

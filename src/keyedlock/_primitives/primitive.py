@@ -121,7 +121,7 @@ class Primitive(Keyed[K]):
         Raises:
             RuntimeError: The caller is not such a function, nor a task that one started.
         """
-        hold = innermost_hold(self._factory.states.peek())
+        hold = next(filter(None, map(innermost_hold, self._factory.states.all())), None)
         if hold is None:
             raise RuntimeError(
                 f"{self._label}: current_hold() works under run, submit, single_flight and guard. "

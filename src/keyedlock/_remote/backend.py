@@ -26,7 +26,10 @@ _unpickled: WeakValueDictionary[str, "RemoteBackend"] = WeakValueDictionary()
 
 
 class RemoteBackend(ABC):
-    """A subclass gives a `Driver` for each event loop, and a way to make another backend like itself."""
+    """Has a link for each event loop, and the server sees each link as a process.
+
+    A subclass gives a `Driver` for each link, and a way to make another backend like itself.
+    """
 
     def __init__(
         self, kind: str, lease: Duration, unavailable_after: Duration, confirm_release: bool
@@ -40,9 +43,11 @@ class RemoteBackend(ABC):
         if not isinstance(confirm_release, bool):
             raise TypeError(f"{kind}: confirm_release must be True or False.")
         self.__keyedlock_confirms_release__ = confirm_release
-        self._links = PerLoop(kind, self._start_link, Link.end)
-        self._keyspaces: WeakSet[RemoteKeyspace] = WeakSet()
-        self._twin: Self | None = None
+        self._links = PerLoop(kind, self._start_link, Link.end, is_shared=lambda link: True)
+        # Apart from the links, as a keyspace outlasts a link that is closed and opened again.
+        self._keyspaces: PerLoop[WeakSet[RemoteKeyspace]] = PerLoop(
+            kind, lambda loop: WeakSet(), is_shared=lambda keyspaces: True
+        )
         self._id = secrets.token_hex(12)
 
     @abstractmethod
@@ -53,19 +58,18 @@ class RemoteBackend(ABC):
         """Return what makes another backend on this server, given the options that are shared here."""
 
     async def __aenter__(self) -> Self:
-        # Entering is the one way to open a closed backend again on the same loop.
-        if self._links.get().is_closed:
-            self._links.reset()
+        self._reopen()
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
         await self.aclose()
 
     async def aclose(self) -> None:
-        """Release what this process still holds, turn its waiters away with `Closed`, and disconnect.
+        """Release what this event loop still holds, turn its waiters away with `Closed`, and disconnect.
 
         Work that still runs learns of it as a lost hold, so drain the primitives first. Later requests on
-        this event loop get `Closed`. It may be called again.
+        this loop get `Closed`, until the backend is entered again. Other loops, and threads that use
+        `keyedlock.blocking`, are not affected. It may be called again.
 
         Cancellation:
             The closing goes on in the background.
@@ -75,15 +79,18 @@ class RemoteBackend(ABC):
     def keyspace(self, name: str, on_reaped: Callable[[Any, Holder], None]) -> Keyspace:
         """Return the keys of `name`. Primitives call this; see `Backend`."""
         keyspace = RemoteKeyspace(self._links.get, name, on_reaped, self.__keyedlock_confirms_release__)
-        self._keyspaces.add(keyspace)
+        keyspace.__keyedlock_disconnect__ = self.__keyedlock_disconnect__
+        self._keyspaces.get().add(keyspace)
         return keyspace
 
-    def __keyedlock_for_threads__(self, label: str) -> Self:
-        # A backend serves one loop at a time, and this one is left to the process's async code.
-        if self._twin is None:
-            twin: Self = self._recipe()(**self._options())
-            self._twin = twin
-        return self._twin
+    async def __keyedlock_disconnect__(self) -> None:
+        if (link := self._links.peek()) is not None:
+            await link.aclose(BACKEND_CLOSED)
+            self._reopen()
+
+    def _reopen(self) -> None:
+        if (link := self._links.peek()) is not None and link.is_closed:
+            self._links.discard()
 
     def _options(self) -> dict[str, Any]:
         return {
@@ -96,7 +103,7 @@ class RemoteBackend(ABC):
         return _unpickle, (self._id, self._recipe(), self._options())
 
     def _start_link(self, loop: asyncio.AbstractEventLoop) -> Link:
-        on_reaped = functools.partial(_report_reaped, self._keyspaces)
+        on_reaped = functools.partial(_report_reaped, self._keyspaces.get())
         return Link(self, loop, self._new_driver(loop), self._timing, on_reaped)
 
 

@@ -28,6 +28,9 @@ def read_holder(fields: list[Any]) -> Holder:
 class RemoteKeyspace:
     """Writes a key as `('name',key)`, and hands its requests to the shard that this text falls in."""
 
+    # The backend's own, which it sets here because a wrapping backend forwards only its keyspaces' members.
+    __keyedlock_disconnect__: Callable[[], Awaitable[None]]
+
     def __init__(
         self,
         get_link: Callable[[], Link],
@@ -75,6 +78,9 @@ class RemoteKeyspace:
 
     def round_trip(self, key: Hashable) -> float:
         return self._get_link().shards[shard_of(self._texts(key)[0])].round_trip
+
+    def serves_many_loops(self) -> bool:
+        return True
 
     def rank(self, key: Hashable) -> str:
         return encode_key(key)

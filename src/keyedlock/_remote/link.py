@@ -7,7 +7,7 @@ import os
 import secrets
 from collections.abc import AsyncGenerator, Callable
 from typing import Any, Generic, Protocol, TypeVar
-from weakref import WeakSet, finalize
+from weakref import WeakSet, WeakValueDictionary, finalize
 
 from keyedlock._api.errors import LOOP_ENDED, Closed
 from keyedlock._api.events import logger
@@ -21,15 +21,16 @@ from keyedlock._remote.wire import Wire
 
 T = TypeVar("T")
 
-_open_links: WeakSet["Link"] = WeakSet()
+# Not a WeakSet, which cannot be copied while another thread adds to it.
+_open_links: WeakValueDictionary[int, "Link"] = WeakValueDictionary()
 
 
 def _disown_after_fork() -> None:
     """Never collect the parent's connections: closing one would take it out of the parent's own epoll."""
-    for link in list(_open_links):
-        if link.pid != os.getpid():
+    for ref in _open_links.valuerefs():
+        if (link := ref()) is not None and link.pid != os.getpid():
             never_collect(link)
-            _open_links.discard(link)
+            _open_links.pop(id(link), None)
 
 
 if hasattr(os, "register_at_fork"):
@@ -81,7 +82,7 @@ class Link:
             self._farewell.asend(None).send(None)
         self._finalizer = finalize(owner, self._close_soon)
         self._finalizer.atexit = False
-        _open_links.add(self)
+        _open_links[id(self)] = self
 
     def new_courier(self, shard: int, codec: StoreCodec[T]) -> Courier[T]:
         courier = Courier(self.road, shard, codec)
@@ -106,7 +107,7 @@ class Link:
         await asyncio.shield(self._close(reason))
 
     def end(self) -> None:
-        """End the requests of a loop that another has taken over from. Their leases will free them."""
+        """End the requests of a link that the backend has dropped. At worst, their leases will free them."""
         self._finalizer.detach()
         _disown_after_fork()
         if self.pid == os.getpid() and not self.road.loop.is_closed() and not self.is_closed:
@@ -139,7 +140,7 @@ class Link:
             lane.stop()
         await self.road.wire.aclose()
         self._finalizer.detach()
-        _open_links.discard(self)
+        _open_links.pop(id(self), None)
 
     async def _close_with_loop(self) -> AsyncGenerator[None, None]:
         try:

@@ -7,7 +7,7 @@ and removes only that version: a run that starts in between is never missed.
 
 import asyncio
 import contextvars
-from collections.abc import Callable, Coroutine, Hashable
+from collections.abc import Coroutine, Hashable
 from typing import Any
 
 from keyedlock._api.capabilities import KeepsClaims
@@ -18,9 +18,8 @@ from keyedlock._api.keys import InnerName, check_key
 from keyedlock._api.portable import unwrapped
 from keyedlock._api.protocols import Backend
 from keyedlock._api.terms import OnLost
-from keyedlock._kernel.request import LoopState
 from keyedlock._loop import overrides
-from keyedlock._loop.per_loop import PerLoop
+from keyedlock._loop.per_loop import USE_A_SERVER_OR_BLOCKING, PerLoop
 from keyedlock._primitives.lock import KeyedLock
 from keyedlock._primitives.primitive import factory_of
 
@@ -53,17 +52,13 @@ class Claims:
             on_event=self._on_hold_event if hooks else None,
         )
         self.office = KeyedLock[object](name=InnerName(f"reaper:{name or ''}", owner), backend=backend)
-        self.stores: PerLoop[ClaimStore] = PerLoop(label, self._start)
+        runs = factory_of(self.runs).states
+        self.stores: PerLoop[ClaimStore] = PerLoop(
+            label, self._start, is_shared=lambda store: runs.is_shared(), remedy=USE_A_SERVER_OR_BLOCKING
+        )
         self._hooks = hooks
-        self._adapt: Callable[[Backend], Backend] = lambda backend: backend
         self._background: set[asyncio.Task[Any]] = set()
         self._open(backend)  # A backend that cannot keep claims is refused now, not at the first job.
-
-    def host(self, adapt: Callable[[Backend], Backend], end: Callable[[LoopState], object]) -> None:
-        """As `RequestFactory.host`, for the store and for the locks."""
-        self._adapt = adapt
-        factory_of(self.runs).host(adapt, end)
-        factory_of(self.office).host(adapt, end)
 
     def check(self, key: Hashable, job_id: Hashable) -> None:
         """Refuse a key or a job id that the backend in use could not run a job under."""
@@ -134,7 +129,7 @@ class Claims:
             emit(self._hooks, Event(kind, self.name, key, error=error))
 
     def _start(self, loop: asyncio.AbstractEventLoop) -> ClaimStore:
-        return self._open(self._adapt(overrides.resolve(self.backend, self.stores)))
+        return self._open(overrides.resolve(self.backend, self.stores))
 
     def _open(self, backend: object) -> ClaimStore:
         backend = unwrapped(backend)

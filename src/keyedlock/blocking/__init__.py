@@ -1,6 +1,7 @@
 """The primitives for threads and greenlets. They share keys with async code through Redis or PostgreSQL."""
 
 from keyedlock.blocking._classes import KeyedLock, Limiter, ReadWriteLock, Semaphore
+from keyedlock.blocking._closing import close
 from keyedlock.blocking._commands import CommandQueue
 from keyedlock.blocking._hold import Hold
 from keyedlock.blocking._reaper import Reaper
@@ -15,4 +16,5 @@ __all__ = [
     "Reaper",
     "Semaphore",
     "UniqueJobs",
+    "close",
 ]

@@ -1,20 +1,16 @@
 """A command queue for threads, which enqueue and follow commands. Async replicas run them."""
 
-from collections.abc import AsyncIterator, Callable, Hashable, Iterator
+from collections.abc import AsyncIterator, Hashable, Iterator
 from datetime import datetime
 from typing import Any
 
 from keyedlock import commands
-from keyedlock._api.capabilities import for_threads
 from keyedlock._api.checks import Duration
 from keyedlock._api.command_store import State
-from keyedlock._api.errors import Subject
 from keyedlock._api.protocols import Backend
 from keyedlock.blocking._calls import ask
 from keyedlock.blocking._face import Face, arguments, with_linked_docs
-from keyedlock.blocking._portal import existing_portal
 from keyedlock.commands import CommandInfo
-from keyedlock.commands._queue import host_queue
 
 _PAGE = 100
 
@@ -87,12 +83,3 @@ class CommandQueue(Face[commands.CommandQueue]):
 
         while page := ask(self._label, next_page):
             yield from page
-
-    def _host(self) -> Subject:
-        return host_queue(self._inner, for_threads, _on_the_background_loop)
-
-
-def _on_the_background_loop(action: Callable[[], None]) -> None:
-    # `override_backend` ends a queue's state from the test's thread.
-    if (portal := existing_portal()) is not None:
-        portal.post(action)

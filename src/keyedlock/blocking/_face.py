@@ -1,20 +1,19 @@
 """What every blocking class is: a face on an async object that runs on the background loop."""
 
-import functools
 import inspect
 import pkgutil
 import re
-from typing import Any, Generic, Literal, TypeAlias, TypeVar
+from typing import Any, Generic, Literal, Protocol, TypeAlias, TypeVar
 
-from keyedlock._api.capabilities import for_threads
-from keyedlock._api.errors import Subject
-from keyedlock._kernel.factory import RequestFactory
-from keyedlock._kernel.request import LoopState
-from keyedlock._unique.claims import Claims
-from keyedlock.blocking._portal import existing_portal
-from keyedlock.blocking._workers import hosted_factories
+from keyedlock._api.errors import label_of
 
-A = TypeVar("A")
+
+class _Named(Protocol):
+    @property
+    def name(self) -> str | None: ...
+
+
+A = TypeVar("A", bound=_Named)
 C = TypeVar("C", bound=type)
 
 OnlyContinue: TypeAlias = Literal["continue"]
@@ -28,21 +27,13 @@ class Face(Generic[A]):
 
     def __init__(self, inner: A) -> None:
         self._inner = inner
-        subject = self._host()
-        self._label, self._name = subject.label, subject.name
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._host()
+        self._name = inner.name
+        self._label = label_of(inner, inner.name)
 
     @property
     def name(self) -> str | None:
         """The name given to the constructor."""
         return self._name
-
-    def _host(self) -> Subject:
-        """Return what `host` returns for the inside of `_inner`."""
-        raise NotImplementedError
 
 
 def arguments(variables: dict[str, Any], but: str = "") -> dict[str, Any]:
@@ -55,23 +46,6 @@ def arguments(variables: dict[str, Any], but: str = "") -> dict[str, Any]:
             kind = type(variables["self"]).__name__
             raise TypeError(f"{kind}: {name} must be a Semaphore or Limiter from keyedlock.blocking.")
     return given
-
-
-def host(inside: RequestFactory[Any] | Claims, factory: RequestFactory[Any]) -> Subject:
-    """Have the inside of an async object, which takes its holds through `factory`, work for threads."""
-    check_on_lost(inside.subject.label, factory.on_lost)
-    inside.host(functools.partial(for_threads, inside.subject.label), _end_on_its_loop)
-    hosted_factories[id(factory)] = factory
-    return inside.subject
-
-
-def _end_on_its_loop(state: LoopState) -> None:
-    # `override_backend` ends it from the test's thread.
-    portal = existing_portal()
-    if portal is not None and portal.loop is state.loop:
-        portal.post(state.end)
-    else:
-        state.end()
 
 
 def check_on_lost(label: str, on_lost: object) -> None:

@@ -10,8 +10,7 @@ from collections import deque
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar, TypeVarTuple
 
-from keyedlock._loop import per_loop
-from keyedlock._loop.threads import never_collect, start_thread, unpatched
+from keyedlock._loop.threads import ForkSafeLock, never_collect, start_thread
 from keyedlock.blocking._wakeups import ThreadWakeup, Wakeup
 
 T = TypeVar("T")
@@ -153,7 +152,7 @@ class Portal:
 
 # By process id, because uWSGI forks without running the hooks of `os.register_at_fork`.
 _portals: dict[int, Portal] = {}
-_starting: dict[int, Any] = {}
+_starting = ForkSafeLock()
 _exited: set[int] = set()
 
 
@@ -161,7 +160,7 @@ def open_portal() -> Portal | None:
     """Return this process's portal, starting it if need be, or `None` once the interpreter is exiting."""
     pid = os.getpid()
     if pid not in _portals:
-        with _starting_lock():
+        with _starting.get():
             if pid not in _portals and pid not in _exited:
                 _forget_inherited_portals()
                 _portals[pid] = Portal()
@@ -172,18 +171,13 @@ def existing_portal() -> Portal | None:
     return _portals.get(os.getpid())
 
 
-def _starting_lock() -> Any:
-    return _starting.setdefault(os.getpid(), unpatched("_thread", "RLock")())
-
-
 def _forget_inherited_portals() -> None:
     while _portals:
         never_collect(_portals.popitem()[1])  # Closing its loop would take the parent's sockets off it.
-    per_loop.after_fork()
 
 
 def _stop_at_exit() -> None:
-    with _starting_lock():
+    with _starting.get():
         _exited.add(os.getpid())
         portal = _portals.pop(os.getpid(), None)
         _forget_inherited_portals()

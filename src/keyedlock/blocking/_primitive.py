@@ -8,17 +8,17 @@ from typing import Any, Generic, TypedDict, TypeVar, TypeVarTuple, Unpack
 
 import keyedlock
 from keyedlock._api.checks import Duration
-from keyedlock._api.errors import Subject
 from keyedlock._api.keys import GLOBAL, K, check_key
 from keyedlock._api.status import Status
 from keyedlock._api.terms import Terms
 from keyedlock._kernel.factory import RequestFactory
-from keyedlock._layers.factory import fallback_of, levels_of
+from keyedlock._layers.factory import levels_of
 from keyedlock._primitives.counted import ANY_GLOBAL
+from keyedlock._primitives.keyed import Keyed
 from keyedlock._primitives.primitive import factory_of
 from keyedlock.blocking._blocks import SyncBlock
 from keyedlock.blocking._calls import PortalCall, ask, portal_for
-from keyedlock.blocking._face import Face, OnlyContinue, check_on_lost, host, with_linked_docs
+from keyedlock.blocking._face import Face, OnlyContinue, check_on_lost, with_linked_docs
 from keyedlock.blocking._functions import P, call_holding, check_plain, guard_with, innermost_hold
 from keyedlock.blocking._hold import Hold
 from keyedlock.blocking._portal import Portal, existing_portal
@@ -43,6 +43,15 @@ class BlockingOptions(TypedDict, total=False):
 class BlockingKeyed(Face[Any], Generic[K]):
     """Checks a request, and works out its limits, in the calling thread. The loop does the rest."""
 
+    def __init__(self, inner: Keyed[K]) -> None:
+        super().__init__(inner)
+        check_on_lost(self._label, self._factory.on_lost)
+        # Calls reach the loop in order, so whatever this process asks next comes after the release anyway.
+        self._waits_for_release = any(
+            getattr(factory.backend, "__keyedlock_confirms_release__", True)
+            for factory in levels_of(self._factory)
+        )
+
     def __repr__(self) -> str:
         return f"<blocking {self._label} active_count={self.active_count}>"
 
@@ -55,7 +64,7 @@ class BlockingKeyed(Face[Any], Generic[K]):
     def active_keys(self) -> frozenset[K]:
         """As [keyedlock.KeyedLock.active_keys][]."""
         self._catch_up()
-        return frozenset(self._factory.active_keys().copy())  # Copying a dict is atomic; iterating is not.
+        return frozenset(self._inner.active_keys)
 
     @property
     def active_count(self) -> int:
@@ -79,17 +88,6 @@ class BlockingKeyed(Face[Any], Generic[K]):
     @property
     def _factory(self) -> RequestFactory[K]:
         return factory_of(self._inner)
-
-    def _host(self) -> Subject:
-        # Calls reach the loop in order, so whatever this process asks next comes after the release anyway.
-        levels = levels_of(self._factory)
-        self._waits_for_release = any(
-            getattr(factory.backend, "__keyedlock_confirms_release__", True) for factory in levels
-        )
-        # After unpickling, the other primitives have no faces of their own.
-        for factory in (*levels[1:], *filter(None, map(fallback_of, levels))):
-            host(factory, factory)
-        return host(self._factory, self._factory)
 
     def _catch_up(self) -> None:
         """Let the loop see to the releases that nobody waited for."""

@@ -6,16 +6,14 @@ from typing import Generic
 
 import keyedlock
 from keyedlock._api.checks import Duration
-from keyedlock._api.errors import Subject
 from keyedlock._api.events import OnEvent
 from keyedlock._api.keys import K
 from keyedlock._api.protocols import Backend
-from keyedlock._primitives.primitive import factory_of
 from keyedlock._unique.jobs import ErrorTypes, claims_of
 from keyedlock._unique.running import Running
 from keyedlock.blocking._blocks import SyncBlock
 from keyedlock.blocking._calls import ask
-from keyedlock.blocking._face import Face, OnlyContinue, arguments, host, with_linked_docs
+from keyedlock.blocking._face import Face, OnlyContinue, arguments, check_on_lost, with_linked_docs
 
 
 @with_linked_docs
@@ -31,6 +29,7 @@ class UniqueJobs(Face[keyedlock.UniqueJobs[K]], Generic[K]):
         on_event: OnEvent[K] = None,
     ) -> None:
         super().__init__(keyedlock.UniqueJobs(**arguments(locals())))
+        check_on_lost(self._label, on_lost)
 
     def __repr__(self) -> str:
         return f"<blocking {self._label}>"
@@ -52,10 +51,6 @@ class UniqueJobs(Face[keyedlock.UniqueJobs[K]], Generic[K]):
     def release(self, key: K, job_id: Hashable) -> None:
         """As [keyedlock.UniqueJobs.release][]."""
         ask(self._label, lambda: self._inner.release(key, job_id))
-
-    def _host(self) -> Subject:
-        claims = claims_of(self._inner)
-        return host(claims, factory_of(claims.runs))
 
 
 def count_as_running(unique: UniqueJobs[K], key: K, job_id: Hashable) -> AbstractContextManager[object, None]:

@@ -10,18 +10,14 @@ import asyncio
 import functools
 import sys
 import time
-import weakref
-from typing import Any
 
-from keyedlock._kernel.factory import RequestFactory
+from keyedlock._kernel.request import LoopState
+from keyedlock._loop import overrides
 from keyedlock.blocking._portal import Portal
 from keyedlock.blocking._wakeups import ThreadWakeup
 
 _TIME_TO_FLUSH = 1.0
 _TIME_TO_FALL_ASLEEP = 0.005
-
-# Not a WeakSet, which cannot be copied while another thread adds to it.
-hosted_factories: weakref.WeakValueDictionary[int, RequestFactory[Any]] = weakref.WeakValueDictionary()
 
 
 def uwsgi_may_fork() -> bool:
@@ -45,12 +41,11 @@ def _flush(portal: Portal, then_sleep: bool = False) -> None:
     flushed = ThreadWakeup()
 
     async def flush() -> None:
-        factories = [factory for ref in hosted_factories.valuerefs() if (factory := ref()) is not None]
-        await asyncio.gather(
-            *(state.keyspace.flush() for factory in factories if (state := factory.states.peek()))
-        )
+        found = (dependent.peek() for dependent in overrides.all_dependents())
+        states = [state for state in found if isinstance(state, LoopState) and state.loop is portal.loop]
+        await asyncio.gather(*(state.keyspace.flush() for state in states))
         flushed.set()
-        if then_sleep and not any(factory.active_keys() for factory in factories):
+        if then_sleep and not any(state.queues for state in states):
             portal.sleep_until_posted()
 
     if portal.is_open:

@@ -19,7 +19,6 @@ from keyedlock._api.errors import (
     ExecutionCancelled,
     KeyedLockError,
     QueueFull,
-    Subject,
 )
 from keyedlock._api.events import OnEvent, hooks_of
 from keyedlock._api.keys import MAX_NAME_LENGTH, InnerName
@@ -29,8 +28,9 @@ from keyedlock._kernel.memory_backend import MemoryBackend
 from keyedlock._kernel.request import enclosing_requests
 from keyedlock._loop import overrides
 from keyedlock._loop.cancellation import unwinding
-from keyedlock._loop.per_loop import PerLoop
+from keyedlock._loop.per_loop import USE_A_SERVER_OR_BLOCKING, PerLoop
 from keyedlock._primitives.lock import KeyedLock
+from keyedlock._primitives.primitive import factory_of
 from keyedlock.commands import _values
 from keyedlock.commands._command import Command, Registration
 from keyedlock.commands._endings import Endings
@@ -92,9 +92,14 @@ class CommandQueue:
             backend=self._backend,
             on_event=settings.emit if settings.hooks else None,
         )
-        self._adapt: Callable[[Backend], Backend] = lambda backend: backend
         self._registrations: dict[str, Registration] = {}
-        self._sessions = PerLoop(label, self._start_session, QueueState.end)
+        self._sessions = PerLoop(
+            label,
+            self._start_session,
+            QueueState.end,
+            is_shared=lambda session: factory_of(self._lock).states.is_shared(),
+            remedy=USE_A_SERVER_OR_BLOCKING,
+        )
 
     def __repr__(self) -> str:
         return f"<{self._settings.label}>"
@@ -373,6 +378,7 @@ class CommandQueue:
         """Stop taking and accepting commands, and wait for the running handlers. It may be called again.
 
         Queued commands stay for other replicas. `state`, `cancel` and finished results remain available.
+        Other event loops are not affected.
 
         Cancellation:
             The queue stays closed, and the handlers are untouched.
@@ -407,7 +413,7 @@ class CommandQueue:
             )
 
     def _start_session(self, loop: asyncio.AbstractEventLoop) -> QueueState:
-        backend = self._adapt(overrides.resolve(self._backend, self._sessions))
+        backend = overrides.resolve(self._backend, self._sessions)
         store = store_opener(self._settings.label, backend)(self._name)
         identity = backend, self._name
         return QueueState(QueueContext(self._settings, store, self._lock, Endings(store), identity), loop)
@@ -432,7 +438,7 @@ class CommandQueue:
         if command_type in self._registrations:
             raise ValueError(f"{self._settings.label}: the type {command_type!r} is already registered.")
         self._registrations[command_type] = registration
-        if (session := self._sessions.peek()) is not None:
+        for session in self._sessions.all():
             for replica in session.replicas:
                 session.loop.call_soon_threadsafe(replica.on_ready, command_type, 0)
 
@@ -512,19 +518,6 @@ class CommandQueue:
         return KeyError(
             f"{self._settings.about(command_id)}: it was never enqueued, or retention has passed."
         )
-
-
-def host_queue(
-    queue: CommandQueue, adapt: Callable[[str, Backend], Backend], post: Callable[[Callable[[], None]], None]
-) -> Subject:
-    """Have `queue`, before its first use, work for `keyedlock.blocking`.
-
-    `adapt` is given its label and backend, and returns the backend to use. `post` calls on its loop.
-    """
-    label = queue._settings.label
-    queue._adapt = lambda backend: adapt(label, backend)
-    queue._sessions = PerLoop(label, queue._start_session, lambda session: post(session.end))
-    return queue._settings
 
 
 def _seconds_until(what: str, delay: Duration | datetime) -> float:

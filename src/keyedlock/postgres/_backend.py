@@ -4,6 +4,7 @@ import asyncio
 import functools
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakSet
 
 from keyedlock._api.checks import Duration
 from keyedlock._api.claim_store import ClaimStore
@@ -12,6 +13,7 @@ from keyedlock.postgres._claims import PostgresClaims
 from keyedlock.postgres._connection.settings import read_address
 from keyedlock.postgres._driver import PostgresDriver
 from keyedlock.postgres._schema import check_schema
+from keyedlock.postgres._wire import PostgresWire
 
 
 class PostgresBackend(RemoteBackend):
@@ -50,7 +52,7 @@ class PostgresBackend(RemoteBackend):
         self._url = url
         self._listen_url = listen_url
         self._schema = schema
-        self._last_driver: PostgresDriver | None = None
+        self._wires: WeakSet[PostgresWire] = WeakSet()
 
     def __repr__(self) -> str:
         return f"<PostgresBackend schema={self._schema!r}>"
@@ -63,10 +65,11 @@ class PostgresBackend(RemoteBackend):
 
     def _new_driver(self, loop: asyncio.AbstractEventLoop) -> PostgresDriver:
         # The server has few connections to give, so they cannot wait for the garbage collector.
-        if self._last_driver is not None:
-            self._last_driver.wire.close_if_orphaned()
-        self._last_driver = PostgresDriver(loop, self._url, self._listen_url, self._schema, self._timing)
-        return self._last_driver
+        for wire in self._wires:
+            wire.close_if_orphaned()
+        driver = PostgresDriver(loop, self._url, self._listen_url, self._schema, self._timing)
+        self._wires.add(driver.wire)
+        return driver
 
     def _recipe(self) -> Callable[..., Any]:
         return functools.partial(PostgresBackend, self._url, schema=self._schema, listen_url=self._listen_url)

@@ -117,7 +117,7 @@ class PostgresWire:
 
     def close_if_orphaned(self) -> None:
         """Disconnect if the loop was closed with no chance for `aclose`. A fork leaves its parent's alone."""
-        if self._loop.is_closed() and self._pid == os.getpid():
+        if not self._is_closed and self._loop.is_closed() and self._pid == os.getpid():
             self._stop()
 
     def _stop(self) -> list[asyncio.Future[None]]:
