@@ -8,6 +8,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from freezegun import freeze_time
 
 from keyedlock import Closed, HoldLost, KeyedLock, Limiter, MemoryBackend, Retry, Window
 from tests.primitives.helpers import append, assert_idle, echo, fail, forever, hold_for, spawn
@@ -61,6 +62,13 @@ def test_rates_carry_over_to_the_next_loop(run):
     limiter = Limiter(Window(1, per=1000))
     run(limiter.run("k", echo))
     assert run(limiter.try_acquire("k")) is None
+
+
+def test_rates_do_not_carry_over_from_a_faked_clock():
+    limiter = Limiter(Window(1, per=1))
+    with freeze_time("2021-01-01"):
+        asyncio.run(limiter.run("k", echo))
+    assert asyncio.run(limiter.try_acquire("k")) is not None
 
 
 @pytest.mark.parametrize("holder", ["run", "submit"])

@@ -5,7 +5,7 @@ from weakref import WeakKeyDictionary
 
 from keyedlock._api.calendar import period_around
 from keyedlock._api.rates import Quota
-from keyedlock._loop.timers import Deadlines
+from keyedlock._loop.timers import Deadlines, real_monotonic
 
 # Below this, a change in the offset is noise, and following it could count a period's last moment twice.
 _LEAST_STEP = 0.5
@@ -16,11 +16,11 @@ class WallClock:
 
     def __init__(self, loop_time: float) -> None:
         self._offset = time.time() - loop_time
-        self.is_real = abs(loop_time - time.monotonic()) < 1
+        self.is_real = abs(loop_time - real_monotonic()) < 1
 
     def __call__(self, quota: Quota, now: float) -> tuple[float, float]:
         # The system's clock may have been set, or the machine suspended.
-        if self.is_real and abs((offset := time.time() - time.monotonic()) - self._offset) > _LEAST_STEP:
+        if self.is_real and abs((offset := time.time() - real_monotonic()) - self._offset) > _LEAST_STEP:
             self._offset = offset
         start, end = period_around(now + self._offset, quota.per, quota.tz)
         if end - self._offset <= now:  # Rounding.

@@ -2,13 +2,22 @@
 
 import asyncio
 import contextvars
+import functools
 import heapq
 import itertools
 import math
+import sys
+import time
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
 from keyedlock._loop.per_loop import clock_of
+
+# `time.monotonic`, even under freezegun, whose readings are decades ahead of the real ones. The partial
+# hides it from freezegun's search of module attributes, and `getattr` covers an import while time is frozen.
+real_monotonic: Callable[[], float] = functools.partial(
+    getattr(sys.modules.get("freezegun.api"), "real_monotonic", time.monotonic)
+)
 
 
 class Alarm:

@@ -1,7 +1,6 @@
 """Rates, and optionally slots, per key."""
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable, Hashable, Iterable
 from typing import Any, Unpack, cast
 
@@ -17,7 +16,10 @@ from keyedlock._api.retry import Retry, check_retry
 from keyedlock._api.terms import Limits, OnLost
 from keyedlock._api.usage import Usage
 from keyedlock._jobs.guards import limiter_sources
+from keyedlock._jobs.inline import InlineJob
 from keyedlock._jobs.jobs import InlineJob, Jobs, JobSpec, check_job, submit
+from keyedlock._jobs.submissions import submit
+from keyedlock._loop.timers import real_monotonic
 from keyedlock._primitives.changing_rates import ChangingRates
 from keyedlock._primitives.counted import ANY_GLOBAL, Counted
 from keyedlock._primitives.primitive import AsyncFunction, P, T, Ts
@@ -191,7 +193,7 @@ class Limiter(Counted[K]):
         return self._guard(sources, options, check_retry(f"{self._label}: retry", retry))
 
     def _live_limits(self, key: K) -> Limits:
-        limits = self._limits_of(key, time.monotonic())
+        limits = self._limits_of(key, real_monotonic())
         self._changing_rates.watch(key, limits.rates)
         return limits
 

@@ -1,6 +1,5 @@
 """A number of slots per key."""
 
-import time
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Unpack
@@ -13,6 +12,7 @@ from keyedlock._api.keys import K
 from keyedlock._api.options import OnDeadlock, Options, check_per_key
 from keyedlock._api.protocols import Backend
 from keyedlock._api.terms import Limits, OnLost
+from keyedlock._loop.timers import real_monotonic
 from keyedlock._primitives.counted import Counted
 from keyedlock._primitives.primitive import AsyncFunction, P, T
 
@@ -80,5 +80,5 @@ class Semaphore(Counted[K]):
         return self._guard({} if key is None else {"key": key}, options)
 
     def _limits_of(self, key: K) -> Limits:
-        asked_at = time.monotonic()
+        asked_at = real_monotonic()
         return Limits(self._slots_for(key, "slots", self._slots), {}, self._max_hold, asked_at)

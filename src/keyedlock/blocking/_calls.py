@@ -54,7 +54,7 @@ class PortalCall(Generic[T]):
     """
 
     _result: T
-    _error: Exception | None = None
+    _error: BaseException | None = None
     _task: asyncio.Task[None] | None = None
     _answered: Wakeup | None = None
     _has_started = False
@@ -82,6 +82,9 @@ class PortalCall(Generic[T]):
             self._withdraw()
             raise
         try:
+            if self._portal.failure is not None:
+                text = f"{label}: the background loop failed, and the next call starts a new one."
+                raise Closed(text) from self._portal.failure
             raise self._error if self._error is not None and self._portal.is_open else exiting(label)
         finally:
             self._error = None  # Its traceback leads back here.
@@ -132,7 +135,11 @@ class PortalCall(Generic[T]):
     async def _run(self) -> None:
         try:
             self._result = await self._work()
-        except Exception as error:
+        except asyncio.CancelledError:
+            raise
+        except (SystemExit, KeyboardInterrupt) as error:
+            self._portal.fail(error)  # asyncio would stop the loop too, but only after the caller has woken.
+        except BaseException as error:
             self._error = error
         finally:
             assert self._task is not None

@@ -10,16 +10,25 @@ from collections import deque
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar, TypeVarTuple
 
+from keyedlock._api.events import logger
 from keyedlock._loop.threads import ForkSafeLock, never_collect, start_thread
+from keyedlock._loop.timers import real_monotonic
 from keyedlock.blocking._wakeups import ThreadWakeup, Wakeup
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 
 _TIME_TO_EXIT = 5.0
+_FAILED = (
+    "The background loop of keyedlock.blocking failed. The threads' holds are lost and their waiters get "
+    "Closed. The next call starts a new loop."
+)
 
 
 class _PortalLoop(asyncio.SelectorEventLoop):
+    # This loop outlives any test that fakes the clock, and so would the deadlines read from a fake one.
+    time = staticmethod(real_monotonic)
+
     def run_in_executor(self, executor: Any, func: Callable[[*Ts], T], *args: *Ts) -> asyncio.Future[T]:
         """Look up hosts on a plain thread: executors refuse work once the main thread has ended."""
         outcome: asyncio.Future[T] = self.create_future()
@@ -57,11 +66,11 @@ class Portal:
         self._tasks: set[asyncio.Task[Any]] = set()
         self._stopping = asyncio.Event()
         self._started, self._ended = ThreadWakeup(), ThreadWakeup()
-        self._failure: Exception | None = None
+        self.failure: BaseException | None = None
         start_thread(self._run, "keyedlock")
         self._started.wait()
-        if self._failure is not None:
-            raise self._failure
+        if self.failure is not None:
+            raise self.failure
 
     @property
     def is_open(self) -> bool:
@@ -111,14 +120,26 @@ class Portal:
         self._ended.wait(_TIME_TO_EXIT)
         self._close()
 
+    def fail(self, error: BaseException) -> None:
+        """On the loop's thread: end the loop because of `error`. The next call starts another."""
+        if not self._is_closed:
+            self.failure = error
+            if hasattr(self, "loop"):  # Otherwise it never started, and the constructor raises the error.
+                logger.error(_FAILED, exc_info=error)
+        self._stopping.set()
+        self._close()
+
     def _run(self) -> None:
         try:
             # Made in this thread, since under gevent a loop belongs to the hub of the thread that made it.
             self._button, self._bell = socket.socketpair()
             with self._bell, self._button, asyncio.Runner(loop_factory=_PortalLoop) as runner:
-                runner.run(self._serve(), context=contextvars.Context())
-        except Exception as error:
-            self._failure = error
+                try:
+                    runner.run(self._serve(), context=contextvars.Context())
+                except BaseException as error:
+                    self.fail(error)  # Before the runner cancels the calls, so that they learn why.
+        except BaseException as error:
+            self.fail(error)
         finally:
             self._started.set()
             self._ended.set()
@@ -130,11 +151,8 @@ class Portal:
         self._bell.setblocking(False)
         self.loop.add_reader(self._bell, self._empty_inbox)
         self._started.set()
-        try:
-            await self._stopping.wait()
-        finally:
-            self._stopping.set()
-            self._close()  # A `SystemExit` in `on_event` ends the loop too, and nobody may be left waiting.
+        await self._stopping.wait()
+        self._close()
 
     def _close(self) -> None:
         self._is_closed = True
@@ -157,14 +175,18 @@ _exited: set[int] = set()
 
 
 def open_portal() -> Portal | None:
-    """Return this process's portal, starting it if need be, or `None` once the interpreter is exiting."""
+    """Return this process's portal, starting one if need be, or `None` once the interpreter is exiting."""
+    if (portal := existing_portal()) is not None and portal.failure is None:
+        return portal
     pid = os.getpid()
-    if pid not in _portals:
-        with _starting.get():
-            if pid not in _portals and pid not in _exited:
-                _forget_inherited_portals()
-                _portals[pid] = Portal()
-    return _portals.get(pid)
+    with _starting.get():
+        if pid in _portals and _portals[pid].failure is not None:
+            # Wait for its loop to end, as a primitive in memory refuses a second one until then.
+            _portals.pop(pid).stop()
+        if pid not in _portals and pid not in _exited:
+            _forget_inherited_portals()
+            _portals[pid] = Portal()
+        return _portals.get(pid)
 
 
 def existing_portal() -> Portal | None:

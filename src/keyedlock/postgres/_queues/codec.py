@@ -1,11 +1,11 @@
 """A shard's batches as plain data, for the thread that applies them."""
 
-import time
 from typing import Any, NamedTuple
 
 from keyedlock._admission.stored import dump_terms
 from keyedlock._api.status import this_process
 from keyedlock._api.terms import Terms
+from keyedlock._loop.timers import real_monotonic
 from keyedlock._remote.batches import Batch, BatchReply, Lease
 from keyedlock._remote.entries import Operation
 from keyedlock._remote.timing import MICROSECONDS
@@ -79,4 +79,4 @@ def _arguments(detail: Terms | bool | Operation) -> tuple[Any, ...]:
 
 def _asked(terms: Terms) -> Asked:
     answered_at = terms.limits.answered_at
-    return Asked(dump_terms(terms), answered_at, 0 if answered_at is None else time.monotonic() - answered_at)
+    return Asked(dump_terms(terms), answered_at, 0 if answered_at is None else real_monotonic() - answered_at)

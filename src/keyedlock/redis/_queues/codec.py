@@ -1,10 +1,10 @@
 """A shard's batches as calls of `batch.lua`."""
 
-import time
 from json.encoder import encode_basestring_ascii as quote
 
 from keyedlock._api.status import this_process
 from keyedlock._api.terms import Terms
+from keyedlock._loop.timers import real_monotonic
 from keyedlock._remote.batches import Batch, BatchReply, Lease
 from keyedlock._remote.entries import Operation
 from keyedlock._remote.timing import MICROSECONDS
@@ -35,7 +35,7 @@ class QueueCodec:
                 positions[terms] = texts.setdefault(encode_terms(terms, batch.server_time), len(texts) + 2)
             if (answered_at := terms.limits.answered_at) is None:
                 return str(positions[terms])
-            age = time.monotonic() - answered_at
+            age = real_monotonic() - answered_at
             return f"[{positions[terms]},{answered_at * MICROSECONDS:.0f},{age * MICROSECONDS:.0f}]"
 
         for name, number, key, detail in batch.steps:
