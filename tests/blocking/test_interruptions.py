@@ -97,8 +97,8 @@ def test_tasks_are_freed_on_the_loop(monkeypatch):
         return task
 
     portal = _portal.open_portal()
-    _calls.ask("test", lambda: asyncio.sleep(0))
+    _calls.call("test", lambda: asyncio.sleep(0))
     monkeypatch.setattr(_portal.Portal, "spawn", watched)
     call = _calls.PortalCall(portal, lambda: asyncio.sleep(0))
-    call.ask("test")
+    call.result("test")
     assert freed_by.get(timeout=PATIENCE) == "keyedlock"

@@ -4,6 +4,8 @@ import contextlib
 import contextvars
 import functools
 import inspect
+import pkgutil
+import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +22,7 @@ from keyedlock import (
     Reservoir,
     Retry,
     Window,
+    blocking,
 )
 from keyedlock.blocking import KeyedLock, Limiter, Semaphore, UniqueJobs
 from tests.blocking.helpers import until_waiting
@@ -124,10 +127,13 @@ def test_on_event_sees_the_callers_context_variables(where):
     assert seen == [("acquired", "ours"), ("released", "ours")]
 
 
-def test_help_shows_the_async_classes_documentation():
-    assert "max_waiters:" in KeyedLock.__doc__
-    assert "QueueFull:" in Semaphore.acquire.__doc__
-    assert "Cancellation" not in Semaphore.acquire.__doc__
+def test_each_docstring_has_its_own_summary_and_a_link_that_resolves():
+    classes = [getattr(blocking, name) for name in blocking.__all__ if name[0].isupper()]
+    members = [getattr(cls, name) for cls in classes for name in dir(cls) if name[0] != "_"]
+    for doc in map(inspect.getdoc, classes + members):
+        assert "][]" not in doc.splitlines()[0]
+        for link in re.findall(r"\[(keyedlock[\w.]+)\]\[\]", doc):
+            pkgutil.resolve_name(link)
 
 
 def test_a_block_can_end_in_another_thread(where, threads):

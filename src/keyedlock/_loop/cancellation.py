@@ -18,7 +18,7 @@ def unwinding() -> AbstractContextManager[object]:
 
     A further `Task.cancel()` still does.
     """
-    anyio = sys.modules.get("anyio")  # Until it is imported, there are no such scopes.
+    anyio = sys.modules.get("anyio")  # If it was never imported, there are no cancel scopes.
     return nullcontext() if anyio is None else anyio.CancelScope(shield=True)
 
 
@@ -33,7 +33,7 @@ class Interruption:
         if asyncio.current_task(loop) is None and loop.is_running():
             self._deliver()
         else:
-            # If the task is the one running, it could leave the block before a cancellation lands.
+            # Defer it: if `task` is the one running, it could leave the block before its next `await`.
             loop.call_soon(self._deliver)
 
     def end(self, error: BaseException | None) -> bool:
@@ -51,8 +51,8 @@ class Interruption:
             return
         seen, self._cancelling_seen = self._cancelling_seen, self._task.cancelling()
         if self._cancelling_seen > seen:
-            # Let the other cancellation land first. Two at once become one error, and anyio knows its own
-            # only by a message that ours would replace.
+            # Deliver the other cancellation first. asyncio merges two into one error, and anyio recognises
+            # its own only by a message, which ours would overwrite.
             self._task.get_loop().call_soon(self._deliver)
         else:
             self._delivered = self._task.cancel()
@@ -66,7 +66,7 @@ def is_being_cancelled(task: asyncio.Task[Any] | None, cancelling: int, error: B
     while error is not None and error not in chain:
         chain.append(error)
         error = error.__context__
-    # Before 3.13, a TaskGroup that fails can leave the count raised with no cancellation behind it.
+    # Before 3.13, a TaskGroup that fails can leave `cancelling()` raised, though nobody cancelled the task.
     is_left_over = sys.version_info < (3, 13) and any(isinstance(each, ExceptionGroup) for each in chain)
     return not is_left_over or any(isinstance(each, asyncio.CancelledError) for each in chain)
 
@@ -95,11 +95,11 @@ class ShutdownSentinel:
         if self._task is None:
             # An empty context, or the task would keep some request's variables alive.
             self._task = asyncio.Task(self._stand_in(), loop=self._loop, name=self._name, context=Context())
-            # A callback, as a task that is cancelled before its first step runs no `except`.
+            # Use a callback, as a task that is cancelled before its first step never reaches an `except`.
             self._task.add_done_callback(lambda _: self.check(), context=Context())
 
     def stop(self) -> None:
-        """Say that there is none left."""
+        """Say that no queued work is left."""
         self._is_idle.set()
         if self.loop_is_ending:
             self._task = None

@@ -1,4 +1,4 @@
-"""Real threads under gevent, and objects that a forked child must not clean up."""
+"""Threads and locks that work under gevent and across a fork."""
 
 import importlib
 import os
@@ -39,7 +39,9 @@ class ForkSafeLock:
 
 
 def never_collect(value: object) -> None:
-    """Keep `value` even through interpreter exit, which a global reference would not."""
+    """Keep the finalizers of `value`, and of all that it refers to, from ever running."""
+    # Nothing plainer is as safe. A global is cleared at interpreter exit, and the child's finalizers would
+    # then unregister the parent's sockets. `gc.freeze` affects the application's objects, and can be undone.
     import ctypes
 
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))

@@ -21,7 +21,7 @@ real_monotonic: Callable[[], float] = functools.partial(
 
 
 class Alarm:
-    """Rings at the earliest time that it was asked for. The callback must check whether anything is due."""
+    """One timer, set for the earliest time that was asked for. The callback must check what is due."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, callback: Callable[[], None]) -> None:
         self._loop = loop
@@ -52,13 +52,13 @@ Deadline: TypeAlias = list[Any]
 
 
 class Deadlines:
-    """Unlike the loop's own timers, these do not pile up when cancelled, and never fire early."""
+    """A heap of timers on one loop timer. Unlike the loop's, they never pile up cancelled, or fire early."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
         self.clock = clock_of(loop)
         self._heap: list[Deadline] = []
-        self._cancelled = 0  # How many in the heap are.
+        self._cancelled = 0  # How many entries in the heap are cancelled.
         self._sequence = itertools.count()
         self._timer: asyncio.TimerHandle | None = None
         self._armed_for = math.inf
@@ -98,7 +98,7 @@ class Deadlines:
 
     def _fire(self) -> None:
         self._timer = None
-        self._armed_for = -math.inf  # The callbacks add deadlines; arm once, after them all.
+        self._armed_for = -math.inf  # Keeps `add` from arming the timer until all callbacks have run.
         now = self.clock()
         try:
             while self._heap and (self._heap[0][0] <= now or self._heap[0][2] is None):

@@ -16,9 +16,7 @@ from keyedlock._api.retry import Retry, check_retry
 from keyedlock._api.terms import Limits, OnLost
 from keyedlock._api.usage import Usage
 from keyedlock._jobs.guards import limiter_sources
-from keyedlock._jobs.inline import InlineJob
 from keyedlock._jobs.jobs import InlineJob, Jobs, JobSpec, check_job, submit
-from keyedlock._jobs.submissions import submit
 from keyedlock._loop.timers import real_monotonic
 from keyedlock._primitives.changing_rates import ChangingRates
 from keyedlock._primitives.counted import ANY_GLOBAL, Counted

@@ -1,34 +1,87 @@
-"""A caller waiting for a coroutine on the background loop, and what an interruption of that wait does."""
+"""Waiting in a thread for a coroutine, or an async context manager, that runs on the background loop."""
 
 import asyncio
 import contextvars
+import functools
+import os
+import sys
 import threading
+import weakref
 from collections.abc import Awaitable, Callable
-from typing import Any, Generic, TypeVar
+from contextlib import AbstractAsyncContextManager
+from types import FrameType
+from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
 from keyedlock._api.errors import Closed
-from keyedlock.blocking import _workers
-from keyedlock.blocking._callers import current_caller
-from keyedlock.blocking._portal import Portal, existing_portal, open_portal
-from keyedlock.blocking._wakeups import Wakeup, new_wakeup
+from keyedlock._kernel.blocks import ThreadBlocks
+from keyedlock.blocking._portal import (
+    Portal,
+    Wakeup,
+    existing_portal,
+    flush_at_worker_exit,
+    new_wakeup,
+    open_portal,
+    uwsgi_may_fork,
+)
 
 T = TypeVar("T")
+W = TypeVar("W")
 
-_TIME_TO_WITHDRAW = 1.0
+_CANCEL_TIMEOUT = 1.0
+
+
+class Caller(NamedTuple):
+    """Whose open blocks a call is inside of, for `Deadlock` and for draining.
+
+    A thread alone does not identify a caller. A pool's thread may enter a block for one request, as in a
+    FastAPI dependency, and serve another request while that block is open. So a caller is a thread within one
+    context, which frameworks copy for each call, and within one job of a `ThreadPoolExecutor`.
+    """
+
+    identity: tuple[int, int, object]
+    blocks: ThreadBlocks
+
+
+latest_caller: contextvars.ContextVar[Caller | None] = contextvars.ContextVar(
+    "keyedlock.blocking.caller", default=None
+)
+
+
+def current_caller() -> Caller:
+    current_greenlet = getattr(sys.modules.get("greenlet"), "getcurrent", None)
+    thread_id = threading.get_ident() if current_greenlet is None else id(current_greenlet())
+    identity = (os.getpid(), thread_id, _executor_job())
+    caller = latest_caller.get()
+    # Reuse a caller only while it has an open block. Otherwise every copy of this context would share it.
+    if caller is None or caller.identity != identity or not caller.blocks:
+        caller = Caller(identity, ThreadBlocks())
+        latest_caller.set(caller)
+    return caller
+
+
+def _executor_job() -> object:
+    """Identify the job that a `ThreadPoolExecutor` is running in this thread. Only the stack shows it."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        is_job = frame.f_code.co_qualname == "_WorkItem.run"
+        if is_job and frame.f_globals["__name__"] == "concurrent.futures.thread":
+            return weakref.ref(frame.f_locals["self"])
+        frame = frame.f_back
+    return None
 
 
 def portal_for(label: str) -> Portal:
-    """Return the portal, unless the calling thread must not wait for it."""
+    """Return the portal, or raise if the calling thread must not block on it."""
     if (loop := asyncio._get_running_loop()) is None:
         if (portal := open_portal()) is None:
-            raise exiting(label)
+            raise _exiting_error(label)
         return portal
     if (own := existing_portal()) is not None and loop is own.loop:
         raise RuntimeError(f"{label} cannot be used from on_event, which runs on keyedlock's own thread.")
-    raise on_a_loop(label)
+    raise running_loop_error(label)
 
 
-def on_a_loop(label: str) -> RuntimeError:
+def running_loop_error(label: str) -> RuntimeError:
     kind = label.split()[0].replace("CommandQueue", "commands.CommandQueue")
     return RuntimeError(
         f"{label} from keyedlock.blocking would block this thread's running event loop. Use the async class "
@@ -36,27 +89,27 @@ def on_a_loop(label: str) -> RuntimeError:
     )
 
 
-def exiting(label: str) -> BaseException:
+def _exiting_error(label: str) -> BaseException:
     if threading.current_thread().daemon:
-        return SystemExit()  # It is about to be frozen, and this ends it without a traceback.
+        return SystemExit()  # Python is about to kill the thread, and this ends it without a traceback.
     return Closed(f"{label}: the interpreter is exiting.")
 
 
-def ask(label: str, work: Callable[[], Awaitable[T]]) -> T:
-    """Return `await work()`, for work that takes nothing."""
-    return PortalCall(portal_for(label), work).ask(label)
+def call(label: str, work: Callable[[], Awaitable[T]]) -> T:
+    """Return `await work()`, for work that leaves nothing to undo if the wait is interrupted."""
+    return PortalCall(portal_for(label), work).result(label)
 
 
 class PortalCall(Generic[T]):
     """`work()`, awaited in a task on the loop, with a copy of the caller's context variables.
 
-    `undo` reverses it, if it succeeded too late.
+    If the caller is interrupted and the work has already succeeded, `undo` is given the result.
     """
 
     _result: T
     _error: BaseException | None = None
     _task: asyncio.Task[None] | None = None
-    _answered: Wakeup | None = None
+    _done: Wakeup | None = None
     _has_started = False
 
     def __init__(
@@ -70,9 +123,9 @@ class PortalCall(Generic[T]):
         self._undo = undo
         self._context = contextvars.copy_context()
 
-    def ask(self, label: str) -> T:
+    def result(self, label: str) -> T:
         """Return the result. If the wait is interrupted, as by Ctrl-C, the work is cancelled or undone."""
-        # This is how the rules for tasks, such as `Deadlock`, become rules for threads.
+        # The task takes on the caller's open blocks, so rules such as `Deadlock` apply to the thread.
         self._context.run(current_caller().blocks.act)
         try:
             self._wait()
@@ -85,47 +138,47 @@ class PortalCall(Generic[T]):
             if self._portal.failure is not None:
                 text = f"{label}: the background loop failed, and the next call starts a new one."
                 raise Closed(text) from self._portal.failure
-            raise self._error if self._error is not None and self._portal.is_open else exiting(label)
+            raise self._error if self._error is not None and self._portal.is_open else _exiting_error(label)
         finally:
-            self._error = None  # Its traceback leads back here.
+            self._error = None  # Its traceback refers to this object, which would make a cycle.
 
     def finish(self, wait: bool = True) -> None:
-        """See work through that gives something back. If the wait is interrupted, the work goes on."""
+        """Run work that releases something. Unlike with `result`, an interruption does not cancel it."""
         try:
-            # A running loop must not be blocked. It may be our own, collecting a generator.
-            if (wait or _workers.uwsgi_may_fork()) and asyncio._get_running_loop() is None:
+            # Never block a running loop. It may even be ours, if it collects a generator that is in a block.
+            if (wait or uwsgi_may_fork()) and asyncio._get_running_loop() is None:
                 self._wait()
             else:
                 self._portal.post(self._start)
-                _workers.flush_when_the_worker_ends(self._portal)
+                flush_at_worker_exit(self._portal)
         except BaseException:
-            self.set_off()
+            self.start_in_background()
             raise
         if self._error is not None:
             raise self._error
 
-    def set_off(self) -> None:
-        """Have the work done after an interruption, and do not wait for it."""
-        self._portal.post(self._start, insist=True)
+    def start_in_background(self) -> None:
+        """After an interruption, make sure that the work starts. Do not wait for it."""
+        self._portal.post(self._start, force_wakeup=True)
 
     def _wait(self) -> None:
         portal = self._portal
-        self._answered = answered = new_wakeup()
-        portal.unanswered.add(answered)
+        self._done = done = new_wakeup()
+        portal.waiting_callers.add(done)
         try:
             if portal.is_open:
                 portal.post(self._start)
-                answered.wait()
+                done.wait()
         finally:
-            portal.unanswered.discard(answered)
-        if _workers.uwsgi_may_fork():
-            _workers.rest(portal)
+            portal.waiting_callers.discard(done)
+        if uwsgi_may_fork():
+            portal.flush(then_suspend=True)
 
     def _withdraw(self) -> None:
-        """Wait for it too, so that whoever catches the interruption finds nothing queued or held."""
+        """Cancel or undo the work, and wait, so that an `except` clause finds nothing queued or held."""
         withdrawn = new_wakeup()
-        self._portal.post(lambda: self._portal.spawn(self._cancel_or_undo(withdrawn)), insist=True)
-        withdrawn.wait(_TIME_TO_WITHDRAW)
+        self._portal.post(lambda: self._portal.spawn(self._cancel_or_undo(withdrawn)), force_wakeup=True)
+        withdrawn.wait(_CANCEL_TIMEOUT)
 
     def _start(self) -> None:
         if not self._has_started:
@@ -144,10 +197,11 @@ class PortalCall(Generic[T]):
         finally:
             assert self._task is not None
             self._portal.forget(self._task)
-            # Freeing a task runs a weakref callback, and in the caller's thread that could swallow a Ctrl-C.
+            # Free the task here. That runs a weakref callback, which in the caller's thread could swallow
+            # a Ctrl-C.
             self._task = None
-            if self._answered is not None:
-                self._answered.set()
+            if self._done is not None:
+                self._done.set()
 
     async def _cancel_or_undo(self, withdrawn: Wakeup) -> None:
         try:
@@ -158,3 +212,81 @@ class PortalCall(Generic[T]):
                 await self._undo(self._result)
         finally:
             withdrawn.set()
+
+
+class _GuardedExit:
+    """A descriptor for `SyncBlock.__exit__`, which releases the key even if Ctrl-C prevents the call.
+
+    Ctrl-C can strike as a function starts, before any `try` of its own. But `with` looks up `__exit__` before
+    it enters, and keeps it until the statement ends. So if that object is freed while the block is still
+    open, the exit was interrupted, and a weakref callback does the release.
+    """
+
+    def __get__(self, block: "SyncBlock[Any, Any] | None", owner: object = None) -> Callable[..., None]:
+        if block is None:
+            return SyncBlock._exit
+        # Not a bound method, which Python would unpack and free before the call.
+        leave = functools.partial(SyncBlock._exit, block)
+        if block._portal is None:
+            block._watch = weakref.ref(leave, block._abandon)
+        return leave
+
+
+class SyncBlock(Generic[T, W]):
+    """An async context manager as a plain one, which any thread may exit.
+
+    `wrap` turns the async block's value into the one that the thread gets.
+    """
+
+    _portal: Portal | None = None
+    _watch: object = None
+    _is_open = False
+
+    def __init__(
+        self,
+        label: str,
+        block: AbstractAsyncContextManager[T, None],
+        wrap: Callable[[Portal, T], W],
+        waits_for_exit: bool = True,
+    ) -> None:
+        self._label = label
+        self._block = block
+        self._wrap = wrap
+        self._waits_for_exit = waits_for_exit
+
+    def __enter__(self) -> W:
+        self._portal = portal = portal_for(self._label)
+        return PortalCall(portal, self._enter, self._undo).result(self._label)
+
+    __exit__ = _GuardedExit()
+
+    async def __aenter__(self) -> NoReturn:
+        raise running_loop_error(self._label)
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        """Never reached, but `async with` looks for it first."""
+
+    def _exit(self, *exc_info: Any) -> None:
+        if self._portal is not None:
+            PortalCall(self._portal, functools.partial(self._leave, *exc_info)).finish(self._waits_for_exit)
+        self._watch = None
+
+    def _abandon(self, watch: object) -> None:
+        self._watch = None
+        if self._is_open and self._portal is not None:
+            PortalCall(self._portal, self._undo).start_in_background()
+
+    async def _enter(self) -> W:
+        # Wrap on the loop. In the thread, a Ctrl-C could strike after the key was taken and before `with`.
+        assert self._portal is not None
+        entered = await self._block.__aenter__()
+        self._is_open = True
+        return self._wrap(self._portal, entered)
+
+    async def _leave(self, *exc_info: Any) -> None:
+        if self._is_open:
+            self._is_open = False
+            await self._block.__aexit__(*exc_info)
+
+    async def _undo(self, entered: object = None) -> None:
+        await self._leave(asyncio.CancelledError, asyncio.CancelledError(), None)

@@ -8,16 +8,18 @@ from keyedlock import commands
 from keyedlock._api.checks import Duration
 from keyedlock._api.command_store import State
 from keyedlock._api.protocols import Backend
-from keyedlock.blocking._calls import ask
-from keyedlock.blocking._face import Face, arguments, with_linked_docs
+from keyedlock.blocking._calls import call
+from keyedlock.blocking._wrapper import SyncWrapper, async_arguments
 from keyedlock.commands import CommandInfo
 
 _PAGE = 100
 
 
-@with_linked_docs
-class CommandQueue(Face[commands.CommandQueue]):
-    """[keyedlock.commands.CommandQueue][] for threads. An async one of the same name serves it."""
+class CommandQueue(SyncWrapper[commands.CommandQueue]):
+    """Enqueues commands and reads their results. An async queue of the same name runs them.
+
+    See [keyedlock.commands.CommandQueue][].
+    """
 
     def __init__(
         self,
@@ -27,7 +29,7 @@ class CommandQueue(Face[commands.CommandQueue]):
         max_pending: int | None = None,
         retention: Duration = 86_400,
     ) -> None:
-        super().__init__(commands.CommandQueue(**arguments(locals())))
+        super().__init__(commands.CommandQueue(**async_arguments(locals())))
 
     def __repr__(self) -> str:
         return f"<blocking {self._label}>"
@@ -42,36 +44,57 @@ class CommandQueue(Face[commands.CommandQueue]):
         delay: Duration | datetime | None = None,
         replace: bool = False,
     ) -> str:
-        """As [keyedlock.commands.CommandQueue.enqueue][]. If interrupted, it may have added the command."""
-        return ask(
+        """Add a command and return its id. If it is interrupted, it may have added the command.
+
+        See [keyedlock.commands.CommandQueue.enqueue][].
+        """
+        return call(
             self._label,
             lambda: self._inner.enqueue(command_type, params, id=id, key=key, delay=delay, replace=replace),
         )
 
     def state(self, command_id: str) -> State:
-        """As [keyedlock.commands.CommandQueue.state][]."""
-        return ask(self._label, lambda: self._inner.state(command_id))
+        """Return `"queued"`, `"running"`, `"succeeded"`, `"failed"` or `"cancelled"`.
+
+        See [keyedlock.commands.CommandQueue.state][].
+        """
+        return call(self._label, lambda: self._inner.state(command_id))
 
     def result(self, command_id: str, timeout: Duration | None = None) -> Any:
-        """As [keyedlock.commands.CommandQueue.result][]."""
-        return ask(self._label, lambda: self._inner.result(command_id, timeout))
+        """Wait for the command to end, and return its result or raise `CommandFailed`.
+
+        See [keyedlock.commands.CommandQueue.result][].
+        """
+        return call(self._label, lambda: self._inner.result(command_id, timeout))
 
     def cancel(self, command_id: str) -> bool:
-        """As [keyedlock.commands.CommandQueue.cancel][]."""
-        return ask(self._label, lambda: self._inner.cancel(command_id))
+        """Cancel the command, and return `False` if it had already succeeded or failed.
+
+        See [keyedlock.commands.CommandQueue.cancel][].
+        """
+        return call(self._label, lambda: self._inner.cancel(command_id))
 
     def retry(self, command_id: str) -> bool:
-        """As [keyedlock.commands.CommandQueue.retry][]."""
-        return ask(self._label, lambda: self._inner.retry(command_id))
+        """Queue a failed or cancelled command again. Return `False` if it is unfinished, or has succeeded.
+
+        See [keyedlock.commands.CommandQueue.retry][].
+        """
+        return call(self._label, lambda: self._inner.retry(command_id))
 
     def info(self, command_id: str) -> CommandInfo:
-        """As [keyedlock.commands.CommandQueue.info][]."""
-        return ask(self._label, lambda: self._inner.info(command_id))
+        """Return what is on record about the command.
+
+        See [keyedlock.commands.CommandQueue.info][].
+        """
+        return call(self._label, lambda: self._inner.info(command_id))
 
     def find(
         self, *, state: State | None = None, type: str | None = None, key: Hashable = None
     ) -> Iterator[CommandInfo]:
-        """As [keyedlock.commands.CommandQueue.find][], in a plain `for`."""
+        """Iterate over the commands on record that match all that is given, oldest first.
+
+        See [keyedlock.commands.CommandQueue.find][].
+        """
         return self._in_pages(self._inner.find(state=state, type=type, key=key))
 
     def _in_pages(self, found: AsyncIterator[CommandInfo]) -> Iterator[CommandInfo]:
@@ -81,5 +104,5 @@ class CommandQueue(Face[commands.CommandQueue]):
                 page.append(info)
             return page
 
-        while page := ask(self._label, next_page):
+        while page := call(self._label, next_page):
             yield from page

@@ -1,17 +1,33 @@
-"""What a thread is given while it has a key."""
+"""A thread's hold on a key, and calling a function under one."""
 
-from typing import Generic
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from contextlib import AsyncContextDecorator, ContextDecorator
+from contextvars import ContextVar
+from types import AsyncGeneratorType, GeneratorType
+from typing import Any, Generic, ParamSpec, TypeVar
 
 import keyedlock
+from keyedlock._api import checks
 from keyedlock._api.keys import K
-from keyedlock.blocking._calls import PortalCall, ask
-from keyedlock.blocking._face import with_linked_docs
+from keyedlock._jobs import guards
+from keyedlock.blocking._calls import PortalCall, call
 from keyedlock.blocking._portal import Portal
 
+P = ParamSpec("P")
+T = TypeVar("T")
 
-@with_linked_docs
+_enclosing: ContextVar[tuple[tuple[object, "Hold[Any]"], ...]] = ContextVar("keyedlock.blocking", default=())
+_LAZY = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
+_DEFERRED = (GeneratorType, AsyncGeneratorType, ContextDecorator, AsyncContextDecorator)
+
+
 class Hold(Generic[K]):
-    """A [keyedlock.Hold][] that any thread may use. It renews itself whatever that thread is doing."""
+    """A held key. It renews itself whatever its thread is doing, and any thread may use it.
+
+    See [keyedlock.Hold][].
+    """
 
     __slots__ = ("_hold", "_label", "_portal", "_waits_for_release")
 
@@ -36,18 +52,88 @@ class Hold(Generic[K]):
 
     @property
     def lost(self) -> bool:
-        """As [keyedlock.Hold.lost][]. A thread cannot be interrupted, so this is the only sign of a loss."""
+        """Whether the hold was taken away. A thread cannot be interrupted, so this is the only sign.
+
+        See [keyedlock.Hold.lost][].
+        """
         return self._hold.lost
 
     @property
     def is_fallback(self) -> bool:
-        """As [keyedlock.Hold.is_fallback][]."""
+        """Whether a `fallback` admitted the request, as the backend was out of reach.
+
+        See [keyedlock.Hold.is_fallback][].
+        """
         return self._hold.is_fallback
 
     def release(self) -> None:
-        """As [keyedlock.Hold.release][]. In a forked child it changes nothing."""
+        """Release the key. A second call, or one in a forked child, does nothing.
+
+        See [keyedlock.Hold.release][].
+        """
         PortalCall(self._portal, self._hold.release).finish(self._waits_for_release)
 
     def settle(self, cost: int) -> None:
-        """As [keyedlock.Hold.settle][]."""
-        ask(self._label, lambda: self._hold.settle(cost))
+        """Replace the request's estimated cost with the real one, once.
+
+        See [keyedlock.Hold.settle][].
+        """
+        call(self._label, lambda: self._hold.settle(cost))
+
+
+def check_plain(label: str, fn: object) -> None:
+    """Refuse a function whose body would run only after the key was released."""
+    checks.function(f"{label}: fn", fn)
+    if any(is_lazy(fn) or is_lazy(type(fn).__call__) for is_lazy in _LAZY):
+        raise _not_plain(label, fn)
+
+
+def _not_plain(label: str, fn: object) -> TypeError:
+    return TypeError(
+        f"{label} from keyedlock.blocking needs a plain function, and {fn!r} is not one. For an async "
+        "function, use the async class. In a generator, use `with` around the part that needs the key."
+    )
+
+
+def call_holding(owner: object, hold: Hold[Any], fn: Callable[..., T], args: tuple[Any, ...]) -> T:
+    token = _enclosing.set(((owner, hold), *_enclosing.get()))
+    try:
+        result = fn(*args)
+    finally:
+        _enclosing.reset(token)
+    if inspect.iscoroutine(result):
+        result.close()
+        raise TypeError(f"{hold._label} from keyedlock.blocking cannot await what {fn!r} returned.")
+    if isinstance(result, _DEFERRED):
+        # `check_plain` cannot see through a decorator, which may or may not have consumed the generator.
+        inner = inspect.unwrap(fn.func if isinstance(fn, functools.partial) else fn)
+        if any(is_lazy(inner) for is_lazy in _LAZY):
+            raise _not_plain(hold._label, inner)
+    return result
+
+
+def innermost_hold(label: str, owner: object) -> Hold[Any]:
+    for its_owner, hold in _enclosing.get():
+        if its_owner is owner:
+            return hold
+    raise RuntimeError(f"{label}: current_hold() works under run and guard. A block is given its hold.")
+
+
+def guard_with(
+    label: str, run: Callable[..., Any], sources: Mapping[str, Any], fixed: Mapping[str, Any]
+) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Return a decorator that calls `run` with the `fixed` options, and those read from each call."""
+
+    def decorate(fn: Callable[P, T]) -> Callable[P, T]:
+        check_plain(label, fn)
+        read = guards.options_reader(label, inspect.signature(fn), sources, fixed)
+
+        @functools.wraps(fn)
+        def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
+            values = read(args, kwargs)
+            result: T = run(values.pop("key"), functools.partial(fn, *args, **kwargs), **values)
+            return result
+
+        return guarded
+
+    return decorate

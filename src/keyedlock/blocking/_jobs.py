@@ -12,19 +12,18 @@ from keyedlock._api.terms import Terms
 from keyedlock._jobs.calls import innermost_hold
 from keyedlock._jobs.jobs import InlineJob, JobSpec
 from keyedlock._kernel.factory import RequestFactory
-from keyedlock.blocking._callers import current_caller, latest_caller
-from keyedlock.blocking._calls import PortalCall, portal_for
+from keyedlock.blocking._calls import PortalCall, current_caller, latest_caller, portal_for
 from keyedlock.blocking._portal import Portal
 
 T = TypeVar("T")
 
 
-class _TryAgain(Exception):
+class _RetryMarker(Exception):
     """Stands in for a `StopIteration`, which cannot pass through a coroutine."""
 
 
 class ThreadJob:
-    """An `InlineJob` whose function, `_attempt`, stands still while the thread makes the real attempt."""
+    """Runs an `InlineJob` on the loop. Its function, `_attempt`, waits while the thread calls the user's."""
 
     _admitted: asyncio.Future[Hold[Any] | None]
     _task: asyncio.Task[None] | None = None
@@ -42,8 +41,8 @@ class ThreadJob:
     ) -> None:
         self._factory = factory
         self._retry = retry
-        as_the_thread_decided = retry and Retry(retry.attempts, delay=lambda attempt, error: self._delay)
-        self._spec = JobSpec(key, terms, self._attempt, (), job_id, as_the_thread_decided)
+        retry_on_the_loop = retry and Retry(retry.attempts, delay=lambda attempt, error: self._delay)
+        self._spec = JobSpec(key, terms, self._attempt, (), job_id, retry_on_the_loop)
         self._portal = portal_for(factory.subject.label)
         self._attempted = asyncio.Event()
         self._caller = current_caller()
@@ -53,31 +52,31 @@ class ThreadJob:
             hold, numbers = self._next_hold(), itertools.count(1)
             while True:
                 assert hold is not None
-                latest_caller.set(self._caller)  # The job's holds are in this caller's blocks.
+                latest_caller.set(self._caller)  # So that nested calls see the job's hold as their own.
                 try:
                     return attempt(self._portal, hold)
                 except Exception as error:
-                    # Decided here, as the policy's functions are the user's and may block.
+                    # Decide in the thread, as the user's `on` and `delay` functions may block.
                     if (delay := delay_after(self._retry, next(numbers), error)) is None:
                         raise
-                    self._failure = _TryAgain() if isinstance(error, StopIteration) else error
+                    self._failure = _RetryMarker() if isinstance(error, StopIteration) else error
                     self._delay = delay
                     if (hold := self._next_hold()) is None:
                         raise
         finally:
             try:
                 PortalCall(self._portal, self._end).finish()
-            except BaseException:  # It may have struck before `finish` could see to it.
-                PortalCall(self._portal, self._end).set_off()
+            except BaseException:  # Ctrl-C may have struck before `finish` reached its own `try`.
+                PortalCall(self._portal, self._end).start_in_background()
                 raise
 
     def _next_hold(self) -> Hold[Any] | None:
         """Return the next attempt's hold, or `None` if the job was cancelled during the last."""
-        return PortalCall(self._portal, self._go_on).ask(self._factory.subject.label)
+        return PortalCall(self._portal, self._wait_for_admission).result(self._factory.subject.label)
 
-    async def _go_on(self) -> Hold[Any] | None:
+    async def _wait_for_admission(self) -> Hold[Any] | None:
         self._admitted = self._portal.loop.create_future()
-        self._task = self._task or self._portal.spawn(self._drive())
+        self._task = self._task or self._portal.spawn(self._run_job())
         self._attempted.set()
         return await self._admitted
 
@@ -89,10 +88,10 @@ class ThreadJob:
         if self._admitted.cancelled():
             self._task.cancel()
         await asyncio.wait([self._task])
-        self._task = None  # It is to be freed on the loop, as a `PortalCall`'s is.
-        del self._spec  # It leads back here, and the cycle would keep the caller's error alive.
+        self._task = None  # Free it on the loop: see `PortalCall._run`.
+        del self._spec  # It refers to this object, and the cycle would keep the caller's error alive.
 
-    async def _drive(self) -> None:
+    async def _run_job(self) -> None:
         self._caller.blocks.act()
         try:
             await InlineJob(self._factory, self._spec).run()
@@ -110,7 +109,7 @@ class ThreadJob:
         self._failure = None
         self._admitted.set_result(innermost_hold(self._factory.states.get()))
         while not self._attempted.is_set() and self._portal.is_open:
-            # `cancel` cannot stop the thread, so it must not free the key under it.
+            # `Limiter.cancel` cannot stop the thread, so keep the key until the thread is done.
             with contextlib.suppress(asyncio.CancelledError):
                 await self._attempted.wait()
         if self._failure is not None:

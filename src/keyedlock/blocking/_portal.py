@@ -1,28 +1,95 @@
-"""The one background event loop that does the waiting, and the renewing, for all the threads of a process."""
+"""The background event loop that waits, and renews leases, for all the threads of a process."""
 
 import asyncio
 import atexit
 import contextlib
 import contextvars
+import functools
 import os
 import socket
+import sys
+import time
 from collections import deque
 from collections.abc import Callable, Coroutine
-from typing import Any, TypeVar, TypeVarTuple
+from importlib import import_module
+from types import ModuleType
+from typing import Any, Protocol, TypeVar, TypeVarTuple
 
 from keyedlock._api.events import logger
-from keyedlock._loop.threads import ForkSafeLock, never_collect, start_thread
+from keyedlock._kernel.request import LoopState
+from keyedlock._loop import overrides
+from keyedlock._loop.threads import ForkSafeLock, never_collect, start_thread, unpatched
 from keyedlock._loop.timers import real_monotonic
-from keyedlock.blocking._wakeups import ThreadWakeup, Wakeup
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 
-_TIME_TO_EXIT = 5.0
+_STOP_TIMEOUT = 5.0
+_FLUSH_TIMEOUT = 1.0
+_TIME_TO_SUSPEND = 0.005
+_AN_HOUR = 3600.0
 _FAILED = (
     "The background loop of keyedlock.blocking failed. The threads' holds are lost and their waiters get "
     "Closed. The next call starts a new loop."
 )
+
+_new_lock = unpatched("_thread", "allocate_lock")
+
+
+class Wakeup(Protocol):
+    """A one-shot event with one waiter. Any thread may `set` it, at any time and more than once."""
+
+    def set(self) -> None: ...
+
+    def wait(self, timeout: float | None = None) -> bool: ...
+
+
+class ThreadWakeup:
+    """A bare lock, which is several times quicker than a `threading.Event`."""
+
+    __slots__ = ("_lock",)
+
+    def __init__(self) -> None:
+        self._lock = _new_lock()
+        self._lock.acquire()
+
+    def set(self) -> None:
+        with contextlib.suppress(RuntimeError):
+            self._lock.release()
+
+    def wait(self, timeout: float | None = None) -> bool:
+        return bool(self._lock.acquire(True, -1 if timeout is None else timeout))
+
+
+class GreenletWakeup:
+    """Lets the thread's other greenlets run during the wait, as one of them may hold the key."""
+
+    __slots__ = ("_event", "_hub")
+
+    def __init__(self, gevent: ModuleType) -> None:
+        self._hub = gevent.get_hub()
+        self._event = import_module("gevent.event").Event()
+
+    def set(self) -> None:
+        if (loop := self._hub.loop) is not None:  # A destroyed hub has none.
+            loop.run_callback_threadsafe(self._event.set)
+
+    def wait(self, timeout: float | None = None) -> bool:
+        if timeout is not None:
+            return bool(self._event.wait(timeout))
+        # With no timer, a hub that has nothing else to wait for raises LoopExit.
+        while not self._event.wait(_AN_HOUR):
+            pass
+        return True
+
+
+def new_wakeup() -> Wakeup:
+    """Return the kind that suits the caller. This is not cached, as gevent may patch after our import."""
+    if "gevent" in sys.modules:
+        gevent, monkey = import_module("gevent"), import_module("gevent.monkey")
+        if monkey.is_anything_patched() or isinstance(gevent.getcurrent(), gevent.Greenlet):
+            return GreenletWakeup(gevent)
+    return ThreadWakeup()
 
 
 class _PortalLoop(asyncio.SelectorEventLoop):
@@ -30,43 +97,47 @@ class _PortalLoop(asyncio.SelectorEventLoop):
     time = staticmethod(real_monotonic)
 
     def run_in_executor(self, executor: Any, func: Callable[[*Ts], T], *args: *Ts) -> asyncio.Future[T]:
-        """Look up hosts on a plain thread: executors refuse work once the main thread has ended."""
+        """Resolve host names on a plain thread, as executors refuse work once the main thread has ended."""
         outcome: asyncio.Future[T] = self.create_future()
 
-        def answer(setter: Callable[[Any], None], value: object) -> None:
+        def report(setter: Callable[[Any], None], value: object) -> None:
             with contextlib.suppress(RuntimeError):  # The loop has ended.
                 self.call_soon_threadsafe(lambda: None if outcome.done() else setter(value))
 
         def work() -> None:
             try:
-                answer(outcome.set_result, func(*args))
+                report(outcome.set_result, func(*args))
             except Exception as error:
-                answer(outcome.set_exception, error)
+                report(outcome.set_exception, error)
 
         try:
             start_thread(work, "keyedlock-lookup")
-        except RuntimeError:  # By then, Python 3.12.0 to 3.12.2 refuse new threads too.
+        except RuntimeError:  # Python 3.12.0 to 3.12.2 also refuse new threads once the main one has ended.
             work()
         return outcome
 
 
 class Portal:
-    """The loop has a real thread even under gevent, so that a busy greenlet cannot delay a renewal."""
+    """Runs the loop on a thread of the operating system's, so that a busy greenlet cannot delay a renewal.
+
+    Attributes:
+        waiting_callers: A wakeup for each call in progress. All are set if the loop ends.
+        failure: The error that ended the loop, if one did.
+    """
 
     loop: asyncio.AbstractEventLoop
 
     def __init__(self) -> None:
         self.pid = os.getpid()
-        # One for each call under way, to tell its caller if the loop ends.
-        self.unanswered: set[Wakeup] = set()
+        self.waiting_callers: set[Wakeup] = set()
+        self.failure: BaseException | None = None
         self._is_closed = False
         self._inbox: deque[Callable[[], object]] = deque()
         self._is_woken = False
-        self._sleep: Wakeup | None = None
+        self._resume: Wakeup | None = None
         self._tasks: set[asyncio.Task[Any]] = set()
         self._stopping = asyncio.Event()
         self._started, self._ended = ThreadWakeup(), ThreadWakeup()
-        self.failure: BaseException | None = None
         start_thread(self._run, "keyedlock")
         self._started.wait()
         if self.failure is not None:
@@ -74,50 +145,55 @@ class Portal:
 
     @property
     def is_open(self) -> bool:
-        """Whether the loop takes calls. The thread does not survive a fork."""
+        """Whether the loop takes calls. Its thread does not survive a fork."""
         return not self._is_closed and self.pid == os.getpid()
 
-    def post(self, action: Callable[[], object], *, insist: bool = False) -> None:
+    def post(self, action: Callable[[], object], *, force_wakeup: bool = False) -> None:
         """Have the loop call `action`, after all that was posted earlier.
 
-        Whoever was interrupted in here must post again and `insist`, as the loop may not have been woken.
+        Ctrl-C in here can leave the loop marked as woken when it was not. After one, pass `force_wakeup`.
         """
         if self.pid != os.getpid():
             return
         self._inbox.append(action)
-        if (sleep := self._sleep) is not None:
-            sleep.set()
-        if insist or not self._is_woken:
+        if (resume := self._resume) is not None:
+            resume.set()
+        if force_wakeup or not self._is_woken:
             self._is_woken = True
-            with contextlib.suppress(OSError):  # The loop has ended, or has plenty to wake it.
-                self._button.send(b"!")
+            with contextlib.suppress(OSError):  # The loop has ended, or a full socket will wake it anyway.
+                self._wakeup_writer.send(b"!")
 
     def spawn(
         self, work: Coroutine[Any, Any, T], context: contextvars.Context | None = None
     ) -> asyncio.Task[T]:
-        """On the loop: start a task and keep it alive."""
+        """On the loop: start a task, and keep it alive until it ends."""
         task = self.loop.create_task(work, context=context)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
 
     def forget(self, task: asyncio.Task[Any]) -> None:
-        """Let go of a spawned task in its last step, which saves the loop a turn."""
+        """Drop a spawned task during its last step. That saves the loop turn for its done callback."""
         task.remove_done_callback(self._tasks.discard)
         self._tasks.discard(task)
 
-    def sleep_until_posted(self) -> None:
-        """In a spawned task: stop the loop's thread, timers and all, unless other work is under way."""
-        self._sleep = sleep = ThreadWakeup()
-        if not self._inbox and sum(not task.done() for task in self._tasks) == 1:
-            sleep.wait()
-        self._sleep = None
+    def flush(self, *, then_suspend: bool = False) -> None:
+        """Wait a short time for the releases so far to reach their backends.
+
+        With `then_suspend`, the loop's thread then blocks until the next `post`, if it has nothing to do.
+        """
+        flushed = ThreadWakeup()
+        if self.is_open:
+            self.post(lambda: self.spawn(self._flush(flushed, then_suspend)))
+            flushed.wait(_FLUSH_TIMEOUT)
+        if then_suspend:
+            time.sleep(_TIME_TO_SUSPEND)
 
     def stop(self) -> None:
-        """End the loop, at which each backend releases what is held. An outage delays this only so long."""
+        """End the loop, which makes each backend release what is held. In an outage, give up waiting."""
         self._is_closed = True
-        self.post(self._stopping.set, insist=True)
-        self._ended.wait(_TIME_TO_EXIT)
+        self.post(self._stopping.set, force_wakeup=True)
+        self._ended.wait(_STOP_TIMEOUT)
         self._close()
 
     def fail(self, error: BaseException) -> None:
@@ -131,9 +207,9 @@ class Portal:
 
     def _run(self) -> None:
         try:
-            # Made in this thread, since under gevent a loop belongs to the hub of the thread that made it.
-            self._button, self._bell = socket.socketpair()
-            with self._bell, self._button, asyncio.Runner(loop_factory=_PortalLoop) as runner:
+            # Made in this thread, since under gevent a socket or a loop belongs to its thread's hub.
+            self._wakeup_writer, self._wakeup_reader = socket.socketpair()
+            with self._wakeup_reader, self._wakeup_writer, asyncio.Runner(loop_factory=_PortalLoop) as runner:
                 try:
                     runner.run(self._serve(), context=contextvars.Context())
                 except BaseException as error:
@@ -146,26 +222,55 @@ class Portal:
 
     async def _serve(self) -> None:
         self.loop = asyncio.get_running_loop()
-        # `call_soon_threadsafe` would do, but makes every call a tenth slower.
-        self._button.setblocking(False)
-        self._bell.setblocking(False)
-        self.loop.add_reader(self._bell, self._empty_inbox)
+        # A socket of our own, as `call_soon_threadsafe` makes every call a tenth slower.
+        self._wakeup_writer.setblocking(False)
+        self._wakeup_reader.setblocking(False)
+        self.loop.add_reader(self._wakeup_reader, self._drain_inbox)
         self._started.set()
         await self._stopping.wait()
         self._close()
 
     def _close(self) -> None:
         self._is_closed = True
-        for wakeup in list(self.unanswered):
+        for wakeup in list(self.waiting_callers):
             wakeup.set()
 
-    def _empty_inbox(self) -> None:
+    def _drain_inbox(self) -> None:
         with contextlib.suppress(BlockingIOError):
-            self._bell.recv(4096)
+            self._wakeup_reader.recv(4096)
         self._is_woken = False
         for _ in range(len(self._inbox)):
             if not self._stopping.is_set():
                 self._inbox.popleft()()
+
+    async def _flush(self, flushed: Wakeup, then_suspend: bool) -> None:
+        found = (dependent.peek() for dependent in overrides.all_dependents())
+        states = [state for state in found if isinstance(state, LoopState) and state.loop is self.loop]
+        await asyncio.gather(*(state.keyspace.flush() for state in states))
+        flushed.set()
+        if then_suspend and not any(state.queues for state in states):  # A hold needs its renewals.
+            self._resume = resume = ThreadWakeup()
+            is_the_only_task = sum(not task.done() for task in self._tasks) == 1
+            if is_the_only_task and not self._inbox:
+                resume.wait()
+            self._resume = None
+
+
+def uwsgi_may_fork() -> bool:
+    """Say whether uWSGI has yet to fork its workers. Until then, each call must leave the loop suspended.
+
+    uWSGI forks without taking or resetting the GIL. A worker hangs for good if another thread had the GIL,
+    or was waiting for it, at that moment.
+    """
+    uwsgi = sys.modules.get("uwsgi")
+    return uwsgi is not None and hasattr(uwsgi, "worker_id") and uwsgi.worker_id() == 0
+
+
+@functools.cache
+def flush_at_worker_exit(portal: Portal) -> None:
+    """Have a `multiprocessing` worker send its last releases. It ends with `os._exit`, so `atexit` cannot."""
+    if (util := sys.modules.get("multiprocessing.util")) and sys.modules["multiprocessing"].parent_process():
+        util.Finalize(None, portal.flush, exitpriority=0)
 
 
 # By process id, because uWSGI forks without running the hooks of `os.register_at_fork`.
@@ -195,7 +300,8 @@ def existing_portal() -> Portal | None:
 
 def _forget_inherited_portals() -> None:
     while _portals:
-        never_collect(_portals.popitem()[1])  # Closing its loop would take the parent's sockets off it.
+        # Collecting it would close its loop, and unregister sockets from the epoll that the parent shares.
+        never_collect(_portals.popitem()[1])
 
 
 def _stop_at_exit() -> None:

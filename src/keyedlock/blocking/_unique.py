@@ -1,24 +1,33 @@
-"""Unique jobs for threads."""
+"""Unique jobs, and their reaper, for threads."""
 
-from collections.abc import Hashable
+import asyncio
+import contextvars
+import functools
+from collections.abc import Callable, Coroutine, Hashable
 from contextlib import AbstractContextManager
-from typing import Generic
+from typing import Any, Generic, TypeVar
 
 import keyedlock
+from keyedlock import Claim, Sweep
+from keyedlock._api import checks
 from keyedlock._api.checks import Duration
 from keyedlock._api.events import OnEvent
 from keyedlock._api.keys import K
 from keyedlock._api.protocols import Backend
 from keyedlock._unique.jobs import ErrorTypes, claims_of
 from keyedlock._unique.running import Running
-from keyedlock.blocking._blocks import SyncBlock
-from keyedlock.blocking._calls import ask
-from keyedlock.blocking._face import Face, OnlyContinue, arguments, check_on_lost, with_linked_docs
+from keyedlock.blocking._calls import PortalCall, SyncBlock, call, portal_for
+from keyedlock.blocking._portal import existing_portal
+from keyedlock.blocking._wrapper import OnlyContinue, SyncWrapper, async_arguments, check_on_lost
+
+T = TypeVar("T")
 
 
-@with_linked_docs
-class UniqueJobs(Face[keyedlock.UniqueJobs[K]], Generic[K]):
-    """[keyedlock.UniqueJobs][] for threads. A `Reaper` for its name, blocking or async, looks after it."""
+class UniqueJobs(SyncWrapper[keyedlock.UniqueJobs[K]], Generic[K]):
+    """At most one queued or running job for each key. A `Reaper`, blocking or async, frees dead claims.
+
+    See [keyedlock.UniqueJobs][].
+    """
 
     def __init__(
         self,
@@ -28,29 +37,159 @@ class UniqueJobs(Face[keyedlock.UniqueJobs[K]], Generic[K]):
         on_lost: OnlyContinue = "continue",
         on_event: OnEvent[K] = None,
     ) -> None:
-        super().__init__(keyedlock.UniqueJobs(**arguments(locals())))
+        super().__init__(keyedlock.UniqueJobs(**async_arguments(locals())))
         check_on_lost(self._label, on_lost)
 
     def __repr__(self) -> str:
         return f"<blocking {self._label}>"
 
     def claim(self, key: K, job_id: Hashable, *, ttl: Duration | None = None) -> None:
-        """As [keyedlock.UniqueJobs.claim][]. If it is interrupted, it may have made the claim."""
-        ask(self._label, lambda: self._inner.claim(key, job_id, ttl=ttl))
+        """Claim `key` for the job, or raise `Duplicate`. If it is interrupted, it may have made the claim.
+
+        See [keyedlock.UniqueJobs.claim][].
+        """
+        call(self._label, lambda: self._inner.claim(key, job_id, ttl=ttl))
 
     def running(
         self, key: K, job_id: Hashable, *, keep_on: ErrorTypes = (), ttl: Duration | None = None
     ) -> AbstractContextManager[Running[K], None]:
-        """As [keyedlock.UniqueJobs.running][]. `KeyboardInterrupt` and `SystemExit` keep the claim too.
+        """Return a context manager that marks the job as running, and frees its claim at the end.
 
-        If the lease runs out, that only sets `lost` on what the block was given.
+        The errors in `keep_on` keep the claim, as do `KeyboardInterrupt` and `SystemExit`. If the lease runs
+        out, that only sets `lost` on what the block was given.
+
+        See [keyedlock.UniqueJobs.running][].
         """
         block = self._inner.running(key, job_id, keep_on=keep_on, ttl=ttl)
         return SyncBlock(self._label, block, lambda portal, run: run)
 
     def release(self, key: K, job_id: Hashable) -> None:
-        """As [keyedlock.UniqueJobs.release][]."""
-        ask(self._label, lambda: self._inner.release(key, job_id))
+        """Free the claim on `key`, if this job has it.
+
+        See [keyedlock.UniqueJobs.release][].
+        """
+        call(self._label, lambda: self._inner.release(key, job_id))
+
+
+class _ReaperTask(Generic[T]):
+    """Runs an async reaper on the loop, and passes its `is_alive` calls to a thread, one at a time."""
+
+    def __init__(self, work: Callable[[Callable[[Claim[Any]], Any]], Coroutine[Any, Any, T]]) -> None:
+        self.task: asyncio.Task[T] | None = None
+        self._work = work
+        self._pending: asyncio.Queue[tuple[Claim[Any], asyncio.Future[Any]] | None] = asyncio.Queue()
+        self._answer: asyncio.Future[Any] | None = None
+        self._is_over = False
+
+    async def next_claim(self, answer: object) -> Claim[Any] | None:
+        """Take the last claim's result or error. Return the next claim, or `None` if the work is over."""
+        if self.task is None:
+            if self._is_over:
+                return None
+            self.task = asyncio.create_task(self._work(self._ask_the_thread), context=contextvars.Context())
+            self.task.add_done_callback(lambda _: self._pending.put_nowait(None))
+        if self._answer is not None and not self._answer.done():
+            self._answer.set_result(answer)
+        while (pending := await self._pending.get()) is not None:
+            claim, self._answer = pending
+            if not self._answer.done():  # Otherwise the sweep has timed out on this claim.
+                return claim
+        return None
+
+    async def end(self) -> None:
+        self._is_over = True
+        if self.task is not None and self.task.cancel():
+            await asyncio.wait([self.task])
+
+    async def _ask_the_thread(self, claim: Claim[Any]) -> Any:
+        pending = asyncio.get_running_loop().create_future()
+        self._pending.put_nowait((claim, pending))
+        if isinstance(answer := await pending, Exception):
+            raise answer
+        return answer
+
+
+class Reaper(Generic[K]):
+    """Frees the claims of a `blocking.UniqueJobs` whose jobs have died.
+
+    `is_alive` is a plain function. It is called in the thread that calls `run` or `sweep`, for one claim at a
+    time, so it may use that thread's database connection. Nothing can interrupt it: give its I/O a timeout.
+
+    See [keyedlock.Reaper][].
+    """
+
+    def __init__(
+        self,
+        unique: UniqueJobs[K],
+        is_alive: Callable[[Claim[K]], bool | None],
+        *,
+        interval: Duration = 600,
+        grace: Duration = 10,
+        batch: int = 1000,
+        timeout: Duration = 10,
+    ) -> None:
+        if not isinstance(unique, UniqueJobs):
+            kind = f"{type(unique).__module__}.{type(unique).__name__}"
+            raise TypeError(f"blocking.Reaper needs a keyedlock.blocking.UniqueJobs, not {kind}.")
+        self._label = f"Reaper of {unique._label}"
+        checks.plain_function(f"{self._label}: is_alive", is_alive)
+        self._is_alive = is_alive
+        self._new_reaper = functools.partial(
+            keyedlock.Reaper,
+            unique._inner,
+            interval=interval,
+            grace=grace,
+            batch=batch,
+            timeout=timeout,
+            concurrency=1,
+        )
+        self._new_reaper(is_alive)  # Refuse a bad option now, not at the first run.
+        self._runs: set[_ReaperTask[Any]] = set()
+        self._is_closed = False
+
+    def run(self) -> None:
+        """Sweep every `interval`, if no other process is doing so, until `close` or an interruption.
+
+        See [keyedlock.Reaper.run][].
+        """
+        reaping: _ReaperTask[None] = _ReaperTask(lambda is_alive: self._new_reaper(is_alive).run())
+        self._runs.add(reaping)
+        try:
+            if not self._is_closed:
+                self._check_claims(reaping)
+        finally:
+            self._runs.discard(reaping)
+        if reaping.task is not None and not reaping.task.cancelled():
+            reaping.task.result()
+
+    def sweep(self) -> Sweep:
+        """Run one cycle now and return its counts.
+
+        See [keyedlock.Reaper.sweep][].
+        """
+        reaping = _ReaperTask(lambda is_alive: self._new_reaper(is_alive).sweep())
+        self._check_claims(reaping)
+        assert reaping.task is not None
+        return reaping.task.result()
+
+    def close(self) -> None:
+        """Make `run` return, in whichever thread it is, so that another process takes over. This is final."""
+        self._is_closed = True
+        if (portal := existing_portal()) is not None:
+            for reaping in list(self._runs):
+                PortalCall(portal, reaping.end).finish()
+
+    def _check_claims(self, reaping: _ReaperTask[Any]) -> None:
+        portal = portal_for(self._label)
+        answer: object = None
+        try:
+            while (claim := call(self._label, functools.partial(reaping.next_claim, answer))) is not None:
+                try:
+                    answer = self._is_alive(claim)
+                except Exception as error:
+                    answer = error
+        finally:
+            PortalCall(portal, reaping.end).finish()
 
 
 def count_as_running(unique: UniqueJobs[K], key: K, job_id: Hashable) -> AbstractContextManager[object, None]:
@@ -61,4 +200,4 @@ def count_as_running(unique: UniqueJobs[K], key: K, job_id: Hashable) -> Abstrac
 
 def pass_claim(unique: UniqueJobs[K], key: K, job_id: Hashable, next_id: Hashable, ttl: float | None) -> None:
     """As `Claims.pass_on`."""
-    ask(unique._label, lambda: claims_of(unique._inner).pass_on(key, job_id, next_id, ttl))
+    call(unique._label, lambda: claims_of(unique._inner).pass_on(key, job_id, next_id, ttl))
