@@ -11,8 +11,8 @@ from kombu.exceptions import EncodeError, OperationalError
 
 import keyedlock
 from keyedlock import BackendUnavailable, Duplicate, blocking
-from keyedlock._kernel.claim_store import MemoryClaims
 from keyedlock._unique.jobs import claims_of
+from keyedlock._unique.memory_store import MemoryClaims
 from keyedlock.celery import UniqueTask
 from keyedlock.redis import RedisBackend
 from keyedlock.redis._claims.store import RedisClaims

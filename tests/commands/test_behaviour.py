@@ -6,8 +6,8 @@ import pickle
 import pytest
 
 from keyedlock import Closed, Deadlock, Duplicate, ExecutionCancelled, KeyedLock, QueueFull
-from keyedlock._api.command_store import CommandRecord, Delivery
 from keyedlock.commands import CommandFailed
+from keyedlock.commands._store import CommandRecord, Delivery
 from tests.commands.support import Gate, Jobs, echoing, outcome
 from tests.support.waiting import PATIENCE, eventually
 

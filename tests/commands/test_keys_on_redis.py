@@ -9,8 +9,8 @@ import pytest
 import redis.asyncio
 
 from keyedlock import BackendError, Retry
-from keyedlock._api.command_store import CommandRecord, Delivery
 from keyedlock.commands import CommandFailed
+from keyedlock.commands._store import CommandRecord, Delivery
 from keyedlock.redis._commands.store import RedisCommandStore
 from tests.commands.support import Gate, command_keys, echoing, found, key_of, outcome
 from tests.commands.test_redis_faults import DAMAGE

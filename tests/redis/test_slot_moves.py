@@ -8,8 +8,8 @@ import pytest
 import redis.asyncio
 
 from keyedlock import Bucket, KeyedLock, Limiter, Reservoir, UniqueJobs, Window
-from keyedlock._api.command_store import CommandRecord, Delivery
 from keyedlock._remote.batches import SHARDS, shard_of
+from keyedlock.commands._store import CommandRecord, Delivery
 from keyedlock.redis import RedisBackend
 from keyedlock.redis._commands.layout import QueueLayout
 from keyedlock.redis._connection.keys import redis_key

@@ -5,33 +5,13 @@ The hooks on a backend have names of their own kind, so that they are no part of
 
 from collections.abc import Hashable
 from types import MethodType
-from typing import TYPE_CHECKING, Protocol, cast, runtime_checkable
+from typing import Protocol, cast
 
 from keyedlock._api.errors import BackendUnavailable
 from keyedlock._api.protocols import Backend, Keyspace, Ticket
 from keyedlock._api.rates import Rate
 from keyedlock._api.terms import Limits
 from keyedlock._api.usage import Allowance
-
-if TYPE_CHECKING:  # Their dataclasses would slow `import keyedlock`.
-    from keyedlock._api.claim_store import ClaimStore
-    from keyedlock._api.command_store import CommandStore
-
-
-@runtime_checkable
-class KeepsClaims(Protocol):
-    """A backend that can serve `UniqueJobs`."""
-
-    def __keyedlock_claims__(self, name: str) -> "ClaimStore":
-        """Return the claims of `name`. This does no I/O and needs no loop."""
-
-
-@runtime_checkable
-class KeepsCommands(Protocol):
-    """A backend that can serve `CommandQueue`."""
-
-    def __keyedlock_commands__(self, name: str) -> "CommandStore":
-        """Return the commands of `name`, ready for the running loop. This does no I/O."""
 
 
 class Disconnects(Protocol):

@@ -1,20 +1,45 @@
 """The backend for one process."""
 
 import asyncio
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, NoReturn, Protocol, TypeVar, cast
 
 from keyedlock._api.protocols import Keyspace
 from keyedlock._api.status import Holder
-from keyedlock._kernel.by_name import ByName
 from keyedlock._kernel.engine import Engine
 from keyedlock._kernel.wall_clock import calendar_of
 from keyedlock._loop.per_loop import PerLoop
 from keyedlock._loop.timers import Deadlines
 
-if TYPE_CHECKING:
-    from keyedlock._kernel.claim_store import MemoryClaims
-    from keyedlock._kernel.command_store import MemoryCommandStore
+
+class Anchored(Protocol):
+    """What a backend keeps for one name. Its data is in the container `anchor`, and refers back to it."""
+
+    @property
+    def anchor(self) -> object: ...
+
+
+A = TypeVar("A", bound=Anchored)
+
+
+class ByName(Generic[A]):
+    """Keeps a name's object alive while it has data or a user: only its `anchor` is held strongly."""
+
+    def __init__(self) -> None:
+        self._objects: weakref.WeakValueDictionary[Hashable, A] = weakref.WeakValueDictionary()
+        self._anchors: dict[weakref.ref[A], object] = {}
+
+    def get(self, name: Hashable, make: Callable[[], A]) -> A:
+        found = self._objects.get(name)
+        if found is None:
+            found = self._objects[name] = make()
+            self._anchors[weakref.ref(found, self._anchors.pop)] = found.anchor
+        return found
+
+    def all(self) -> list[A]:
+        return list(self._objects.values())
+
 
 _REMEDY = (
     "It serves one loop at a time, and keyedlock.blocking has a loop of its own. Make one for each, or share "
@@ -31,8 +56,7 @@ class MemoryBackend:
 
     def __init__(self) -> None:
         self._engines: ByName[Engine] = ByName()
-        self._claims: ByName[MemoryClaims] = ByName()
-        self._commands: ByName[MemoryCommandStore] = ByName()
+        self._stores: ByName[Anchored] = ByName()
         self._deadlines = PerLoop("MemoryBackend", self._start, Deadlines.clear, remedy=_REMEDY)
         self._on_real_time = True
         self._last_loop: asyncio.AbstractEventLoop | None = None
@@ -49,19 +73,9 @@ class MemoryBackend:
     def __deepcopy__(self, memo: dict[int, Any]) -> "MemoryBackend":
         return type(self)()
 
-    # The stores are imported late, to keep `sortedcontainers` out of `import keyedlock`.
-
-    def __keyedlock_claims__(self, name: str) -> "MemoryClaims":
-        from keyedlock._kernel.claim_store import MemoryClaims
-
-        return self._claims.get(name, MemoryClaims)
-
-    def __keyedlock_commands__(self, name: str) -> "MemoryCommandStore":
-        from keyedlock._kernel.command_store import MemoryCommandStore
-
-        store = self._commands.get(name, MemoryCommandStore)
-        store.loops.get()
-        return store
+    def __keyedlock_store__(self, kind: type[A], name: str) -> A:
+        """Return the one `kind` of store that `name` has here, such as its claims."""
+        return cast(A, self._stores.get((kind, name), kind))
 
     def _start(self, loop: asyncio.AbstractEventLoop) -> Deadlines:
         deadlines = Deadlines(loop)

@@ -3,10 +3,10 @@
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from keyedlock._api.claim_store import Record
 from keyedlock._api.errors import BackendError
 from keyedlock._api.portable import decode_key
 from keyedlock._remote.timing import MICROSECONDS
+from keyedlock._unique.store import Record
 
 DAMAGED_CLAIM = "the stored claim is damaged"
 

@@ -10,18 +10,19 @@ import contextvars
 from collections.abc import Coroutine, Hashable
 from typing import Any
 
-from keyedlock._api.capabilities import KeepsClaims
-from keyedlock._api.claim_store import ClaimStore, Record
 from keyedlock._api.errors import Duplicate, KeyedLockError, Subject
 from keyedlock._api.events import Event, EventKind, Hooks, emit, logger
 from keyedlock._api.keys import InnerName, check_key
 from keyedlock._api.portable import unwrapped
 from keyedlock._api.protocols import Backend
 from keyedlock._api.terms import OnLost
+from keyedlock._kernel.memory_backend import MemoryBackend
 from keyedlock._loop import overrides
 from keyedlock._loop.per_loop import USE_A_SERVER_OR_BLOCKING, PerLoop
 from keyedlock._primitives.lock import KeyedLock
 from keyedlock._primitives.primitive import factory_of
+from keyedlock._unique.memory_store import MemoryClaims
+from keyedlock._unique.store import ClaimStore, KeepsClaims, Record
 
 # The shortest ttl that a server keeps.
 _AT_ONCE = 1e-6
@@ -133,6 +134,8 @@ class Claims:
 
     def _open(self, backend: object) -> ClaimStore:
         backend = unwrapped(backend)
+        if isinstance(backend, MemoryBackend):
+            return backend.__keyedlock_store__(MemoryClaims, self.name or "")
         if isinstance(backend, KeepsClaims):
             return backend.__keyedlock_claims__(self.name or "")
         raise TypeError(

@@ -6,12 +6,12 @@ from collections.abc import Callable, Hashable
 from types import TracebackType
 from typing import Any, Generic, Self
 
-from keyedlock._api.claim_store import ClaimStore
 from keyedlock._api.errors import AcquireTimeout, BackendUnavailable, HoldLost, KeyedLockError
 from keyedlock._api.hold import Hold
 from keyedlock._api.keys import K
 from keyedlock._loop.cancellation import is_being_cancelled
 from keyedlock._unique.claims import Claims
+from keyedlock._unique.store import ClaimStore
 
 _PAUSE_BETWEEN_REMOVALS = 1.0
 

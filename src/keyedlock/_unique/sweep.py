@@ -6,12 +6,12 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from keyedlock._api.claim_store import Page, Record
 from keyedlock._api.errors import BackendUnavailable, KeyedLockError, describe
 from keyedlock._api.events import logger
 from keyedlock._api.keys import K_co
 from keyedlock._loop.cancellation import is_cancelling
 from keyedlock._unique.claims import Claims
+from keyedlock._unique.store import Page, Record
 
 T = TypeVar("T")
 

@@ -6,11 +6,11 @@ from typing import Any
 
 from keyedlock import commands
 from keyedlock._api.checks import Duration
-from keyedlock._api.command_store import State
 from keyedlock._api.protocols import Backend
 from keyedlock.blocking._calls import call
 from keyedlock.blocking._wrapper import SyncWrapper, async_arguments
 from keyedlock.commands import CommandInfo
+from keyedlock.commands._store import State
 
 _PAGE = 100
 

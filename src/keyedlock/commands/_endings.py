@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from keyedlock._api.command_store import CommandStore
+from keyedlock.commands._store import CommandStore
 
 
 class Endings:

@@ -4,9 +4,9 @@ import contextlib
 from dataclasses import dataclass
 from typing import Any
 
-from keyedlock._api.command_store import Details, State
 from keyedlock.commands import _values
 from keyedlock.commands._keys import key_of
+from keyedlock.commands._store import Details, State
 
 
 @dataclass(frozen=True, slots=True)

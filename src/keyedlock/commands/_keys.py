@@ -3,9 +3,9 @@
 import functools
 from collections.abc import Hashable
 
-from keyedlock._api.command_store import Delivery
 from keyedlock._api.keys import check_key
 from keyedlock._api.portable import decode_key, encode_key
+from keyedlock.commands._store import Delivery
 
 
 def key_text(label: str, key: Hashable) -> str:

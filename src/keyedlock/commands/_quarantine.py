@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from keyedlock._api.command_store import Delivery, Suspect
+from keyedlock.commands._store import Delivery, Suspect
 from keyedlock.commands._workers import Seat
 
 # Seconds. Without an end to it, long commands would run one after another after every ordinary crash.

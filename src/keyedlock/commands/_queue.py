@@ -10,7 +10,6 @@ from typing import Any, TypeVar, get_args
 
 from keyedlock._api import checks
 from keyedlock._api.checks import Duration
-from keyedlock._api.command_store import UNFINISHED, CommandRecord, Delivery, Search, State
 from keyedlock._api.construction import checked_subject
 from keyedlock._api.errors import (
     Closed,
@@ -40,6 +39,7 @@ from keyedlock.commands._replica import Replica
 from keyedlock.commands._run import QueueContext, Run, live_run
 from keyedlock.commands._session import QueueState
 from keyedlock.commands._settings import QueueSettings
+from keyedlock.commands._store import UNFINISHED, CommandRecord, Delivery, Search, State
 from keyedlock.commands._stores import store_opener
 
 T = TypeVar("T")

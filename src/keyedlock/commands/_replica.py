@@ -5,12 +5,12 @@ import contextvars
 import math
 from collections.abc import Hashable, Mapping
 
-from keyedlock._api.command_store import Delivery
 from keyedlock._api.errors import BackendError, BackendUnavailable, KeyedLockError
 from keyedlock._loop.timers import Alarm
 from keyedlock.commands._command import Registration
 from keyedlock.commands._quarantine import Quarantine
 from keyedlock.commands._run import QueueContext, Run
+from keyedlock.commands._store import Delivery
 from keyedlock.commands._workers import Seat, Workers
 
 _RETRY_DELAY = 0.5

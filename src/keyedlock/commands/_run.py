@@ -8,15 +8,6 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 
-from keyedlock._api.command_store import (
-    CommandRecord,
-    CommandStore,
-    Delivery,
-    Pause,
-    Rejection,
-    Suspect,
-    Turn,
-)
 from keyedlock._api.errors import AcquireTimeout, BackendError, BackendUnavailable, HoldLost, KeyedLockError
 from keyedlock._api.events import Event, logger
 from keyedlock._api.retry import delay_after
@@ -27,6 +18,15 @@ from keyedlock.commands._command import RUNNING, Command, Registration
 from keyedlock.commands._endings import Endings
 from keyedlock.commands._keys import key_of, lock_key
 from keyedlock.commands._settings import QueueSettings
+from keyedlock.commands._store import (
+    CommandRecord,
+    CommandStore,
+    Delivery,
+    Pause,
+    Rejection,
+    Suspect,
+    Turn,
+)
 from keyedlock.commands._workers import Seat
 
 # For a command that nobody runs and whose lock is taken all the same: its last runner is about to let go.

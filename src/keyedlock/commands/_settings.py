@@ -5,12 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 from keyedlock._api import events
-from keyedlock._api.command_store import CommandRecord, Rejection
 from keyedlock._api.errors import BackendError, KeyedLockError, Subject
 from keyedlock._api.events import Event, Hooks, logger
 from keyedlock.commands import _values
 from keyedlock.commands._command import CommandFailed
 from keyedlock.commands._keys import command_id_of
+from keyedlock.commands._store import CommandRecord, Rejection
 
 
 class QueueSettings(Subject):

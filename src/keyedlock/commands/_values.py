@@ -4,7 +4,7 @@ import json
 import math
 from typing import Any
 
-from keyedlock._api.command_store import DAMAGED, CommandRecord, encode_failure
+from keyedlock.commands._store import DAMAGED, CommandRecord, encode_failure
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 64

@@ -7,8 +7,8 @@ from typing import Any
 from weakref import WeakSet
 
 from keyedlock._api.checks import Duration
-from keyedlock._api.claim_store import ClaimStore
 from keyedlock._remote.backend import RemoteBackend
+from keyedlock._unique.store import ClaimStore
 from keyedlock.postgres._claims import PostgresClaims
 from keyedlock.postgres._connection.settings import read_address
 from keyedlock.postgres._driver import PostgresDriver

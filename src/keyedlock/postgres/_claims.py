@@ -4,7 +4,6 @@ import functools
 from collections.abc import Awaitable, Callable, Hashable
 from typing import Any, NamedTuple, cast
 
-from keyedlock._api.claim_store import Page, Record
 from keyedlock._api.errors import BackendError
 from keyedlock._api.events import logger
 from keyedlock._api.portable import encode_key
@@ -12,6 +11,7 @@ from keyedlock._remote.batches import SHARDS
 from keyedlock._remote.link import Couriers, Link
 from keyedlock._remote.stored_claim import StoredClaim
 from keyedlock._remote.timing import MICROSECONDS
+from keyedlock._unique.store import Page, Record
 from keyedlock.postgres._connection.database import Database
 from keyedlock.postgres._connection.requests import OperationCodec, Query, run_queries
 from keyedlock.postgres._schema import id_of

@@ -7,7 +7,6 @@ from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import Any
 
 from keyedlock._admission.meters import Meter
-from keyedlock._api.claim_store import ClaimStore
 from keyedlock._api.portable import decode_key
 from keyedlock._api.rates import Bucket, Quota, Rate, Window
 from keyedlock._remote.batches import shard_of
@@ -17,6 +16,7 @@ from keyedlock._remote.inspection.sightings import Sighting, split_text
 from keyedlock._remote.inspection.views import HolderView, KeyView, Lapse, RateView, WaiterView
 from keyedlock._remote.link import Couriers, Link
 from keyedlock._remote.timing import MICROSECONDS, Timing
+from keyedlock._unique.store import ClaimStore
 from keyedlock.postgres._claims import PostgresClaims
 from keyedlock.postgres._connection.database import Database
 from keyedlock.postgres._connection.requests import OperationCodec, Query, run_queries

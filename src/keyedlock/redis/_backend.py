@@ -9,9 +9,9 @@ from typing import Any
 from redis.asyncio import Redis, RedisCluster
 
 from keyedlock._api.checks import Duration
-from keyedlock._api.claim_store import ClaimStore
-from keyedlock._api.command_store import CommandStore
 from keyedlock._remote.backend import RemoteBackend
+from keyedlock._unique.store import ClaimStore
+from keyedlock.commands._store import CommandStore
 from keyedlock.redis._claims.store import RedisClaims
 from keyedlock.redis._commands.store import RedisCommandStore
 from keyedlock.redis._connection.settings import check_target

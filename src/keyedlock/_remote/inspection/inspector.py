@@ -7,7 +7,6 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Hashable, Iterable, Iterator, Sequence
 from typing import Protocol
 
-from keyedlock._api.claim_store import ClaimStore, Record
 from keyedlock._api.errors import BackendError
 from keyedlock._api.events import logger
 from keyedlock._api.keys import backend_name
@@ -17,6 +16,7 @@ from keyedlock._remote.inspection.sightings import Sighting
 from keyedlock._remote.inspection.views import BacklogView, ClaimView, KeyView, Listing, NameView
 from keyedlock._remote.keyspace import RemoteKeyspace
 from keyedlock._remote.link import Link
+from keyedlock._unique.store import ClaimStore, Record
 
 # How the names of the locks that keyedlock takes for a user's object start. The object's name follows.
 _READ_WRITE = "$rw:"

@@ -5,7 +5,6 @@ import zlib
 from collections.abc import Awaitable, Callable, Hashable
 from typing import Any
 
-from keyedlock._api.claim_store import Page, Record
 from keyedlock._api.errors import BackendError
 from keyedlock._api.events import logger
 from keyedlock._api.portable import decode_key, encode_key
@@ -13,6 +12,7 @@ from keyedlock._remote.batches import SHARDS
 from keyedlock._remote.link import Couriers, Link
 from keyedlock._remote.stored_claim import DAMAGED_CLAIM, StoredClaim
 from keyedlock._remote.timing import MICROSECONDS
+from keyedlock._unique.store import Page, Record
 from keyedlock.redis._claims.codec import ClaimCodec
 from keyedlock.redis._connection.calls import SingleCalls
 from keyedlock.redis._connection.keys import redis_key

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from keyedlock._api.command_store import Rejection
+from keyedlock.commands._store import Rejection
 from keyedlock.redis._commands.layout import QueueLayout
 from keyedlock.redis._connection.keys import to_json
 from keyedlock.redis._connection.scripts import Script, ScriptCall

@@ -4,9 +4,9 @@ import json
 from collections.abc import AsyncIterator, Callable
 from typing import Any, get_args
 
-from keyedlock._api.command_store import DAMAGED, UNFINISHED, Details, Search, State, encode_failure
 from keyedlock._remote.link import Link
 from keyedlock._remote.timing import MICROSECONDS
+from keyedlock.commands._store import DAMAGED, UNFINISHED, Details, Search, State, encode_failure
 from keyedlock.redis._commands.layout import QueueLayout, escape, unescape
 from keyedlock.redis._connection.calls import SingleCalls
 from keyedlock.redis._connection.scripts import Script

@@ -3,10 +3,10 @@
 import json
 from collections.abc import Callable
 
-from keyedlock._api.command_store import Watcher
 from keyedlock._api.events import logger
 from keyedlock._loop.timers import Alarm
 from keyedlock._remote.link import Link
+from keyedlock.commands._store import Watcher
 from keyedlock.redis._commands.layout import unescape
 from keyedlock.redis._commands.rota import Rota
 

@@ -5,7 +5,9 @@ import secrets
 from collections.abc import AsyncIterator, Callable, Collection
 from typing import Any, Literal, NamedTuple, cast
 
-from keyedlock._api.command_store import (
+from keyedlock._api.errors import BackendUnavailable
+from keyedlock._remote.link import Couriers, Link
+from keyedlock.commands._store import (
     UNFINISHED,
     Admission,
     CommandRecord,
@@ -20,8 +22,6 @@ from keyedlock._api.command_store import (
     Turn,
     Watcher,
 )
-from keyedlock._api.errors import BackendUnavailable
-from keyedlock._remote.link import Couriers, Link
 from keyedlock.redis._commands.codec import CommandCodec, CommandOperation, milliseconds
 from keyedlock.redis._commands.finder import Finder
 from keyedlock.redis._commands.layout import QueueLayout, escape, unescape

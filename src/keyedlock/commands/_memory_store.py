@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 
 from sortedcontainers import SortedDict, SortedList
 
-from keyedlock._api.command_store import (
+from keyedlock._loop.per_loop import PerLoop
+from keyedlock.commands._store import (
     CRASHED,
     UNFINISHED,
     Admission,
@@ -26,7 +27,6 @@ from keyedlock._api.command_store import (
     Watcher,
     encode_failure,
 )
-from keyedlock._loop.per_loop import PerLoop
 
 # A loop may fire a timer a hair before its time.
 _EARLY = 1e-6

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,3 +77,11 @@ class ClaimStore(Protocol):
 
     async def save_cursor(self, cursor: str) -> None:
         """Note where the reaper stopped."""
+
+
+@runtime_checkable
+class KeepsClaims(Protocol):
+    """A backend that can serve `UniqueJobs`."""
+
+    def __keyedlock_claims__(self, name: str) -> ClaimStore:
+        """Return the claims of `name`. This does no I/O and needs no loop."""

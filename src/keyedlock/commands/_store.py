@@ -6,7 +6,7 @@ Values cross it as JSON text, and keys as the text that `encode_key` writes.
 import json
 from collections.abc import AsyncIterator, Callable, Collection
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol, TypeAlias
+from typing import Literal, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 from keyedlock._api.errors import BackendError
 
@@ -172,3 +172,11 @@ class CommandStore(Protocol):
 
     async def aclose(self) -> None:
         """Let go of any connection that was kept for watchers who have left."""
+
+
+@runtime_checkable
+class KeepsCommands(Protocol):
+    """A backend that can serve `CommandQueue`."""
+
+    def __keyedlock_commands__(self, name: str) -> CommandStore:
+        """Return the commands of `name`, ready for the running loop. This does no I/O."""

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from sortedcontainers import SortedDict, SortedList
 
-from keyedlock._api.claim_store import Page, Record
 from keyedlock._kernel.engine import tokens
+from keyedlock._unique.store import Page, Record
 
 _SCRAMBLE = 0x9E3779B97F4A7C15  # Odd, so that multiplying by it never gives two claims one position.
 
