@@ -22,6 +22,7 @@ markdown_extensions:
   - admonition
   - toc: { permalink: true, toc_depth: 3 }
   - pymdownx.highlight
+  - pymdownx.snippets: { check_paths: true }
   - pymdownx.superfences:
       custom_fences:
         - name: mermaid
@@ -76,7 +77,7 @@ nav:
       - The inspector: guides/inspector.md
       - Guarantees and limits: guarantees.md
       - Performance: performance.md
-      - Upgrading: upgrading.md
+      - Changelog: changelog.md
   - Reference:
       - keyedlock: reference/keyedlock.md
       - keyedlock.asgi: reference/asgi.md

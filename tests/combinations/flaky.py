@@ -112,6 +112,8 @@ class FlakyBackend:
         self.is_down = True
         for copy in list(self.waiting.values()):
             if (copy.entered_at <= entered_by or not copy.terms.wait) and copy.is_in(self.waiting):
+                if copy.ticket.outlast(self.error()):
+                    continue
                 self.withdraw(copy.ticket)
                 _guarded(copy.ticket.fail, self.error())
 

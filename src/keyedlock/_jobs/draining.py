@@ -13,7 +13,7 @@ async def wait_all(factory: RequestFactory[Any], timeout: float | None) -> None:
     here = factory.states.get()
     await _check_outside(here, "wait_all")
     deadline = None if timeout is None else here.clock() + timeout
-    if await _wait_for(here, here.all_work(), deadline):
+    if await _wait_for(here, set(here.all_work()), deadline):
         raise _out_of_time(here)
     await _flush(factory, deadline)
 
@@ -24,14 +24,14 @@ async def close(factory: RequestFactory[Any], timeout: float | None) -> None:
     deadline = None if timeout is None else here.clock() + timeout
     here.close()
     # Work that is being drained may ask for more, and that is drained too.
-    while not await _wait_for(here, here.all_work(), deadline):
+    while not await _wait_for(here, set(here.all_work()), deadline):
         if not here.queues and not here.other_work:
             return await _flush(factory, deadline)
     here.aborted = True
     # Last first, so that turning one waiter away does not admit the one behind it.
     work = here.all_work()[::-1]
     await _wait_for(
-        here, [w for w in work if w.abort(Closed("it was closed while this request waited"))], None
+        here, {w for w in work if w.abort(Closed("it was closed while this request waited"))}, None
     )
     await factory.flush()
     raise _out_of_time(here)
@@ -47,28 +47,24 @@ async def _check_outside(here: LoopState, method: str) -> None:
         )
 
 
-async def _wait_for(here: LoopState, work: list[Work], deadline: float | None) -> int:
-    """Wait for `work` to end, always yielding to the loop. Return how much of it had not by `deadline`."""
-    left = len(work)
+async def _wait_for(here: LoopState, unfinished: set[Work], deadline: float | None) -> bool:
+    """Wait for the work to end, always yielding to the loop. Say whether any had not by `deadline`."""
     over = asyncio.Event()
 
-    def on_end(error: BaseException | None) -> None:
-        nonlocal left
-        left -= 1
-        if not left:
+    def on_end(work: Work, error: BaseException | None) -> None:
+        unfinished.remove(work)
+        if not unfinished:
             over.set()
 
-    for each in work:
-        here.watch(each, on_end)
+    here.watch(unfinished, on_end)
     timer = None if deadline is None else here.loop.call_at(deadline, over.set)
     try:
-        await (over.wait() if left else asyncio.sleep(0))
+        await (over.wait() if unfinished else asyncio.sleep(0))
     finally:
         if timer is not None:
             timer.cancel()
-        for each in work:
-            here.unwatch(each, on_end)
-    return left
+        here.unwatch(unfinished, on_end)
+    return bool(unfinished)
 
 
 async def _flush(factory: RequestFactory[Any], deadline: float | None) -> None:

@@ -27,13 +27,13 @@ class Execution(Generic[K]):
         self._ended = asyncio.Event()
         self._result: Any = None
         self._error: BaseException | None = None
-        request.loop_state.watch(request, self._record)
+        request.loop_state.watch([request], self._record)
 
     def done(self) -> bool:
         """Say whether the work has ended."""
         return self._ended.is_set()
 
-    def _record(self, error: BaseException | None) -> None:
+    def _record(self, work: object, error: BaseException | None) -> None:
         del self._request.loop_state.extension(_Executions)[self._request]
         self._error = error
         self._ended.set()

@@ -32,7 +32,7 @@ class Flight:
         self.future = self._submission.future
         if not self.future.done():
             self._flights[flight_id] = self
-            self._loop_state.watch(self._submission, self._land)
+            self._loop_state.watch([self._submission], self._land)
 
     @property
     def has_started(self) -> bool:
@@ -85,7 +85,7 @@ class Flight:
         if self._flights.get(self._id) is self:
             del self._flights[self._id]
 
-    def _land(self, error: BaseException | None) -> None:
+    def _land(self, work: object, error: BaseException | None) -> None:
         self._forget()
         for caller in self._callers:
             if not caller.done():

@@ -11,7 +11,7 @@ import asyncio
 import os
 from abc import abstractmethod
 from asyncio import Future, get_running_loop
-from collections.abc import Awaitable, Callable, Hashable, Iterator
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator
 from contextvars import Context, copy_context
 from itertools import islice
 from types import TracebackType
@@ -66,7 +66,7 @@ DONE: Final[str] = "done"
 _NOT_SENT: Final = object()  # The `receipt` of a request that its observer answers in place of a backend.
 
 Confirmation: TypeAlias = Awaitable[None] | None
-Watcher: TypeAlias = Callable[[BaseException | None], None]
+Watcher: TypeAlias = Callable[["Work", BaseException | None], None]
 
 
 class Observer:
@@ -300,11 +300,12 @@ class Acquisition(Hold[K]):
             self.request.refuse(self.timeout_error("it was not granted within the timeout"))
 
     async def _refuse_deadlock(self, here: "LoopState") -> None:
-        if await still_deadlocked(lambda: self.caller_in_the_way(here)) and (
-            own := self.caller_in_the_way(here)
-        ):
-            text = "the caller holds what it would wait for. Release it first"
-            raise own[0].report.reject(Deadlock, own[1], text)
+        await still_deadlocked(lambda: self.caller_in_the_way(here))
+        if (own := self.caller_in_the_way(here)) is not None:
+            there, key = own
+            raise there.report.reject(
+                Deadlock, key, "the caller holds what it would wait for. Release it first"
+            )
 
     async def _wait_nested(self, woken: Future[None]) -> None:
         here = self.request.loop_state
@@ -595,9 +596,8 @@ class Request(Acquisition[K]):
             held = here.clock() - self.granted_at
             event = new_event("released", here.subject.name, self.key, self.fencing_token, None, held)
             if error is not None and isinstance(error, HoldLost):
-                here.events.post(
-                    event, copy_context()
-                )  # Another hold's loss may end it, in a backend's call.
+                # Another hold's loss may be what ends it, and that comes inside a backend's call.
+                here.events.post(event, copy_context())
             else:
                 here.events.tell(event)
         return confirmation
@@ -869,18 +869,20 @@ class LoopState:
             work += [*found.waiters, *found.holders] if isinstance(found, LocalQueue) else [found]
         return work
 
-    def watch(self, work: Work, watcher: Watcher) -> None:
-        self.watchers.setdefault(work, {})[watcher] = None
+    def watch(self, all_of: Iterable[Work], watcher: Watcher) -> None:
+        for work in all_of:
+            self.watchers.setdefault(work, {})[watcher] = None
 
-    def unwatch(self, work: Work, watcher: Watcher) -> None:
-        if (watchers := self.watchers.get(work)) is not None:
-            watchers.pop(watcher, None)
-            if not watchers:
-                del self.watchers[work]
+    def unwatch(self, all_of: Iterable[Work], watcher: Watcher) -> None:
+        for work in all_of:
+            if (watchers := self.watchers.get(work)) is not None:
+                watchers.pop(watcher, None)
+                if not watchers:
+                    del self.watchers[work]
 
     def announce(self, work: Work, error: BaseException | None) -> None:
         for watcher in self.watchers.pop(work, ()):
-            watcher(error)
+            watcher(work, error)
 
     def own_holds(self, key: Hashable) -> list[Request[Any]]:
         """Return the requests of the caller's own blocks on `key`, through any primitive of this scope."""

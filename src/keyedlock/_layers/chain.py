@@ -399,8 +399,10 @@ class Chain(Acquisition[K], Observer):
             queue.shrink()  # One that was only sent ahead need not have been in that queue at all.
         if part not in self._parts:
             return
-        if isinstance(error, HoldLost) and self.request.state is WAITING:
-            self._ask_again()  # Nothing has started.
+        # Nothing has started, so it can ask again. But an outer's `max_hold` would only run out again.
+        is_curable = isinstance(error, HoldLost) and (error.max_hold is None or part is self._parts[0])
+        if is_curable and self.request.state is WAITING:
+            self._ask_again()
             return
         self.request.refuse(error)
         if queue is not None and self.terms.wait and isinstance(error, BackendUnavailable):
@@ -468,6 +470,7 @@ class FairShareQueue:
         "_is_busy",
         "_key",
         "_last_limits",
+        "_last_overtaker",
         "_misses",
         "_queues",
         "_share",
@@ -494,6 +497,7 @@ class FairShareQueue:
         self._heap: list[_Entry] = []  # The backlog, and some that have left it.
         self._untold: deque[_Entry] = deque()  # Those that have yet to hear that they must wait.
         self._last_limits: dict[tuple[LoopState, Hashable], Limits] = {}
+        self._last_overtaker: _Order | None = None
         self._window = _FIRST_WINDOW
         self._freed = self._to_skip = self._misses = 0
         self._time_needed = 0.0
@@ -564,9 +568,11 @@ class FairShareQueue:
             later = [c for c, order in self.sent.items() if order > self.sent[chain] and c.terms.wait]
             self._untold.extendleft([0, 0, c] for c in later[::-1] if c.destination == chain.destination)
         self.blocked[chain] = is_at_outer
-        at_outer = sum(self.blocked.values())
-        if 0 < at_outer < len(self.blocked):
-            self._let_overtake(min(self.sent[c][0] for c, is_there in self.blocked.items() if not is_there))
+        if 0 < sum(self.blocked.values()) < len(self.blocked):
+            first = min(self.sent[each] for each, is_there in self.blocked.items() if not is_there)
+            # Once for each. If it is still blocked after that, those that it overtook were not the cause.
+            if first != self._last_overtaker and self._let_overtake(first[0]):
+                self._last_overtaker = first
         if is_at_outer and sum(self.blocked.values()) > self._share:
             self.shrink()
 
@@ -642,11 +648,12 @@ class FairShareQueue:
         if self.backlog and self.sent:
             self._let_overtake(self._first()[0], needs_room=not self._may_send())
 
-    def _let_overtake(self, priority: float, *, needs_room: bool = False) -> None:
+    def _let_overtake(self, priority: float, *, needs_room: bool = False) -> bool:
         outranked = [chain for chain, order in self.sent.items() if order[0] > priority]
         # One that waits at the outer may have the very slot that the more urgent one needs.
-        if needs_room or any(map(self.blocked.get, outranked)):
+        if is_needed := needs_room or any(map(self.blocked.get, outranked)):
             self._recall(outranked)
+        return is_needed
 
     def _recall(self, chains: list[Chain[Any]]) -> None:
         # Last first, so that recalling one does not admit the one behind it.

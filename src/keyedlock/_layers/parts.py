@@ -87,6 +87,7 @@ class OwnTicket:
     """
 
     __slots__ = (
+        "_here",
         "_request",
         "expired",
         "fencing_token",
@@ -106,6 +107,7 @@ class OwnTicket:
             # The backend would count the wait at the outer against it, so the chain keeps the time.
             terms = dataclasses.replace(terms, limits=dataclasses.replace(terms.limits, max_hold=None))
         self._request = request
+        self._here = request.loop_state
         self.key = request.key
         self.terms = terms
         self.started = False
@@ -125,7 +127,7 @@ class OwnTicket:
             self.fail(error)
 
     def obstacle(self) -> Obstacle | None:
-        return None if self.fencing_token else Obstacle(self._request, self)
+        return None if self.fencing_token or self.observer is None else Obstacle(self._request, self)
 
     def last_chance(self) -> bool:
         return False
@@ -141,7 +143,9 @@ class OwnTicket:
 
     def finish(self, error: BaseException | None, /) -> Confirmation:
         self.observer = None
-        return self._request.loop_state.keyspace.leave(self)
+        if not self.started and hasattr(self, "_request"):
+            del self._request  # In an outage the backend keeps this ticket, long after the request has ended.
+        return self._here.keyspace.leave(self)
 
     async def settle(self, cost: int, /) -> None:
         await self._request.correct(self, cost)
@@ -150,7 +154,7 @@ class OwnTicket:
 
     def grant(self, fencing_token: int, expired: Callable[[], bool] | None = None) -> None:
         self.fencing_token = fencing_token
-        self.granted_at = self._request.loop_state.clock()
+        self.granted_at = self._here.clock()
         self.expired = expired
         if self.observer is not None:
             self.observer.on_granted(self)
@@ -160,18 +164,17 @@ class OwnTicket:
             self.observer.on_blocked(self)
 
     def lose(self, reason: str) -> None:
-        request = self._request
         if self.started:
-            request.lose(reason)
-        elif self.observer is not None and not request.loop_state.is_gone:
-            self.observer.on_end(self, request.loss(reason))
+            self._request.lose(reason)
+        elif self.observer is not None and not self._here.is_gone:
+            self.observer.on_end(self, self._request.loss(reason))
 
     def fail(self, error: Exception) -> None:
-        here = self._request.loop_state
+        here = self._here
         if self.started:
             self._request.fail(error)  # Its release was not confirmed.
         elif self.observer is not None and not here.is_gone:
             self.observer.on_end(self, here.subject.relabel(error, self.key))
 
     def outlast(self, outage: Exception) -> bool:
-        return self._request.loop_state.outlast(self, self.observer, outage)
+        return self._here.outlast(self, self.observer, outage)
