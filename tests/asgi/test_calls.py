@@ -6,7 +6,7 @@ import pytest
 
 from keyedlock import AcquireTimeout, HoldLost, KeyedLock, Limiter, NeverFits, Semaphore, Window, blocking
 from keyedlock.asgi import LimitMiddleware
-from keyedlock.asgi._incoming import MAX_READ_AHEAD
+from keyedlock.asgi._middleware import MAX_READ_AHEAD
 from tests.asgi.helpers import App, tenant
 from tests.support.clock import until_blocked
 from tests.support.loops import on_virtual_clock

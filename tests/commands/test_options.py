@@ -7,7 +7,7 @@ import pytest
 
 from keyedlock import Closed, Reaper, Retry, UniqueJobs
 from keyedlock.commands import RUNNING, CommandFailed, CommandQueue
-from keyedlock.commands._quarantine import PROBATION
+from keyedlock.commands._workers import PROBATION
 from tests.commands.support import found, outcome
 from tests.support.clock import now
 from tests.support.loops import on_virtual_clock

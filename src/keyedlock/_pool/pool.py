@@ -14,15 +14,11 @@ from keyedlock._api.events import OnEvent, hooks_of
 from keyedlock._api.keys import GLOBAL, K, check_key
 from keyedlock._api.retry import Retry, check_retry
 from keyedlock._loop.per_loop import PerLoop
-from keyedlock._pool.attempts import Function, Runner
-from keyedlock._pool.batch import ItemBatch
 from keyedlock._pool.job import PoolJob
 from keyedlock._pool.outcomes import Done, Failed
-from keyedlock._pool.ready import TakingTurns
-from keyedlock._pool.scheduler import Scheduler
-from keyedlock._pool.single import SingleJob
-from keyedlock._pool.state import PoolState
-from keyedlock._pool.stream import Stream
+from keyedlock._pool.runner import Function, Runner
+from keyedlock._pool.scheduler import Scheduler, TakingTurns
+from keyedlock._pool.submissions import ItemBatch, PoolState, SingleJob, Stream
 from keyedlock._pool.throttle import AnyLimiter, Throttle, check_limiter
 from keyedlock._primitives.lock import KeyedLock
 

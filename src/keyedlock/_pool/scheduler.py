@@ -1,10 +1,13 @@
 """Deciding which job runs next.
 
-A key's jobs start in the order they were added, one at a time. `ready.py` has the order among keys.
+A key's jobs start one at a time, in the order they were added. The first job of each key is *ready*: it needs
+only a worker. The ready queue sets the order among keys, which is `TakingTurns` in a pool and `OldestFirst`
+in a Kafka consumer.
 """
 
 import asyncio
 import contextvars
+import heapq
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass
@@ -13,12 +16,55 @@ from typing import Any
 from keyedlock._api.errors import NO_KEY, Closed, Deadlock, Subject
 from keyedlock._api.events import EventQueue, Hooks
 from keyedlock._loop.cancellation import ShutdownSentinel
-from keyedlock._pool.events import JobEvents
-from keyedlock._pool.job import PoolJob
-from keyedlock._pool.ready import OldestFirst, TakingTurns
+from keyedlock._pool.job import JobEvents, PoolJob
 
 # Inherited by the tasks that a job spawns, which is how they too count as work being drained.
 _ancestor: contextvars.ContextVar[PoolJob | None] = contextvars.ContextVar("keyedlock_pool_job", default=None)
+
+
+class TakingTurns(OrderedDict[PoolJob, None]):
+    """Keys take turns, except that one which everything would end up waiting for keeps its worker."""
+
+    def add(self, job: PoolJob, is_bottleneck: bool = False) -> None:
+        self[job] = None
+        if is_bottleneck:
+            self.move_to_end(job, last=False)
+
+    def take(self) -> PoolJob:
+        return self.popitem(last=False)[0]
+
+    def remove(self, job: PoolJob) -> None:
+        del self[job]
+
+
+class OldestFirst(dict[PoolJob, int]):
+    """The lowest rank goes first. Each job has a place, which is one number as tuples are slow to compare.
+
+    Attributes:
+        front: The highest rank that has been taken.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.front = 0
+        self._heap: list[int] = []  # The place of a job that was removed stays until it comes up.
+        self._by_place: dict[int, PoolJob] = {}
+
+    def add(self, job: PoolJob, is_bottleneck: bool = False) -> None:
+        place = self[job] = job.rank << 64 | job.number
+        self._by_place[place] = job
+        heapq.heappush(self._heap, place)
+
+    def take(self) -> PoolJob:
+        while (job := self._by_place.pop(heapq.heappop(self._heap), None)) is None:
+            pass
+        del self[job]
+        if job.rank > self.front:
+            self.front = job.rank
+        return job
+
+    def remove(self, job: PoolJob) -> None:
+        del self._by_place[self.pop(job)]
 
 
 @dataclass(eq=False, slots=True)

@@ -1,26 +1,277 @@
-"""The public face of unique jobs."""
+"""Unique jobs: the public class, the block that a job runs in, and the operations on claims behind both.
+
+A job runs under a hold on `(key, job_id)`. That hold's lease shows that the job is alive, so there is no
+separate heartbeat.
+
+The order of steps keeps the reaper from freeing the claim of a job that is just starting. The job takes its
+hold, and then changes the claim's version. The reaper reads the claim, looks for the hold, and then removes
+the claim only if its version is unchanged. So it either sees the hold, or its compare-and-swap fails.
+"""
 
 import asyncio
+import contextvars
 import functools
-from collections.abc import Hashable
+import weakref
+from collections.abc import Callable, Coroutine, Hashable
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Generic, TypeAlias
+from types import TracebackType
+from typing import Any, Generic, Self, TypeAlias
 
 from keyedlock._api import checks
 from keyedlock._api.checks import Duration
 from keyedlock._api.construction import checked_subject
-from keyedlock._api.errors import describe
-from keyedlock._api.events import OnEvent, hooks_of
-from keyedlock._api.keys import K, check_key
+from keyedlock._api.errors import (
+    AcquireTimeout,
+    BackendUnavailable,
+    Duplicate,
+    HoldLost,
+    KeyedLockError,
+    Subject,
+    describe,
+)
+from keyedlock._api.events import Event, EventKind, Hooks, OnEvent, emit, hooks_of, logger
+from keyedlock._api.hold import Hold
+from keyedlock._api.keys import InnerName, K, check_key
 from keyedlock._api.options import check_on_lost
 from keyedlock._api.pickling import PickledAsArguments
+from keyedlock._api.portable import unwrapped
 from keyedlock._api.protocols import Backend
 from keyedlock._api.terms import OnLost
 from keyedlock._kernel.memory_backend import MemoryBackend
-from keyedlock._unique.claims import Claims
-from keyedlock._unique.running import Running
+from keyedlock._loop import overrides
+from keyedlock._loop.cancellation import is_being_cancelled
+from keyedlock._loop.per_loop import USE_A_SERVER_OR_BLOCKING, PerLoop
+from keyedlock._primitives.lock import KeyedLock
+from keyedlock._primitives.primitive import factory_of
+from keyedlock._unique.memory_store import MemoryClaims
+from keyedlock._unique.store import ClaimStore, KeepsClaims, Record
+
+# The shortest ttl that a server keeps.
+_AT_ONCE = 1e-6
+
+_PAUSE_BETWEEN_REMOVALS = 1.0
 
 ErrorTypes: TypeAlias = type[BaseException] | tuple[type[BaseException], ...]
+
+
+class _LockSubject(Subject):
+    """Words what the inner locks log, in the user's terms. Only a run's key is a tuple."""
+
+    def about(self, key: object) -> str:
+        if isinstance(key, tuple):
+            return f"{super().about(key[0])}, job {key[1]!r}"
+        return f"Reaper of {self.label}"
+
+
+class Claims:
+    """What `UniqueJobs`, its `running` blocks and its reaper share."""
+
+    def __init__(self, subject: Subject, backend: Backend, on_lost: OnLost, hooks: Hooks) -> None:
+        self.subject = subject
+        self.label = label = subject.label
+        self.name = name = subject.name
+        self.backend = backend
+        owner = _LockSubject(label, name)
+        self.runs: KeyedLock[tuple[Hashable, Hashable]] = KeyedLock(
+            name=InnerName(f"unique:{name or ''}", owner),
+            backend=backend,
+            on_lost=on_lost,
+            on_event=self._on_hold_event if hooks else None,
+        )
+        self.office = KeyedLock[object](name=InnerName(f"reaper:{name or ''}", owner), backend=backend)
+        runs = factory_of(self.runs).states
+        self.stores: PerLoop[ClaimStore] = PerLoop(
+            label, self._start, is_shared=lambda store: runs.is_shared(), remedy=USE_A_SERVER_OR_BLOCKING
+        )
+        self._hooks = hooks
+        self._background: set[asyncio.Task[Any]] = set()
+        self._open(backend)  # A backend that cannot keep claims is refused now, not at the first job.
+
+    def check(self, key: Hashable, job_id: Hashable) -> None:
+        """Refuse a key or a job id that the backend in use could not run a job under."""
+        check_key(self.label, key)
+        check_key(self.label, job_id, what="job_id")
+        try:
+            factory_of(self.runs).states.get().keyspace.rank((key, job_id))
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{self.subject.about(key)}, or its job_id: {error}") from None
+
+    async def take(self, key: Hashable, job_id: Hashable, ttl: float | None, run: int = 0) -> None:
+        """Give the job the claim, or raise `Duplicate`."""
+        store, ended_run = self.stores.get(), 0
+        with self.subject.labelling(key):
+            while True:
+                found = await store.take(key, job_id, ttl=ttl, run=run, ended_run=ended_run)
+                # A run keeps an overdue claim, and its late release would free this job's new one.
+                run_matters = not run if found.job_id == job_id else found.is_overdue
+                if not (found.run and run_matters) or await self.is_running(found):
+                    break
+                ended_run = found.run
+        if found.job_id != job_id:
+            raise self.duplicate(key, found.job_id, "has the claim")
+
+    async def release(self, key: Hashable, job_id: Hashable) -> None:
+        # By version, as a request that named only the job could arrive late and free its next claim.
+        store = self.stores.get()
+        with self.subject.labelling(key):
+            found = await store.read(key)
+            if found is not None and found.job_id == job_id:
+                await store.remove(key, job_id, version=found.version)
+
+    async def pass_on(self, key: Hashable, job_id: Hashable, next_id: Hashable, ttl: float | None) -> None:
+        """Give a job's claim to the next job. Call it inside the job's `running` block.
+
+        A release and a new claim would leave a gap for a rival. Instead the claim is made overdue, which
+        frees it for nobody while its job runs, and is then taken over as if that run had ended.
+        """
+        store = self.stores.get()
+        with self.subject.labelling(key):
+            found = await store.take(key, job_id, ttl=_AT_ONCE, run=0, ended_run=0)
+            if found.job_id == job_id:
+                await store.take(key, next_id, ttl=ttl, run=0, ended_run=found.run)
+
+    async def is_running(self, record: Record) -> bool:
+        return bool((await self.runs.status((record.key, record.job_id))).holders)
+
+    def in_background(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        """Start work that must go on if its caller is cancelled."""
+        task = asyncio.get_running_loop().create_task(work, context=contextvars.Context())
+        self._background.add(task)
+        task.add_done_callback(self._background.discard)
+        return task
+
+    def duplicate(self, key: Hashable, job_id: Hashable, text: str) -> Duplicate:
+        error = self.subject.error(Duplicate, key, f"job {job_id!r} {text}", job_id=job_id)
+        self.note("rejected", key, error)
+        return error
+
+    def report(self, key: Hashable, text: str, error: BaseException) -> None:
+        """Log, and tell `on_event` of, an error that no caller is given."""
+        trace = None if isinstance(error, KeyedLockError) else error
+        logger.warning("%s: %s. %r", self.subject.about(key), text, error, exc_info=trace)
+        self.note("error", key, error)
+
+    def note(self, kind: EventKind, key: Hashable, error: BaseException | None = None) -> None:
+        if self._hooks:
+            emit(self._hooks, Event(kind, self.name, key, error=error))
+
+    def _start(self, loop: asyncio.AbstractEventLoop) -> ClaimStore:
+        return self._open(overrides.resolve(self.backend, self.stores))
+
+    def _open(self, backend: object) -> ClaimStore:
+        backend = unwrapped(backend)
+        if isinstance(backend, MemoryBackend):
+            return backend.__keyedlock_store__(MemoryClaims, self.name or "")
+        if isinstance(backend, KeepsClaims):
+            return backend.__keyedlock_claims__(self.name or "")
+        raise TypeError(
+            f"{self.label}: {type(backend).__name__} cannot keep claims. "
+            "Use a MemoryBackend, a RedisBackend or a PostgresBackend."
+        )
+
+    def _on_hold_event(self, event: Event[tuple[Hashable, Hashable]]) -> None:
+        if event.kind in ("lost", "error") and isinstance(event.error, KeyedLockError):
+            self.note(event.kind, event.key[0], self.subject.relabel(event.error, event.key[0]))
+
+
+class Running(Generic[K]):
+    """One run of a job.
+
+    Attributes:
+        key: The key that the job has claimed.
+        job_id: The job's id.
+    """
+
+    def __init__(
+        self,
+        claims: Claims,
+        key: K,
+        job_id: Hashable,
+        keep_on: tuple[type[BaseException], ...],
+        ttl: float | None,
+    ) -> None:
+        self.key = key
+        self.job_id = job_id
+        self._claims = claims
+        self._keep_on = keep_on
+        self._ttl = ttl
+        self._request = claims.runs((key, job_id), timeout=0)
+        self._hold: Hold[tuple[Hashable, Hashable]] | None = None
+        self._store: ClaimStore | None = None  # Set while the block is open.
+        # Weak, so that a thread which keeps this object is never the one to free a task.
+        self._task: Callable[[], asyncio.Task[Any] | None] = lambda: None
+        self._cancelling = 0
+
+    @property
+    def lost(self) -> bool:
+        """Whether this process's lease ran out, so that the job may be running elsewhere too."""
+        return self._hold is not None and self._hold.lost
+
+    async def __aenter__(self) -> Self:
+        claims = self._claims
+        claims.check(self.key, self.job_id)
+        store = claims.stores.get()
+        if (task := asyncio.current_task()) is not None:
+            self._task, self._cancelling = weakref.ref(task), task.cancelling()
+        try:
+            with claims.subject.labelling(self.key):
+                self._hold = hold = await self._request.__aenter__()
+        except AcquireTimeout:
+            raise claims.duplicate(self.key, self.job_id, "is already running") from None
+        try:
+            await claims.take(self.key, self.job_id, self._ttl, hold.fencing_token)
+            if hold.lost:
+                raise claims.subject.error(HoldLost, self.key, "the hold was lost before the job could start")
+        except BaseException as error:
+            await self._let_go(error)
+            raise
+        self._store = store
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        store, self._store = self._store, None
+        if store is None or self._hold is None:
+            return
+        freeing = None
+        if error is None or self._is_final(error):
+            freeing = self._claims.in_background(self._free(store, self._hold.fencing_token))
+        # Before any wait, so that a loss can no longer interrupt a job that has finished.
+        await self._let_go(error)
+        if freeing is not None:
+            await asyncio.wait([freeing])
+
+    def _is_final(self, error: BaseException) -> bool:
+        """Say whether the job failed for good. Clean-up that raises can hide a cancellation or a loss."""
+        if not isinstance(error, Exception) or isinstance(error, self._keep_on):
+            return False
+        return not is_being_cancelled(self._task(), self._cancelling, error)
+
+    async def _let_go(self, error: BaseException | None) -> None:
+        with self._claims.subject.labelling(self.key):
+            await self._request.__aexit__(None if error is None else type(error), error, None)
+
+    async def _free(self, store: ClaimStore, run: int) -> None:
+        try:
+            with self._claims.subject.labelling(self.key):
+                await store.remove(self.key, self.job_id, run=run)
+        except Exception as error:
+            self._claims.report(self.key, "the job has ended, and its claim may remain", error)
+            if isinstance(error, BackendUnavailable):
+                self._claims.in_background(self._free_after_outage(store, run))
+
+    async def _free_after_outage(self, store: ClaimStore, run: int) -> None:
+        """However late it arrives, a removal by `run` cannot free a later claim."""
+        while True:
+            await asyncio.sleep(_PAUSE_BETWEEN_REMOVALS)
+            try:
+                await store.remove(self.key, self.job_id, run=run)
+            except BackendUnavailable:
+                continue
+            except KeyedLockError:
+                pass  # The backend is closed, or refuses. That the claim may remain was reported.
+            return
 
 
 class UniqueJobs(PickledAsArguments, Generic[K]):

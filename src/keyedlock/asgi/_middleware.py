@@ -1,32 +1,44 @@
 """Holding a key from before a request is handled until its response has been sent."""
 
 import asyncio
+import collections
 import contextlib
-from collections.abc import Awaitable, Callable
-from typing import Any, ClassVar
+import json
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable, MutableMapping
+from typing import Any, ClassVar, TypeAlias
 
 from keyedlock._api import checks
 from keyedlock._api.capabilities import is_down
 from keyedlock._api.checks import Duration
 from keyedlock._api.errors import (
+    AcquireTimeout,
     BackendError,
     BackendUnavailable,
     Closed,
     HoldLost,
     KeyedLockError,
     NeverFits,
+    QueueFull,
 )
 from keyedlock._api.events import logger
 from keyedlock._api.hold import Hold
 from keyedlock._api.options import Options
+from keyedlock._kernel.factory import RequestFactory
+from keyedlock._layers.factory import fallback_of, levels_of
 from keyedlock._primitives.counted import Counted
 from keyedlock._primitives.limiter import Limiter
 from keyedlock._primitives.lock import KeyedLock
 from keyedlock._primitives.primitive import factory_of
 from keyedlock._primitives.semaphore import Semaphore
-from keyedlock.asgi._incoming import HungUp, Incoming
-from keyedlock.asgi._refusals import is_from_outer, is_over_limit, refuse
-from keyedlock.asgi._types import Application, Headers, Message, Receive, Scope, Send
+
+# The types of the ASGI specification, loose enough to match any framework's own.
+Scope: TypeAlias = MutableMapping[str, Any]
+Message: TypeAlias = MutableMapping[str, Any]
+Receive: TypeAlias = Callable[[], Awaitable[Message]]
+Send: TypeAlias = Callable[[Message], Awaitable[None]]
+Application: TypeAlias = Callable[[Scope, Receive, Send], Awaitable[None]]
+Headers: TypeAlias = list[tuple[bytes, bytes]]
 
 # The longest that a response is kept waiting for its usage headers, as when an outage has just begun.
 USAGE_TIMEOUT = 1.0
@@ -41,6 +53,14 @@ _BODIES = frozenset(
         "websocket.close",
     }
 )
+
+# Past this, reading stops, so that a queue of uploads cannot fill the memory.
+MAX_READ_AHEAD = 2**20
+# Roughly what keeping one message takes, so that empty ones count too.
+_MESSAGE_OVERHEAD = 256
+
+_TRY_AGAIN_LATER = 1013  # A WebSocket close code.
+_DETAILS = {429: "Too many requests.", 503: "Service unavailable."}
 
 
 class LimitMiddleware:
@@ -189,3 +209,109 @@ class _Outgoing:
 
 def _is_refusal(error: KeyedLockError) -> bool:
     return is_over_limit(error) or isinstance(error, BackendUnavailable | BackendError | Closed | HoldLost)
+
+
+class HungUp(Exception):
+    """The client left before its request was admitted."""
+
+
+class Incoming:
+    """What one client sends, and whether it hangs up while its request waits.
+
+    A server reports a disconnect only through `receive`, after the request's body. So the body is read ahead,
+    and buffered for the application.
+    """
+
+    def __init__(self, scope: Scope, receive: Receive) -> None:
+        self._scope = scope
+        self._receive = receive
+        self._unread: collections.deque[Message] = collections.deque()
+        self._reader: asyncio.Task[None] | None = None
+        self._wait: asyncio.Timeout | None = None
+
+    @contextlib.asynccontextmanager
+    async def watching(self) -> AsyncIterator[None]:
+        """Interrupt the block with `HungUp` if the client leaves."""
+        # On the next turn, so that a request that is admitted at once costs no task.
+        start = asyncio.get_running_loop().call_soon(self._start_reading)
+        wait = self._wait = asyncio.timeout(None)
+        try:
+            async with wait:
+                yield
+        except TimeoutError:
+            if wait.expired():
+                raise HungUp from None
+            raise
+        finally:
+            self._wait = None
+            start.cancel()
+
+    async def receive(self) -> Message:
+        """The application's `receive`."""
+        # The reader's last call is left to end by itself, as cancelling a `receive` may lose a message.
+        while not self._unread and (reader := self._reader) is not None:
+            if reader.done():
+                self._reader = None
+                reader.result()
+            else:
+                await asyncio.wait([reader])
+        return self._unread.popleft() if self._unread else await self._receive()
+
+    def close(self) -> None:
+        if self._reader is not None and not self._reader.cancel() and not self._reader.cancelled():
+            self._reader.exception()  # The application never asked, so it is no error of this request.
+
+    def _start_reading(self) -> None:
+        # Such a client sends its body once we read, and it has asked not to send it in vain.
+        if not any(name.lower() == b"expect" for name, _ in self._scope.get("headers", ())):
+            self._reader = asyncio.create_task(self._read_ahead())
+
+    async def _read_ahead(self) -> None:
+        size = 0
+        while self._wait is not None and size < MAX_READ_AHEAD:
+            message = await self._receive()
+            self._unread.append(message)
+            size += len(message.get("body", b"")) + _MESSAGE_OVERHEAD
+            if message["type"] in ("http.disconnect", "websocket.disconnect"):
+                if self._wait is not None:
+                    self._wait.reschedule(0)
+                return
+
+
+def is_over_limit(error: KeyedLockError) -> bool:
+    """Say whether some level's limits refused the request, as opposed to a service that is in trouble."""
+    # A timeout during an outage is of both kinds.
+    return isinstance(error, AcquireTimeout | QueueFull | NeverFits) and not isinstance(
+        error, BackendUnavailable
+    )
+
+
+def is_from_outer(error: KeyedLockError, factory: RequestFactory[Any], key: object) -> bool:
+    """Say whether `error` names a level that `factory` is within, by another name or another key."""
+    own_names = [level.subject.name for level in (factory, fallback_of(factory)) if level is not None]
+    return len(levels_of(factory)) > 1 and not (error.name in own_names and error.key == key)
+
+
+async def refuse(scope: Scope, send: Send, status: int, error: KeyedLockError, usage: Headers) -> None:
+    """Answer a request that was not served. The answer has no key or name in it, as those may be secret."""
+    if scope["type"] == "http":
+        response = "http.response"
+    elif "websocket.http.response" in (scope.get("extensions") or ()):
+        response = "websocket.http.response"
+    else:
+        await send({"type": "websocket.close", "code": _TRY_AGAIN_LATER})
+        return
+    body = json.dumps({"detail": _DETAILS[status]}).encode()
+    headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body)), *usage]
+    if (seconds := _retry_after(error)) is not None:
+        headers.append((b"retry-after", b"%d" % seconds))
+    await send({"type": f"{response}.start", "status": status, "headers": headers})
+    await send({"type": f"{response}.body", "body": body})
+
+
+def _retry_after(error: KeyedLockError) -> int | None:
+    """Return the whole seconds to wait, or `None` if waiting will not help."""
+    if isinstance(error, AcquireTimeout | QueueFull) and error.retry_after is not None:
+        return max(1, math.ceil(error.retry_after))
+    is_out_of_credit = isinstance(error, AcquireTimeout) and error.rate is not None
+    return None if is_out_of_credit or isinstance(error, NeverFits) else 1

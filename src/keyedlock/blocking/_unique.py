@@ -14,8 +14,7 @@ from keyedlock._api.checks import Duration
 from keyedlock._api.events import OnEvent
 from keyedlock._api.keys import K
 from keyedlock._api.protocols import Backend
-from keyedlock._unique.jobs import ErrorTypes, claims_of
-from keyedlock._unique.running import Running
+from keyedlock._unique.jobs import ErrorTypes, Running, claims_of
 from keyedlock.blocking._calls import PortalCall, SyncBlock, call, portal_for
 from keyedlock.blocking._portal import existing_portal
 from keyedlock.blocking._wrapper import OnlyContinue, SyncWrapper, async_arguments, check_on_lost

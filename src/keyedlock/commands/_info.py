@@ -4,8 +4,7 @@ import contextlib
 from dataclasses import dataclass
 from typing import Any
 
-from keyedlock.commands import _values
-from keyedlock.commands._keys import key_of
+from keyedlock.commands import _codec
 from keyedlock.commands._store import Details, State
 
 
@@ -37,10 +36,10 @@ class CommandInfo:
 def info_of(details: Details) -> CommandInfo:
     error = params = None
     if details.failure is not None:
-        error = ": ".join(filter(None, _values.read_failure(details.failure)))
+        error = ": ".join(filter(None, _codec.read_failure(details.failure)))
     with contextlib.suppress(ValueError):
-        params = _values.decode(details.params)
-    key = key_of(details.key)
+        params = _codec.decode(details.params)
+    key = _codec.key_of(details.key)
     return CommandInfo(
         details.id, details.type, key, details.state, details.attempt, details.age, error, params
     )

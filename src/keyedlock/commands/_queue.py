@@ -1,7 +1,8 @@
-"""The public face of the command queue."""
+"""`CommandQueue`, the public class."""
 
 import asyncio
 import contextlib
+import functools
 import inspect
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
@@ -21,6 +22,7 @@ from keyedlock._api.errors import (
 )
 from keyedlock._api.events import OnEvent, hooks_of
 from keyedlock._api.keys import MAX_NAME_LENGTH, InnerName
+from keyedlock._api.portable import unwrapped
 from keyedlock._api.protocols import Backend
 from keyedlock._api.retry import Retry, check_retry
 from keyedlock._kernel.memory_backend import MemoryBackend
@@ -30,17 +32,22 @@ from keyedlock._loop.cancellation import unwinding
 from keyedlock._loop.per_loop import USE_A_SERVER_OR_BLOCKING, PerLoop
 from keyedlock._primitives.lock import KeyedLock
 from keyedlock._primitives.primitive import factory_of
-from keyedlock.commands import _values
+from keyedlock.commands import _codec
 from keyedlock.commands._command import Command, Registration
-from keyedlock.commands._endings import Endings
+from keyedlock.commands._context import Endings, QueueContext, QueueSettings
 from keyedlock.commands._info import CommandInfo, info_of
-from keyedlock.commands._keys import key_text
-from keyedlock.commands._replica import Replica
-from keyedlock.commands._run import QueueContext, Run, live_run
-from keyedlock.commands._session import QueueState
-from keyedlock.commands._settings import QueueSettings
-from keyedlock.commands._store import UNFINISHED, CommandRecord, Delivery, Search, State
-from keyedlock.commands._stores import store_opener
+from keyedlock.commands._memory_store import MemoryCommandStore
+from keyedlock.commands._replica import QueueState, Replica
+from keyedlock.commands._run import Run, live_run
+from keyedlock.commands._store import (
+    UNFINISHED,
+    CommandRecord,
+    CommandStore,
+    Delivery,
+    KeepsCommands,
+    Search,
+    State,
+)
 
 T = TypeVar("T")
 Handler = TypeVar("Handler", bound=Callable[[Command], object])
@@ -85,7 +92,7 @@ class CommandQueue:
         if settings.retention < _SHORTEST_RETENTION:
             raise ValueError(f"{label}: retention must be at least {_SHORTEST_RETENTION} seconds.")
         self._backend = MemoryBackend() if backend is None else backend
-        store_opener(label, self._backend)  # An unfit backend is refused now, not at the first command.
+        _store_opener(label, self._backend)  # An unfit backend is refused now, not at the first command.
         self._name = str.__str__(name or "")
         self._lock = KeyedLock[Hashable](
             name=InnerName(f"commands:{self._name}", settings),
@@ -197,8 +204,10 @@ class CommandQueue:
         settings = self._settings
         command_type = self._text("a command's type", command_type)
         command_id = uuid.uuid4().hex if id is None else self._text("an id", id)
-        text = _values.encode(f"{settings.label}: params", params)
-        command = Delivery(command_type, command_id, None if key is None else key_text(settings.label, key))
+        text = _codec.encode(f"{settings.label}: params", params)
+        command = Delivery(
+            command_type, command_id, None if key is None else _codec.key_text(settings.label, key)
+        )
         seconds = 0 if delay is None else _seconds_until(f"{settings.label}: delay", delay)
         if replace is not False and checks.flag(f"{settings.label}: replace", replace) and key is None:
             raise ValueError(f"{settings.label}: replace=True needs a key=, which says what to replace.")
@@ -270,7 +279,7 @@ class CommandQueue:
         if state is not None and state not in get_args(State):
             raise ValueError(f"{label}: state must be one of {', '.join(get_args(State))}, not {state!r}.")
         command_type = None if type is None else self._text("a command's type", type)
-        return self._find(Search(state, command_type, None if key is None else key_text(label, key)))
+        return self._find(Search(state, command_type, None if key is None else _codec.key_text(label, key)))
 
     async def state(self, command_id: str) -> State:
         """Return `"queued"`, `"running"`, `"succeeded"`, `"failed"` or `"cancelled"`.
@@ -315,9 +324,9 @@ class CommandQueue:
             raise settings.error(ExecutionCancelled, command_id, "it was cancelled")
         if record.state == "succeeded":
             try:
-                return _values.decode(record.outcome)
+                return _codec.decode(record.outcome)
             except ValueError as error:
-                record = _values.damaged("result", error)
+                record = _codec.damaged("result", error)
         raise settings.failure(command_id, record)
 
     async def cancel(self, command_id: str) -> bool:
@@ -414,7 +423,7 @@ class CommandQueue:
 
     def _start_session(self, loop: asyncio.AbstractEventLoop) -> QueueState:
         backend = overrides.resolve(self._backend, self._sessions)
-        store = store_opener(self._settings.label, backend)(self._name)
+        store = _store_opener(self._settings.label, backend)(self._name)
         identity = backend, self._name
         return QueueState(QueueContext(self._settings, store, self._lock, Endings(store), identity), loop)
 
@@ -526,3 +535,22 @@ def _seconds_until(what: str, delay: Duration | datetime) -> float:
     if delay.utcoffset() is None:
         raise ValueError(f"{what} must be an aware datetime, as replicas need not share a time zone.")
     return checks.seconds(what, max(0, (delay - datetime.now(UTC)).total_seconds()), allow_zero=True)
+
+
+def _store_opener(label: str, backend: object) -> Callable[[str], CommandStore]:
+    """Return a function from a queue's name to its store on `backend`, or raise `TypeError`."""
+    backend = unwrapped(backend)
+    if isinstance(backend, MemoryBackend):
+        return functools.partial(_open_in_memory, backend)
+    if isinstance(backend, KeepsCommands):
+        return backend.__keyedlock_commands__
+    raise TypeError(
+        f"{label}: {type(backend).__name__} cannot store commands, as the Backend protocol covers only "
+        "locks, slots and rates. Use a MemoryBackend or a RedisBackend."
+    )
+
+
+def _open_in_memory(backend: MemoryBackend, name: str) -> CommandStore:
+    store = backend.__keyedlock_store__(MemoryCommandStore, name)
+    store.loops.get()
+    return store

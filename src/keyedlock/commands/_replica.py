@@ -1,17 +1,17 @@
-"""One call of `serve`: taking as many commands as there are free workers, and stopping."""
+"""Serving a queue on one event loop: taking as many commands as there are free workers, and stopping."""
 
 import asyncio
 import contextvars
 import math
 from collections.abc import Hashable, Mapping
 
-from keyedlock._api.errors import BackendError, BackendUnavailable, KeyedLockError
+from keyedlock._api.errors import LOOP_ENDED, BackendError, BackendUnavailable, Closed, KeyedLockError
 from keyedlock._loop.timers import Alarm
 from keyedlock.commands._command import Registration
-from keyedlock.commands._quarantine import Quarantine
-from keyedlock.commands._run import QueueContext, Run
+from keyedlock.commands._context import QueueContext
+from keyedlock.commands._run import Run, live_run
 from keyedlock.commands._store import Delivery
-from keyedlock.commands._workers import Seat, Workers
+from keyedlock.commands._workers import Quarantine, Seat, Workers
 
 _RETRY_DELAY = 0.5
 # How long a replica that is stopping waits for an answer to `take`, in order to hand those commands back.
@@ -170,3 +170,31 @@ class Replica:
             self.stop()
         if self._dispatcher.done() and not self.runs:
             self.finished.set()
+
+
+class QueueState:
+    """Knows the queue's replicas, and how far `aclose` has got."""
+
+    def __init__(self, place: QueueContext, loop: asyncio.AbstractEventLoop) -> None:
+        self.place = place
+        self.loop = loop
+        # More than one only while a `serve` that was cancelled winds down.
+        self.replicas: list[Replica] = []
+        self.is_closing = self.is_closed = False
+
+    def callers_run(self) -> Run | None:
+        """Return the unfinished run of this queue's that the calling task belongs to, or was started by."""
+        run = live_run()
+        return run if run is not None and run.place is self.place else None
+
+    def close(self) -> None:
+        self.is_closing = self.is_closed = True
+        self.place.endings.on_ended(None)
+
+    def end(self) -> None:
+        """Stop everything, now that another loop or backend takes over."""
+        if not self.loop.is_closed():
+            for replica in self.replicas:
+                replica.error = replica.error or self.place.settings.error(Closed, None, LOOP_ENDED)
+                replica.interrupt()
+            self.close()

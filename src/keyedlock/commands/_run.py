@@ -3,24 +3,19 @@
 import asyncio
 import contextlib
 import inspect
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
-from dataclasses import dataclass
 from functools import partial
 
 from keyedlock._api.errors import AcquireTimeout, BackendError, BackendUnavailable, HoldLost, KeyedLockError
 from keyedlock._api.events import Event, logger
 from keyedlock._api.retry import delay_after
 from keyedlock._loop.cancellation import is_cancelling
-from keyedlock._primitives.lock import KeyedLock
-from keyedlock.commands import _values
+from keyedlock.commands import _codec
 from keyedlock.commands._command import RUNNING, Command, Registration
-from keyedlock.commands._endings import Endings
-from keyedlock.commands._keys import key_of, lock_key
-from keyedlock.commands._settings import QueueSettings
+from keyedlock.commands._context import QueueContext, lock_key
 from keyedlock.commands._store import (
     CommandRecord,
-    CommandStore,
     Delivery,
     Pause,
     Rejection,
@@ -38,18 +33,6 @@ _FAILED_DELAY = 1.0
 _OUTAGE_DELAY = 0.1
 
 current_run: ContextVar["Run | None"] = ContextVar("keyedlock_command", default=None)
-
-
-@dataclass(frozen=True)
-class QueueContext:
-    """What all the runs of one queue on one event loop share."""
-
-    settings: QueueSettings
-    store: CommandStore
-    lock: KeyedLock[Hashable]
-    endings: Endings
-    # The backend and the name, which another object for the same queue has too.
-    identity: tuple[object, str]
 
 
 class Run:
@@ -167,18 +150,18 @@ class Run:
         current_run.set(self)
         registration = self._registration
         try:
-            params, key = _values.decode(turn.params), key_of(self.delivery.key)
+            params, key = _codec.decode(turn.params), _codec.key_of(self.delivery.key)
             command = Command(self.delivery.id, params, turn.attempt, fencing_token=self._token, key=key)
-            handle = None if turn.handle is None else _values.decode(turn.handle)
+            handle = None if turn.handle is None else _codec.decode(turn.handle)
         except ValueError as error:
-            self._fail(_values.damaged("parameters or handle", error))
+            self._fail(_codec.damaged("parameters or handle", error))
             return
         self._conclusion = self._pause("lost")
         try:
             if registration.check is None:
                 self._succeed(await self._handle(command))
             elif turn.handle is None:
-                started = _values.encode("The handle", await _value_of(registration.start(command)))
+                started = _codec.encode("The handle", await _value_of(registration.start(command)))
                 self._conclusion = self._pause("waiting", registration.every, started)
             elif (answer := await _value_of(registration.check(command, handle))) is RUNNING:
                 self._conclusion = self._pause("waiting", registration.every, turn.handle)
@@ -220,12 +203,12 @@ class Run:
 
     def _succeed(self, result: object) -> None:
         try:
-            self._conclusion = self._finish(CommandRecord("succeeded", _values.encode("The result", result)))
+            self._conclusion = self._finish(CommandRecord("succeeded", _codec.encode("The result", result)))
         except (TypeError, ValueError) as error:
-            self._fail(_values.failure_of(error), error)  # The work is done, so it is not retried.
+            self._fail(_codec.failure_of(error), error)  # The work is done, so it is not retried.
 
     def _retry_or_fail(self, error: BaseException, turn: Turn) -> None:
-        settings, command_id, record = self.place.settings, self.delivery.id, _values.failure_of(error)
+        settings, command_id, record = self.place.settings, self.delivery.id, _codec.failure_of(error)
         try:
             delay = delay_after(self._registration.retry, turn.failures + 1, error)
         except Exception:

@@ -15,9 +15,8 @@ from keyedlock._api.events import OnEvent, hooks_of, logger
 from keyedlock._api.extras import needs_extra
 from keyedlock._api.retry import Retry, check_retry
 from keyedlock._loop.cancellation import unwinding
-from keyedlock._pool.attempts import Runner
-from keyedlock._pool.ready import OldestFirst
-from keyedlock._pool.scheduler import Scheduler
+from keyedlock._pool.runner import Runner
+from keyedlock._pool.scheduler import OldestFirst, Scheduler
 from keyedlock._pool.throttle import AnyLimiter, Throttle, check_limiter
 from keyedlock.kafka._clients.protocol import KafkaClient
 from keyedlock.kafka._member import Member

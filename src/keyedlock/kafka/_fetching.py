@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextlib import suppress
 
 from keyedlock._api.events import logger
-from keyedlock._pool.ready import OldestFirst
+from keyedlock._pool.scheduler import OldestFirst
 from keyedlock.kafka import _metadata
 from keyedlock.kafka._clients.protocol import Commit, KafkaClient, PartitionName, Record
 from keyedlock.kafka._lease import lease_clock

@@ -6,8 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 from keyedlock._api.events import logger
-from keyedlock._pool.attempts import Runner
-from keyedlock._pool.ready import OldestFirst
+from keyedlock._pool.runner import Runner
+from keyedlock._pool.scheduler import OldestFirst
 from keyedlock.kafka._clients.protocol import (
     Commit,
     KafkaClient,

@@ -11,8 +11,8 @@ from weakref import WeakKeyDictionary
 from keyedlock._api.errors import KeyedLockError, describe
 from keyedlock._api.events import logger
 from keyedlock._api.keys import GLOBAL, PLAIN_KEY_TYPES, check_key
-from keyedlock._pool.attempts import Runner
 from keyedlock._pool.job import PoolJob
+from keyedlock._pool.runner import Runner
 from keyedlock.kafka._clients.protocol import KafkaClient, PartitionName, Record
 from keyedlock.kafka._lease import Lease
 from keyedlock.kafka._metadata import Anchor

@@ -10,8 +10,7 @@ import pytest
 
 from keyedlock._api.protocols import Backend
 from keyedlock.testing._contract.holds import HoldTests
-from keyedlock.testing._contract.jobs import JobTests
-from keyedlock.testing._contract.keys import KeyTests
+from keyedlock.testing._contract.keys import JobTests, KeyTests
 from keyedlock.testing._contract.queues import QueueTests
 from keyedlock.testing._contract.rates import RateTests
 from keyedlock.testing._contract.rig import Rig

@@ -1,9 +1,13 @@
-"""Parameters, results and failures as JSON text."""
+"""A command's parameters, result, failure and key, as the text that a store keeps."""
 
+import functools
 import json
 import math
+from collections.abc import Hashable
 from typing import Any
 
+from keyedlock._api.keys import check_key
+from keyedlock._api.portable import decode_key, encode_key
 from keyedlock.commands._store import DAMAGED, CommandRecord, encode_failure
 
 MAX_BYTES = 1 << 20
@@ -88,3 +92,26 @@ def read_failure(outcome: str | None) -> tuple[str, str]:
         return str(failure["type"]), str(failure["message"])
     except (ValueError, TypeError, KeyError):
         return DAMAGED, "its error cannot be read"
+
+
+def key_text(label: str, key: Hashable) -> str:
+    """Return `key` as it is stored. The rules are the same on every backend, as they are for parameters."""
+    check_key(label, key)
+    try:
+        encode_key((key,), "a command's key")  # Its lock's key has to fit too.
+        return encode_key(key)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{label}: {error}") from None
+
+
+def key_of(text: str | None) -> Hashable:
+    """Return the key that is stored as `text`. Text that is damaged stands for itself."""
+    return None if text is None else _decoded(text)
+
+
+@functools.lru_cache(maxsize=4096)
+def _decoded(text: str) -> Hashable:
+    try:
+        return decode_key(text)
+    except ValueError:
+        return text

@@ -1,8 +1,20 @@
-"""The jobs of one call to `stream`."""
+"""How work enters a pool, and how its results get back to the caller.
+
+`SingleJob` serves `submit` and `enqueue`, `ItemBatch` serves `process`, and `Stream` serves `stream`.
+`PoolState` says whether the pool still accepts work.
+"""
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Coroutine, Hashable
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Hashable,
+)
 from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Any, Self
@@ -10,11 +22,179 @@ from typing import Any, Self
 from keyedlock._api.errors import NO_KEY, Closed, ExecutionCancelled
 from keyedlock._api.events import logger
 from keyedlock._api.keys import check_key
+from keyedlock._jobs.futures import WorkFuture
 from keyedlock._loop.cancellation import unwinding
-from keyedlock._pool.attempts import Function
 from keyedlock._pool.job import PoolJob
-from keyedlock._pool.outcomes import Done, Failed, skipped
-from keyedlock._pool.state import PoolState
+from keyedlock._pool.outcomes import BatchFailed, Done, Failed, skipped
+from keyedlock._pool.runner import Function, Runner
+
+
+class PoolState:
+    """A pool's jobs, and whether it takes more.
+
+    Attributes:
+        reader_stops: For each stream that is reading, the function that stops it.
+    """
+
+    def __init__(self, runner: Runner) -> None:
+        self.runner = runner
+        self.scheduler = runner.scheduler
+        self.reader_stops: set[Callable[[], None]] = set()
+        self._closed = self._aborted = False
+
+    @property
+    def refuses_caller(self) -> bool:
+        """Whether the pool is closed to the current task. While it drains, its own jobs may add work."""
+        return self._closed and (self._aborted or not self.scheduler.called_from_job())
+
+    def closed_error(self, text: str, key: Hashable = None) -> Closed:
+        return self.scheduler.subject.error(Closed, NO_KEY if key is None else key, text)
+
+    def close(self) -> None:
+        self._closed = True
+        while self.reader_stops:
+            self.reader_stops.pop()()
+
+    def abort(self) -> None:
+        self.close()
+        self._aborted = True
+        self.scheduler.abort()
+
+    async def abort_and_wait(self) -> None:
+        self.abort()
+        with unwinding():
+            await self.scheduler.drain()
+
+
+class SingleJob(PoolJob):
+    __slots__ = ("args", "fn", "future", "runner")
+
+    def __init__(self, runner: Runner, key: Hashable, fn: Function, args: tuple[Any, ...]) -> None:
+        super().__init__(key)
+        self.runner = runner
+        self.fn = fn
+        self.args = args
+        self.future: WorkFuture[Any] = WorkFuture(loop=runner.scheduler.loop)
+        self.future.work = self
+
+    def run(self) -> Coroutine[Any, Any, Any]:
+        return self.runner.run(self, self.fn)
+
+    def arguments(self) -> tuple[Any, ...]:
+        return self.args
+
+    def end(self, value: Any, error: BaseException | None) -> None:
+        future = self.future
+        # With no cycle left, a failure that nobody retrieves is logged as soon as the future is dropped.
+        del self.future, self.args
+        future.work = None
+        if self.cancelled or future.done():
+            future.cancel()
+            self.runner.log_unheard(self, error)
+        elif error is None:
+            future.set_result(value)
+        elif isinstance(error, asyncio.CancelledError):
+            future.set_exception(self.runner.interrupted(self))
+        else:
+            future.set_exception(error)
+
+    def withdraw(self) -> None:
+        self.runner.scheduler.cancel([self])
+
+    def before_wait(self) -> Awaitable[None] | None:
+        scheduler = self.runner.scheduler
+        self.runner.check_can_wait_for((self.key,))
+        if scheduler.own_job() is None:
+            return None
+        # A future of its own takes any `Deadlock`, as this one still stands for its job afterwards.
+        ended = scheduler.loop.create_future()
+        self.future.add_done_callback(lambda _: None if ended.done() else ended.set_result(None))
+        return scheduler.wait_for(ended, cause=self.future)
+
+
+class ItemBatch:
+    """Runs `fn` on each item, and gathers the outcomes in input order."""
+
+    def __init__(
+        self, runner: Runner, fn: Function, items: list[Any], keys: list[Hashable], *, skips: bool
+    ) -> None:
+        self.runner = runner
+        self._fn = fn
+        self.items = items
+        self._keys = keys
+        self._skips = skips
+        self._outcomes: list[Any] = [None] * len(items)
+        self._failures: dict[Hashable, Exception] = {}
+        self._unfinished = dict.fromkeys(_ItemJob(self, index, key) for index, key in enumerate(keys))
+        self._finished: asyncio.Future[None] = runner.scheduler.loop.create_future()
+        self._cut_short = False
+
+    async def run(self) -> list[Done[Any, Any] | Failed[Any]]:
+        scheduler = self.runner.scheduler
+        if not self.items:
+            await asyncio.sleep(0)
+            return []
+        await scheduler.add_when_room(list(self._unfinished))
+        try:
+            await scheduler.wait_for(self._finished)
+        except BaseException as error:
+            scheduler.cancel(self._unfinished)
+            if self._unfinished and not isinstance(error, GeneratorExit):
+                self._finished = scheduler.loop.create_future()
+                with unwinding():
+                    await self._finished
+            raise
+        if self._cut_short:
+            raise scheduler.subject.error(Closed, NO_KEY, "it was closed before the batch was done")
+        return self._outcomes
+
+    def raise_if_failed(self) -> None:
+        failed = [index for index, outcome in enumerate(self._outcomes) if not outcome.ok]
+        if failed:
+            key, error = self._keys[failed[0]], self._outcomes[failed[0]].error
+            text = f"{error!r}. {len(failed)} of the batch's {len(self.items)} items failed or were skipped"
+            raise self.runner.scheduler.subject.error(
+                BatchFailed, key, text, outcomes=self._outcomes
+            ) from error
+
+    def start(self, job: "_ItemJob") -> Coroutine[Any, Any, Any]:
+        if job.key in self._failures:
+            return skipped(self.runner.scheduler.subject, job.key, self._failures[job.key])
+        return self.runner.run(job, self._fn)
+
+    def record(self, job: "_ItemJob", value: Any, error: BaseException | None) -> None:
+        item = self.items[job.index]
+        if job.cancelled:
+            self._cut_short = True
+            self.runner.log_unheard(job, error)
+        elif error is None:
+            self._outcomes[job.index] = Done(item, value)
+        else:
+            error = self.runner.as_exception(job, error)
+            self._outcomes[job.index] = Failed(item, error)
+            if self._skips and job.key is not None:
+                self._failures.setdefault(job.key, error)
+        del self._unfinished[job]
+        if not self._unfinished and not self._finished.done():
+            self._finished.set_result(None)
+
+
+class _ItemJob(PoolJob):
+    __slots__ = ("batch", "index")
+
+    def __init__(self, batch: ItemBatch, index: int, key: Hashable) -> None:
+        super().__init__(key)
+        self.batch = batch
+        self.index = index
+
+    def run(self) -> Coroutine[Any, Any, Any]:
+        return self.batch.start(self)
+
+    def arguments(self) -> tuple[Any, ...]:
+        return (self.batch.items[self.index],)
+
+    def end(self, value: Any, error: BaseException | None) -> None:
+        self.batch.record(self, value, error)
 
 
 @dataclass(eq=False, slots=True)
