@@ -15,7 +15,9 @@ pytestmark = on_virtual_clock
 
 @pytest.fixture(autouse=True)
 def patient_pools(monkeypatch):
-    monkeypatch.setattr("keyedlock._pool.pool.Throttle", lambda *args, **_: Throttle(*args, is_patient=True))
+    monkeypatch.setattr(
+        "keyedlock._pool.pool.Throttle", lambda *args, **_: Throttle(*args, retries_limiter_errors=True)
+    )
 
 
 async def work(starts, seconds):

@@ -11,26 +11,25 @@ from keyedlock._kernel.request import Acquisition
 
 
 class PoolJob:
-    """One piece of work. A key of `None` is ordered with nothing.
+    """One piece of work. If its key is `None`, it waits for no other job.
 
     Attributes:
         context: The context variables that it runs with, or `None` once it can no longer be cancelled.
-        number: Its place in the order of arrival.
+        number: Its sequence number, in order of arrival.
         task: Its task, from when it first has a worker.
-        followers: The jobs after it on its key that it does along with its own work.
+        followers: The key's next jobs, if this job handles them in one batch with its own work.
         was_called: Whether the current attempt got as far as calling the user's function.
-        is_waiting: Whether it has yet to begin its first attempt, or its next one.
+        is_waiting: Whether it is waiting to begin an attempt, be that the first or a retry.
         waiting_since: When that wait began. It is kept only for `on_event`.
-        may_retry: If this is cleared, the job is cancelled where it would have waited to retry.
-        confirmations: The backends' answers to the releases of its holds.
-        ending: Its value and its error, while it waits only for `confirmations`.
+        may_retry: Cleared at shutdown. A job that would have been retried is then cancelled instead.
+        confirmations: For each hold that it has released, what to await for the backend's confirmation.
+        ending: The value and the error of its work, kept here while it awaits `confirmations`.
     """
 
     __slots__ = (
         "cancelled",
         "confirmations",
         "context",
-        "ending",
         "followers",
         "has_worker",
         "is_waiting",
@@ -40,6 +39,7 @@ class PoolJob:
         "task",
         "waiting_since",
         "was_called",
+        "work_result",
     )
 
     def __init__(self, key: Hashable) -> None:
@@ -52,41 +52,43 @@ class PoolJob:
         self.is_waiting = self.may_retry = True
         self.waiting_since: float | None = None
         self.confirmations: tuple[Awaitable[None], ...] = ()
-        self.ending: tuple[Any, BaseException | None] | None = None
+        self.work_result: tuple[Any, BaseException | None] | None = None
 
     @property
     def is_finished(self) -> bool:
-        """Whether its work is over. The scheduler hears of a task's end only on the next turn of the loop."""
+        """Whether its work is over, even if the scheduler has not yet had the task's done callback."""
         task = self.task
-        if self.ending is not None:
+        if self.work_result is not None:
             return True
         return task is not None and task.done() and not task.cancelled() and task.exception() is None
 
     @property
     def rank(self) -> int:
-        """Where the oldest job goes first, the one with the lowest rank does."""
+        """Its priority in `OldestFirst`, where the lowest rank runs first."""
         return self.number
 
     @property
-    def users_key(self) -> Hashable:
-        """The key as the user knows it."""
+    def user_key(self) -> Hashable:
+        """The key to show in events and logs. A Kafka job's `key` also has the topic and the partition."""
         return self.key
 
     def run(self) -> Coroutine[Any, Any, Any]:
+        """Return the coroutine for the job's task."""
         raise NotImplementedError
 
-    def held_up(self) -> asyncio.Event | None:
-        """If no attempt may begin now, return what to wait for before asking again."""
+    def blocker(self) -> asyncio.Event | None:
+        """Return `None` if an attempt may begin now, or else an event to wait for before checking again."""
         return None
 
-    async def until_it_may_begin(self) -> None:
-        while (obstacle := self.held_up()) is not None:
-            await obstacle.wait()
+    async def wait_until_unblocked(self) -> None:
+        while (blocker := self.blocker()) is not None:
+            await blocker.wait()
 
     async def call_and_release(self, hold: Acquisition[Any], fn: Callable[[Any], Awaitable[Any]]) -> Any:
-        """Return `await fn(hold)`, and end the hold, which has started.
+        """Return `await fn(hold)`, and release the hold, which the caller has acquired.
 
-        The confirmation is kept for later, as a cancellation while it was awaited would lose the result.
+        The backend's confirmation goes to `confirmations`. If it were awaited here, a cancellation during
+        that wait would lose the result.
         """
         try:
             value = await call_holding(hold, fn, (hold,))
@@ -108,34 +110,34 @@ class PoolJob:
         raise NotImplementedError
 
     def end(self, value: Any, error: BaseException | None) -> None:
-        """Take the result, once, before the key passes on. This must not run user code."""
+        """Receive the result. It is called once, before the key's next job starts. Run no user code here."""
         raise NotImplementedError
 
 
 class JobEvents:
-    """Each attempt is `queued`, and then either `abandoned`, or `acquired` and `released`."""
+    """Reports to `on_event`. Each attempt is `queued`, and then `abandoned`, or `acquired` and `released`."""
 
     def __init__(self, name: str | None, queue: EventQueue, loop: asyncio.AbstractEventLoop) -> None:
         self._name = name
         self._queue = queue
         self._now = loop.time
 
-    # The scheduler may be half way through a change, so these wait for the next turn of the loop.
+    # The scheduler calls these two half way through a change, so the hooks run on the next turn of the loop.
 
     def queued(self, job: PoolJob) -> None:
         for each in job, *job.followers:
             each.waiting_since = self._now()
-            self._queue.post(new_event("queued", self._name, each.users_key), job.context)
+            self._queue.post(new_event("queued", self._name, each.user_key), job.context)
 
     def ended(self, job: PoolJob, error: BaseException | None) -> None:
         if job.waiting_since is not None:
             reason = error if isinstance(error, Exception) else None
             self._queue.post(self._end_of_wait("abandoned", job, reason), job.context)
 
-    # These come from the job's own task, or from the caller's.
+    # The job's own task, or the user's, calls the rest, so the hooks run at once.
 
     def acquired(self, job: PoolJob) -> float:
-        """Return the time, for `released`."""
+        """Report the start of an attempt. Return the time, which `released` takes as `acquired_at`."""
         for each in job, *job.followers:
             self._queue.tell(self._end_of_wait("acquired", each, None))
         return self._now()
@@ -143,7 +145,7 @@ class JobEvents:
     def released(self, job: PoolJob, acquired_at: float, error: BaseException | None) -> None:
         held = self._now() - acquired_at
         for each in job, *job.followers:
-            self._queue.tell(new_event("released", self._name, each.users_key, held=held, error=error))
+            self._queue.tell(new_event("released", self._name, each.user_key, held=held, error=error))
 
     def failed(self, kind: EventKind, key: Hashable, error: BaseException) -> None:
         self._queue.tell(new_event(kind, self._name, key, error=error))
@@ -151,4 +153,4 @@ class JobEvents:
     def _end_of_wait(self, kind: EventKind, job: PoolJob, error: Exception | None) -> Event[Any]:
         assert job.waiting_since is not None
         waited, job.waiting_since = self._now() - job.waiting_since, None
-        return new_event(kind, self._name, job.users_key, waited=waited, error=error, was_queued=True)
+        return new_event(kind, self._name, job.user_key, waited=waited, error=error, was_queued=True)

@@ -32,8 +32,8 @@ class Skipped(KeyedLockError):
     """The item was not run, because an earlier one with its key failed. That failure is the `__cause__`."""
 
 
-async def skipped(subject: Subject, key: Hashable, failure: Exception) -> None:
-    """Stand in for the handler of an item that is skipped."""
+async def raise_skipped(subject: Subject, key: Hashable, failure: Exception) -> None:
+    """Raise `Skipped`. This runs in place of the item's handler."""
     raise subject.error(Skipped, key, "not run, as an earlier item with this key failed") from failure
 
 
@@ -58,10 +58,14 @@ class BatchFailed(KeyedLockError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = {name: picklable(value) for name, value in vars(self).items() if name != "outcomes"}
-        return type(self), self.args, {**state, "outcomes": [_portable(each) for each in self.outcomes]}
+        return (
+            type(self),
+            self.args,
+            {**state, "outcomes": [_picklable_outcome(each) for each in self.outcomes]},
+        )
 
 
-def _portable(outcome: Done[Any, Any] | Failed[Any]) -> Done[Any, Any] | Failed[Any]:
+def _picklable_outcome(outcome: Done[Any, Any] | Failed[Any]) -> Done[Any, Any] | Failed[Any]:
     if outcome.ok:
         return Done(picklable(outcome.item), picklable(outcome.value))
     error = picklable(outcome.error)

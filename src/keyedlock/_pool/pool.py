@@ -1,4 +1,4 @@
-"""The public face of the pool."""
+"""`KeyedPool`, the public class."""
 
 import asyncio
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Hashable, Iterable
@@ -17,7 +17,7 @@ from keyedlock._loop.per_loop import PerLoop
 from keyedlock._pool.job import PoolJob
 from keyedlock._pool.outcomes import Done, Failed
 from keyedlock._pool.runner import Function, Runner
-from keyedlock._pool.scheduler import Scheduler, TakingTurns
+from keyedlock._pool.scheduler import RoundRobin, Scheduler
 from keyedlock._pool.submissions import ItemBatch, PoolState, SingleJob, Stream
 from keyedlock._pool.throttle import AnyLimiter, Throttle, check_limiter
 from keyedlock._primitives.lock import KeyedLock
@@ -31,7 +31,7 @@ class KeyedPool(Generic[K]):
     """Runs jobs in order for each key, and many keys at once.
 
     A job takes a worker only while its function runs: not while it waits for its key, for `lock`, for
-    `limiter` or to retry. A key of `None` is ordered with nothing, and an empty key is an ordinary one.
+    `limiter` or to retry. A job whose key is `None` waits for no other, and an empty key is an ordinary one.
 
     Leaving `async with pool:` closes the pool and waits for all its work. If the block, or that wait, is
     cancelled, the work is cancelled and awaited.
@@ -42,8 +42,8 @@ class KeyedPool(Generic[K]):
         retry: When to run a failed function again. The key's later jobs wait meanwhile.
         lock: Held for the job's key around all its attempts, to keep out other pools and processes. The
             job reads its hold with `lock.current_hold()`.
-        limiter: Admits each attempt, the oldest job first. If it raises, or interrupts the job as its hold
-            is lost, the job fails with no retry.
+        limiter: Admits each attempt, the oldest job first. If it raises, or if its hold is lost and
+            that interrupts the job, the job fails with no retry.
         limiter_key: Gives the key of `limiter` for a job's key. The default is `GLOBAL` for all.
         name: Shown in errors, logs and events.
         on_event: A function, or a sequence of them, that is told of each job's wait and of each attempt.
@@ -76,10 +76,12 @@ class KeyedPool(Generic[K]):
 
         def start(loop: asyncio.AbstractEventLoop) -> PoolState:
             scheduler = Scheduler(
-                loop, subject, TakingTurns(), hooks, concurrency=concurrency, max_pending=max_pending
+                loop, subject, RoundRobin(), hooks, concurrency=concurrency, max_pending=max_pending
             )
             throttle = (
-                None if limiter is None else Throttle(scheduler, limiter, limiter_key_of, is_patient=False)
+                None
+                if limiter is None
+                else Throttle(scheduler, limiter, limiter_key_of, retries_limiter_errors=False)
             )
             return PoolState(Runner(scheduler, retry, throttle, lock))
 
@@ -167,7 +169,7 @@ class KeyedPool(Generic[K]):
         """Run `fn(item)` for every item, in order for each key, and return the outcomes in input order.
 
         The batch is queued whole once the pool has any room, so it may take the pool past `max_pending` by
-        its own size. That keeps a hot key at its front from holding up the rest.
+        its own size. That way, many items with one key at the start of the batch do not delay the other keys.
 
         Args:
             items: The batch. It is read to the end, and `key` is called on all of it, before anything runs.
@@ -283,10 +285,10 @@ class KeyedPool(Generic[K]):
                 while not state.scheduler.is_idle:
                     await state.scheduler.drain()
         except TimeoutError:
-            cuts_work_short = state.scheduler.has_work_left
+            has_work_left = state.scheduler.has_work_left
             if not state.scheduler.is_idle:
                 await state.abort_and_wait()
-            if cuts_work_short:
+            if has_work_left:
                 raise TimeoutError(f"{self._label}: cancelled the work left after {limit} s.") from None
 
     async def __aenter__(self) -> Self:
@@ -316,13 +318,13 @@ class KeyedPool(Generic[K]):
 
     def _open_state(self, key: Hashable = None) -> PoolState:
         state = self._state.get()
-        if state.refuses_caller:
+        if state.is_closed_to_caller:
             raise _rejected(state, state.closed_error("the pool is closed", key))
         return state
 
     def _state_to_wait_on(self, method: str) -> PoolState:
         state = self._state.get()
-        if (job := state.scheduler.own_job()) is not None:
+        if (job := state.scheduler.current_job()) is not None:
             text = f"{method} inside a job would wait for that job. Call it from outside the pool"
             raise state.scheduler.subject.error(Deadlock, job.key, text)
         state.runner.check_can_wait_for(state.scheduler.pending_keys)

@@ -26,14 +26,14 @@ from keyedlock._pool.throttle import Throttle
 from keyedlock._primitives.lock import KeyedLock
 from keyedlock._primitives.primitive import factory_of
 
-_ASK_AGAIN_SECONDS = 1.0
+_LOCK_RETRY_SECONDS = 1.0
 
 Function = Callable[..., Awaitable[Any]]
 
 
 @dataclass(frozen=True, slots=True)
 class Runner:
-    """How one pool runs its functions. A job that waits to retry, or for the lock, lends out its worker.
+    """How one pool runs its functions. A job that waits to retry, or for the lock, releases its worker.
 
     Attributes:
         awaits_release: Whether a job ends only when the backends have confirmed its releases.
@@ -53,18 +53,18 @@ class Runner:
         return self._work(job, fn)
 
     def keys_of_caller(self) -> list[Hashable]:
-        """Return the keys whose jobs cannot run before the current task goes on."""
-        job = self.scheduler.own_job()
+        """Return the keys that the current task has, as a job of this pool or as a holder of `lock`."""
+        job = self.scheduler.current_job()
         keys = [] if job is None or job.key is None else [job.key]
         return keys if self.lock is None else [*keys, *factory_of(self.lock).keys_held_by_caller()]
 
     def check_can_wait_for(self, keys: Container[Hashable]) -> None:
-        """Refuse to let the current task wait for jobs on `keys` if it has one of those keys itself."""
+        """Raise `Deadlock` if the current task has one of `keys`, so that jobs on it could never start."""
         for key in self.keys_of_caller():
             if key in keys:
-                raise self.deadlock(key)
+                raise self.deadlock_error(key)
 
-    def deadlock(self, key: Hashable) -> Deadlock:
+    def deadlock_error(self, key: Hashable) -> Deadlock:
         return self.scheduler.subject.error(
             Deadlock,
             key,
@@ -72,69 +72,71 @@ class Runner:
             "Queue the job, and wait for it elsewhere",
         )
 
-    def interrupted(self, job: PoolJob) -> ExecutionCancelled:
+    def cancellation_error(self, job: PoolJob) -> ExecutionCancelled:
         """Return the error for a job that ended in a cancellation which its owner did not ask for."""
         return self.scheduler.subject.error(ExecutionCancelled, job.key, "the job was cancelled from within")
 
     def as_exception(self, job: PoolJob, error: BaseException) -> Exception:
-        """Return what a `Failed` can carry for `error`."""
+        """Return `error` as an `Exception`, which `Failed` needs. A cancellation is wrapped in one."""
         if isinstance(error, Exception):
             return error
-        failure = self.interrupted(job)
+        failure = self.cancellation_error(job)
         failure.__cause__ = error
         return failure
 
-    def log_unheard(self, job: PoolJob, error: BaseException | None) -> None:
-        """Log the error of a cancelled job, whose owner no longer listens."""
+    def log_error_after_cancel(self, job: PoolJob, error: BaseException | None) -> None:
+        """Log the error of a cancelled job, since nobody is waiting for its result."""
         if isinstance(error, Exception):
             where = self.scheduler.subject.about(job.key)
             logger.error("%s: a job failed after it was cancelled.", where, exc_info=error)
 
     def _work(self, job: PoolJob, fn: Function) -> Coroutine[Any, Any, Any]:
         if self.lock is not None and job.key is not None:
-            return self._attempts_under(self.lock, job, fn)
+            return self._attempts_under_lock(self.lock, job, fn)
         if self.retry is None and self.throttle is None:
             return self._call(job, fn, None)
         return self._attempts(job, fn, None)
 
     async def _work_and_confirm(self, job: PoolJob, fn: Function) -> None:
         try:
-            job.ending = await self._work(job, fn), None
+            job.work_result = await self._work(job, fn), None
         except Exception as error:
-            job.ending = None, error
+            job.work_result = None, error
         for confirmation in job.confirmations:
             await confirmation
 
-    async def _attempts_under(self, lock: KeyedLock[Any], job: PoolJob, fn: Function) -> Any:
+    async def _attempts_under_lock(self, lock: KeyedLock[Any], job: PoolJob, fn: Function) -> Any:
+        """Try the lock without waiting. If it is taken, release the worker and wait for the lock."""
         began = False
 
         async def holding(hold: Hold[Any]) -> Any:
             nonlocal began
-            await self.scheduler.step_back(job)
+            await self.scheduler.reacquire_worker(job)
             if hold.lost:
-                raise self._lost_unused(job)
+                raise self._lost_before_start(job)
             began = True
             return await self._attempts(job, fn, hold)
 
         factory, key = factory_of(lock), _lock_key(job.key)
         while True:
-            waits = not job.has_worker
-            hold = factory.request(key, factory.terms(key, {} if waits else {"timeout": 0}))
+            may_wait = not job.has_worker
+            hold = factory.request(key, factory.terms(key, {} if may_wait else {"timeout": 0}))
             try:
-                await hold.acquire(is_patient=waits)
+                await hold.acquire(is_patient=may_wait)
                 return await job.call_and_release(hold, holding)
             except (AcquireTimeout, BackendUnavailable) as error:
                 if began:
                     raise
-                self.scheduler.step_aside(job)
-                if waits:  # Its backend turns even patient requests away.
+                self.scheduler.release_worker(job)
+                if may_wait:  # This backend cannot keep a request queued through an outage, so poll.
                     factory.states.get().report.outlasting(error)
-                    await asyncio.sleep(_ASK_AGAIN_SECONDS)
+                    await asyncio.sleep(_LOCK_RETRY_SECONDS)
             except HoldLost:
-                if began or not waits:
+                if began or not may_wait:
                     raise
-                # It was lost while the job waited for a worker. Nothing has run, so start over with one.
-                await self.scheduler.step_back(job)
+                # The hold was lost while the job waited for a worker. Nothing has run, so get a worker
+                # first, and then try the lock again.
+                await self.scheduler.reacquire_worker(job)
 
     async def _attempts(self, job: PoolJob, fn: Function, hold: Hold[Any] | None) -> Any:
         scheduler = self.scheduler
@@ -155,10 +157,10 @@ class Runner:
         return await retrying(self.retry, attempt, may_retry, pause)
 
     async def _call(self, job: PoolJob, fn: Function, hold: Hold[Any] | None) -> Any:
-        if job.held_up() is not None:
-            await job.until_it_may_begin()
+        if job.blocker() is not None:
+            await job.wait_until_unblocked()
         if hold is not None and hold.lost:
-            raise self._lost_unused(job)
+            raise self._lost_before_start(job)
         args, events = job.arguments(), self.scheduler.events
         job.is_waiting, job.was_called = False, True
         acquired_at = 0.0 if events is None else events.acquired(job)
@@ -174,7 +176,7 @@ class Runner:
                 events.released(job, acquired_at, error if isinstance(error, Exception) else None)
             if isinstance(error, asyncio.CancelledError) and job.task and not job.task.cancelling():
                 job.was_called = False
-                raise self.interrupted(job) from error  # It awaited something that was cancelled.
+                raise self.cancellation_error(job) from error  # `fn` awaited something cancelled.
             raise
         if events is not None:
             events.released(job, acquired_at, None)
@@ -188,17 +190,17 @@ class Runner:
             message = "%s: attempt %d failed with %r. Trying again in %.3g s."
             logger.log(self.retry_log_level, message, where, attempt, error, delay)
             if scheduler.events is not None:
-                scheduler.events.failed("retry", job.users_key, error)
+                scheduler.events.failed("retry", job.user_key, error)
                 scheduler.events.queued(job)
         else:
             message = "%s: attempt %d failed with %r. It is left for whoever takes over."
             logger.log(self.retry_log_level, message, where, attempt, error)
             scheduler.cancel([job])
-        scheduler.step_aside(job)
+        scheduler.release_worker(job)
         await asyncio.sleep(delay)
-        await scheduler.step_back(job)
+        await scheduler.reacquire_worker(job)
 
-    def _lost_unused(self, job: PoolJob) -> HoldLost:
+    def _lost_before_start(self, job: PoolJob) -> HoldLost:
         return self.scheduler.subject.error(HoldLost, job.key, "the hold was lost before the job ran")
 
 

@@ -1,7 +1,7 @@
 """Deciding which job runs next.
 
 A key's jobs start one at a time, in the order they were added. The first job of each key is *ready*: it needs
-only a worker. The ready queue sets the order among keys, which is `TakingTurns` in a pool and `OldestFirst`
+only a worker. The ready queue sets the order among keys, which is `RoundRobin` in a pool and `OldestFirst`
 in a Kafka consumer.
 """
 
@@ -18,12 +18,14 @@ from keyedlock._api.events import EventQueue, Hooks
 from keyedlock._loop.cancellation import ShutdownSentinel
 from keyedlock._pool.job import JobEvents, PoolJob
 
-# Inherited by the tasks that a job spawns, which is how they too count as work being drained.
-_ancestor: contextvars.ContextVar[PoolJob | None] = contextvars.ContextVar("keyedlock_pool_job", default=None)
+# Tasks that a job spawns inherit this, so they too may add work while the pool drains.
+_enclosing_job: contextvars.ContextVar[PoolJob | None] = contextvars.ContextVar(
+    "keyedlock_pool_job", default=None
+)
 
 
-class TakingTurns(OrderedDict[PoolJob, None]):
-    """Keys take turns, except that one which everything would end up waiting for keeps its worker."""
+class RoundRobin(OrderedDict[PoolJob, None]):
+    """Keys take turns, except that a bottleneck key goes first. See `Scheduler._hand_over_key`."""
 
     def add(self, job: PoolJob, is_bottleneck: bool = False) -> None:
         self[job] = None
@@ -38,50 +40,58 @@ class TakingTurns(OrderedDict[PoolJob, None]):
 
 
 class OldestFirst(dict[PoolJob, int]):
-    """The lowest rank goes first. Each job has a place, which is one number as tuples are slow to compare.
+    """The job with the lowest rank goes first.
+
+    It maps each job to its sort key. That packs the rank and the job's number into one int, because tuples
+    are slow to compare.
 
     Attributes:
-        front: The highest rank that has been taken.
+        highest_taken_rank: The highest rank of any job that `take` has returned.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self.front = 0
-        self._heap: list[int] = []  # The place of a job that was removed stays until it comes up.
-        self._by_place: dict[int, PoolJob] = {}
+        self.highest_taken_rank = 0
+        self._heap: list[int] = []  # A removed job's sort key stays here until `take` skips it.
+        self._by_sort_key: dict[int, PoolJob] = {}
 
     def add(self, job: PoolJob, is_bottleneck: bool = False) -> None:
-        place = self[job] = job.rank << 64 | job.number
-        self._by_place[place] = job
-        heapq.heappush(self._heap, place)
+        sort_key = self[job] = job.rank << 64 | job.number
+        self._by_sort_key[sort_key] = job
+        heapq.heappush(self._heap, sort_key)
 
     def take(self) -> PoolJob:
-        while (job := self._by_place.pop(heapq.heappop(self._heap), None)) is None:
+        while (job := self._by_sort_key.pop(heapq.heappop(self._heap), None)) is None:
             pass
         del self[job]
-        if job.rank > self.front:
-            self.front = job.rank
+        if job.rank > self.highest_taken_rank:
+            self.highest_taken_rank = job.rank
         return job
 
     def remove(self, job: PoolJob) -> None:
-        del self._by_place[self.pop(job)]
+        del self._by_sort_key[self.pop(job)]
 
 
 @dataclass(eq=False, slots=True)
 class _Drain:
+    """A wait for the jobs up to `last_number`, of which `remaining` are unfinished."""
+
     last_number: int
     remaining: int
     done: asyncio.Future[None]
 
 
 class Scheduler:
-    """The jobs of one pool on one loop."""
+    """The jobs of one pool on one loop.
+
+    A worker is not a task, but one unit of `concurrency`. A job gets a task when it first has a worker.
+    """
 
     def __init__(
         self,
         loop: asyncio.AbstractEventLoop,
         subject: Subject,
-        ready: TakingTurns | OldestFirst,
+        ready: RoundRobin | OldestFirst,
         hooks: Hooks,
         *,
         concurrency: int,
@@ -98,11 +108,13 @@ class Scheduler:
         self._unfinished = 0  # The pending jobs, and those that wait for room.
 
         self._awaiting_room: OrderedDict[asyncio.Future[None], Collection[PoolJob]] = OrderedDict()
-        self._behind: dict[Hashable, OrderedDict[PoolJob, None]] = {}  # By key: the jobs after its first.
+        # For each key in use, the jobs that wait behind the one that has the key.
+        self._key_queues: dict[Hashable, OrderedDict[PoolJob, None]] = {}
         self._ready = ready
         self._started: dict[asyncio.Task[Any] | None, PoolJob] = {}
-        self._resuming: OrderedDict[PoolJob, asyncio.Future[None]] = OrderedDict()
+        self._awaiting_worker: OrderedDict[PoolJob, asyncio.Future[None]] = OrderedDict()
 
+        # The jobs that are in `wait_for`, each with its `future` and `cause`.
         self._blocked: dict[PoolJob, tuple[asyncio.Future[None], asyncio.Future[Any]]] = {}
         self._drains: set[_Drain] = set()
         self._sentinel = ShutdownSentinel(loop, subject.label, self.abort)
@@ -117,38 +129,38 @@ class Scheduler:
 
     @property
     def has_work_left(self) -> bool:
-        """Whether `abort` would cut any work short."""
+        """Whether `abort` would cancel any work that is not finished."""
         finished = [job for job in self._started.values() if job.is_finished and not job.cancelled]
         return self._unfinished > sum(1 + len(job.followers) for job in finished)
 
     @property
     def pending_keys(self) -> Collection[Hashable]:
-        return self._behind.keys()
+        return self._key_queues.keys()
 
     @property
     def loop_is_ending(self) -> bool:
         """Whether all tasks have been cancelled, as `asyncio.run` does on its way out."""
         return self._sentinel.loop_is_ending
 
-    def own_job(self) -> PoolJob | None:
-        """Return the job that the current task is."""
+    def current_job(self) -> PoolJob | None:
+        """Return the job whose task is the current one, if any."""
         return self._started.get(asyncio.current_task())
 
     def called_from_job(self) -> bool:
         """Return whether the current task is, or was spawned by, a job that still runs."""
-        job = _ancestor.get()
+        job = _enclosing_job.get()
         return job is not None and job.task in self._started
 
-    # Coming and going
+    # Adding and cancelling
 
     def add(self, jobs: Collection[PoolJob]) -> None:
-        """Queue `jobs` now, room or no room."""
+        """Queue `jobs` now, even if that exceeds `max_pending`."""
         self._register(jobs)
         self._queue(jobs)
         self._advance()
 
     async def add_when_room(self, jobs: Collection[PoolJob]) -> None:
-        """Queue `jobs` together, in their turn. If this raises, none of them runs."""
+        """Wait for room, first come first served, and queue `jobs` together. If this raises, none runs."""
         if self.has_room:
             return self.add(jobs)
         self._register(jobs)
@@ -158,7 +170,7 @@ class Scheduler:
             await self.wait_for(admitted)
         except BaseException:
             if self._awaiting_room.pop(admitted, None) is not None:
-                self._turn_away(jobs)
+                self._reject(jobs)
             else:
                 self.cancel(jobs)
             raise
@@ -185,16 +197,19 @@ class Scheduler:
             admitted, jobs = self._awaiting_room.popitem(last=False)
             if not admitted.done():
                 admitted.set_exception(self.subject.error(Closed, NO_KEY, "it was closed before it had room"))
-            self._turn_away(jobs)
-        behind = [job for lane in self._behind.values() for job in lane]
-        self.cancel([*behind, *self._ready, *self._started.values()])
+            self._reject(jobs)
+        queued = [job for key_queue in self._key_queues.values() for job in key_queue]
+        self.cancel([*queued, *self._ready, *self._started.values()])
 
-    def take_followers(self, job: PoolJob, most: int, fits: Callable[[Any], bool]) -> None:
-        """Make the jobs next in line after a running one its followers, which end as and when it does."""
-        lane = self._behind.get(job.key)
+    def take_followers(self, job: PoolJob, limit: int, fits: Callable[[Any], bool]) -> None:
+        """Batch up to `limit` of the key's next jobs with a running job, stopping at one that does not fit.
+
+        They become its followers: they get no task, and end when it does, with its error if it has one.
+        """
+        key_queue = self._key_queues.get(job.key)
         followers: list[PoolJob] = []
-        while lane and len(followers) < most and fits(next(iter(lane))):
-            follower = lane.popitem(last=False)[0]
+        while key_queue and len(followers) < limit and fits(next(iter(key_queue))):
+            follower = key_queue.popitem(last=False)[0]
             follower.context = None
             followers.append(follower)
         job.followers = followers
@@ -213,11 +228,15 @@ class Scheduler:
             self._drains.discard(drain)
 
     async def wait_for(self, future: asyncio.Future[None], cause: asyncio.Future[Any] | None = None) -> None:
-        """Await a future that only the pool's progress completes. For a job, it may get `Deadlock` instead.
+        """Await a future that only the progress of the pool's jobs can complete.
 
-        If `future` merely follows another, and so completes a turn later, name that one as `cause`.
+        If the caller is a job, and all running jobs end up waiting like this, one of them gets `Deadlock`.
+
+        Args:
+            cause: The future whose done callback completes `future`, if there is one. It is done a loop turn
+                earlier, and without it that turn would look like a deadlock.
         """
-        job = self.own_job()
+        job = self.current_job()
         if job is None:
             return await future
         self._blocked[job] = future, cause or future
@@ -227,25 +246,25 @@ class Scheduler:
         finally:
             del self._blocked[job]
 
-    def step_aside(self, job: PoolJob) -> None:
+    def release_worker(self, job: PoolJob) -> None:
         """Let others use the worker of a job that has started, if it has one. The job keeps its key."""
         if job.has_worker:
             job.has_worker = False
             self._free_workers += 1
             self._advance()
 
-    async def step_back(self, job: PoolJob) -> None:
+    async def reacquire_worker(self, job: PoolJob) -> None:
         """Get a worker again if the job has none, ahead of the jobs that have not started."""
         if job.has_worker:
             return None
         if self._free_workers:
             return self._give_worker(job)
-        turn = self._resuming[job] = self.loop.create_future()
+        waiter = self._awaiting_worker[job] = self.loop.create_future()
         try:
             self._advance()
-            await turn
+            await waiter
         finally:
-            self._resuming.pop(job, None)
+            self._awaiting_worker.pop(job, None)
 
     # Bookkeeping
 
@@ -261,27 +280,28 @@ class Scheduler:
     def _queue(self, jobs: Collection[PoolJob]) -> None:
         self.pending += len(jobs)
         for job in jobs:
-            lane = self._behind.get(job.key)
-            if lane is not None:
-                lane[job] = None
+            key_queue = self._key_queues.get(job.key)
+            if key_queue is not None:
+                key_queue[job] = None
                 continue
             if job.key is not None:
-                self._behind[job.key] = OrderedDict()
+                self._key_queues[job.key] = OrderedDict()
             self._ready.add(job)
 
     def _advance(self) -> None:
+        """Hand out the room and the workers that are free."""
         while self._awaiting_room and self.has_room:
             admitted, jobs = self._awaiting_room.popitem(last=False)
             if admitted.done():
-                self._turn_away(jobs)
+                self._reject(jobs)
             else:
                 admitted.set_result(None)
                 self._queue(jobs)
-        while self._free_workers and self._resuming:
-            job, turn = self._resuming.popitem(last=False)
-            if not turn.cancelled():
+        while self._free_workers and self._awaiting_worker:
+            job, waiter = self._awaiting_worker.popitem(last=False)
+            if not waiter.cancelled():
                 self._give_worker(job)
-                turn.set_result(None)
+                waiter.set_result(None)
         while self._free_workers and self._ready and not self.loop_is_ending:
             self._start(self._ready.take())
         if self._blocked:
@@ -294,7 +314,7 @@ class Scheduler:
     def _start(self, job: PoolJob) -> None:
         assert job.context is not None
         self._give_worker(job)
-        job.context.run(_ancestor.set, job)
+        job.context.run(_enclosing_job.set, job)
         # Not `create_task`: an eager task factory would run user code in the middle of our bookkeeping.
         task = job.task = asyncio.Task(
             job.run(), loop=self.loop, name=self.subject.label, context=job.context
@@ -307,8 +327,8 @@ class Scheduler:
         self._sentinel.check()
         job = self._started[task]
         error = asyncio.CancelledError() if task.cancelled() else task.exception()
-        value, error = job.ending or (task.result() if error is None else None, error)
-        job.ending, job.confirmations = None, ()
+        value, error = job.work_result or (task.result() if error is None else None, error)
+        job.work_result, job.confirmations = None, ()
         self._end(job, value, error)
         for follower in job.followers:
             follower.cancelled = job.cancelled
@@ -317,32 +337,33 @@ class Scheduler:
         job.task = None
         self._free_workers += job.has_worker
         self.pending -= 1 + len(job.followers)
-        self._pass_key_on(job.key, may_keep_worker=job.has_worker)
+        self._hand_over_key(job.key, may_keep_worker=job.has_worker)
         self._advance()
 
     def _withdraw(self, job: PoolJob) -> None:
         self.pending -= 1
         if job in self._ready:
             self._ready.remove(job)
-            self._pass_key_on(job.key, may_keep_worker=False)
+            self._hand_over_key(job.key, may_keep_worker=False)
         else:
-            del self._behind[job.key][job]
+            del self._key_queues[job.key][job]
         self._end(job, None, asyncio.CancelledError())
 
-    def _turn_away(self, jobs: Collection[PoolJob]) -> None:
+    def _reject(self, jobs: Collection[PoolJob]) -> None:
         for job in jobs:
             job.cancelled = True
             self._end(job, None, asyncio.CancelledError())
 
-    def _pass_key_on(self, key: Hashable, *, may_keep_worker: bool) -> None:
-        lane = self._behind.get(key)
-        if lane:
-            # It has more than one worker's share of the jobs that run or wait for their keys. Fewer keys than
-            # there are workers can have that, so the turns of the others never stop.
-            is_bottleneck = len(lane) * self.concurrency > self.pending - len(self._ready)
-            self._ready.add(lane.popitem(last=False)[0], is_bottleneck and may_keep_worker)
-        elif lane is not None:
-            del self._behind[key]
+    def _hand_over_key(self, key: Hashable, *, may_keep_worker: bool) -> None:
+        key_queue = self._key_queues.get(key)
+        if key_queue:
+            # A key is a bottleneck if it has more than 1/concurrency of the jobs that run or wait for a key.
+            # Its jobs run one at a time, so if it took turns it would finish long after the rest. There are
+            # always fewer such keys than workers, so the other keys cannot starve.
+            is_bottleneck = len(key_queue) * self.concurrency > self.pending - len(self._ready)
+            self._ready.add(key_queue.popitem(last=False)[0], is_bottleneck and may_keep_worker)
+        elif key_queue is not None:
+            del self._key_queues[key]
 
     def _end(self, job: PoolJob, value: Any, error: BaseException | None) -> None:
         if self.events is not None:
@@ -359,7 +380,8 @@ class Scheduler:
                     drain.done.set_result(None)
 
     def _break_deadlock(self) -> None:
-        if len(self._blocked) + len(self._resuming) < len(self._started):
+        """If no started job can go on, give `Deadlock` to the one that blocked last."""
+        if len(self._blocked) + len(self._awaiting_worker) < len(self._started):
             return
         about_to_wake = any(job.cancelled for job in self._started.values())
         if about_to_wake or any(future.done() or cause.done() for future, cause in self._blocked.values()):

@@ -25,7 +25,7 @@ from keyedlock._api.keys import check_key
 from keyedlock._jobs.futures import WorkFuture
 from keyedlock._loop.cancellation import unwinding
 from keyedlock._pool.job import PoolJob
-from keyedlock._pool.outcomes import BatchFailed, Done, Failed, skipped
+from keyedlock._pool.outcomes import BatchFailed, Done, Failed, raise_skipped
 from keyedlock._pool.runner import Function, Runner
 
 
@@ -39,11 +39,11 @@ class PoolState:
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
         self.scheduler = runner.scheduler
-        self.reader_stops: set[Callable[[], None]] = set()
+        self.stop_reading_callbacks: set[Callable[[], None]] = set()
         self._closed = self._aborted = False
 
     @property
-    def refuses_caller(self) -> bool:
+    def is_closed_to_caller(self) -> bool:
         """Whether the pool is closed to the current task. While it drains, its own jobs may add work."""
         return self._closed and (self._aborted or not self.scheduler.called_from_job())
 
@@ -52,8 +52,8 @@ class PoolState:
 
     def close(self) -> None:
         self._closed = True
-        while self.reader_stops:
-            self.reader_stops.pop()()
+        while self.stop_reading_callbacks:
+            self.stop_reading_callbacks.pop()()
 
     def abort(self) -> None:
         self.close()
@@ -67,6 +67,8 @@ class PoolState:
 
 
 class SingleJob(PoolJob):
+    """A job from `submit` or `enqueue`, with the future that the caller is given."""
+
     __slots__ = ("args", "fn", "future", "runner")
 
     def __init__(self, runner: Runner, key: Hashable, fn: Function, args: tuple[Any, ...]) -> None:
@@ -85,16 +87,16 @@ class SingleJob(PoolJob):
 
     def end(self, value: Any, error: BaseException | None) -> None:
         future = self.future
-        # With no cycle left, a failure that nobody retrieves is logged as soon as the future is dropped.
+        # Break the reference cycle, so an unretrieved failure is logged as soon as the future is dropped.
         del self.future, self.args
         future.work = None
         if self.cancelled or future.done():
             future.cancel()
-            self.runner.log_unheard(self, error)
+            self.runner.log_error_after_cancel(self, error)
         elif error is None:
             future.set_result(value)
         elif isinstance(error, asyncio.CancelledError):
-            future.set_exception(self.runner.interrupted(self))
+            future.set_exception(self.runner.cancellation_error(self))
         else:
             future.set_exception(error)
 
@@ -104,9 +106,9 @@ class SingleJob(PoolJob):
     def before_wait(self) -> Awaitable[None] | None:
         scheduler = self.runner.scheduler
         self.runner.check_can_wait_for((self.key,))
-        if scheduler.own_job() is None:
+        if scheduler.current_job() is None:
             return None
-        # A future of its own takes any `Deadlock`, as this one still stands for its job afterwards.
+        # Wait on a second future. A `Deadlock` is set on that one, so `self.future` still gets the result.
         ended = scheduler.loop.create_future()
         self.future.add_done_callback(lambda _: None if ended.done() else ended.set_result(None))
         return scheduler.wait_for(ended, cause=self.future)
@@ -127,7 +129,7 @@ class ItemBatch:
         self._failures: dict[Hashable, Exception] = {}
         self._unfinished = dict.fromkeys(_ItemJob(self, index, key) for index, key in enumerate(keys))
         self._finished: asyncio.Future[None] = runner.scheduler.loop.create_future()
-        self._cut_short = False
+        self._has_cancelled_jobs = False
 
     async def run(self) -> list[Done[Any, Any] | Failed[Any]]:
         scheduler = self.runner.scheduler
@@ -144,7 +146,7 @@ class ItemBatch:
                 with unwinding():
                     await self._finished
             raise
-        if self._cut_short:
+        if self._has_cancelled_jobs:
             raise scheduler.subject.error(Closed, NO_KEY, "it was closed before the batch was done")
         return self._outcomes
 
@@ -159,14 +161,14 @@ class ItemBatch:
 
     def start(self, job: "_ItemJob") -> Coroutine[Any, Any, Any]:
         if job.key in self._failures:
-            return skipped(self.runner.scheduler.subject, job.key, self._failures[job.key])
+            return raise_skipped(self.runner.scheduler.subject, job.key, self._failures[job.key])
         return self.runner.run(job, self._fn)
 
     def record(self, job: "_ItemJob", value: Any, error: BaseException | None) -> None:
         item = self.items[job.index]
         if job.cancelled:
-            self._cut_short = True
-            self.runner.log_unheard(job, error)
+            self._has_cancelled_jobs = True
+            self.runner.log_error_after_cancel(job, error)
         elif error is None:
             self._outcomes[job.index] = Done(item, value)
         else:
@@ -199,12 +201,14 @@ class _ItemJob(PoolJob):
 
 @dataclass(eq=False, slots=True)
 class _KeyItems:
-    """One key's items that were read and not yet yielded.
+    """The items of one key that a stream has read and not yet yielded.
 
     Attributes:
-        unreported: Those whose outcome has to wait, for itself or for an earlier one, in order.
-        failure: The latest error that makes the key skip.
-        skips_through: The last `serial` that is skipped. `None` while the failure has not been yielded.
+        unreported: In order, the items that cannot be yielded yet, as they or an earlier one are unfinished.
+        unyielded: The number of all its items that are not yet yielded.
+        failure: The latest error that causes the key's later items to be skipped.
+        skips_through: The `serial` of the last item to skip. It is `None`, and all are skipped, until the
+            failure has been yielded.
     """
 
     unreported: deque["_StreamJob"] = field(default_factory=deque)
@@ -230,15 +234,15 @@ class Stream:
         self._fn = fn
         self._key = key
         self._skips = skips
-        self._read = self._unyielded = 0
+        self._read_count = self._unyielded = 0
         self._by_key: dict[Hashable, _KeyItems] = {}
         self._unfinished: dict[_StreamJob, None] = {}
         self._reported: deque[_StreamJob] = deque()
-        self._listeners: list[asyncio.Future[None]] = []
+        self._waiters: list[asyncio.Future[None]] = []
         self._yielded = asyncio.Event()
         self._reader: asyncio.Task[None] | None = None
-        self._last_word: BaseException | None = None
-        self._is_left = self._is_reading = self._reader_is_done = self._source_failed = False
+        self._final_error: BaseException | None = None
+        self._has_exited = self._is_reading = self._reader_is_done = self._source_failed = False
 
     async def __aenter__(self) -> Self:
         state = self._open_state()
@@ -249,42 +253,42 @@ class Stream:
         # Not `create_task`: an eager task factory would start reading before we are ready.
         reader = self._reader = asyncio.Task(self._read_all(), name=self._scheduler.subject.label)
         reader.add_done_callback(self._on_reader_done)
-        if not state.scheduler.called_from_job():  # Closing waits for a job's stream, as for the job.
-            state.reader_stops.add(self._stop_reading)
+        if not state.scheduler.called_from_job():  # A job's own stream goes on reading while the pool drains.
+            state.stop_reading_callbacks.add(self._stop_reading)
         return self
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._is_left = True
+        self._has_exited = True
         self._stop_reading()
-        is_gentle = kind is None or issubclass(kind, Exception)
+        is_graceful = kind is None or issubclass(kind, Exception)
         try:
-            if is_gentle:
+            if is_graceful:
                 for job in self._unfinished:
                     job.may_retry = False
                 self._scheduler.cancel(job for job in self._unfinished if job.is_waiting)
-                await self._until_quiet()
+                await self._wait_until_finished()
         finally:
             self._scheduler.cancel(self._unfinished)
             if kind is not GeneratorExit:
                 with unwinding():
-                    await self._until_quiet()
-            if self._source_failed and self._last_word is not None:
+                    await self._wait_until_finished()
+            if self._source_failed and self._final_error is not None:
                 message = "%s: a stream's source failed, and the block was left without that error."
-                logger.error(message, self._scheduler.subject.label, exc_info=self._last_word)
+                logger.error(message, self._scheduler.subject.label, exc_info=self._final_error)
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Done[Any, Any] | Failed[Any]:
-        while not self._reported or self._is_left:
-            if self._is_left:
+        while not self._reported or self._has_exited:
+            if self._has_exited:
                 raise StopAsyncIteration
-            if self._is_quiet:
-                last_word, self._last_word = self._last_word, None
-                raise StopAsyncIteration if last_word is None else last_word
-            await self._next_change(sees_deadlock=bool(self._unfinished))
+            if self._is_finished:
+                final_error, self._final_error = self._final_error, None
+                raise StopAsyncIteration if final_error is None else final_error
+            await self._next_change(detect_deadlock=bool(self._unfinished))
         job = self._reported.popleft()
         assert job.outcome is not None
         self._unyielded -= 1
@@ -293,7 +297,7 @@ class Stream:
             same_key = self._by_key[job.key]
             same_key.unyielded -= 1
             if job.starts_skipping:
-                same_key.skips_through = self._read
+                same_key.skips_through = self._read_count
             if not same_key.unyielded:
                 del self._by_key[job.key]
         return job.outcome
@@ -302,13 +306,13 @@ class Stream:
         same_key = self._by_key.get(job.key)
         if same_key and same_key.failure and job.serial <= (same_key.skips_through or job.serial):
             job.is_skipped = True
-            return skipped(self._scheduler.subject, job.key, same_key.failure)
+            return raise_skipped(self._scheduler.subject, job.key, same_key.failure)
         return self._runner.run(job, self._fn)
 
     def record(self, job: "_StreamJob", value: Any, error: BaseException | None) -> None:
         del self._unfinished[job]
-        if job.cancelled or self._is_left:
-            self._runner.log_unheard(job, error)
+        if job.cancelled or self._has_exited:
+            self._runner.log_error_after_cancel(job, error)
             error = self._scheduler.subject.error(Closed, job.key, "the pool was closed before this was done")
         if error is None:
             self._report(job, Done(job.item, value))
@@ -320,7 +324,7 @@ class Stream:
         self._report(job, Failed(job.item, failure))
 
     @property
-    def _is_quiet(self) -> bool:
+    def _is_finished(self) -> bool:
         return self._reader_is_done and not self._unfinished
 
     async def _read_all(self) -> None:
@@ -329,25 +333,25 @@ class Stream:
         try:
             await self._read_from(items)
         except asyncio.CancelledError as error:
-            if self._is_reading:  # So it was not we who cancelled.
+            if self._is_reading:  # `_stop_reading` clears this, so the cancellation is not ours.
                 text = "the stream's source was cancelled from within"
                 raise self._scheduler.subject.error(ExecutionCancelled, NO_KEY, text) from error
             raise
         finally:
             self._is_reading = False
-            # Cancelling ends a generator only if it is being waited for, which is a matter of chance.
+            # A cancellation reaches the generator only if we were awaiting its next item, so always close it.
             if isinstance(items, AsyncGenerator):
                 await items.aclose()
 
     def _stop_reading(self) -> None:
-        """Cancel the reader at most once, and only where that cannot cut the source's cleanup short."""
+        """Cancel the reader only while it reads. Any later, that would interrupt the source's cleanup."""
         if self._is_reading and self._reader is not None:
             self._is_reading = False
             self._reader.cancel()
 
     async def _read_from(self, items: AsyncIterator[Any]) -> None:
         scheduler = self._scheduler
-        while not self._is_left and not self._state.refuses_caller:
+        while not self._has_exited and not self._state.is_closed_to_caller:
             # Outcomes that nobody has taken count too, or a slow loop over them would use unbounded memory.
             while self._unyielded >= scheduler.max_pending:
                 self._yielded.clear()
@@ -373,12 +377,12 @@ class Stream:
         except Exception as error:
             failure = error
         if key in self._callers_keys:
-            failure = self._runner.deadlock(key)
-        elif self._is_left or self._state.refuses_caller:
+            failure = self._runner.deadlock_error(key)
+        elif self._has_exited or self._state.is_closed_to_caller:
             failure = self._closed()  # The source returned an item in spite of its cancellation.
-        self._read += 1
+        self._read_count += 1
         self._unyielded += 1
-        job = _StreamJob(self, key, item, self._read)
+        job = _StreamJob(self, key, item, self._read_count)
         if key is not None:
             same_key = self._by_key.get(key) or self._by_key.setdefault(key, _KeyItems())
             same_key.unreported.append(job)
@@ -392,35 +396,35 @@ class Stream:
 
     def _report(self, job: "_StreamJob", outcome: Done[Any, Any] | Failed[Any]) -> None:
         job.outcome = outcome
-        # A job that is withdrawn ends before the one that has its key.
+        # A withdrawn job ends before the key's running job does, so hold its outcome back to keep the order.
         unreported = deque([job]) if job.key is None else self._by_key[job.key].unreported
         while unreported and unreported[0].outcome is not None:
             self._reported.append(unreported.popleft())
         self._wake()
 
     def _on_reader_done(self, reader: asyncio.Task[None]) -> None:
-        self._state.reader_stops.discard(self._stop_reading)
+        self._state.stop_reading_callbacks.discard(self._stop_reading)
         self._reader_is_done = True
-        self._last_word = self._closed() if reader.cancelled() else reader.exception()
-        self._source_failed = not reader.cancelled() and self._last_word is not None
+        self._final_error = self._closed() if reader.cancelled() else reader.exception()
+        self._source_failed = not reader.cancelled() and self._final_error is not None
         self._wake()
 
     def _closed(self) -> Closed:
         return self._state.closed_error("the stream stopped reading, as the pool was closed")
 
     def _wake(self) -> None:
-        while self._listeners:
-            if not (listener := self._listeners.pop()).done():
-                listener.set_result(None)
+        while self._waiters:
+            if not (waiter := self._waiters.pop()).done():
+                waiter.set_result(None)
 
-    async def _next_change(self, *, sees_deadlock: bool = False) -> None:
+    async def _next_change(self, *, detect_deadlock: bool = False) -> None:
         change = self._scheduler.loop.create_future()
-        # A caller that polls with a timeout leaves a cancelled one behind each time.
-        self._listeners = [*(each for each in self._listeners if not each.done()), change]
-        await (self._scheduler.wait_for(change) if sees_deadlock else change)
+        # A caller that polls with a timeout leaves a cancelled future behind each time, so drop those.
+        self._waiters = [*(each for each in self._waiters if not each.done()), change]
+        await (self._scheduler.wait_for(change) if detect_deadlock else change)
 
-    async def _until_quiet(self) -> None:
-        while not self._is_quiet:
+    async def _wait_until_finished(self) -> None:
+        while not self._is_finished:
             await self._next_change()
 
 

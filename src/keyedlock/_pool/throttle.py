@@ -1,7 +1,8 @@
-"""Having a limiter admit each call, the oldest job first.
+"""Passing each call through a limiter, the oldest job first.
 
-A limiter serves its queue in order of arrival. If every key's next job were in that queue, a key with a third
-of the jobs would get one turn in a thousand. So the jobs wait here by age, and only a few at a time ask.
+A limiter serves its queue in order of arrival, and each of the pool's keys has one job at a time to put
+there. With a thousand keys, each would get one grant in a thousand, even a key with a third of all the jobs.
+So jobs wait here, ordered by age, and only a few requests at a time are in flight to the limiter.
 """
 
 import asyncio
@@ -28,8 +29,9 @@ from keyedlock._primitives.semaphore import Semaphore
 AnyLimiter: TypeAlias = Semaphore[Any] | Limiter[Any]
 
 _TIMER_SLACK_SECONDS = 0.002
-_ASK_AGAIN_SECONDS = 1.0
-_NEARLY_ALL = 0.9  # A grant always takes some of `max_hold` to reach its call.
+_BACKOFF_SECONDS = 1.0
+# Some of `max_hold` always passes between the grant and the start of the call.
+_USABLE_SHARE_OF_MAX_HOLD = 0.9
 
 
 def check_limiter(label: str, limiter: object, limiter_key: object) -> None:
@@ -42,42 +44,47 @@ def check_limiter(label: str, limiter: object, limiter_key: object) -> None:
 
 
 @dataclass(eq=False, slots=True)
-class _Askers:
-    """The jobs that want one key of the limiter.
+class _InFlightLimit:
+    """An adaptive limit on the requests that are in flight for one key of the limiter.
+
+    The limit grows while more requests add no latency, which keeps a distant backend busy. It shrinks when
+    latency rises, since the requests are then only queueing behind each other.
 
     Attributes:
-        allowed: How many may ask at once. It grows while requests are no slower than a lone one, but for
-            what the distance explains, so a distant backend is kept busy. It shrinks when requests only
-            queue behind each other.
+        waiting: A heap of the jobs that wait for a permit to make a request, the oldest first.
+        count: How many jobs have a permit.
+        limit: How many may have one.
+        base_latency: The latency of a request that has no others ahead of it.
     """
 
     waiting: list[tuple[int, int, asyncio.Future[None]]] = field(default_factory=list)
-    asking: int = 0
-    allowed: int = 1
-    lone_wait: float = 0.0
+    count: int = 0
+    limit: int = 1
+    base_latency: float = 0.0
 
-    def adapt(self, waited: float, among: int, round_trip: float, most: int) -> None:
-        """Learn from a request that was one `among` so many when it was made."""
-        self.lone_wait = waited if among == 1 else min(self.lone_wait, waited)
-        # A backend sends one batch at a time, so a request waits out the trip before its own.
-        on_the_way = 2 * round_trip
-        fair_wait = 1.5 * self.lone_wait + on_the_way + _TIMER_SLACK_SECONDS
-        # Answers speak of the past. Going beyond the number that would have been right makes it swing.
-        right = among * fair_wait / waited if waited else math.inf
-        if waited > fair_wait:
-            if self.allowed > max(1, right):
-                self.allowed -= 1
-        elif self.waiting and self.allowed < right:
-            self.allowed = min(most, self.allowed + (3 if waited < on_the_way else 1))
+    def adapt(self, latency: float, concurrent: int, round_trip: float, maximum: int) -> None:
+        """Adjust the limit after a grant. `concurrent` is what `count` was when its request was made."""
+        self.base_latency = latency if concurrent == 1 else min(self.base_latency, latency)
+        # A backend sends one batch at a time, so a request waits for the previous round trip and its own.
+        network_latency = 2 * round_trip
+        expected_latency = 1.5 * self.base_latency + network_latency + _TIMER_SLACK_SECONDS
+        # The samples are stale, so never move the limit past this estimate of the best one, or it oscillates.
+        estimate = concurrent * expected_latency / latency if latency else math.inf
+        if latency > expected_latency:
+            if self.limit > max(1, estimate):
+                self.limit -= 1
+        elif self.waiting and self.limit < estimate:
+            self.limit = min(maximum, self.limit + (3 if latency < network_latency else 1))
 
 
 class Throttle:
-    """One pool's use of a limiter. A job that waits, here or in the limiter, lends out its worker.
+    """One pool's use of a limiter. A job that waits, here or in the limiter, releases its worker.
 
     Args:
         key_of: Gives a job's key of the limiter.
-        is_patient: Whether to ask again, and not fail the job, when the limiter is full
-            or interrupts the call as its hold is lost. Outlasting `max_hold` is then the call's own failure.
+        retries_limiter_errors: Whether to make a new request, rather than fail the job, if the limiter's
+            queue is full or a lost hold interrupts the call. A call that runs for longer than `max_hold` is
+            not repeated that way: it counts as a failed attempt. An outage is waited out in either case.
     """
 
     def __init__(
@@ -86,48 +93,51 @@ class Throttle:
         limiter: AnyLimiter,
         key_of: Callable[[Any], Hashable],
         *,
-        is_patient: bool,
+        retries_limiter_errors: bool,
     ) -> None:
         self._scheduler = scheduler
         self._factory = factory_of(limiter)
         self._key_of = key_of
-        self._is_patient = is_patient
+        self._retries_limiter_errors = retries_limiter_errors
         self._log = BurstLog(scheduler.subject.label, scheduler.loop)
-        self._askers: dict[Hashable, _Askers] = {}
+        self._in_flight: dict[Hashable, _InFlightLimit] = {}
 
     async def run(self, job: PoolJob, call: Callable[[], Awaitable[Any]]) -> Any:
         """Return `await call()`, run under the limiter and with a worker."""
         scheduler, loop = self._scheduler, self._scheduler.loop
         key = self._key_of(job)
         check_key(f"{scheduler.subject.label}: limiter_key", key)
-        is_asking, is_interrupted = True, False
+        has_permit, is_interrupted = True, False
 
         async def admitted(hold: Acquisition[Any]) -> Any:
-            nonlocal is_asking, is_interrupted
-            lending.cancel()
-            await scheduler.step_back(job)
-            if hold.lost or job.held_up() is not None:
-                raise HoldLost  # It asks again.
-            is_asking, called_at = False, loop.time()
-            askers.adapt(called_at - asked_at, among, _round_trip(hold), scheduler.concurrency)
-            self._pass_turn_on(key, askers)
+            nonlocal has_permit, is_interrupted
+            worker_release.cancel()
+            await scheduler.reacquire_worker(job)
+            if hold.lost or job.blocker() is not None:
+                raise HoldLost  # The loop below makes a new request.
+            has_permit, called_at = False, loop.time()
+            in_flight.adapt(called_at - requested_at, concurrent, _round_trip(hold), scheduler.concurrency)
+            self._release_permit(key, in_flight)
             try:
                 return await call()
             except BaseException as error:
-                # Not told by the error: the call may disguise it, or lose a hold of its own.
+                # The error's type does not show whether the limiter interrupted the call: the call may raise
+                # something else as it is cancelled, or raise `HoldLost` for another hold of its own.
                 if hold.lost and is_being_cancelled(job.task, 0, error):
-                    is_interrupted = not (self._is_patient and _overstayed(hold, loop.time() - called_at))
+                    is_interrupted = not (
+                        self._retries_limiter_errors and _exceeded_max_hold(hold, loop.time() - called_at)
+                    )
                 raise
 
-        askers = await self._wait_for_turn(job, key)
+        in_flight = await self._acquire_permit(job, key)
         try:
             while True:
-                # A job asks only when it has a worker, or what it is granted could lie unused for long.
-                await scheduler.step_back(job)
-                await job.until_it_may_begin()
-                asked_at, among = loop.time(), askers.asking
-                # It keeps that worker if the answer comes at once.
-                lending = loop.call_soon(scheduler.step_aside, job)
+                # Get a worker before the request. Otherwise the grant could sit unused while none is free.
+                await scheduler.reacquire_worker(job)
+                await job.wait_until_unblocked()
+                requested_at, concurrent = loop.time(), in_flight.count
+                # Release that worker on the next loop turn, unless the request is granted before then.
+                worker_release = loop.call_soon(scheduler.release_worker, job)
                 try:
                     hold = self._factory.request(key, self._factory.terms(key, {}))
                     await hold.__aenter__()
@@ -135,51 +145,51 @@ class Throttle:
                 except Exception as error:
                     if is_interrupted:
                         job.was_called = False  # The error is the limiter's, so it is not for `retry`.
-                        if not self._is_patient or job.cancelled or scheduler.loop_is_ending:
+                        if not self._retries_limiter_errors or job.cancelled or scheduler.loop_is_ending:
                             raise
                         await self._requeue(job, key, error)
-                        askers = await self._wait_for_turn(job, key)
-                        is_asking, is_interrupted = True, False
-                    elif not is_asking or not isinstance(error, HoldLost | BackendUnavailable | QueueFull):
+                        in_flight = await self._acquire_permit(job, key)
+                        has_permit, is_interrupted = True, False
+                    elif not has_permit or not isinstance(error, HoldLost | BackendUnavailable | QueueFull):
                         raise
                     elif not isinstance(error, HoldLost):
-                        await self._outlast(job, key, error)
+                        await self._back_off(job, key, error)
                 finally:
-                    lending.cancel()
+                    worker_release.cancel()
         finally:
-            if is_asking:
-                self._pass_turn_on(key, askers)
+            if has_permit:
+                self._release_permit(key, in_flight)
 
-    async def _wait_for_turn(self, job: PoolJob, key: Hashable) -> _Askers:
-        askers = self._askers.get(key)
-        if askers is None:
-            askers = self._askers[key] = _Askers()
-        if askers.asking < askers.allowed:
-            askers.asking += 1
-            return askers
-        turn = self._scheduler.loop.create_future()
-        heapq.heappush(askers.waiting, (job.rank, job.number, turn))
-        self._scheduler.step_aside(job)
+    async def _acquire_permit(self, job: PoolJob, key: Hashable) -> _InFlightLimit:
+        in_flight = self._in_flight.get(key)
+        if in_flight is None:
+            in_flight = self._in_flight[key] = _InFlightLimit()
+        if in_flight.count < in_flight.limit:
+            in_flight.count += 1
+            return in_flight
+        waiter = self._scheduler.loop.create_future()
+        heapq.heappush(in_flight.waiting, (job.rank, job.number, waiter))
+        self._scheduler.release_worker(job)
         try:
-            await turn
+            await waiter
         except asyncio.CancelledError:
-            if turn.done() and not turn.cancelled():
-                self._pass_turn_on(key, askers)
+            if waiter.done() and not waiter.cancelled():
+                self._release_permit(key, in_flight)
             raise
-        return askers
+        return in_flight
 
-    def _pass_turn_on(self, key: Hashable, askers: _Askers) -> None:
-        askers.asking -= 1
-        while askers.waiting and askers.asking < askers.allowed:
-            turn = heapq.heappop(askers.waiting)[2]
-            if not turn.cancelled():
-                askers.asking += 1
-                turn.set_result(None)
-        if not askers.asking:
-            del self._askers[key]
+    def _release_permit(self, key: Hashable, in_flight: _InFlightLimit) -> None:
+        in_flight.count -= 1
+        while in_flight.waiting and in_flight.count < in_flight.limit:
+            waiter = heapq.heappop(in_flight.waiting)[2]
+            if not waiter.cancelled():
+                in_flight.count += 1
+                waiter.set_result(None)
+        if not in_flight.count:
+            del self._in_flight[key]
 
     async def _requeue(self, job: PoolJob, key: Hashable, error: Exception) -> None:
-        """Make a job that a lost hold interrupted a waiting one again. It keeps its key."""
+        """Put a job back to waiting, after a lost hold interrupted its call. It keeps its key."""
         scheduler = self._scheduler
         where = describe(f"{scheduler.subject.label}: limiter", key)
         message = "%s: a lost hold interrupted a call with %r. It will be made again."
@@ -189,27 +199,31 @@ class Throttle:
             scheduler.cancel([job])
         elif scheduler.events is not None:
             scheduler.events.queued(job)
-        scheduler.step_aside(job)
-        await asyncio.sleep(0)  # Where that cancellation lands.
+        scheduler.release_worker(job)
+        await asyncio.sleep(0)  # If the job was cancelled above, this raises.
 
-    async def _outlast(self, job: PoolJob, key: Hashable, error: Exception) -> None:
-        if not self._is_patient and not isinstance(error, BackendUnavailable):
+    async def _back_off(self, job: PoolJob, key: Hashable, error: Exception) -> None:
+        if not self._retries_limiter_errors and not isinstance(error, BackendUnavailable):
             raise error
         where = describe(f"{self._scheduler.subject.label}: limiter", key)
         message = "%s: refused with %r. Asking again in %.3g s."
-        self._log.warn("refusals by the limiter", message, where, error, _ASK_AGAIN_SECONDS)
-        self._scheduler.step_aside(job)
-        await asyncio.sleep(_ASK_AGAIN_SECONDS)
+        self._log.warn("refusals by the limiter", message, where, error, _BACKOFF_SECONDS)
+        self._scheduler.release_worker(job)
+        await asyncio.sleep(_BACKOFF_SECONDS)
 
 
-def _overstayed(hold: Acquisition[Any], ran_for: float) -> bool:
-    """Say whether a call was too slow for `max_hold`. It was not if a wait, as for a worker, used that up."""
+def _exceeded_max_hold(hold: Acquisition[Any], ran_for: float) -> bool:
+    """Say whether the call itself used up `max_hold`, rather than a wait before it, such as for a worker."""
     loss = hold.request.error
-    return isinstance(loss, HoldLost) and loss.max_hold is not None and ran_for >= _NEARLY_ALL * loss.max_hold
+    return (
+        isinstance(loss, HoldLost)
+        and loss.max_hold is not None
+        and ran_for >= _USABLE_SHARE_OF_MAX_HOLD * loss.max_hold
+    )
 
 
 def _round_trip(hold: Acquisition[Any]) -> float:
-    """Return how much of a request's wait the distance to its backends explains."""
+    """Return the sum of the round trips to the backends of the limiter and of the levels it is `within`."""
     request = hold.request
     outer = ((step.factory.states.get(), step.key) for step in outer_steps(request.terms))
     return sum(round_trip_of(state.keyspace, key) for state, key in ((request.loop_state, hold.key), *outer))

@@ -104,7 +104,9 @@ class KeyedConsumer:
                 loop, subject, ready, hooks, concurrency=concurrency, max_pending=max_pending
             )
             if limiter is not None:
-                throttle = Throttle(scheduler, limiter, operator.attrgetter("limiter_key"), is_patient=True)
+                throttle = Throttle(
+                    scheduler, limiter, operator.attrgetter("limiter_key"), retries_limiter_errors=True
+                )
             # A record that waited for a silent limiter to confirm its release would hold up its commit.
             runner = Runner(scheduler, retry, throttle, retry_log_level=logging.WARNING, awaits_release=False)
             return Member(
@@ -169,7 +171,7 @@ class KeyedConsumer:
         limit = checks.timeout_seconds(f"{self._label}: timeout", timeout)
         member = self._member_on_this_loop()
         scheduler = member.scheduler
-        if scheduler.own_job() is not None:
+        if scheduler.current_job() is not None:
             raise self._subject.error(
                 Deadlock,
                 NO_KEY,

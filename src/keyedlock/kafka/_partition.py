@@ -81,10 +81,10 @@ class RecordJob(PoolJob):
         "partition",
         "rank",
         "record",
-        "users_key",
+        "user_key",
     )
     rank: int
-    users_key: Hashable
+    user_key: Hashable
 
     def __init__(
         self, partition: "Partition", record: Record, offset: int, rank: int, fetched_at: float
@@ -103,7 +103,7 @@ class RecordJob(PoolJob):
         except Exception as error:
             self._key_error = error
         PoolJob.__init__(self, ordering_key)
-        self.users_key = None if ordering_key is None else key
+        self.user_key = None if ordering_key is None else key
         self.partition = partition
         self.record = record
         self.offset = offset
@@ -125,7 +125,7 @@ class RecordJob(PoolJob):
             return self.partition.runner.run(self, config.handler)
         return self._handle_or_dead_letter()
 
-    def held_up(self) -> asyncio.Event | None:
+    def blocker(self) -> asyncio.Event | None:
         return self.partition.lease.renewal_to_wait_for()
 
     def arguments(self) -> tuple[Any, ...]:
@@ -143,7 +143,7 @@ class RecordJob(PoolJob):
         """Return what `run` should raise for a record that was neither handled nor dead-lettered."""
         runner = self.partition.runner
         if isinstance(error, asyncio.CancelledError):
-            error = runner.interrupted(self)
+            error = runner.cancellation_error(self)
         first = next((job for job in self.batch_jobs if job.is_tracked), self)
         error.add_note(f"{runner.scheduler.subject.label}: the record at {first.locate()} is not committed.")
         return error
@@ -157,7 +157,7 @@ class RecordJob(PoolJob):
         scheduler = runner.scheduler
         try:
             if self._key_error is not None:
-                await self.until_it_may_begin()
+                await self.wait_until_unblocked()
                 raise self._key_error
             await runner.run(self, config.handler)
         except Exception as error:
@@ -169,13 +169,13 @@ class RecordJob(PoolJob):
                 raise
             if config.dead_letter is None or self.cancelled or scheduler.loop_is_ending:
                 raise
-            await scheduler.step_back(self)
+            await scheduler.reacquire_worker(self)
             self.is_waiting = False
             for job in self.batch_jobs:
                 message = "%s: the record at %s failed with %r, and goes to dead_letter."
                 logger.warning(message, scheduler.subject.label, job.locate(), error)
                 if scheduler.events is not None:
-                    scheduler.events.failed("error", job.users_key, error)
+                    scheduler.events.failed("error", job.user_key, error)
                 await config.dead_letter(job.record, error)
                 if self.cancelled:
                     raise asyncio.CancelledError from None
@@ -312,7 +312,7 @@ class Partition:
         elif error is None or job.task is None:
             pass  # It was cancelled with no error, or is a follower, whose error its batch's leader reports.
         elif job.cancelled:
-            self.runner.log_unheard(job, error)
+            self.runner.log_error_after_cancel(job, error)
         else:
             self.stop()  # Before the job releases its key, or the key's next record would start.
             self._on_failure(job.as_failure(error))
@@ -363,13 +363,13 @@ class Reporter:
         # Time how long one record stays the oldest. Its age would also flag a long queue that is moving.
         if oldest and self._has_lasted(partition, oldest.offset, now):
             message = "%s: %s has waited another %.3g s for the record at offset %d."
-            where = describe(self._label, oldest.users_key)
+            where = describe(self._label, oldest.user_key)
             logger.warning(message, where, partition.name, self._interval, oldest.offset)
         if partition.pause_reason == "metadata" and oldest and self._is_due(partition, "metadata", now):
             logger.warning(
                 "%s: %s is paused, as the metadata of its commit has no room for more records. "
                 "It goes on when old records finish. The oldest is at offset %d.",
-                describe(self._label, oldest.users_key),
+                describe(self._label, oldest.user_key),
                 partition.name,
                 oldest.offset,
             )
@@ -405,6 +405,6 @@ class Reporter:
 
 
 def _busiest_key(jobs: list[RecordJob]) -> tuple[Hashable, int]:
-    counts = Counter(map(attrgetter("users_key"), jobs))
+    counts = Counter(map(attrgetter("user_key"), jobs))
     del counts[None]
     return counts.most_common(1)[0] if counts else (None, 0)
