@@ -130,7 +130,7 @@ async def test_a_killed_workers_job_keeps_its_claim_until_its_retry_ends(guide, 
     worker.kill()
 
     async def lease_has_ended():
-        return not (await guide.unique._claims.runs.status((7, job_id))).holders
+        return not (await guide.unique._claims.run_lock.status((7, job_id))).holders
 
     await eventually(lease_has_ended)
     assert await sweep(guide) == Sweep(1, 0, 1)

@@ -174,7 +174,7 @@ async def test_a_job_that_goes_on_after_a_loss_does_not_free_the_next_run(direct
     unique = await connect(lease=1, on_lost="continue")
 
     async def has_ended():
-        return not (await direct._claims.runs.status(("k", "a"))).holders
+        return not (await direct._claims.run_lock.status(("k", "a"))).holders
 
     async with unique.running("k", "a") as run:
         go_down(proxy)

@@ -54,10 +54,10 @@ async def reap_as_told(url, prefix, lease):
 @pytest.mark.parametrize("fate", ["kill", "suspend"])
 async def test_another_reaper_takes_over_and_there_are_never_two(unique, spawn, redis_url, prefix, fate):
     await unique.claim("k", "a")
-    office = unique._claims.office
+    leader_lock = unique._claims.leader_lock
 
     async def waiting():
-        return (await office.status(GLOBAL)).waiting
+        return (await leader_lock.status(GLOBAL)).waiting
 
     first = spawn(reap_as_told, redis_url, prefix, LEASE)
     assert await first.receive() == "a"

@@ -47,15 +47,18 @@ from keyedlock._unique.memory_store import MemoryClaims
 from keyedlock._unique.store import ClaimStore, KeepsClaims, Record
 
 # The shortest ttl that a server keeps.
-_AT_ONCE = 1e-6
+_MIN_TTL = 1e-6
 
-_PAUSE_BETWEEN_REMOVALS = 1.0
+_REMOVAL_RETRY_SECONDS = 1.0
 
 ErrorTypes: TypeAlias = type[BaseException] | tuple[type[BaseException], ...]
 
 
 class _LockSubject(Subject):
-    """Words what the inner locks log, in the user's terms. Only a run's key is a tuple."""
+    """Makes the inner locks' messages name the user's key and job, or the reaper.
+
+    The run lock's keys are `(key, job_id)`. The leader lock's one key is not a tuple.
+    """
 
     def about(self, key: object) -> str:
         if isinstance(key, tuple):
@@ -64,7 +67,13 @@ class _LockSubject(Subject):
 
 
 class Claims:
-    """What `UniqueJobs`, its `running` blocks and its reaper share."""
+    """The operations on one name's claims, which `UniqueJobs`, its `running` blocks and its reaper share.
+
+    Attributes:
+        run_lock: Held on `(key, job_id)` while that job runs.
+        leader_lock: Held by the fleet's one active reaper.
+        stores: The claim store, for each event loop.
+    """
 
     def __init__(self, subject: Subject, backend: Backend, on_lost: OnLost, hooks: Hooks) -> None:
         self.subject = subject
@@ -72,37 +81,43 @@ class Claims:
         self.name = name = subject.name
         self.backend = backend
         owner = _LockSubject(label, name)
-        self.runs: KeyedLock[tuple[Hashable, Hashable]] = KeyedLock(
+        self.run_lock: KeyedLock[tuple[Hashable, Hashable]] = KeyedLock(
             name=InnerName(f"unique:{name or ''}", owner),
             backend=backend,
             on_lost=on_lost,
             on_event=self._on_hold_event if hooks else None,
         )
-        self.office = KeyedLock[object](name=InnerName(f"reaper:{name or ''}", owner), backend=backend)
-        runs = factory_of(self.runs).states
+        self.leader_lock = KeyedLock[object](name=InnerName(f"reaper:{name or ''}", owner), backend=backend)
+        lock_states = factory_of(self.run_lock).states
         self.stores: PerLoop[ClaimStore] = PerLoop(
-            label, self._start, is_shared=lambda store: runs.is_shared(), remedy=USE_A_SERVER_OR_BLOCKING
+            label,
+            self._start,
+            is_shared=lambda store: lock_states.is_shared(),
+            remedy=USE_A_SERVER_OR_BLOCKING,
         )
         self._hooks = hooks
         self._background: set[asyncio.Task[Any]] = set()
         self._open(backend)  # A backend that cannot keep claims is refused now, not at the first job.
 
     def check(self, key: Hashable, job_id: Hashable) -> None:
-        """Refuse a key or a job id that the backend in use could not run a job under."""
+        """Raise if the backend in use would refuse `(key, job_id)` as a key of the run lock."""
         check_key(self.label, key)
         check_key(self.label, job_id, what="job_id")
         try:
-            factory_of(self.runs).states.get().keyspace.rank((key, job_id))
+            factory_of(self.run_lock).states.get().keyspace.rank((key, job_id))
         except (TypeError, ValueError) as error:
             raise type(error)(f"{self.subject.about(key)}, or its job_id: {error}") from None
 
     async def take(self, key: Hashable, job_id: Hashable, ttl: float | None, run: int = 0) -> None:
-        """Give the job the claim, or raise `Duplicate`."""
+        """Give the job the claim, or raise `Duplicate`. `run` is the fencing token of a job that starts."""
         store, ended_run = self.stores.get(), 0
         with self.subject.labelling(key):
             while True:
                 found = await store.take(key, job_id, ttl=ttl, run=run, ended_run=ended_run)
-                # A run keeps an overdue claim, and its late release would free this job's new one.
+                # The store cannot tell whether the claim's last run has ended. If it has, we say so and try
+                # again, in two cases. Another job's overdue claim is ours once its run has ended. And when a
+                # job claims again, its old run must be cleared, or that run's late removal would free the
+                # new claim.
                 run_matters = not run if found.job_id == job_id else found.is_overdue
                 if not (found.run and run_matters) or await self.is_running(found):
                     break
@@ -111,27 +126,28 @@ class Claims:
             raise self.duplicate(key, found.job_id, "has the claim")
 
     async def release(self, key: Hashable, job_id: Hashable) -> None:
-        # By version, as a request that named only the job could arrive late and free its next claim.
+        # Remove by version. A removal by job id alone could arrive late, and free the job's next claim.
         store = self.stores.get()
         with self.subject.labelling(key):
             found = await store.read(key)
             if found is not None and found.job_id == job_id:
                 await store.remove(key, job_id, version=found.version)
 
-    async def pass_on(self, key: Hashable, job_id: Hashable, next_id: Hashable, ttl: float | None) -> None:
+    async def transfer(self, key: Hashable, job_id: Hashable, next_id: Hashable, ttl: float | None) -> None:
         """Give a job's claim to the next job. Call it inside the job's `running` block.
 
-        A release and a new claim would leave a gap for a rival. Instead the claim is made overdue, which
-        frees it for nobody while its job runs, and is then taken over as if that run had ended.
+        Between a release and a new claim, a third job could take the key. So this first makes the claim
+        overdue, which lets nobody else in while its job still runs. It then takes the claim for the next job,
+        by telling the store that the run has ended.
         """
         store = self.stores.get()
         with self.subject.labelling(key):
-            found = await store.take(key, job_id, ttl=_AT_ONCE, run=0, ended_run=0)
+            found = await store.take(key, job_id, ttl=_MIN_TTL, run=0, ended_run=0)
             if found.job_id == job_id:
                 await store.take(key, next_id, ttl=ttl, run=0, ended_run=found.run)
 
     async def is_running(self, record: Record) -> bool:
-        return bool((await self.runs.status((record.key, record.job_id))).holders)
+        return bool((await self.run_lock.status((record.key, record.job_id))).holders)
 
     def in_background(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         """Start work that must go on if its caller is cancelled."""
@@ -142,16 +158,16 @@ class Claims:
 
     def duplicate(self, key: Hashable, job_id: Hashable, text: str) -> Duplicate:
         error = self.subject.error(Duplicate, key, f"job {job_id!r} {text}", job_id=job_id)
-        self.note("rejected", key, error)
+        self.emit("rejected", key, error)
         return error
 
     def report(self, key: Hashable, text: str, error: BaseException) -> None:
-        """Log, and tell `on_event` of, an error that no caller is given."""
+        """Log an error that has no caller to go to, and pass it to `on_event`."""
         trace = None if isinstance(error, KeyedLockError) else error
         logger.warning("%s: %s. %r", self.subject.about(key), text, error, exc_info=trace)
-        self.note("error", key, error)
+        self.emit("error", key, error)
 
-    def note(self, kind: EventKind, key: Hashable, error: BaseException | None = None) -> None:
+    def emit(self, kind: EventKind, key: Hashable, error: BaseException | None = None) -> None:
         if self._hooks:
             emit(self._hooks, Event(kind, self.name, key, error=error))
 
@@ -171,7 +187,7 @@ class Claims:
 
     def _on_hold_event(self, event: Event[tuple[Hashable, Hashable]]) -> None:
         if event.kind in ("lost", "error") and isinstance(event.error, KeyedLockError):
-            self.note(event.kind, event.key[0], self.subject.relabel(event.error, event.key[0]))
+            self.emit(event.kind, event.key[0], self.subject.relabel(event.error, event.key[0]))
 
 
 class Running(Generic[K]):
@@ -195,10 +211,10 @@ class Running(Generic[K]):
         self._claims = claims
         self._keep_on = keep_on
         self._ttl = ttl
-        self._request = claims.runs((key, job_id), timeout=0)
+        self._request = claims.run_lock((key, job_id), timeout=0)
         self._hold: Hold[tuple[Hashable, Hashable]] | None = None
         self._store: ClaimStore | None = None  # Set while the block is open.
-        # Weak, so that a thread which keeps this object is never the one to free a task.
+        # A weak reference. A `blocking` caller keeps this object, and must not free a task on its own thread.
         self._task: Callable[[], asyncio.Task[Any] | None] = lambda: None
         self._cancelling = 0
 
@@ -223,7 +239,7 @@ class Running(Generic[K]):
             if hold.lost:
                 raise claims.subject.error(HoldLost, self.key, "the hold was lost before the job could start")
         except BaseException as error:
-            await self._let_go(error)
+            await self._release_hold(error)
             raise
         self._store = store
         return self
@@ -237,18 +253,21 @@ class Running(Generic[K]):
         freeing = None
         if error is None or self._is_final(error):
             freeing = self._claims.in_background(self._free(store, self._hold.fencing_token))
-        # Before any wait, so that a loss can no longer interrupt a job that has finished.
-        await self._let_go(error)
+        # Release the hold before waiting for the removal, or its loss could interrupt a finished job.
+        await self._release_hold(error)
         if freeing is not None:
             await asyncio.wait([freeing])
 
     def _is_final(self, error: BaseException) -> bool:
-        """Say whether the job failed for good. Clean-up that raises can hide a cancellation or a loss."""
+        """Say whether the job failed for good, so that its claim is to be freed.
+
+        A job that was cancelled or lost its hold has not, even if its clean-up raised some other error.
+        """
         if not isinstance(error, Exception) or isinstance(error, self._keep_on):
             return False
         return not is_being_cancelled(self._task(), self._cancelling, error)
 
-    async def _let_go(self, error: BaseException | None) -> None:
+    async def _release_hold(self, error: BaseException | None) -> None:
         with self._claims.subject.labelling(self.key):
             await self._request.__aexit__(None if error is None else type(error), error, None)
 
@@ -262,15 +281,15 @@ class Running(Generic[K]):
                 self._claims.in_background(self._free_after_outage(store, run))
 
     async def _free_after_outage(self, store: ClaimStore, run: int) -> None:
-        """However late it arrives, a removal by `run` cannot free a later claim."""
+        """Retry the removal until the backend answers. It names the `run`, so it frees no later claim."""
         while True:
-            await asyncio.sleep(_PAUSE_BETWEEN_REMOVALS)
+            await asyncio.sleep(_REMOVAL_RETRY_SECONDS)
             try:
                 await store.remove(self.key, self.job_id, run=run)
             except BackendUnavailable:
                 continue
             except KeyedLockError:
-                pass  # The backend is closed, or refuses. That the claim may remain was reported.
+                pass  # The backend is closed or refuses. `_free` has reported that the claim may remain.
             return
 
 
@@ -368,18 +387,18 @@ class UniqueJobs(PickledAsArguments, Generic[K]):
         try:
             await asyncio.wait([releasing])
         except asyncio.CancelledError:
-            releasing.add_done_callback(functools.partial(self._report_unheard, key))
+            releasing.add_done_callback(functools.partial(self._report_failed_release, key))
             raise
         releasing.result()
 
     def _ttl(self, key: K, ttl: Duration | None) -> float | None:
         return None if ttl is None else checks.seconds(f"{describe(self._claims.label, key)}: ttl", ttl)
 
-    def _report_unheard(self, key: K, releasing: asyncio.Task[None]) -> None:
+    def _report_failed_release(self, key: K, releasing: asyncio.Task[None]) -> None:
         if not releasing.cancelled() and (error := releasing.exception()) is not None:
             self._claims.report(key, "a release was not confirmed", error)
 
 
 def claims_of(unique: UniqueJobs[Any]) -> Claims:
-    """Return the inside of `unique`, for the packages that are built on it."""
+    """Return the `Claims` behind `unique`, for the reaper and for `blocking`."""
     return unique._claims

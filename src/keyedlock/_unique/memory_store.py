@@ -10,7 +10,7 @@ from sortedcontainers import SortedDict, SortedList
 from keyedlock._kernel.engine import tokens
 from keyedlock._unique.store import Page, Record
 
-_SCRAMBLE = 0x9E3779B97F4A7C15  # Odd, so that multiplying by it never gives two claims one position.
+_HASH_MULTIPLIER = 0x9E3779B97F4A7C15  # Odd, so that multiplying by it never gives two claims one position.
 
 
 @dataclass(slots=True)
@@ -40,7 +40,7 @@ class MemoryClaims:
         self._by_position: SortedDict[str, _Claim] = SortedDict()
         self._expiries: SortedList[tuple[float, str]] = SortedList()
         self._cursor = ""
-        self.anchor: set[MemoryClaims] = set()  # See `ByName`.
+        self.anchor: set[MemoryClaims] = set()  # Holds `self` while there are claims. See `ByName`.
 
     async def take(
         self, key: Hashable, job_id: Hashable, *, ttl: float | None, run: int, ended_run: int
@@ -55,7 +55,7 @@ class MemoryClaims:
             elif claim.job_id != job_id:
                 return claim.record(now)
         if claim is None:
-            position = f"{next(tokens) * _SCRAMBLE % 2**64:016x}"
+            position = f"{next(tokens) * _HASH_MULTIPLIER % 2**64:016x}"
             claim = self._by_key[key] = self._by_position[position] = _Claim(key, job_id, position, now)
             self.anchor.add(self)
         self._forget_expiry(claim)
@@ -92,7 +92,7 @@ class MemoryClaims:
         self._cursor = cursor
 
     def _drop_lapsed(self) -> float:
-        """Return the time, having dropped what has lapsed by then."""
+        """Drop the claims that have lapsed, and return the current time."""
         now = asyncio.get_running_loop().time()
         while self._expiries and self._expiries[0][0] <= now:
             self._drop(self._by_position[self._expiries[0][1]])

@@ -17,10 +17,10 @@ from keyedlock._unique.store import Page, Record
 
 T = TypeVar("T")
 
-_TIME_TO_WIND_UP = 1.0
-_CLAIMS_PER_TURN = 100
+_CLEANUP_SECONDS = 1.0
+_CLAIMS_PER_LOOP_TURN = 100
 
-_PAUSE_BEFORE_REJOINING = 1.0
+_ELECTION_RETRY_SECONDS = 1.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +54,7 @@ class Sweep:
 
 
 @dataclass(frozen=True)
-class Rules:
+class _ReaperSettings:
     """What a reaper was constructed with."""
 
     is_alive: Callable[[Claim[Any]], Awaitable[bool | None] | bool | None]
@@ -64,13 +64,18 @@ class Rules:
     concurrency: int
 
 
-class Cycle:
-    """Examines the next page of claims, a few at a time, until the time is up or `is_deposed`."""
+class _Cycle:
+    """One sweep over the next page of claims, a few at a time.
 
-    def __init__(self, claims: Claims, rules: Rules, is_deposed: Callable[[], bool]) -> None:
+    It stops early at the timeout, or if this process is no longer the leader.
+    """
+
+    def __init__(
+        self, claims: Claims, settings: _ReaperSettings, lost_leadership: Callable[[], bool]
+    ) -> None:
         self._claims = claims
-        self._rules = rules
-        self._is_deposed = is_deposed
+        self._settings = settings
+        self._lost_leadership = lost_leadership
         self._store = claims.stores.get()
         self._records: list[Record] = []
         self._begun = self._examined = self._reaped = 0
@@ -80,11 +85,11 @@ class Cycle:
 
     async def run(self) -> Sweep:
         loop = asyncio.get_running_loop()
-        deadline = loop.time() + self._rules.timeout
-        page = await _by(deadline, self._next_page())
+        deadline = loop.time() + self._settings.timeout
+        page = await _with_deadline(deadline, self._next_page())
         self._records = page.records
         if page.records:
-            count = min(self._rules.concurrency, len(page.records))
+            count = min(self._settings.concurrency, len(page.records))
             workers = [self._claims.in_background(self._work()) for _ in range(count)]
             try:
                 await asyncio.wait(workers, timeout=deadline - loop.time())
@@ -92,33 +97,37 @@ class Cycle:
                 self._is_over = True
                 for worker in workers:
                     worker.cancel()
-            # Not for ever: a check may ignore its cancellation.
-            await asyncio.wait(workers, timeout=_TIME_TO_WIND_UP)
+            # This wait has a timeout too, as `is_alive` may ignore its cancellation.
+            await asyncio.wait(workers, timeout=_CLEANUP_SECONDS)
         if self._failure is not None:
             raise self._failure
-        if not self._is_deposed():
-            by = max(deadline, loop.time() + _TIME_TO_WIND_UP)
-            await _by(by, self._store.save_cursor(self._cursor(page)))
+        if not self._lost_leadership():
+            save_deadline = max(deadline, loop.time() + _CLEANUP_SECONDS)
+            await _with_deadline(save_deadline, self._store.save_cursor(self._cursor(page)))
         return Sweep(self._examined, self._reaped, self._examined - self._reaped)
 
     async def _next_page(self) -> Page:
         cursor = await self._store.load_cursor()
-        page = await self._store.page(cursor, self._rules.batch)
+        page = await self._store.page(cursor, self._settings.batch)
         if cursor and not page.records and not page.cursor:
-            return await self._store.page("", self._rules.batch)
+            return await self._store.page("", self._settings.batch)
         return page
 
     def _cursor(self, page: Page) -> str:
-        """Go on from the first check that was cut short, unless it had the whole cycle: that one hangs."""
-        cut_short = (index for index in self._unfinished if index >= self._rules.concurrency)
-        resume_at = min(cut_short, default=max(1, self._begun))
+        """Return where the next cycle starts, which is at the first check that the timeout interrupted.
+
+        The first `concurrency` checks are the exception. They had the whole cycle, so one that is unfinished
+        hangs, and starting there again would keep the reaper from ever reaching the later claims.
+        """
+        interrupted = (index for index in self._unfinished if index >= self._settings.concurrency)
+        resume_at = min(interrupted, default=max(1, self._begun))
         return page.cursor if resume_at >= len(page.records) else page.records[resume_at - 1].position
 
-    def _may_go_on(self) -> bool:
-        return not self._is_over and self._failure is None and not self._is_deposed()
+    def _may_continue(self) -> bool:
+        return not self._is_over and self._failure is None and not self._lost_leadership()
 
     async def _work(self) -> None:
-        while self._begun < len(self._records) and self._may_go_on():
+        while self._begun < len(self._records) and self._may_continue():
             index, self._begun = self._begun, self._begun + 1
             self._unfinished.add(index)
             try:
@@ -127,15 +136,15 @@ class Cycle:
                 self._failure = error
             if not self._is_over:
                 self._unfinished.remove(index)
-            if index % _CLAIMS_PER_TURN == _CLAIMS_PER_TURN - 1:
-                await asyncio.sleep(0)  # Checks that never wait would hold up the loop, and the deadline.
+            if index % _CLAIMS_PER_LOOP_TURN == _CLAIMS_PER_LOOP_TURN - 1:
+                await asyncio.sleep(0)  # If no check ever suspends, the loop and the timeout would starve.
 
     async def _examine(self, record: Record) -> None:
         if record.is_overdue and not (record.run and await self._claims.is_running(record)):
-            await self._remove(record)  # It has lapsed, so it is no claim and counts for nothing.
+            await self._remove(record)  # It has already lapsed, so it is left out of the counts.
             return
         self._examined += 1
-        if record.is_overdue or record.unchanged_for < self._rules.grace:
+        if record.is_overdue or record.unchanged_for < self._settings.grace:
             return
         if record.run and await self._claims.is_running(record):
             return
@@ -143,11 +152,11 @@ class Cycle:
             self._reaped += 1
             about = describe(self._claims.label, record.key)
             logger.warning("%s: freed the claim of job %r, which is not alive.", about, record.job_id)
-            self._claims.note("reaped", record.key)
+            self._claims.emit("reaped", record.key)
 
     async def _is_dead(self, record: Record) -> bool:
         try:
-            answer = self._rules.is_alive(Claim(record.key, record.job_id, record.age))
+            answer = self._settings.is_alive(Claim(record.key, record.job_id, record.age))
             if inspect.isawaitable(answer):
                 answer = await answer
             if answer is not None and not isinstance(answer, bool):
@@ -160,12 +169,12 @@ class Cycle:
         return answer is False
 
     async def _remove(self, record: Record) -> bool:
-        if not self._may_go_on() or await self._claims.is_running(record):
+        if not self._may_continue() or await self._claims.is_running(record):
             return False
         return await self._store.remove(record.key, record.job_id, version=record.version)
 
 
-async def _by(deadline: float, step: Awaitable[T]) -> T:
+async def _with_deadline(deadline: float, step: Awaitable[T]) -> T:
     try:
         async with asyncio.timeout_at(deadline):
             return await step
@@ -207,7 +216,7 @@ class Reaper(Generic[K]):
         self._label = label = f"Reaper of {claims.label}"
         checks.function(f"{label}: is_alive", is_alive)
         self._interval = checks.seconds(f"{label}: interval", interval)
-        self._rules = Rules(
+        self._settings = _ReaperSettings(
             is_alive,
             checks.seconds(f"{label}: grace", grace, allow_zero=True),
             checks.count(f"{label}: batch", batch),
@@ -218,7 +227,7 @@ class Reaper(Generic[K]):
     async def run(self) -> NoReturn:
         """Wait to be the fleet's one active reaper, then sweep at once and after every `interval`.
 
-        Run it in every process. An outage is logged and ridden out.
+        Run it in every process. An outage is logged, and the reaper goes on after it.
 
         Cancellation:
             This is how it is stopped. Another process takes over at once.
@@ -229,10 +238,10 @@ class Reaper(Generic[K]):
         while True:
             try:
                 with self._claims.subject.labelling(NO_KEY):
-                    await self._hold_office()
+                    await self._lead()
             except (HoldLost, BackendUnavailable, BackendError) as error:
                 self._report("it is not active for now", error)
-            await asyncio.sleep(min(self._interval, _PAUSE_BEFORE_REJOINING))
+            await asyncio.sleep(min(self._interval, _ELECTION_RETRY_SECONDS))
 
     async def sweep(self) -> Sweep:
         """Run one cycle now and return its counts. This is safe beside the active reaper.
@@ -246,19 +255,19 @@ class Reaper(Generic[K]):
         """
         return await self._sweep(lambda: False)
 
-    async def _hold_office(self) -> None:
-        async with self._claims.office(GLOBAL) as hold:
+    async def _lead(self) -> None:
+        async with self._claims.leader_lock(GLOBAL) as hold:
             while not hold.lost:
                 await self._sweep_and_log(lambda: hold.lost)
                 await asyncio.sleep(self._interval)
 
-    async def _sweep(self, is_deposed: Callable[[], bool]) -> Sweep:
+    async def _sweep(self, lost_leadership: Callable[[], bool]) -> Sweep:
         with self._claims.subject.labelling(NO_KEY):
-            return await Cycle(self._claims, self._rules, is_deposed).run()
+            return await _Cycle(self._claims, self._settings, lost_leadership).run()
 
-    async def _sweep_and_log(self, is_deposed: Callable[[], bool]) -> None:
+    async def _sweep_and_log(self, lost_leadership: Callable[[], bool]) -> None:
         try:
-            sweep = await self._sweep(is_deposed)
+            sweep = await self._sweep(lost_leadership)
         except (BackendUnavailable, BackendError) as error:
             self._report("a cycle failed", error)
         else:
@@ -267,4 +276,4 @@ class Reaper(Generic[K]):
 
     def _report(self, text: str, error: Exception) -> None:
         logger.warning("%s: %s. %s", self._label, text, error)
-        self._claims.note("error", GLOBAL, error)
+        self._claims.emit("error", GLOBAL, error)

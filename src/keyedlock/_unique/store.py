@@ -1,4 +1,4 @@
-"""The seam between unique jobs and the places that keep their claims."""
+"""The protocol between unique jobs and the stores that keep their claims."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ class Record:
         age: Seconds since the job first claimed it.
         unchanged_for: Seconds since `version` changed.
         ttl_left: Seconds until its ttl ends, which is negative afterwards, or `None` without a ttl.
-        position: Its place in the order of `ClaimStore.page`.
+        position: Its sort key in `ClaimStore.page`, which also serves as a cursor.
     """
 
     key: Any
@@ -44,7 +44,7 @@ class Page:
 
 
 class ClaimStore(Protocol):
-    """The claims of one name. Each method is atomic, and safe to repeat.
+    """The claims of one name. Each method is atomic and idempotent.
 
     A store does not know which holds are live, so it drops an overdue claim only if that has no `run`.
     """
@@ -52,10 +52,10 @@ class ClaimStore(Protocol):
     async def take(
         self, key: Hashable, job_id: Hashable, *, ttl: float | None, run: int, ended_run: int
     ) -> Record:
-        """Give the job the claim unless another has it, and return the claim, whoever's it is.
+        """Give the job the claim unless another has it, and return the claim, whichever job has it.
 
         Args:
-            ttl: Counts from now. If it is `None`, a `run` keeps the ttl that there was.
+            ttl: Counts from now. `None` removes the ttl, except that with a `run` it leaves it unchanged.
             run: The token of the hold that the job starts to run under, or 0 if it only claims.
             ended_run: A `Record.run` whose hold is known to have ended, or 0.
         """
@@ -64,12 +64,13 @@ class ClaimStore(Protocol):
         """Return the claim on `key`, if there is one."""
 
     async def remove(self, key: Hashable, job_id: Hashable, *, version: int = 0, run: int = 0) -> bool:
-        """Remove the job's claim if it has the `version` or the `run` given, and say whether it had."""
+        """Remove the job's claim if it has the given `version` or `run`. Return whether it was removed."""
 
     async def page(self, cursor: str, limit: int) -> Page:
         """Return up to `limit` claims after a cursor or a position. `""` is the start.
 
-        The order is a scrambled one: in order of arrival or of key, a reader could chase new claims for ever.
+        The order is pseudo-random. In order of arrival or of key, new claims could keep appearing ahead of
+        the cursor, and the reaper would never return to the old ones.
         """
 
     async def load_cursor(self) -> str:

@@ -193,10 +193,10 @@ class Reaper(Generic[K]):
 
 def count_as_running(unique: UniqueJobs[K], key: K, job_id: Hashable) -> AbstractContextManager[object, None]:
     """Return a block during which the job cannot start, as if it were already running. It claims nothing."""
-    request = claims_of(unique._inner).runs((key, job_id), timeout=0)
+    request = claims_of(unique._inner).run_lock((key, job_id), timeout=0)
     return SyncBlock(unique._label, request, lambda portal, hold: None)
 
 
 def pass_claim(unique: UniqueJobs[K], key: K, job_id: Hashable, next_id: Hashable, ttl: float | None) -> None:
-    """As `Claims.pass_on`."""
-    call(unique._label, lambda: claims_of(unique._inner).pass_on(key, job_id, next_id, ttl))
+    """As `Claims.transfer`."""
+    call(unique._label, lambda: claims_of(unique._inner).transfer(key, job_id, next_id, ttl))
