@@ -245,7 +245,7 @@ async def test_a_handler_that_finishes_although_it_is_cancelled_keeps_its_result
 async def test_an_earlier_fencing_token_can_write_nothing(replica):
     queue = replica()
     command = Delivery("job", await queue.enqueue("job"))
-    store = queue._sessions.get().place.store
+    store = queue._states.get().context.store
     assert (await store.begin(command, 10, 3, 60)).attempt == 1
     assert (await store.begin(command, 20, 3, 60)).attempt == 2
     assert await store.begin(command, 15, 3, 60) is None

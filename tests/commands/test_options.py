@@ -7,7 +7,7 @@ import pytest
 
 from keyedlock import Closed, Reaper, Retry, UniqueJobs
 from keyedlock.commands import RUNNING, CommandFailed, CommandQueue
-from keyedlock.commands._workers import PROBATION
+from keyedlock.commands._workers import ISOLATION_SECONDS
 from tests.commands.support import found, outcome
 from tests.support.clock import now
 from tests.support.loops import on_virtual_clock
@@ -107,7 +107,7 @@ def test_a_delay_and_an_order_carry_over_to_the_next_loop():
 
 
 @on_virtual_clock
-@pytest.mark.parametrize(("max_attempts", "gap"), [(3, PROBATION), (2, 100)])
+@pytest.mark.parametrize(("max_attempts", "gap"), [(3, ISOLATION_SECONDS), (2, 100)])
 async def test_long_suspects_start_apart_and_run_apart_on_their_last_attempt(serve, max_attempts, gap):
     queue, starts, began = CommandQueue(max_attempts=max_attempts), [], now()
 

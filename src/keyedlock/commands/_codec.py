@@ -21,7 +21,7 @@ _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False, allow_n
 def encode(what: str, value: object) -> str:
     """Return `value` as JSON, or raise `TypeError` or `ValueError` with a message that opens with `what`."""
     try:
-        _spend(value, MAX_BYTES, 0)
+        _check_size(value, MAX_BYTES, 0)
         text = _to_json(value)
         if len(text) > MAX_BYTES:
             raise ValueError(_TOO_LARGE)
@@ -31,34 +31,37 @@ def encode(what: str, value: object) -> str:
     return text
 
 
-def _spend(value: object, room: int, depth: int) -> int:
-    """Return `room` less the least that `value` can take, so that a huge value is refused unread."""
+def _check_size(value: object, budget: int, depth: int) -> int:
+    """Check `value`, and return `budget` minus a lower bound on its size as JSON.
+
+    It raises as soon as the budget is used up, so a huge value is refused without reading all of it.
+    """
     if isinstance(value, str):
-        room -= len(value) + 2
+        budget -= len(value) + 2
     elif isinstance(value, dict | list | tuple):
         if depth == MAX_DEPTH:
             raise ValueError(f"it is nested more than {MAX_DEPTH} deep, or contains itself")
-        room -= len(value) + 1
-        if room < len(value):
+        budget -= len(value) + 1
+        if budget < len(value):
             raise ValueError(_TOO_LARGE)
         if isinstance(value, dict):
             for key in value:
                 if not isinstance(key, str):
                     raise TypeError(f"a key must be a str, not {type(key).__name__}")
-                room -= len(key) + 3
+                budget -= len(key) + 3
         for part in value.values() if isinstance(value, dict) else value:
-            room = _spend(part, room, depth + 1)
+            budget = _check_size(part, budget, depth + 1)
     elif isinstance(value, int):
-        room -= value.bit_length() // 4 or 1
+        budget -= value.bit_length() // 4 or 1
     elif isinstance(value, float) and not math.isfinite(value):
         raise ValueError(f"JSON has no {value}")
     elif isinstance(value, float) or value is None:
-        room -= 3
+        budget -= 3
     else:
         raise TypeError(f"JSON has no {type(value).__name__}")
-    if room < 0:
+    if budget < 0:
         raise ValueError(_TOO_LARGE)
-    return room
+    return budget
 
 
 def decode(text: str | None) -> Any:
@@ -105,7 +108,7 @@ def key_text(label: str, key: Hashable) -> str:
 
 
 def key_of(text: str | None) -> Hashable:
-    """Return the key that is stored as `text`. Text that is damaged stands for itself."""
+    """Return the key that is stored as `text`. If the text is damaged, return the text itself."""
     return None if text is None else _decoded(text)
 
 

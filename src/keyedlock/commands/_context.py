@@ -16,7 +16,10 @@ from keyedlock.commands._store import CommandRecord, CommandStore, Delivery, Rej
 
 
 class QueueSettings(Subject):
-    """Its errors name a command where a primitive's name a key. An id of `None` names no command."""
+    """What a queue was constructed with, and how it words its errors and reports.
+
+    Its messages name a command's id where a primitive's would name a key. With `None` they name no command.
+    """
 
     __slots__ = ("hooks", "max_attempts", "max_pending", "retention")
 
@@ -42,7 +45,7 @@ class QueueSettings(Subject):
         return self.error(CommandFailed, command_id, text, error_type=kind, error_message=message)
 
     def emit(self, event: Event[Any]) -> None:
-        """Tell `on_event`, under a command's id even for its inner lock's events."""
+        """Pass `event` to `on_event`. An event of the inner lock gets the command's id as its key."""
         if self.hooks:
             events.emit(self.hooks, replace(event, key=command_id_of(event.key)))
 
@@ -52,28 +55,37 @@ class QueueSettings(Subject):
         self.emit(Event("error", self.name, error.key, error=error))
 
 
-class _KeyLock(tuple[Hashable]):
-    """A tuple, which no id is. It also tells the lock's events which command they are about."""
+class _LockKey(tuple[Hashable]):
+    """The lock's key for a command that has a key. It is a tuple, so it never equals a command's id.
+
+    `command_id` lets the lock's events and errors name the command.
+    """
 
     command_id: str
 
 
 def lock_key(command: Delivery) -> Hashable:
-    """The commands of a key share a lock, so the next waits even for a cancelled handler to finish."""
+    """Return the key of the lock that the command runs under.
+
+    Commands with one key share a lock, so the next one waits even for a cancelled handler to finish.
+    """
     if command.key is None:
         return command.id
-    key = _KeyLock((_codec.key_of(command.key),))
+    key = _LockKey((_codec.key_of(command.key),))
     key.command_id = command.id
     return key
 
 
 def command_id_of(key: object) -> object:
-    """Return the id behind a lock's key, or `None` for a key's lock that another process held."""
+    """Return the id of the command behind a lock's key.
+
+    It is `None` for a tuple that came from the backend, as when another process's hold is reaped.
+    """
     return getattr(key, "command_id", None) if isinstance(key, tuple) else key
 
 
-class Endings:
-    """Watches the store for as long as anyone here waits for a command to end."""
+class CompletionWatcher:
+    """Passes on the store's hints that a command may have ended. It watches only while it has callbacks."""
 
     def __init__(self, store: CommandStore) -> None:
         self._store = store
@@ -82,7 +94,7 @@ class Endings:
 
     @contextmanager
     def watching(self, command_id: str, callback: Callable[[], object]) -> Iterator[None]:
-        """Call `callback` whenever the command may have ended. It has to look for itself."""
+        """Call `callback` whenever the command may have ended. Only reading the record tells for sure."""
         if not self._callbacks:
             self._unwatch = self._store.watch(self)
         callbacks = self._callbacks.setdefault(command_id, {})
@@ -112,6 +124,6 @@ class QueueContext:
     settings: QueueSettings
     store: CommandStore
     lock: KeyedLock[Hashable]
-    endings: Endings
+    completions: CompletionWatcher
     # The backend and the name, which another object for the same queue has too.
     identity: tuple[object, str]

@@ -28,8 +28,8 @@ from keyedlock.commands._store import (
     encode_failure,
 )
 
-# A loop may fire a timer a hair before its time.
-_EARLY = 1e-6
+# A loop may fire a timer slightly early.
+_TIMER_SLACK = 1e-6
 _PAGE = 1000
 
 
@@ -49,12 +49,12 @@ class _Command:
     token: int = 0
     in_turn: bool = False
     handle: str | None = None
-    offer: tuple[float, int, str] | None = None
+    due_entry: tuple[float, int, str] | None = None
 
 
 @dataclass(slots=True)
-class _KeyLine:
-    """A key's unfinished commands in order; and those of each type, so that replacing reads no others."""
+class _KeyQueue:
+    """A key's unfinished commands, in order. `by_type` lets `replace` find its own without a scan."""
 
     commands: OrderedDict[str, _Command] = field(default_factory=OrderedDict)
     by_type: dict[str, dict[str, _Command]] = field(default_factory=dict)
@@ -72,13 +72,13 @@ class MemoryCommandStore:
         self._commands: dict[str, _Command] = {}
         self._by_serial: SortedDict[int, _Command] = SortedDict()
         self._backlog = 0
-        self._lines: dict[str, _KeyLine] = {}
+        self._key_queues: dict[str, _KeyQueue] = {}
         self._due: dict[str, SortedList[tuple[float, int, str]]] = {}
         self._expiries: list[tuple[float, int]] = []
         self._timer: asyncio.TimerHandle | None = None
         self._watchers: dict[Watcher, None] = {}
         self._serials = itertools.count(1)
-        self.anchor: set[MemoryCommandStore] = set()  # See `ByName`.
+        self.anchor: set[MemoryCommandStore] = set()  # Holds `self` while there are commands. See `ByName`.
         self._loop: asyncio.AbstractEventLoop
 
     def watch(self, watcher: Watcher) -> Callable[[], None]:
@@ -97,14 +97,14 @@ class MemoryCommandStore:
     ) -> Admission:
         if command.id in self._commands:
             return "duplicate"
-        line = self._lines.get(command.key or "") if replace else None
-        alike = line.by_type.get(command.type, {}).values() if line else ()
-        replaced = [each for each in alike if not each.attempt]
+        key_queue = self._key_queues.get(command.key or "") if replace else None
+        same_type = key_queue.by_type.get(command.type, {}).values() if key_queue else ()
+        replaced = [each for each in same_type if not each.attempt]
         if max_pending is not None and self._backlog - len(replaced) >= max_pending:
             return "full"
         for each in reversed(replaced):  # From the back, so that none of them becomes the head.
             self._end(each, "cancelled")
-        self._put_in_queue(_Command(command, params, retention), delay)
+        self._enqueue(_Command(command, params, retention), delay)
         return "accepted"
 
     async def add_again(self, command_id: str, max_pending: int | None) -> Readmission | None:
@@ -116,7 +116,7 @@ class MemoryCommandStore:
         if max_pending is not None and self._backlog >= max_pending:
             return "full"
         del self._by_serial[found.serial]
-        self._put_in_queue(
+        self._enqueue(
             _Command(found.delivery, found.params, found.retention, attempt=found.attempt, token=found.token),
             0,
         )
@@ -150,10 +150,10 @@ class MemoryCommandStore:
         deliveries: list[Delivery] = []
         while heads := [self._due[each][0] for each in types if each in self._due]:
             due, _, command_id = min(heads)
-            if due > now + _EARLY or len(deliveries) == limit:
+            if due > now + _TIMER_SLACK or len(deliveries) == limit:
                 return Taken(deliveries, max(0, due - now), [])
             found = self._commands[command_id]
-            self._withdraw_offer(found)
+            self._unschedule(found)
             deliveries.append(found.delivery)
         return Taken(deliveries, None, [])
 
@@ -167,7 +167,7 @@ class MemoryCommandStore:
         may_be_suspect: bool = True,
     ) -> Turn | CommandRecord | Suspect | None:
         found = self._runnable(command)
-        if found is None or token <= found.token or found.not_before > self._loop.time() + _EARLY:
+        if found is None or token <= found.token or found.not_before > self._loop.time() + _TIMER_SLACK:
             return None
         follows_crash = found.in_turn
         crashes = found.crashes + follows_crash
@@ -177,7 +177,7 @@ class MemoryCommandStore:
             return CommandRecord("failed", failure)
         if crashes and not may_be_suspect:
             return Suspect(crashes + 1 >= max_attempts)
-        self._withdraw_offer(found)
+        self._unschedule(found)
         found.state, found.token, found.in_turn, found.crashes = "running", token, True, crashes
         found.attempt += found.handle is None
         return Turn(found.params or "", found.attempt, found.handle, follows_crash, found.failures)
@@ -202,7 +202,7 @@ class MemoryCommandStore:
             elif found.handle is None:
                 found.state = "queued"
                 found.attempt -= why == "unstarted"
-        self._offer(found, delay)
+        self._schedule(found, delay)
 
     async def aclose(self) -> None:
         """Do nothing: there is no connection."""
@@ -218,9 +218,9 @@ class MemoryCommandStore:
         found = self._commands.get(command.id)
         if found is None or found.delivery != command or found.state not in UNFINISHED:
             return None
-        return found if command.key is None or self._lines[command.key].head is found else None
+        return found if command.key is None or self._key_queues[command.key].head is found else None
 
-    def _put_in_queue(self, found: _Command, delay: float) -> None:
+    def _enqueue(self, found: _Command, delay: float) -> None:
         kind, command_id, key = found.delivery
         found.serial, found.enqueued_at = next(self._serials), self._loop.time()
         found.not_before = found.enqueued_at + delay
@@ -228,52 +228,52 @@ class MemoryCommandStore:
         self._backlog += 1
         self.anchor.add(self)
         if key is None:
-            self._offer(found)
+            self._schedule(found)
         else:
-            line = self._lines.get(key) or self._lines.setdefault(key, _KeyLine())
-            line.commands[command_id] = line.by_type.setdefault(kind, {})[command_id] = found
-            if line.head is found:
-                self._offer(found)
+            key_queue = self._key_queues.get(key) or self._key_queues.setdefault(key, _KeyQueue())
+            key_queue.commands[command_id] = key_queue.by_type.setdefault(kind, {})[command_id] = found
+            if key_queue.head is found:
+                self._schedule(found)
 
-    def _leave_line(self, found: _Command, key: str) -> None:
+    def _leave_key_queue(self, found: _Command, key: str) -> None:
         kind, command_id, _ = found.delivery
-        line = self._lines[key]
-        was_head = line.head is found
-        del line.commands[command_id], line.by_type[kind][command_id]
-        if not line.commands:
-            del self._lines[key]
+        key_queue = self._key_queues[key]
+        was_head = key_queue.head is found
+        del key_queue.commands[command_id], key_queue.by_type[kind][command_id]
+        if not key_queue.commands:
+            del self._key_queues[key]
         elif was_head:
-            self._offer(line.head)
+            self._schedule(key_queue.head)
 
-    def _offer(self, found: _Command, delay: float = 0) -> None:
-        if found.offer is not None:
+    def _schedule(self, found: _Command, delay: float = 0) -> None:
+        if found.due_entry is not None:
             return
         kind, command_id, _ = found.delivery
         now = self._loop.time()
         due = max(now + delay, found.not_before)
-        found.offer = due, next(self._serials), command_id
+        found.due_entry = due, next(self._serials), command_id
         if kind not in self._due:
             self._due[kind] = SortedList()
-        self._due[kind].add(found.offer)
+        self._due[kind].add(found.due_entry)
         for watcher in list(self._watchers):
             watcher.on_ready(kind, due - now)
 
-    def _withdraw_offer(self, found: _Command) -> None:
-        if found.offer is not None:
+    def _unschedule(self, found: _Command) -> None:
+        if found.due_entry is not None:
             kind = found.delivery.type
-            self._due[kind].remove(found.offer)
-            found.offer = None
+            self._due[kind].remove(found.due_entry)
+            found.due_entry = None
             if not self._due[kind]:
                 del self._due[kind]
 
     def _end(self, found: _Command, state: State, outcome: str | None = None) -> None:
-        self._withdraw_offer(found)
+        self._unschedule(found)
         found.state, found.outcome, found.handle = state, outcome, None
         if state == "succeeded":
             found.params = None
         self._backlog -= 1
         if found.delivery.key is not None:
-            self._leave_line(found, found.delivery.key)
+            self._leave_key_queue(found, found.delivery.key)
         heapq.heappush(self._expiries, (self._loop.time() + found.retention, found.serial))
         if self._expiries[0][1] == found.serial:
             self._forget_expired()
@@ -281,8 +281,8 @@ class MemoryCommandStore:
             watcher.on_ended(found.delivery.id)
 
     def _forget_expired(self) -> None:
-        while self._expiries and self._expiries[0][0] <= self._loop.time() + _EARLY:
-            # One that was queued again has a new serial.
+        while self._expiries and self._expiries[0][0] <= self._loop.time() + _TIMER_SLACK:
+            # A command that was queued again has a new serial, so its old expiry finds nothing.
             if (found := self._by_serial.pop(heapq.heappop(self._expiries)[1], None)) is not None:
                 del self._commands[found.delivery.id]
         if self._timer is not None:
@@ -301,8 +301,8 @@ class MemoryCommandStore:
         for found in self._by_serial.values():
             found.enqueued_at += shift
             found.not_before += shift
-            found.offer = None
+            found.due_entry = None
             if self._runnable(found.delivery) is not None:
-                self._offer(found)
+                self._schedule(found)
         self._expiries = [(moment + shift, serial) for moment, serial in self._expiries]
         self._forget_expired()

@@ -34,7 +34,7 @@ from keyedlock._primitives.lock import KeyedLock
 from keyedlock._primitives.primitive import factory_of
 from keyedlock.commands import _codec
 from keyedlock.commands._command import Command, Registration
-from keyedlock.commands._context import Endings, QueueContext, QueueSettings
+from keyedlock.commands._context import CompletionWatcher, QueueContext, QueueSettings
 from keyedlock.commands._info import CommandInfo, info_of
 from keyedlock.commands._memory_store import MemoryCommandStore
 from keyedlock.commands._replica import QueueState, Replica
@@ -92,7 +92,7 @@ class CommandQueue:
         if settings.retention < _SHORTEST_RETENTION:
             raise ValueError(f"{label}: retention must be at least {_SHORTEST_RETENTION} seconds.")
         self._backend = MemoryBackend() if backend is None else backend
-        _store_opener(label, self._backend)  # An unfit backend is refused now, not at the first command.
+        _store_opener(label, self._backend)  # Refuse an unsupported backend now, not at the first command.
         self._name = str.__str__(name or "")
         self._lock = KeyedLock[Hashable](
             name=InnerName(f"commands:{self._name}", settings),
@@ -100,11 +100,11 @@ class CommandQueue:
             on_event=settings.emit if settings.hooks else None,
         )
         self._registrations: dict[str, Registration] = {}
-        self._sessions = PerLoop(
+        self._states = PerLoop(
             label,
-            self._start_session,
+            self._start,
             QueueState.end,
-            is_shared=lambda session: factory_of(self._lock).states.is_shared(),
+            is_shared=lambda queue_state: factory_of(self._lock).states.is_shared(),
             remedy=USE_A_SERVER_OR_BLOCKING,
         )
 
@@ -126,8 +126,8 @@ class CommandQueue:
 
         Args:
             command_type: What `enqueue` calls it.
-            retry: Which errors have it run again. The command waits in the queue, keeps its key's turn, and
-                takes no worker.
+            retry: Which errors have it run again. The command waits in the queue, stays first on its key,
+                and takes no worker.
             timeout: Cancels a run that lasts this long, which then counts as raising `TimeoutError`.
         """
         label = self._settings.label
@@ -211,8 +211,8 @@ class CommandQueue:
         seconds = 0 if delay is None else _seconds_until(f"{settings.label}: delay", delay)
         if replace is not False and checks.flag(f"{settings.label}: replace", replace) and key is None:
             raise ValueError(f"{settings.label}: replace=True needs a key=, which says what to replace.")
-        store = self._open_session(command_id).place.store
-        admission = await self._ask(
+        store = self._open_state(command_id).context.store
+        admission = await self._call_store(
             command_id,
             store.add(
                 command, text, settings.retention, settings.max_pending, delay=seconds, replace=replace
@@ -240,8 +240,8 @@ class CommandQueue:
         """
         settings = self._settings
         command_id = self._text("an id", command_id)
-        store = self._open_session(command_id).place.store
-        admission = await self._ask(command_id, store.add_again(command_id, settings.max_pending))
+        store = self._open_state(command_id).context.store
+        admission = await self._call_store(command_id, store.add_again(command_id, settings.max_pending))
         if admission is None:
             raise self._unknown(command_id)
         if admission == "full":
@@ -260,7 +260,7 @@ class CommandQueue:
             KeyError: No such command is on record.
         """
         command_id = self._text("an id", command_id)
-        details = await self._ask(command_id, self._sessions.get().place.store.details(command_id))
+        details = await self._call_store(command_id, self._states.get().context.store.details(command_id))
         if details is None:
             raise self._unknown(command_id)
         return info_of(details)
@@ -290,12 +290,12 @@ class CommandQueue:
         Raises:
             KeyError: No such command is on record.
         """
-        return (await self._read(self._sessions.get(), self._text("an id", command_id))).state
+        return (await self._read(self._states.get(), self._text("an id", command_id))).state
 
     async def result(self, command_id: str, timeout: Duration | None = None) -> Any:
         """Wait for the command to end, and return its result. A `timeout` of 0 looks once.
 
-        A handler that waits here lends out its worker, and goes on when one is free again.
+        A handler that waits here releases its worker, and goes on when one is free again.
 
         Cancellation:
             The command is untouched. The same goes for a timeout.
@@ -311,13 +311,13 @@ class CommandQueue:
         settings = self._settings
         command_id = self._text("an id", command_id)
         seconds = checks.timeout_seconds(f"{settings.label}: timeout", timeout)
-        session = self._sessions.get()
-        if (run := self._running_in_caller(session)) is not None and run.delivery.id == command_id:
+        queue_state = self._states.get()
+        if (run := self._run_of_current_task(queue_state)) is not None and run.delivery.id == command_id:
             raise settings.error(Deadlock, command_id, "a handler cannot wait for its own result")
         if seconds == 0:
-            record: CommandRecord | None = await self._read(session, command_id)
+            record: CommandRecord | None = await self._read(queue_state, command_id)
         else:
-            record = await self._wait_for_end(session, command_id, seconds)
+            record = await self._wait_for_end(queue_state, command_id, seconds)
         if record is None or record.state in UNFINISHED:
             raise TimeoutError(f"{settings.about(command_id)}: it did not end within the timeout.")
         if record.state == "cancelled":
@@ -342,7 +342,7 @@ class CommandQueue:
             KeyError: No such command is on record.
         """
         command_id = self._text("an id", command_id)
-        state = await self._ask(command_id, self._sessions.get().place.store.cancel(command_id))
+        state = await self._call_store(command_id, self._states.get().context.store.cancel(command_id))
         if state is None:
             raise self._unknown(command_id)
         return state == "cancelled"
@@ -350,7 +350,7 @@ class CommandQueue:
     async def serve(self, *, concurrency: int = 10) -> None:
         """Run commands of the registered types, up to `concurrency` at once, until `aclose`.
 
-        It rides out any outage. If `aclose` was already called, it returns at once.
+        It keeps going through any outage. If `aclose` was already called, it returns at once.
 
         Cancellation:
             Handlers are cancelled and awaited, and their commands go back to the queue, which stays open.
@@ -362,19 +362,20 @@ class CommandQueue:
             RuntimeError: This object is already serving.
         """
         concurrency = checks.count(f"{self._settings.label}: concurrency", concurrency)
-        session = self._sessions.get()
-        if session.is_closing:
+        queue_state = self._states.get()
+        if queue_state.is_closing:
             return
-        session.replicas = [each for each in session.replicas if not each.finished.is_set()]
-        if not all(each.is_stopping for each in session.replicas):
+        queue_state.replicas = [each for each in queue_state.replicas if not each.finished.is_set()]
+        if not all(each.is_stopping for each in queue_state.replicas):
             raise RuntimeError(f"{self._settings.label} is already serving. Raise its concurrency instead.")
-        replica = Replica(session.place, self._registrations, concurrency)
-        session.replicas.append(replica)
+        replica = Replica(queue_state.context, self._registrations, concurrency)
+        queue_state.replicas.append(replica)
         try:
             await replica.finished.wait()
         except asyncio.CancelledError:
             replica.interrupt()
-            # Our caller may close the backend next. Unshielded, a cancel scope would make this loop spin.
+            # Wait for the runs, as our caller may close the backend next. Without `unwinding`, an anyio
+            # cancel scope would cancel each wait again, and this loop would spin.
             with unwinding():
                 while not replica.finished.is_set():
                     with contextlib.suppress(asyncio.CancelledError):
@@ -399,39 +400,41 @@ class CommandQueue:
         """
         settings = self._settings
         seconds = checks.timeout_seconds(f"{settings.label}: timeout", timeout)
-        session = self._sessions.get()
-        if self._running_in_caller(session) is not None:
+        queue_state = self._states.get()
+        if self._run_of_current_task(queue_state) is not None:
             raise settings.error(Deadlock, None, "a handler cannot wait for aclose. Call it in another task")
-        session.is_closing = True
-        for replica in session.replicas:
+        queue_state.is_closing = True
+        for replica in queue_state.replicas:
             replica.stop()
         interrupted = 0
         try:
             async with asyncio.timeout(seconds):
-                for replica in session.replicas:
+                for replica in queue_state.replicas:
                     await replica.finished.wait()
         except TimeoutError:
-            interrupted = sum(replica.interrupt() for replica in session.replicas)
-            for replica in session.replicas:
+            interrupted = sum(replica.interrupt() for replica in queue_state.replicas)
+            for replica in queue_state.replicas:
                 await replica.finished.wait()
-        session.close()
-        await session.place.store.aclose()
+        queue_state.close()
+        await queue_state.context.store.aclose()
         if interrupted:
             raise TimeoutError(
                 f"{settings.label}: {interrupted} handler(s) outlasted the timeout and were cancelled."
             )
 
-    def _start_session(self, loop: asyncio.AbstractEventLoop) -> QueueState:
-        backend = overrides.resolve(self._backend, self._sessions)
+    def _start(self, loop: asyncio.AbstractEventLoop) -> QueueState:
+        backend = overrides.resolve(self._backend, self._states)
         store = _store_opener(self._settings.label, backend)(self._name)
         identity = backend, self._name
-        return QueueState(QueueContext(self._settings, store, self._lock, Endings(store), identity), loop)
+        return QueueState(
+            QueueContext(self._settings, store, self._lock, CompletionWatcher(store), identity), loop
+        )
 
-    def _open_session(self, command_id: str) -> QueueState:
-        session = self._sessions.get()
-        if session.is_closing and session.callers_run() is None:
+    def _open_state(self, command_id: str) -> QueueState:
+        queue_state = self._states.get()
+        if queue_state.is_closing and queue_state.callers_run() is None:
             raise self._settings.error(Closed, command_id, "the queue is closed to new commands")
-        return session
+        return queue_state
 
     def _text(self, what: str, value: object) -> str:
         if not isinstance(value, str):
@@ -447,68 +450,69 @@ class CommandQueue:
         if command_type in self._registrations:
             raise ValueError(f"{self._settings.label}: the type {command_type!r} is already registered.")
         self._registrations[command_type] = registration
-        for session in self._sessions.all():
-            for replica in session.replicas:
-                session.loop.call_soon_threadsafe(replica.on_ready, command_type, 0)
+        for queue_state in self._states.all():
+            for replica in queue_state.replicas:
+                queue_state.loop.call_soon_threadsafe(replica.on_ready, command_type, 0)
 
-    def _running_in_caller(self, session: QueueState) -> Run | None:
-        run = session.callers_run()
+    def _run_of_current_task(self, queue_state: QueueState) -> Run | None:
+        run = queue_state.callers_run()
         return run if run is not None and run.handler is asyncio.current_task() else None
 
-    async def _ask(self, command_id: str, question: Awaitable[T]) -> T:
+    async def _call_store(self, command_id: str, operation: Awaitable[T]) -> T:
         try:
-            return await question
+            return await operation
         except KeyedLockError as error:
             raise self._settings.relabel(error, command_id) from error.__cause__
 
-    async def _read(self, session: QueueState, command_id: str) -> CommandRecord:
-        record = await self._ask(command_id, session.place.store.read(command_id))
+    async def _read(self, queue_state: QueueState, command_id: str) -> CommandRecord:
+        record = await self._call_store(command_id, queue_state.context.store.read(command_id))
         if record is None:
             raise self._unknown(command_id)
         return record
 
     async def _find(self, search: Search) -> AsyncIterator[CommandInfo]:
         with self._settings.labelling(None):
-            async for details in self._sessions.get().place.store.find(search):
+            async for details in self._states.get().context.store.find(search):
                 yield info_of(details)
 
     async def _wait_for_end(
-        self, session: QueueState, command_id: str, seconds: float | None
+        self, queue_state: QueueState, command_id: str, seconds: float | None
     ) -> CommandRecord | None:
-        """Return the record as it was last read."""
+        """Wait until the command ends or the time is up, and return its record as it was last read."""
         run, hint = live_run(), asyncio.Event()
-        if run is not None and run.place.identity != session.place.identity:
+        if run is not None and run.context.identity != queue_state.context.identity:
             run = None
-        record = lender = None
+        record = waiting_slot = None
         try:
             async with asyncio.timeout(seconds):
-                with session.place.endings.watching(command_id, hint.set):
+                with queue_state.context.completions.watching(command_id, hint.set):
                     while True:
-                        was_closed = session.is_closed
+                        was_closed = queue_state.is_closed
                         hint.clear()
-                        record = await self._read(session, command_id)
+                        record = await self._read(queue_state, command_id)
                         if record.state not in UNFINISHED:
                             break
                         if was_closed:
                             raise self._settings.error(
                                 Closed, command_id, "the queue was closed before it ended"
                             )
-                        if run is not None and lender is None:
-                            self._refuse_if_behind(run, command_id, record)
-                            lender = run.seat
-                            lender.lend(command_id)
+                        if run is not None and waiting_slot is None:
+                            self._check_not_behind(run, command_id, record)
+                            waiting_slot = run.slot
+                            waiting_slot.begin_wait(command_id)
                         await hint.wait()
-                # The handlers that have the workers may be waiting for what the caller holds.
-                if lender is not None and not any(enclosing_requests(own=True)):
-                    await lender.until_it_can_return()
+                # A caller that holds a lock does not wait for a free worker, since the handlers that have
+                # the workers may be waiting for that lock.
+                if waiting_slot is not None and not any(enclosing_requests(own=True)):
+                    await waiting_slot.wait_for_free_worker()
         except TimeoutError:
             pass
         finally:
-            if lender is not None:
-                lender.end_loan(command_id)
+            if waiting_slot is not None:
+                waiting_slot.end_wait(command_id)
         return record
 
-    def _refuse_if_behind(self, run: Run, command_id: str, record: CommandRecord) -> None:
+    def _check_not_behind(self, run: Run, command_id: str, record: CommandRecord) -> None:
         is_behind = (
             record.key is not None and record.key == run.delivery.key and command_id != run.delivery.id
         )

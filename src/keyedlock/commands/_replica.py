@@ -11,31 +11,31 @@ from keyedlock.commands._command import Registration
 from keyedlock.commands._context import QueueContext
 from keyedlock.commands._run import Run, live_run
 from keyedlock.commands._store import Delivery
-from keyedlock.commands._workers import Quarantine, Seat, Workers
+from keyedlock.commands._workers import Quarantine, WorkerCounter, WorkerSlot
 
 _RETRY_DELAY = 0.5
-# How long a replica that is stopping waits for an answer to `take`, in order to hand those commands back.
-_LAST_TAKE = 1.0
+# How long a stopping replica waits for a `take` that is in flight, so that it can requeue those commands.
+_LAST_TAKE_TIMEOUT = 1.0
 
 
 class Replica:
-    """Starts at once. `finished` is set when it has stopped and every run has ended."""
+    """One call of `serve`. It starts at once, and sets `finished` once it has stopped and no run is left."""
 
     def __init__(
-        self, place: QueueContext, registrations: Mapping[str, Registration], concurrency: int
+        self, context: QueueContext, registrations: Mapping[str, Registration], concurrency: int
     ) -> None:
         self.runs: dict[asyncio.Task[None], Run] = {}
         self.finished = asyncio.Event()
         self.is_stopping = False
         self.error: BaseException | None = None
-        self._place = place
+        self._context = context
         self._registrations = registrations
         self._loop = asyncio.get_running_loop()
-        self._context = contextvars.copy_context()
+        self._contextvars = contextvars.copy_context()
         self._wake = asyncio.Event()
-        self._workers = Workers(concurrency, self._wake.set)
+        self._workers = WorkerCounter(concurrency, self._wake.set)
         self._quarantine = Quarantine()
-        self._probation = Alarm(self._loop, self._wake.set)
+        self._quarantine_alarm = Alarm(self._loop, self._wake.set)
         self._may_have_work = True
         self._has_reached_store = self._is_failing = False
         self._alarm = Alarm(self._loop, lambda: self.on_ready(None, 0))
@@ -49,11 +49,11 @@ class Replica:
         if not self.is_stopping:
             self.is_stopping = True
             self._wake.set()
-            deadline = self._loop.call_later(_LAST_TAKE, self._dispatcher.cancel)
+            deadline = self._loop.call_later(_LAST_TAKE_TIMEOUT, self._dispatcher.cancel)
             self._dispatcher.add_done_callback(lambda _: deadline.cancel())
             for run in self.runs.values():
-                run.is_leaving = True
-            self._hand_back_suspects()
+                run.is_shutting_down = True
+            self._requeue_suspects()
 
     def interrupt(self) -> int:
         """Stop, and cancel the running handlers. Return how many there were."""
@@ -73,11 +73,11 @@ class Replica:
         """Do nothing: each run watches its own command."""
 
     async def _dispatch(self) -> None:
-        unwatch = self._place.store.watch(self)
+        unwatch = self._context.store.watch(self)
         try:
             while not self.is_stopping:
-                self._try_suspects()
-                if self._may_have_work and self._workers.room > 0:
+                self._start_suspects()
+                if self._may_have_work and self._workers.available > 0:
                     self._may_have_work = False
                     await self._take()
                 else:
@@ -86,41 +86,43 @@ class Replica:
         finally:
             unwatch()
 
-    def _try_suspects(self) -> None:
-        while self._workers.room > 0 and (when := self._quarantine.next_at()) < math.inf:
+    def _start_suspects(self) -> None:
+        while self._workers.available > 0 and (when := self._quarantine.next_at()) < math.inf:
             if when > (now := self._loop.time()):
-                self._probation.ring_by(when)
+                self._quarantine_alarm.ring_by(when)
                 return
-            seat = Seat(self._workers)
-            self._start(self._quarantine.admit(seat, now), seat, may_be_suspect=True)
+            slot = WorkerSlot(self._workers)
+            self._start(self._quarantine.admit(slot, now), slot, may_be_suspect=True)
 
-    def _hand_back_suspects(self) -> None:
+    def _requeue_suspects(self) -> None:
         while self._quarantine.waiting:
-            self._start(self._quarantine.waiting.popitem()[0], Seat(self._workers))
+            self._start(self._quarantine.waiting.popitem()[0], WorkerSlot(self._workers))
 
-    def _start(self, delivery: Delivery, seat: Seat, *, may_be_suspect: bool = False) -> None:
+    def _start(self, delivery: Delivery, slot: WorkerSlot, *, may_be_suspect: bool = False) -> None:
         run = Run(
-            self._place, delivery, self._registrations[delivery.type], seat, may_be_suspect=may_be_suspect
+            self._context, delivery, self._registrations[delivery.type], slot, may_be_suspect=may_be_suspect
         )
-        run.is_leaving = self.is_stopping
-        # The lock does not show a run that has lost its hold, and is slow to end or has a result to record.
-        rivals = self._by_lock_key.setdefault(run.lock_key, [])
-        if any(each.is_under_way for each in rivals):
+        run.is_shutting_down = self.is_stopping
+        # An earlier run here may have lost its hold, and still be in its handler or writing its result. The
+        # lock is free in that case, so it would not keep the two runs apart.
+        same_lock = self._by_lock_key.setdefault(run.lock_key, [])
+        if any(each.is_under_way for each in same_lock):
             run.decline()
-        rivals.append(run)
-        task = asyncio.Task(run.work(), name="keyedlock-command-worker", context=self._context.copy())
+        same_lock.append(run)
+        task = asyncio.Task(run.work(), name="keyedlock-command-worker", context=self._contextvars.copy())
         self.runs[task] = run
         task.add_done_callback(self._on_run_done)
 
     async def _take(self) -> None:
-        settings, room = self._place.settings, self._workers.room
-        self._workers.take(room)  # Or a handler could take its worker back meanwhile.
+        settings, available = self._context.settings, self._workers.available
+        # Reserve the workers, or handlers that finish waiting could take them during the request.
+        self._workers.acquire(available)
         try:
-            taken = await self._place.store.take(self._registrations, room)
+            taken = await self._context.store.take(self._registrations, available)
         except KeyedLockError as error:
-            # A refusal from the start is a mistake in the set-up. A later one may pass.
-            is_refusal = isinstance(error, BackendError) and self._has_reached_store
-            if not (is_refusal or isinstance(error, BackendUnavailable)):
+            # If the store refuses the first request, the set-up is wrong. A later refusal may be transient.
+            is_later_refusal = isinstance(error, BackendError) and self._has_reached_store
+            if not (is_later_refusal or isinstance(error, BackendUnavailable)):
                 raise settings.relabel(error, None) from error.__cause__
             if not self._is_failing:
                 self._is_failing = True
@@ -131,13 +133,13 @@ class Replica:
         else:
             for delivery in taken.deliveries:
                 if delivery not in self._quarantine.waiting:
-                    self._start(delivery, Seat(self._workers))
+                    self._start(delivery, WorkerSlot(self._workers))
         finally:
-            self._workers.give_back(room)
+            self._workers.release(available)
         self._has_reached_store, self._is_failing = True, False
         if taken.more_in is not None:
             self.on_ready(None, taken.more_in)
-        # Damage that cannot be cleared away is found again by every look.
+        # Every `take` finds the same damage again if the store cannot remove it, so report only what is new.
         reported, self._last_damage = self._last_damage, taken.damage
         for text in taken.damage:
             if text not in reported:
@@ -148,19 +150,19 @@ class Replica:
         self._by_lock_key[run.lock_key].remove(run)
         if not self._by_lock_key[run.lock_key]:
             del self._by_lock_key[run.lock_key]
-        self._quarantine.discharge(run.seat)
-        run.seat.leave()
+        self._quarantine.remove(run.slot)
+        run.slot.close()
         if run.suspect is not None:
             self._quarantine.waiting[run.delivery] = run.suspect
             if self.is_stopping:
-                self._hand_back_suspects()
+                self._requeue_suspects()
         elif run.delivery.key is not None and run.handler is not None:
-            self.on_ready(None, 0)  # The key's next command need not wait for the hint to come round.
+            self.on_ready(None, 0)  # Look for the key's next command now, ahead of the store's hint.
         self._note_end(task)
 
     def _on_dispatcher_done(self, task: asyncio.Task[None]) -> None:
         self._alarm.cancel()
-        self._probation.cancel()
+        self._quarantine_alarm.cancel()
         self.stop()
         self._note_end(task)
 
@@ -173,28 +175,28 @@ class Replica:
 
 
 class QueueState:
-    """Knows the queue's replicas, and how far `aclose` has got."""
+    """One queue on one event loop: its replicas, and how far `aclose` has got."""
 
-    def __init__(self, place: QueueContext, loop: asyncio.AbstractEventLoop) -> None:
-        self.place = place
+    def __init__(self, context: QueueContext, loop: asyncio.AbstractEventLoop) -> None:
+        self.context = context
         self.loop = loop
         # More than one only while a `serve` that was cancelled winds down.
         self.replicas: list[Replica] = []
         self.is_closing = self.is_closed = False
 
     def callers_run(self) -> Run | None:
-        """Return the unfinished run of this queue's that the calling task belongs to, or was started by."""
+        """Return what `live_run` does, but only if that run is one of this queue's."""
         run = live_run()
-        return run if run is not None and run.place is self.place else None
+        return run if run is not None and run.context is self.context else None
 
     def close(self) -> None:
         self.is_closing = self.is_closed = True
-        self.place.endings.on_ended(None)
+        self.context.completions.on_ended(None)
 
     def end(self) -> None:
         """Stop everything, now that another loop or backend takes over."""
         if not self.loop.is_closed():
             for replica in self.replicas:
-                replica.error = replica.error or self.place.settings.error(Closed, None, LOOP_ENDED)
+                replica.error = replica.error or self.context.settings.error(Closed, None, LOOP_ENDED)
                 replica.interrupt()
             self.close()

@@ -1,4 +1,4 @@
-"""One worker's dealings with one delivery: take the lock, run the user's function, record how it went."""
+"""Running one delivered command: take the lock, run the user's function, record how it went."""
 
 import asyncio
 import contextlib
@@ -22,58 +22,65 @@ from keyedlock.commands._store import (
     Suspect,
     Turn,
 )
-from keyedlock.commands._workers import Seat
+from keyedlock.commands._workers import WorkerSlot
 
-# For a command that nobody runs and whose lock is taken all the same: its last runner is about to let go.
+# The seconds after which a command that could not run here is delivered again:
+# Its lock was taken. If nobody is running the command, its last runner is about to release the lock.
 _LOCKED_DELAY = 0.1
-# For an external job that reached a replica where its type is a plain handler.
+# It is an external job, and this replica has a plain handler for its type.
 _WRONG_KIND_DELAY = 1.0
-# For a command whose lock or record could not be reached.
+# Its lock or its record could not be reached.
 _FAILED_DELAY = 1.0
+
+# The seconds between tries to write a run's outcome.
 _OUTAGE_DELAY = 0.1
 
 current_run: ContextVar["Run | None"] = ContextVar("keyedlock_command", default=None)
 
 
 class Run:
-    """The user's function has a task of its own, so that stopping it never cuts the bookkeeping short."""
+    """One delivery, from taking its lock to writing its outcome.
+
+    `work` runs in one task and the user's function in another, `handler`. So cancelling the function never
+    interrupts the write of its outcome.
+    """
 
     def __init__(
         self,
-        place: QueueContext,
+        context: QueueContext,
         delivery: Delivery,
         registration: Registration,
-        seat: Seat,
+        slot: WorkerSlot,
         *,
         may_be_suspect: bool,
     ) -> None:
-        self.place = place
+        self.context = context
         self.delivery = delivery
         self.lock_key = lock_key(delivery)
-        self.seat = seat
-        # Set if the command was not begun, because it has to be tried apart from others.
+        self.slot = slot
+        # Set if the command was not begun, because it has to go through the quarantine.
         self.suspect: Suspect | None = None
         self.handler: asyncio.Task[None] | None = None
-        # Set once the replica is closing: an outage is then no longer waited out.
-        self.is_leaving = False
+        # Set once the replica is closing. A write that fails is then not retried.
+        self.is_shutting_down = False
         self._registration = registration
         self._may_be_suspect = may_be_suspect
         self._token = 0
-        self._is_stopped = self._is_in_doubt = self._was_cut_short = False
-        self._worker: asyncio.Task[None] | None = None
-        self._inquiry: asyncio.Task[None] | None = None
+        self._is_stopped = self._needs_state_check = self._was_interrupted = False
+        self._task: asyncio.Task[None] | None = None
+        self._state_check: asyncio.Task[None] | None = None
         # What to tell the store if the run ended at this point.
-        self._conclusion: Callable[[], Awaitable[None]] | None = self._pause("unstarted")
+        self._pending_write: Callable[[], Awaitable[None]] | None = self._pause("unstarted")
 
     @property
     def is_under_way(self) -> bool:
         """Whether the user's function has begun, and how it went is not yet on record."""
-        return self.handler is not None and self._conclusion is not None
+        return self.handler is not None and self._pending_write is not None
 
     def decline(self) -> None:
-        """Have `work` hand the command back untouched."""
+        """Make `work` requeue the command without running it."""
         self._is_stopped = True
-        self._conclusion = self._pause("unstarted", _LOCKED_DELAY)
+        self._pending_write = self._pause("unstarted", _LOCKED_DELAY)
 
     def stop(self) -> bool:
         """Cancel the user's function once, or keep it from starting. Say whether it was running."""
@@ -83,38 +90,39 @@ class Run:
         return was_stopped or self.handler.cancel()
 
     async def work(self) -> None:
-        place, self._worker = self.place, asyncio.current_task()
+        context, self._task = self.context, asyncio.current_task()
         try:
-            if not self._is_stopped and not self.is_leaving:
-                async with place.lock(self.lock_key, timeout=0) as hold:
+            if not self._is_stopped and not self.is_shutting_down:
+                async with context.lock(self.lock_key, timeout=0) as hold:
                     self._token = hold.fencing_token
-                    with place.endings.watching(self.delivery.id, self._on_hint):
-                        await self._take_turn(lambda: hold.lost)
-                    await self._conclude()
+                    with context.completions.watching(self.delivery.id, self._on_hint):
+                        await self._run_turn(lambda: hold.lost)
+                    await self._write_outcome()
         except HoldLost:
             pass  # The lock has reported it.
         except KeyedLockError as error:
             if isinstance(error, AcquireTimeout) and not isinstance(error, BackendUnavailable):
                 self.decline()
             else:
-                place.settings.report(place.settings.relabel(error, self.delivery.id))
-                self._conclusion = self._pause("unstarted", _FAILED_DELAY)
+                context.settings.report(context.settings.relabel(error, self.delivery.id))
+                self._pending_write = self._pause("unstarted", _FAILED_DELAY)
         except asyncio.CancelledError:
-            # Only the end of the loop cancels a worker. That is a forced shutdown, and no crash.
-            self.is_leaving = True
-            if self._was_cut_short:
-                self._conclusion = self._pause("stopped")
-            await self._conclude()
+            # Only the end of the loop cancels this task. That is a forced shutdown, so it must not count as
+            # a crash.
+            self.is_shutting_down = True
+            if self._was_interrupted:
+                self._pending_write = self._pause("stopped")
+            await self._write_outcome()
             raise
         finally:
-            if self._inquiry is not None:
-                self._inquiry.cancel()
+            if self._state_check is not None:
+                self._state_check.cancel()
         # This needs no lock: the fencing token keeps it from overwriting a later run's work.
-        await self._conclude()
+        await self._write_outcome()
 
-    async def _take_turn(self, is_lost: Callable[[], bool]) -> None:
-        settings = self.place.settings
-        turn = await self.place.store.begin(
+    async def _run_turn(self, is_lost: Callable[[], bool]) -> None:
+        settings = self.context.settings
+        turn = await self.context.store.begin(
             self.delivery,
             self._token,
             settings.max_attempts,
@@ -122,13 +130,13 @@ class Run:
             may_be_suspect=self._may_be_suspect,
         )
         if not isinstance(turn, Turn):
-            self._conclusion = None
+            self._pending_write = None
             if isinstance(turn, Suspect):
                 self.suspect = turn
             elif turn is not None:
                 settings.report(settings.failure(self.delivery.id, turn))
         elif turn.handle is not None and self._registration.check is None:
-            self._conclusion = self._pause("waiting", _WRONG_KIND_DELAY, turn.handle)
+            self._pending_write = self._pause("waiting", _WRONG_KIND_DELAY, turn.handle)
         else:
             if turn.follows_crash:
                 settings.emit(Event("retry", settings.name, self.delivery.id, fencing_token=self._token))
@@ -136,12 +144,12 @@ class Run:
             self.handler = asyncio.Task(
                 self._call(turn, is_lost), name=f"keyedlock-command-{self.delivery.id}"
             )
-            if self._is_in_doubt:
+            if self._needs_state_check:
                 self._on_hint()
             with contextlib.suppress(asyncio.CancelledError):
                 await self.handler
-            # Cancelling the worker cancels the task that it awaits instead, and `_call` swallows that.
-            if is_cancelling(self._worker):
+            # asyncio passes this task's cancellation on to the handler, where `_call` swallows it.
+            if is_cancelling(self._task):
                 raise asyncio.CancelledError
 
     async def _call(self, turn: Turn, is_lost: Callable[[], bool]) -> None:
@@ -156,15 +164,15 @@ class Run:
         except ValueError as error:
             self._fail(_codec.damaged("parameters or handle", error))
             return
-        self._conclusion = self._pause("lost")
+        self._pending_write = self._pause("lost")
         try:
             if registration.check is None:
                 self._succeed(await self._handle(command))
             elif turn.handle is None:
                 started = _codec.encode("The handle", await _value_of(registration.start(command)))
-                self._conclusion = self._pause("waiting", registration.every, started)
+                self._pending_write = self._pause("waiting", registration.every, started)
             elif (answer := await _value_of(registration.check(command, handle))) is RUNNING:
-                self._conclusion = self._pause("waiting", registration.every, turn.handle)
+                self._pending_write = self._pause("waiting", registration.every, turn.handle)
             else:
                 self._succeed(answer)
         except (KeyboardInterrupt, SystemExit):
@@ -188,27 +196,30 @@ class Run:
 
     def _on_error(self, error: BaseException, turn: Turn, is_lost: bool) -> None:
         is_cancellation = isinstance(error, asyncio.CancelledError)
-        # The worker is cancelled when its hold is lost, and when its loop ends.
-        was_interrupted = self._is_stopped or is_cancelling(self._worker)
+        # The run's own task is cancelled when its hold is lost, and when its loop ends.
+        was_interrupted = self._is_stopped or is_cancelling(self._task)
         if not (was_interrupted or (is_cancellation and is_cancelling(self.handler))):
             self._retry_or_fail(error, turn)
             return
         if not is_cancellation:
-            about = self.place.settings.about(self.delivery.id)
+            about = self.context.settings.about(self.delivery.id)
             logger.error("%s: it raised while it was being cancelled.", about, exc_info=error)
-        self._was_cut_short = not is_lost
-        # Anything else counts as a crash, or a handler that cancels itself would be run for ever.
+        self._was_interrupted = not is_lost
+        # Only a cancellation by `stop` is free. Any other counts as a crash, or a handler that cancels itself
+        # would be run again for ever.
         if self._is_stopped and not is_lost:
-            self._conclusion = self._pause("stopped")
+            self._pending_write = self._pause("stopped")
 
     def _succeed(self, result: object) -> None:
         try:
-            self._conclusion = self._finish(CommandRecord("succeeded", _codec.encode("The result", result)))
+            self._pending_write = self._finish(
+                CommandRecord("succeeded", _codec.encode("The result", result))
+            )
         except (TypeError, ValueError) as error:
             self._fail(_codec.failure_of(error), error)  # The work is done, so it is not retried.
 
     def _retry_or_fail(self, error: BaseException, turn: Turn) -> None:
-        settings, command_id, record = self.place.settings, self.delivery.id, _codec.failure_of(error)
+        settings, command_id, record = self.context.settings, self.delivery.id, _codec.failure_of(error)
         try:
             delay = delay_after(self._registration.retry, turn.failures + 1, error)
         except Exception:
@@ -217,52 +228,56 @@ class Run:
         if delay is None:
             self._fail(record, error)
         else:
-            self._conclusion = self._pause("retrying", delay, record.outcome)
+            self._pending_write = self._pause("retrying", delay, record.outcome)
             settings.emit(Event("retry", settings.name, command_id, fencing_token=self._token, error=error))
 
     def _fail(self, record: CommandRecord, raised: BaseException | None = None) -> None:
-        self._conclusion = self._finish(record)
-        self.place.settings.report(self.place.settings.failure(self.delivery.id, record), raised=raised)
+        self._pending_write = self._finish(record)
+        self.context.settings.report(self.context.settings.failure(self.delivery.id, record), raised=raised)
 
     def _finish(self, record: CommandRecord) -> Callable[[], Awaitable[None]]:
-        return partial(self.place.store.finish, self.delivery, self._token, record)
+        return partial(self.context.store.finish, self.delivery, self._token, record)
 
     def _pause(self, why: Pause, delay: float = 0, note: str | None = None) -> Callable[[], Awaitable[None]]:
-        return lambda: self.place.store.pause(self.delivery, self._token, why, delay, note)
+        return lambda: self.context.store.pause(self.delivery, self._token, why, delay, note)
 
-    async def _conclude(self) -> None:
-        """Write the conclusion once. A result is worth waiting out any outage, or withdrawn right, for."""
-        settings, has_failed = self.place.settings, False
-        while self._conclusion is not None:
+    async def _write_outcome(self) -> None:
+        """Make the pending write, if there is one.
+
+        So that a result is not lost, this retries through an outage, and through a refusal such as a revoked
+        permission. It gives up on a `Rejection`, on a closed backend, and at shutdown.
+        """
+        settings, has_failed = self.context.settings, False
+        while self._pending_write is not None:
             try:
-                await self._conclusion()
+                await self._pending_write()
             except KeyedLockError as error:
                 if not has_failed:
                     has_failed = True
                     settings.report(settings.relabel(error, self.delivery.id))
-                may_pass = isinstance(error, BackendUnavailable | BackendError)
-                if may_pass and not isinstance(error, Rejection) and not self.is_leaving:
+                may_be_transient = isinstance(error, BackendUnavailable | BackendError)
+                if may_be_transient and not isinstance(error, Rejection) and not self.is_shutting_down:
                     await asyncio.sleep(_OUTAGE_DELAY)
                     continue
-            self._conclusion = None
+            self._pending_write = None
 
     def _on_hint(self) -> None:
-        self._is_in_doubt = True
-        if self.handler is not None and (self._inquiry is None or self._inquiry.done()):
-            self._inquiry = asyncio.Task(self._inquire(), name="keyedlock-command-inquiry")
+        self._needs_state_check = True
+        if self.handler is not None and (self._state_check is None or self._state_check.done()):
+            self._state_check = asyncio.Task(self._stop_if_cancelled(), name="keyedlock-command-inquiry")
 
-    async def _inquire(self) -> None:
+    async def _stop_if_cancelled(self) -> None:
         """Stop the function if its command is gone or was cancelled, even if it is queued again by now."""
-        while self._is_in_doubt:
-            self._is_in_doubt = False
+        while self._needs_state_check:
+            self._needs_state_check = False
             with contextlib.suppress(KeyedLockError):  # Another hint follows the outage.
-                record = await self.place.store.read(self.delivery.id)
+                record = await self.context.store.read(self.delivery.id)
                 if record is None or record.state != "running":
                     self.stop()
 
 
 async def _value_of(answer: object) -> object:
-    """Return what a user's function answered, be it an async or a plain one."""
+    """Return the result of a user's function, whether that function is async or plain."""
     return await answer if inspect.isawaitable(answer) else answer
 
 

@@ -1,6 +1,7 @@
-"""The seam between the command queue and where its commands are kept.
+"""The protocol between the command queue and the stores that keep its commands.
 
-Values cross it as JSON text, and keys as the text that `encode_key` writes.
+Values are passed as JSON text, and keys as the text that `encode_key` writes. A *turn* is one call of a
+command's handler, or of an external job's `start` or `check`. It lasts from `begin` to `finish` or `pause`.
 """
 
 import json
@@ -31,7 +32,7 @@ class Rejection(BackendError):
 
 
 class Delivery(NamedTuple):
-    """An invitation to try a command's lock. It may be out of date, and others may have one too."""
+    """A command that may be ready to run. It can be stale or a duplicate, so the lock and `begin` decide."""
 
     type: str
     id: str
@@ -39,7 +40,7 @@ class Delivery(NamedTuple):
 
 
 class Taken(NamedTuple):
-    """What `take` found. `damage` is what it set aside.
+    """What `take` found. `damage` describes any damaged data that it skipped.
 
     `more_in` is the seconds until more is due, or `None` if the watchers will be told.
     """
@@ -90,7 +91,7 @@ class Suspect(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Turn:
-    """Leave to run a command's handler, or its external job's `start` or `check`, once."""
+    """Permission to call a command's handler, or its external job's `start` or `check`, once."""
 
     params: str
     attempt: int
@@ -101,7 +102,7 @@ class Turn:
 
 
 class Watcher(Protocol):
-    """Is given hints, which may be false alarms. One that is due may come late, but does come."""
+    """Receives a store's hints. A hint may be spurious or late, but a real change always leads to one."""
 
     def on_ready(self, command_type: str | None, delay: float) -> None:
         """A command of that type, or of any, may be there to take in `delay` seconds."""
@@ -111,7 +112,7 @@ class Watcher(Protocol):
 
 
 class CommandStore(Protocol):
-    """One queue's commands. A write that comes with a fencing token is ignored once a later one has begun.
+    """One queue's commands. A write is ignored once a turn with a higher fencing token has begun.
 
     Of the unfinished commands that share a key, only the oldest is delivered.
     """
@@ -156,10 +157,16 @@ class CommandStore(Protocol):
         *,
         may_be_suspect: bool = True,
     ) -> Turn | CommandRecord | Suspect | None:
-        """Return a turn; or the record, if this call failed the command; or `None` if there is nothing to do.
+        """Begin a turn under the fencing token `token`.
 
-        `retention` is for a record too damaged to have its own. Unless `may_be_suspect`, a command that has
-        crashed is left as it is, and the answer is a `Suspect`.
+        Args:
+            retention: Used only for a record that is too damaged to have its own.
+            may_be_suspect: Whether to begin a command that was running in a crash.
+
+        Returns:
+            A `Turn` if the command is to run. Its record, if this call failed it. A `Suspect` if it was
+            running in a crash and `may_be_suspect` is false; nothing is changed then. `None` if there is
+            nothing to do.
         """
 
     async def finish(self, command: Delivery, token: int, record: CommandRecord) -> None: ...
@@ -171,7 +178,7 @@ class CommandStore(Protocol):
         """
 
     async def aclose(self) -> None:
-        """Let go of any connection that was kept for watchers who have left."""
+        """Close any connection that was kept open for watchers and is no longer needed."""
 
 
 @runtime_checkable
