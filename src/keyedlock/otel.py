@@ -41,8 +41,8 @@ def metrics(
 
     waits = durations("keyedlock.wait.duration", "Time from a request until it was admitted or abandoned.")
     holds = durations("keyedlock.hold.duration", "Time from a grant until its release or loss.")
-    levels = _levels_of(meter_provider)
-    holders, waiters, lock = levels.holders, levels.waiters, levels.lock
+    counts = _counts_of(meter_provider)
+    holders, waiters, lock = counts.holders, counts.waiters, counts.lock
     meter.create_observable_up_down_counter(
         "keyedlock.hold.active", [_observer(meter_provider, "holders")], "{hold}", "Holds in this process."
     )
@@ -113,16 +113,17 @@ def traces(
         )
         if event.error is not None:
             span.set_attribute("error.type", _error_type(event.error))
-            span.set_status(opentelemetry.trace.StatusCode.ERROR)  # With no text, which would name the key.
+            span.set_status(opentelemetry.trace.StatusCode.ERROR)  # No description: it would name the key.
         span.end(ended)
 
     return record
 
 
-class _Levels:
-    """How many hold and wait now, by name.
+class _Counts:
+    """The current numbers of holders and waiters, by the primitive's name.
 
-    We count these ourselves, as what is added to an instrument before the global provider is set is lost.
+    We count these ourselves and let OpenTelemetry observe them. An ordinary up-down counter drops what is
+    added before the global provider is set, and would be wrong from then on.
     """
 
     def __init__(self) -> None:
@@ -131,22 +132,23 @@ class _Levels:
         self.lock = threading.Lock()  # A hook may serve several loops, each on a thread of its own.
 
 
-# By provider, not by call of `metrics`: a provider keeps only the first callback for an instrument's name.
-_levels: weakref.WeakKeyDictionary[object, _Levels] = weakref.WeakKeyDictionary()
-_global_levels = _Levels()
+# All calls of `metrics` with one provider share their counts, because a provider keeps only the first
+# callback that is registered for an instrument's name.
+_counts: weakref.WeakKeyDictionary[object, _Counts] = weakref.WeakKeyDictionary()
+_global_counts = _Counts()
 
 
-def _levels_of(provider: object) -> _Levels:
-    return _global_levels if provider is None else _levels.setdefault(provider, _Levels())
+def _counts_of(provider: object) -> _Counts:
+    return _global_counts if provider is None else _counts.setdefault(provider, _Counts())
 
 
-def _observer(provider: object, level: str) -> Callable[[object], list[opentelemetry.metrics.Observation]]:
+def _observer(provider: object, field: str) -> Callable[[object], list[opentelemetry.metrics.Observation]]:
     def observe(options: object) -> list[opentelemetry.metrics.Observation]:
         global_provider = opentelemetry.metrics.get_meter_provider()
         is_global = provider is None or provider is global_provider
         totals: Counter[str | None] = Counter()
         for each in (None, global_provider) if is_global else (provider,):
-            totals.update(getattr(_levels_of(each), level).copy())
+            totals.update(getattr(_counts_of(each), field).copy())
         return [opentelemetry.metrics.Observation(total, _named(name)) for name, total in totals.items()]
 
     return observe
@@ -167,7 +169,8 @@ def _outcome(name: str | None, kind: str) -> dict[str, Any]:
 
 
 def _error_type(error: BaseException) -> str:
-    kind = BackendUnavailable if isinstance(error, TimeoutInOutage) else type(error)  # That one is private.
+    # `TimeoutInOutage` is private, so report its public base class.
+    kind = BackendUnavailable if isinstance(error, TimeoutInOutage) else type(error)
     package = kind.__module__.partition(".")[0]
     if package == "builtins":
         return kind.__qualname__

@@ -43,8 +43,8 @@ Headers: TypeAlias = list[tuple[bytes, bytes]]
 # The longest that a response is kept waiting for its usage headers, as when an outage has just begun.
 USAGE_TIMEOUT = 1.0
 
-_OPENINGS = frozenset({"http.response.start", "websocket.accept", "websocket.http.response.start"})
-_BODIES = frozenset(
+_START_MESSAGES = frozenset({"http.response.start", "websocket.accept", "websocket.http.response.start"})
+_BODY_MESSAGES = frozenset(
     {
         "http.response.body",
         "http.response.pathsend",
@@ -56,7 +56,7 @@ _BODIES = frozenset(
 
 # Past this, reading stops, so that a queue of uploads cannot fill the memory.
 MAX_READ_AHEAD = 2**20
-# Roughly what keeping one message takes, so that empty ones count too.
+# Roughly the bytes that one buffered message takes, so that empty messages count toward the limit too.
 _MESSAGE_OVERHEAD = 256
 
 _TRY_AGAIN_LATER = 1013  # A WebSocket close code.
@@ -105,7 +105,7 @@ class LimitMiddleware:
         self._options = Options(timeout=timeout)
         if callable(cost):
             checks.plain_function("LimitMiddleware: cost", cost)
-            self._options["cost"] = 0  # Stands in for the function's answers in the check below.
+            self._options["cost"] = 0  # A placeholder, so the check below sees that a cost will be given.
         elif checks.count("LimitMiddleware: cost", cost, minimum=0) != 1:
             self._options["cost"] = cost
         factory_of(primitive).check_options(self._options)
@@ -132,35 +132,35 @@ class LimitMiddleware:
         options = self._options.copy()
         if self._cost_of is not None:
             options["cost"] = self._cost_of(scope)
-        incoming, outgoing = Incoming(scope, receive), None
+        incoming, outgoing = _Incoming(scope, receive), None
         try:
             async with contextlib.AsyncExitStack() as block:
-                async with incoming.watching() if self._may_wait else contextlib.nullcontext():
+                async with incoming.watching_for_disconnect() if self._may_wait else contextlib.nullcontext():
                     hold = await block.enter_async_context(self._primitive(key, **options))
                 scope.setdefault("state", {})["hold"] = hold
                 outgoing = _Outgoing(send, hold, self._usage_headers)
                 await self.app(scope, incoming.receive, outgoing.send)
-        except HungUp:
+        except _ClientDisconnected:
             pass
         except KeyedLockError as error:
             if not (_is_refusal(error) if outgoing is None else outgoing.can_answer(error)):
                 raise
             if isinstance(error, BackendError):
                 self._report_once("Requests get 503, as the backend refuses them", error)
-            status, usage = await self._answer_to(error, key)
-            await refuse(scope, send, status, error, usage)
+            status, usage = await self._status_and_headers(error, key)
+            await _send_refusal(scope, send, status, error, usage)
         finally:
             incoming.close()
 
-    async def _answer_to(self, error: KeyedLockError, key: Any) -> tuple[int, Headers]:
-        if not is_over_limit(error):
+    async def _status_and_headers(self, error: KeyedLockError, key: Any) -> tuple[int, Headers]:
+        if not _is_over_limit(error):
             return 503, []
-        if is_from_outer(error, factory_of(self._primitive), key):
+        if _is_from_outer(error, factory_of(self._primitive), key):
             return 429 if isinstance(error, NeverFits) else self.outer_status, []
         return 429, await self._usage_headers(key)
 
     async def _usage_headers(self, key: Any) -> Headers:
-        """The response matters more than its headers, so this gives none if they cannot be had."""
+        """Return the key's usage as headers. If that fails or is slow, the response goes without them."""
         if not isinstance(self._primitive, Limiter):
             return []
         if is_down(factory_of(self._primitive).states.get().keyspace, key):
@@ -191,15 +191,15 @@ class _Outgoing:
         self._has_begun = False
 
     async def send(self, message: Message) -> None:
-        if message["type"] in _OPENINGS:
+        if message["type"] in _START_MESSAGES:
             # The backend's figures say nothing of what a fallback admits.
             usage = [] if self._hold.is_fallback else await self._usage(self._hold.key)
             # A copy, as an application may send one response object to many clients.
             message = {**message, "headers": [*message.get("headers", ()), *usage]}
         self._has_begun = True
         await self._send(message)
-        if message["type"] in _BODIES and not message.get("more_body"):
-            # The application may go on, as with a background task, and that is no part of the response.
+        if message["type"] in _BODY_MESSAGES and not message.get("more_body"):
+            # Release now: the application may keep running after its response, as for a background task.
             await self._hold.release()
 
     def can_answer(self, error: KeyedLockError) -> bool:
@@ -208,14 +208,14 @@ class _Outgoing:
 
 
 def _is_refusal(error: KeyedLockError) -> bool:
-    return is_over_limit(error) or isinstance(error, BackendUnavailable | BackendError | Closed | HoldLost)
+    return _is_over_limit(error) or isinstance(error, BackendUnavailable | BackendError | Closed | HoldLost)
 
 
-class HungUp(Exception):
+class _ClientDisconnected(Exception):
     """The client left before its request was admitted."""
 
 
-class Incoming:
+class _Incoming:
     """What one client sends, and whether it hangs up while its request waits.
 
     A server reports a disconnect only through `receive`, after the request's body. So the body is read ahead,
@@ -225,14 +225,14 @@ class Incoming:
     def __init__(self, scope: Scope, receive: Receive) -> None:
         self._scope = scope
         self._receive = receive
-        self._unread: collections.deque[Message] = collections.deque()
+        self._buffer: collections.deque[Message] = collections.deque()
         self._reader: asyncio.Task[None] | None = None
         self._wait: asyncio.Timeout | None = None
 
     @contextlib.asynccontextmanager
-    async def watching(self) -> AsyncIterator[None]:
-        """Interrupt the block with `HungUp` if the client leaves."""
-        # On the next turn, so that a request that is admitted at once costs no task.
+    async def watching_for_disconnect(self) -> AsyncIterator[None]:
+        """Interrupt the block with `_ClientDisconnected` if the client leaves."""
+        # Start reading on the next loop turn, so that a request that is admitted at once costs no task.
         start = asyncio.get_running_loop().call_soon(self._start_reading)
         wait = self._wait = asyncio.timeout(None)
         try:
@@ -240,7 +240,7 @@ class Incoming:
                 yield
         except TimeoutError:
             if wait.expired():
-                raise HungUp from None
+                raise _ClientDisconnected from None
             raise
         finally:
             self._wait = None
@@ -249,20 +249,20 @@ class Incoming:
     async def receive(self) -> Message:
         """The application's `receive`."""
         # The reader's last call is left to end by itself, as cancelling a `receive` may lose a message.
-        while not self._unread and (reader := self._reader) is not None:
+        while not self._buffer and (reader := self._reader) is not None:
             if reader.done():
                 self._reader = None
                 reader.result()
             else:
                 await asyncio.wait([reader])
-        return self._unread.popleft() if self._unread else await self._receive()
+        return self._buffer.popleft() if self._buffer else await self._receive()
 
     def close(self) -> None:
         if self._reader is not None and not self._reader.cancel() and not self._reader.cancelled():
-            self._reader.exception()  # The application never asked, so it is no error of this request.
+            self._reader.exception()  # Mark it as retrieved. The application never read that far.
 
     def _start_reading(self) -> None:
-        # Such a client sends its body once we read, and it has asked not to send it in vain.
+        # With `Expect: 100-continue`, reading would make the client upload a body that we may yet refuse.
         if not any(name.lower() == b"expect" for name, _ in self._scope.get("headers", ())):
             self._reader = asyncio.create_task(self._read_ahead())
 
@@ -270,7 +270,7 @@ class Incoming:
         size = 0
         while self._wait is not None and size < MAX_READ_AHEAD:
             message = await self._receive()
-            self._unread.append(message)
+            self._buffer.append(message)
             size += len(message.get("body", b"")) + _MESSAGE_OVERHEAD
             if message["type"] in ("http.disconnect", "websocket.disconnect"):
                 if self._wait is not None:
@@ -278,21 +278,21 @@ class Incoming:
                 return
 
 
-def is_over_limit(error: KeyedLockError) -> bool:
+def _is_over_limit(error: KeyedLockError) -> bool:
     """Say whether some level's limits refused the request, as opposed to a service that is in trouble."""
-    # A timeout during an outage is of both kinds.
+    # A timeout during an outage is both an `AcquireTimeout` and a `BackendUnavailable`.
     return isinstance(error, AcquireTimeout | QueueFull | NeverFits) and not isinstance(
         error, BackendUnavailable
     )
 
 
-def is_from_outer(error: KeyedLockError, factory: RequestFactory[Any], key: object) -> bool:
-    """Say whether `error` names a level that `factory` is within, by another name or another key."""
+def _is_from_outer(error: KeyedLockError, factory: RequestFactory[Any], key: object) -> bool:
+    """Say whether a level that `factory` is `within` raised `error`, as a different name or key shows."""
     own_names = [level.subject.name for level in (factory, fallback_of(factory)) if level is not None]
     return len(levels_of(factory)) > 1 and not (error.name in own_names and error.key == key)
 
 
-async def refuse(scope: Scope, send: Send, status: int, error: KeyedLockError, usage: Headers) -> None:
+async def _send_refusal(scope: Scope, send: Send, status: int, error: KeyedLockError, usage: Headers) -> None:
     """Answer a request that was not served. The answer has no key or name in it, as those may be secret."""
     if scope["type"] == "http":
         response = "http.response"

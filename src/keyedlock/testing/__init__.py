@@ -1,4 +1,7 @@
-"""Testing an application without its backend, and testing a backend. Only the second needs the extra."""
+"""`override_backend` tests an application without its backend, and `BackendContract` tests a backend.
+
+Only `BackendContract` needs the extra "testing".
+"""
 
 from typing import TYPE_CHECKING
 
@@ -17,7 +20,7 @@ else:
         with needs_extra("testing", "anyio", "pytest"):
             import anyio  # noqa: F401 - Its pytest plugin runs the tests.
             import pytest
-        # Left to itself, pytest shows the values in a failed assert only in the user's own test files.
+        # By default, pytest shows the values in a failed assert only in the user's own test files.
         pytest.register_assert_rewrite(f"{__name__}._contract")
         from keyedlock.testing._contract import BackendContract
 

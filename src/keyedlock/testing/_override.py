@@ -1,4 +1,4 @@
-"""Standing one backend in for another."""
+"""Replacing a backend for the length of a test."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

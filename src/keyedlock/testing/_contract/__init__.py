@@ -1,7 +1,8 @@
 """The tests that every backend must pass.
 
-They run on the real clock, on a machine that may stall at any moment. So a state is awaited and never
-assumed, a refusal is shown with a period that outlasts the test, and time is only ever bounded from below.
+They run on the real clock, on a machine that may stall at any moment. So a test waits for a state instead
+of assuming it. It shows a refusal with a rate whose period is longer than the test. And it asserts that
+something took at least so long, but never at most.
 """
 
 from collections.abc import AsyncIterator
@@ -26,7 +27,7 @@ class BackendContract(QueueTests, HoldTests, RateTests, JobTests, KeyTests):
         patience: The seconds after which a test that still waits for the backend fails.
     """
 
-    # As wide as can be, so that the author's async fixtures may have any scope.
+    # Session scope, so that the backend author's async fixtures may have any scope.
     @pytest.fixture(scope="session")
     @classmethod
     def anyio_backend(cls) -> object:

@@ -15,8 +15,8 @@ from keyedlock.testing._contract.rig import (
     LONG,
     SHORT,
     SLACK,
+    ContractTests,
     Rig,
-    Topic,
     admits,
     counts,
     echo,
@@ -27,13 +27,13 @@ from keyedlock.testing._contract.rig import (
 
 
 async def _take_briefly(rig: Rig, primitive: Primitive[Any], **options: Any) -> Hold[Any]:
-    """Acquire under a short `max_hold`, which a stall can use up before the grant arrives."""
+    """Acquire under a short `max_hold`. Retry if a stall uses that up before the grant arrives."""
     while True:
         with contextlib.suppress(HoldLost):
             return await rig.take(primitive, **options)
 
 
-class HoldTests(Topic):
+class HoldTests(ContractTests):
     async def test_fencing_tokens_rise_across_handovers_and_idle_spells(self, rig: Rig) -> None:
         twins = rig.semaphore(2), rig.semaphore(2)
         tokens: list[int] = []
@@ -50,9 +50,9 @@ class HoldTests(Topic):
     async def test_a_second_release_frees_nobody_else(self, rig: Rig) -> None:
         lock = rig.lock()
         hold = await rig.take(lock)
-        heir, _ = await rig.queue(lock), await rig.queue(lock)
+        successor, _ = await rig.queue(lock), await rig.queue(lock)
         await hold.release()
-        await heir
+        await successor
         await hold.release()
         assert await counts(lock) == (1, 1)
         assert not hold.lost
@@ -84,11 +84,11 @@ class HoldTests(Topic):
     async def test_events_follow_each_request(self, rig: Rig) -> None:
         lock = rig.lock()
         first = await rig.take(lock)
-        heir, quitter = await rig.queue(lock), await rig.queue(lock)
-        quitter.cancel()
+        successor, cancelled = await rig.queue(lock), await rig.queue(lock)
+        cancelled.cancel()
         await until_status(lock, holders=1, waiting=1)
         await first.release()
-        second = await heir
+        second = await successor
         await second.release()
         assert [(event.kind, event.fencing_token, event.was_queued) for event in rig.events] == [
             ("acquired", first.fencing_token, False),
@@ -126,21 +126,21 @@ class HoldTests(Topic):
 
     @pytest.mark.parametrize("slots", [1, 3])
     async def test_a_late_release_does_not_free_the_successor(self, rig: Rig, slots: int) -> None:
-        patient = rig.semaphore(slots)
+        unlimited = rig.semaphore(slots)
         for _ in range(slots - 1):
-            await rig.take(patient)
+            await rig.take(unlimited)
         began = now()
-        overstayer = await _take_briefly(rig, rig.semaphore(slots, max_hold=SHORT))
-        successor = await rig.take(patient)
-        assert overstayer.lost, "The holder must know of its loss before another is admitted."
+        expired = await _take_briefly(rig, rig.semaphore(slots, max_hold=SHORT))
+        successor = await rig.take(unlimited)
+        assert expired.lost, "The holder must know of its loss before another is admitted."
         assert now() - began >= SHORT - SLACK
-        assert successor.fencing_token > overstayer.fencing_token
-        third, fourth = await rig.queue(patient), await rig.queue(patient)
-        await overstayer.release()
-        assert await counts(patient) == (slots, 2)
+        assert successor.fencing_token > expired.fencing_token
+        third, fourth = await rig.queue(unlimited), await rig.queue(unlimited)
+        await expired.release()
+        assert await counts(unlimited) == (slots, 2)
         await successor.release()
         hold = await third
-        assert await counts(patient) == (slots, 1)
+        assert await counts(unlimited) == (slots, 1)
         await hold.release()
         await fourth
 

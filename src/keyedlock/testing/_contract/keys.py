@@ -15,8 +15,8 @@ from keyedlock._api.retry import Retry
 from keyedlock.testing._contract.rig import (
     KEY,
     LONG,
+    ContractTests,
     Rig,
-    Topic,
     admits,
     counts,
     drain,
@@ -48,7 +48,7 @@ class _Pair(NamedTuple):
     right: int
 
 
-class KeyTests(Topic):
+class KeyTests(ContractTests):
     async def test_keys_that_differ_in_python_differ_here(self, rig: Rig) -> None:
         lock, twin = rig.lock(), rig.lock()
         holds = await asyncio.gather(*(rig.take(lock, key, timeout=0) for key in _DISTINCT))
@@ -77,7 +77,7 @@ class KeyTests(Topic):
         job.cancel()
 
 
-class JobTests(Topic):
+class JobTests(ContractTests):
     @pytest.mark.parametrize("where", ["same primitive", "another primitive"])
     async def test_a_running_job_keeps_its_id_and_a_duplicate_costs_nothing(
         self, rig: Rig, where: str

@@ -9,8 +9,8 @@ from keyedlock.testing._contract.rig import (
     KEY,
     SHORT,
     SLACK,
+    ContractTests,
     Rig,
-    Topic,
     admits,
     append,
     counts,
@@ -20,7 +20,7 @@ from keyedlock.testing._contract.rig import (
 )
 
 
-class QueueTests(Topic):
+class QueueTests(ContractTests):
     @pytest.mark.parametrize("slots", [1, 3])
     async def test_holders_never_outnumber_the_slots(self, rig: Rig, slots: int) -> None:
         twins = rig.semaphore(slots), rig.semaphore(slots)
@@ -112,8 +112,8 @@ class QueueTests(Topic):
     async def test_a_cancelled_waiter_leaves_the_rest_in_order(self, rig: Rig) -> None:
         lock = rig.lock()
         hold = await rig.take(lock)
-        first, quitter, last = [await rig.queue(lock) for _ in range(3)]
-        quitter.cancel()
+        first, cancelled, last = [await rig.queue(lock) for _ in range(3)]
+        cancelled.cancel()
         await until_status(lock, holders=1, waiting=2)
         await hold.release()
         await (await first).release()
@@ -195,8 +195,8 @@ class QueueTests(Topic):
         keys = ["a", 1, b"b", ("c", 2)]
 
         async def take_all(n: int) -> None:
-            turned = keys[n % 4 :] + keys[: n % 4]
-            async with twins[n % 2].many(*(turned if n < 4 else reversed(turned))) as holds:
+            rotated = keys[n % 4 :] + keys[: n % 4]
+            async with twins[n % 2].many(*(rotated if n < 4 else reversed(rotated))) as holds:
                 assert holds.keys() == set(keys)
                 await asyncio.sleep(0)
 

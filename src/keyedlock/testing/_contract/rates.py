@@ -11,8 +11,8 @@ from keyedlock.testing._contract.rig import (
     LONG,
     SHORT,
     SLACK,
+    ContractTests,
     Rig,
-    Topic,
     admits,
     append,
     counts,
@@ -44,7 +44,7 @@ _TIMED: dict[str, Rate] = {
 }
 
 
-class RateTests(Topic):
+class RateTests(ContractTests):
     @_each(_five())
     async def test_costs_add_up_per_key_across_primitives(self, rig: Rig, rate: Rate) -> None:
         limiter = rig.limiter(rate)

@@ -1,4 +1,4 @@
-"""What the contract's tests are written with."""
+"""The fixture and the helper functions of the contract's tests."""
 
 import asyncio
 import contextlib
@@ -25,20 +25,20 @@ SLACK = 0.015  # For clocks that tick in milliseconds, and admissions dated from
 _POLL = 0.002
 
 
-class Topic:
-    """A group of tests, each of which fails rather than hangs."""
+class ContractTests:
+    """The base of each group of the contract's tests. A test that lasts `patience` seconds fails."""
 
     patience: float = 30
 
     def __init_subclass__(cls) -> None:
         for name, test in list(vars(cls).items()):
             if name.startswith("test_") and cls.__module__.startswith(__package__):
-                setattr(cls, name, _bounded(test))
+                setattr(cls, name, _with_timeout(test))
 
 
-def _bounded(test: Callable[..., Awaitable[None]]) -> Callable[..., Awaitable[None]]:
+def _with_timeout(test: Callable[..., Awaitable[None]]) -> Callable[..., Awaitable[None]]:
     @functools.wraps(test)
-    async def bounded(self: Topic, **fixtures: Any) -> None:
+    async def with_timeout(self: ContractTests, **fixtures: Any) -> None:
         __tracebackhide__ = True
         try:
             async with asyncio.timeout(self.patience) as limit:
@@ -50,15 +50,15 @@ def _bounded(test: Callable[..., Awaitable[None]]) -> Callable[..., Awaitable[No
                 error.__cause__
             )
 
-    return bounded
+    return with_timeout
 
 
 def now() -> float:
     return asyncio.get_running_loop().time()
 
 
-async def until(is_so: Callable[[], object]) -> None:
-    while not is_so():
+async def until(condition: Callable[[], object]) -> None:
+    while not condition():
         await asyncio.sleep(_POLL)
 
 
