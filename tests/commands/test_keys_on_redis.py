@@ -25,7 +25,7 @@ def load(server, prefix, fixture):
 
 
 def store_of(queue):
-    return queue._sessions.get().place.store
+    return queue._states.get().context.store
 
 
 async def exercise(queue, serve):
