@@ -307,18 +307,24 @@ class Chain(Acquisition[K], Observer):
             queue.outage = None
         if queue.outage is not None:
             # On the next turn, by when its observer is known.
-            self.request.loop_state.loop.call_soon(self._refuse_unless_patient, queue.outage)
+            self.request.loop_state.loop.call_soon(self._refuse_if_down, queue.outage)
         elif (
             not self.terms.wait
             and self in queue.backlog
             and (obstacle := self.obstacle())
             and _is_down(obstacle)
         ):
-            self._refuse_unless_patient(obstacle)
+            self.last_chance()
+            self._refuse_if_down(self.obstacle())
 
-    def _refuse_unless_patient(self, outage: Obstacle) -> None:
-        if self.request.state is WAITING and not self.is_patient:
-            self.request.refuse(outage.timeout_error("it cannot be granted now"))
+    def _refuse_if_down(self, obstacle: Obstacle | None) -> None:
+        if (
+            self.request.state is WAITING
+            and not self.is_patient
+            and obstacle is not None
+            and _is_down(obstacle)
+        ):
+            self.request.refuse(obstacle.timeout_error("it cannot be granted now"))
 
     def _ensure_queue(self) -> "FairShareQueue | None":
         """Give the key a queue, with this chain as the first that was sent, if it needs one."""

@@ -61,7 +61,7 @@ class Failover(Observer):
             return self._part.last_chance()
         if (obstacle := self.obstacle()) is None or obstacle.outage() is None:
             return False
-        self._router.divert(self.request.key, up_to=self)
+        self._router.divert(self.request.key)
         return True
 
     def begin(self, task: asyncio.Task[Any] | None) -> None:
@@ -174,10 +174,9 @@ class _Router:
             self._unreachable_key = None
             logger.warning("%s: its backend is back, and admits again.", self._here.subject.label)
 
-    def divert(self, key: Hashable, up_to: Failover | None = None) -> None:
-        """Move the key's waiters from the backend to the fallback: all of them, or the oldest `up_to` one."""
+    def divert(self, key: Hashable) -> None:
+        """Move the key's waiters from the backend to the fallback."""
         moving = list(self._at_backend.get(key, ()))
-        moving = moving if up_to is None else moving[: moving.index(up_to) + 1]
         if not moving:
             return
         if self._unreachable_key is None:
