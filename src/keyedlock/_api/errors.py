@@ -1,6 +1,8 @@
 """The errors that keyedlock raises for anything but a bad argument."""
 
 import contextlib
+import dataclasses
+import re
 import reprlib
 from collections.abc import Iterator
 from typing import Any, Final, TypeVar
@@ -20,16 +22,47 @@ NEVER_FITS = (
     "that far. Lower the weight or the cost"
 )
 
-_short = reprlib.Repr()
-_short.maxstring = _short.maxother = 120
+_LONGEST_SHOWN = 24
+_LITERAL = r"""(['"])((?:\\.|(?!\1).)*)\1"""  # A quote, the text, and the same quote.
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= _LONGEST_SHOWN else f"{text[:8]}...{text[-4:]}"
+
+
+class _KeyRepr(reprlib.Repr):
+    def repr_str(self, text: str, level: int) -> str:
+        return repr(_cut(text))
+
+    def repr_int(self, number: int, level: int) -> str:
+        try:
+            return _cut(repr(number))
+        except ValueError:  # Python refuses to write out a huge int.
+            return "an int too long to show"
+
+    def repr_instance(self, value: object, level: int) -> str:
+        try:
+            text = repr(value)
+        except Exception:
+            return f"<{type(value).__name__}>"
+        text = re.sub(_LITERAL, lambda found: f"{found[1]}{_cut(found[2])}{found[1]}", text)
+        return text if len(text) <= 120 else f"{text[:117]}..."
+
+
+show_key = _KeyRepr().repr
+"""Returns a key's `repr` with each long text in it cut, as a key may be a secret such as an API token."""
 
 
 def describe(label: str, key: object) -> str:
-    """Return the opening of a message about `key`, cut short enough for one log line."""
-    try:
-        return f"{label}, key {_short.repr(key)}"
-    except ValueError:  # Python refuses to write out a huge int.
-        return f"{label}, a key too long to show"
+    """Return the opening of a message about `key`."""
+    return f"{label}, key {show_key(key)}"
+
+
+def repr_with_key(record: Any) -> str:
+    """Be the `__repr__` of a dataclass that has a `key`."""
+    shown = (field.name for field in dataclasses.fields(record) if field.repr)
+    parts = (f"{name}={(show_key if name == 'key' else repr)(getattr(record, name))}" for name in shown)
+    return f"{type(record).__name__}({', '.join(parts)})"
 
 
 def label_of(owner: object, name: str | None) -> str:

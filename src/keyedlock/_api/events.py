@@ -9,6 +9,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Generic, Literal, TypeAlias
 
 from keyedlock._api import checks
+from keyedlock._api.errors import repr_with_key, show_key
 from keyedlock._api.keys import K, K_co
 
 logger = logging.getLogger("keyedlock")
@@ -42,6 +43,8 @@ class Event(Generic[K_co]):
     held: float | None = None
     error: BaseException | None = None
     was_queued: bool = False
+
+    __repr__ = repr_with_key
 
 
 OnEvent: TypeAlias = Callable[[Event[K]], object] | Sequence[Callable[[Event[K]], object]] | None
@@ -99,7 +102,7 @@ def emit(hooks: Hooks, event: Event[Any]) -> None:
 
 
 def _log_failure(event: Event[Any]) -> None:
-    logger.exception("on_event failed for %r, key %r", event.name, event.key)
+    logger.exception("on_event failed for %r, key %s", event.name, show_key(event.key))
 
 
 class EventQueue:

@@ -30,6 +30,7 @@ from keyedlock._api.errors import (
     Subject,
     TimeoutInOutage,
     copy_of,
+    show_key,
 )
 from keyedlock._api.events import Hooks, new_event
 from keyedlock._api.hold import Hold
@@ -292,7 +293,7 @@ class Acquisition(Hold[K]):
         __exit__ = __enter__
 
     def __repr__(self) -> str:
-        return f"<Hold key={self.key!r} fencing_token={self.fencing_token}>"
+        return f"<Hold key={show_key(self.key)} fencing_token={self.fencing_token}>"
 
     def time_out(self) -> None:
         self.last_chance()

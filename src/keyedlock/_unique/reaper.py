@@ -8,7 +8,15 @@ from typing import Any, Generic, NoReturn, TypeVar
 
 from keyedlock._api import checks
 from keyedlock._api.checks import Duration
-from keyedlock._api.errors import NO_KEY, BackendError, BackendUnavailable, HoldLost, KeyedLockError, describe
+from keyedlock._api.errors import (
+    NO_KEY,
+    BackendError,
+    BackendUnavailable,
+    HoldLost,
+    KeyedLockError,
+    describe,
+    repr_with_key,
+)
 from keyedlock._api.events import logger
 from keyedlock._api.keys import GLOBAL, K, K_co
 from keyedlock._loop.cancellation import is_cancelling
@@ -36,6 +44,8 @@ class Claim(Generic[K_co]):
     key: K_co
     job_id: Any
     age: float
+
+    __repr__ = repr_with_key
 
 
 @dataclass(frozen=True, slots=True)
