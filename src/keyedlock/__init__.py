@@ -3,6 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
+from keyedlock._api.checks import Duration
 from keyedlock._api.errors import (
     AcquireTimeout,
     BackendError,
@@ -20,7 +21,7 @@ from keyedlock._api.events import Event
 from keyedlock._api.hold import Hold
 from keyedlock._api.keys import GLOBAL
 from keyedlock._api.protocols import Backend
-from keyedlock._api.rates import Bucket, Quota, Reservoir, Window
+from keyedlock._api.rates import Bucket, Quota, Rate, Reservoir, Window
 from keyedlock._api.retry import Retry
 from keyedlock._api.status import Holder, Status
 from keyedlock._api.usage import RateUsage, Usage
@@ -64,6 +65,7 @@ __all__ = [
     "Deadlock",
     "Done",
     "Duplicate",
+    "Duration",
     "Event",
     "Execution",
     "ExecutionCancelled",
@@ -79,6 +81,7 @@ __all__ = [
     "NeverFits",
     "QueueFull",
     "Quota",
+    "Rate",
     "RateUsage",
     "ReadWriteLock",
     "Reaper",

@@ -39,6 +39,8 @@ def _describe(path, value):
             members |= dict.fromkeys(inspect.get_annotations(owner)) | dict(vars(owner))
     for name, member in members.items():
         is_ours = inspect.isfunction(member) and member.__module__.startswith("keyedlock")
+        if getattr(member, "__name__", "") == "_refuse_misuse":
+            continue
         is_public = (
             not name.startswith(("_", "test_", "rig", "anyio_backend", "pytestmark"))
             or name in PROTOCOL_METHODS

@@ -6,6 +6,7 @@ from datetime import timedelta
 from typing import Any, assert_type
 
 from keyedlock import (
+    GLOBAL,
     Bucket,
     Event,
     Execution,
@@ -119,5 +120,6 @@ async def levels_and_readers() -> None:
     tenants = Limiter[str](within=limiter, outer_key=len, share=len, fallback=Semaphore(1))
     async with tenants("a", outer_key=1, label="request") as hold:
         assert_type(hold.is_fallback, bool)
+    await tenants.pause(GLOBAL, 1)
     async with ReadWriteLock[int](on_deadlock="raise").read(1) as reader:
         assert_type(reader, Hold[int])

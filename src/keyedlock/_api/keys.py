@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Hashable
+from types import CoroutineType
 from typing import TYPE_CHECKING, Any, Final, Self, TypeVar
 
 from keyedlock._api.errors import Subject
@@ -36,7 +37,7 @@ class Global(enum.Enum):
 GLOBAL: Final = Global.GLOBAL
 """The key of a `Semaphore` or `Limiter` request that names none."""
 
-# A truthy key of one of these types needs no `check_key`, which costs a tenth of an uncontended hold.
+# A truthy key of one of these types is always valid, and `check_key` costs a tenth of an uncontended hold.
 PLAIN_KEY_TYPES: Final = frozenset({str, int, Global})
 
 
@@ -48,6 +49,8 @@ def check_key(label: str, key: object, what: str = "key", allow_empty: bool = Fa
         raise TypeError(f"{label}: a {what} must be hashable ({error}).") from None
     if not allow_empty and (key is None or (isinstance(key, str | bytes) and not key)):
         raise ValueError(f"{label}: {key!r} cannot be a {what}, as it is usually a missing id.")
+    if type(key) is CoroutineType:
+        raise TypeError(f"{label}: a coroutine cannot be a {what}. Await it first.")
     if key != key:
         raise ValueError(f"{label}: {key!r} cannot be a {what}, as it does not equal itself.")
 

@@ -53,7 +53,7 @@ def _encode_tuple(key: tuple[object, ...], what: str, depth: int) -> str:
         raise ValueError(f"{what} may nest tuples up to {MAX_KEY_DEPTH} deep.")
     text = ""
     for part in key:
-        text += encode_key(part, what, depth + 1) + ","
+        text += "None," if part is None else encode_key(part, what, depth + 1) + ","
         if len(text) > MAX_KEY_LENGTH + 1:
             raise ValueError(f"{what} {_TOO_LONG}")
     return f"({text if len(key) == 1 else text[:-1]})"
@@ -81,10 +81,14 @@ def _plain(key: object, what: str) -> object:
     return plain
 
 
+def _part_from_syntax(node: ast.expr) -> Hashable:
+    return None if isinstance(node, ast.Constant) and node.value is None else _from_syntax(node)
+
+
 def _from_syntax(node: ast.expr) -> Hashable:
     match node:
         case ast.Tuple(parts):
-            return tuple(map(_from_syntax, parts))
+            return tuple(map(_part_from_syntax, parts))
         case ast.Name("GLOBAL"):
             return GLOBAL
         case ast.Call(ast.Name("UUID"), [ast.Constant(str(digits))], []):

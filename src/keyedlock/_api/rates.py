@@ -10,6 +10,12 @@ from keyedlock._api.calendar import LONGEST, Period, zone_named
 from keyedlock._api.checks import Duration
 
 
+def _count_per_period(kind: str, n: int, per: object) -> int:
+    if isinstance(n, float) and isinstance(per, int | float) and 0 < n < 1 and 0 < per < float("inf"):
+        raise TypeError(f"{kind}: n must be an int, not float. Write {kind}(1, per={per / n:g}).")
+    return checks.count(f"{kind}: n", n)
+
+
 def _freeze(rate: object, *, per_call: bool, **fields: object) -> None:
     vars(rate).update(fields, per_call=checks.flag(f"{type(rate).__name__}: per_call", per_call))
 
@@ -27,7 +33,10 @@ class Window:
 
     def __init__(self, n: int, *, per: Duration, per_call: bool = False) -> None:
         _freeze(
-            self, n=checks.count("Window: n", n), per=checks.seconds("Window: per", per), per_call=per_call
+            self,
+            n=_count_per_period("Window", n, per),
+            per=checks.seconds("Window: per", per),
+            per_call=per_call,
         )
 
 
@@ -46,7 +55,7 @@ class Bucket:
     def __init__(self, n: int, *, per: Duration, burst: int = 1, per_call: bool = False) -> None:
         _freeze(
             self,
-            n=checks.count("Bucket: n", n),
+            n=_count_per_period("Bucket", n, per),
             per=checks.seconds("Bucket: per", per),
             burst=checks.count("Bucket: burst", burst),
             per_call=per_call,

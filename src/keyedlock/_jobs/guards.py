@@ -19,7 +19,8 @@ def signature_of(label: str, fn: Callable[..., Any]) -> inspect.Signature:
     if not is_async:
         raise TypeError(
             f"{label}: guard needs an async function, and {fn!r} is not one. "
-            "In a generator, use `async with` around the part that needs the key."
+            "For a plain one, use the class from keyedlock.blocking. In a generator, use `async with` "
+            "around the part that needs the key."
         )
     return inspect.signature(fn)
 

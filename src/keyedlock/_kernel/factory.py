@@ -9,7 +9,8 @@ from typing import Any, Generic
 from keyedlock._api import checks
 from keyedlock._api.capabilities import knowing_limits, serves_many_loops
 from keyedlock._api.errors import NO_KEY, AcquireTimeout, TimeoutInOutage
-from keyedlock._api.keys import PLAIN_KEY_TYPES, K, check_key
+from keyedlock._api.key_forms import KeyForms
+from keyedlock._api.keys import K, check_key
 from keyedlock._api.options import Options, apply_options
 from keyedlock._api.protocols import Backend
 from keyedlock._api.rates import Reservoir
@@ -48,6 +49,7 @@ class RequestFactory(Generic[K]):
         )
         self.plain_terms: Terms | None = None
         self.request: Callable[[K, Terms], Acquisition[K]] = request_maker(self.states)
+        self.key_forms = KeyForms(self.subject.label, lambda: self.active_keys().copy())
         self.settings = settings
         self.accepted = accepted
         self._limits_of: Callable[[K], Limits] = lambda key: _NO_LIMITS
@@ -66,8 +68,9 @@ class RequestFactory(Generic[K]):
 
     def terms(self, key: K, options: Options) -> Terms:
         """Check a request, and return its terms. This calls the user's functions of the key."""
-        if type(key) not in PLAIN_KEY_TYPES or not key:
+        if type(key) not in self.key_forms.unchecked or not key:
             check_key(self.subject.label, key)
+            self.key_forms.note(key)
         plain = self.plain_terms
         if plain is None:
             return self._read(key, options, self._limits_of(key))

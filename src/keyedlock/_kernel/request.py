@@ -292,6 +292,11 @@ class Acquisition(Hold[K]):
 
         __exit__ = __enter__
 
+        def __await__(self):
+            raise TypeError(
+                "Write `async with lock(key):` for a block, or `await lock.acquire(key)` for a hold."
+            )
+
     def __repr__(self) -> str:
         return f"<Hold key={show_key(self.key)} fencing_token={self.fencing_token}>"
 

@@ -7,7 +7,7 @@ from typing import Any, Final, Unpack
 from keyedlock._api import checks
 from keyedlock._api.errors import describe
 from keyedlock._api.hold import Hold
-from keyedlock._api.keys import GLOBAL, PLAIN_KEY_TYPES, K, check_key
+from keyedlock._api.keys import GLOBAL, K, check_key
 from keyedlock._api.options import Options
 from keyedlock._api.status import Status
 from keyedlock._jobs.executions import Execution
@@ -34,7 +34,7 @@ class Counted(Primitive[K]):
         """
         factory = self._factory
         terms = factory.plain_terms
-        if options or terms is None or type(key) not in PLAIN_KEY_TYPES or not key:
+        if options or terms is None or type(key) not in factory.key_forms.unchecked or not key:
             terms = factory.terms(key, options)
         return factory.request(key, terms)
 

@@ -1,8 +1,10 @@
 """What every primitive has: its settings, a view of its keys, and a way to close."""
 
 import functools
+import gc
 from collections.abc import Callable, Hashable
-from typing import Any, ClassVar, Generic
+from typing import TYPE_CHECKING, Any, ClassVar, Generic
+from weakref import WeakValueDictionary
 
 from keyedlock._api import checks
 from keyedlock._api.checks import Duration
@@ -24,6 +26,8 @@ class Keyed(PickledAsArguments, Generic[K]):
     """The public side of a `RequestFactory`. A subclass gives the limits, and the options that it accepts."""
 
     _accepted: ClassVar[frozenset[str]]
+    _kind: ClassVar[str]
+    _usage: ClassVar[str] = "lock(key)"
     _name_prefix: ClassVar[str] = ""  # If set, its names never meet those of other classes.
 
     def __init__(
@@ -42,6 +46,8 @@ class Keyed(PickledAsArguments, Generic[K]):
     ) -> None:
         subject = checked_subject(self, name, backend)
         self._label = label = subject.label
+        if backend is not None and name is not None and not self._name_prefix:
+            self._name_owner = _claim_name(label, self._kind, name, backend)
         hooks = hooks_of(label, on_event)
         if max_waiters is not None:
             max_waiters = checks.count(f"{label}: max_waiters", max_waiters, minimum=0)
@@ -71,6 +77,14 @@ class Keyed(PickledAsArguments, Generic[K]):
             self._keywords |= {"within": within, "outer_key": outer_key, "share": share}
         if fallback is not None:
             self._keywords["fallback"] = MadeAnew(fallback)
+
+    if not TYPE_CHECKING:
+
+        def _refuse_misuse(self, *args):
+            raise TypeError(f"{self._label}: to hold a key, write `async with {self._usage}:`.")
+
+        __aenter__ = __aexit__ = __enter__ = __exit__ = __getitem__ = _refuse_misuse
+        __iter__ = None  # Or `__getitem__` would make it look iterable.
 
     def __repr__(self) -> str:
         return f"<{self._label} active_count={self.active_count}>"
@@ -135,6 +149,23 @@ class Keyed(PickledAsArguments, Generic[K]):
         """
         seconds = checks.timeout_seconds(f"{self._label}: timeout", timeout)
         await draining.close(self._factory, seconds)
+
+
+class _NameOwner(str):
+    """The kind of primitive that has a name on a backend. Those primitives keep it alive."""
+
+
+_name_owners: WeakValueDictionary[tuple[int, str], _NameOwner] = WeakValueDictionary()
+
+
+def _claim_name(label: str, kind: str, name: str, backend: Backend) -> _NameOwner:
+    """Refuse a name that another kind of primitive has, as each would judge a key by its own limits."""
+    place = id(backend), backend_name(name)
+    if _name_owners.get(place, kind) != kind:
+        gc.collect()  # One that was dropped may be waiting for the collector.
+    if (owner := _name_owners.setdefault(place, _NameOwner(kind))) != kind:
+        raise ValueError(f"{label}: a {owner} has this name on the same backend. Give each its own.")
+    return owner
 
 
 def _factory_maker(

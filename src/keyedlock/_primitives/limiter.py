@@ -8,7 +8,7 @@ from keyedlock._api import checks
 from keyedlock._api.checks import Duration
 from keyedlock._api.errors import describe
 from keyedlock._api.events import OnEvent
-from keyedlock._api.keys import GLOBAL, K, check_key
+from keyedlock._api.keys import GLOBAL, Global, K, check_key
 from keyedlock._api.options import OnDeadlock, Options, check_per_key
 from keyedlock._api.protocols import Backend
 from keyedlock._api.rates import Rate, by_state_id
@@ -36,6 +36,8 @@ class Limiter(Counted[K]):
             cannot be reached. `hold.is_fallback` says so.
     """
 
+    _kind = "Limiter"
+    _usage = "limiter()"
     _accepted = frozenset({"timeout", "priority", "weight", "cost", "on_lost", "label"})
 
     def __init__(
@@ -85,7 +87,7 @@ class Limiter(Counted[K]):
 
     async def run(
         self,
-        key: K,
+        key: K | Global,
         fn: Callable[[*Ts], Awaitable[T]],
         /,
         *args: *Ts,
@@ -111,7 +113,7 @@ class Limiter(Counted[K]):
 
     def submit(
         self,
-        key: K,
+        key: K | Global,
         fn: Callable[[*Ts], Awaitable[T]],
         /,
         *args: *Ts,
@@ -126,7 +128,7 @@ class Limiter(Counted[K]):
         """
         return submit(self._factory, self._spec(key, fn, args, job_id, retry, options))
 
-    def cancel(self, key: K, job_id: Hashable) -> bool:
+    def cancel(self, key: K | Global, job_id: Hashable) -> bool:
         """Cancel this process's job with that id, and say whether there was one.
 
         A submitted job's future is cancelled. A caller of `run` gets `ExecutionCancelled`.
@@ -138,7 +140,7 @@ class Limiter(Counted[K]):
             job.cancel()
         return job is not None
 
-    async def pause(self, key: K, duration: Duration) -> None:
+    async def pause(self, key: K | Global, duration: Duration) -> None:
         """Admit nobody on `key`, in any process, for `duration`. A longer pause that is under way stays.
 
         Cancellation:
@@ -146,9 +148,9 @@ class Limiter(Counted[K]):
         """
         check_key(self._label, key)
         seconds = checks.seconds(f"{describe(self._label, key)}: duration", duration, allow_zero=True)
-        await self._factory.pause(key, seconds)
+        await self._factory.pause(cast(K, key), seconds)
 
-    async def add(self, key: K, n: int) -> None:
+    async def add(self, key: K | Global, n: int) -> None:
         """Add `n` to each of the key's reservoirs. One with an `every` keeps it until its next reset.
 
         Cancellation:
@@ -159,7 +161,8 @@ class Limiter(Counted[K]):
             BackendUnavailable: It was not confirmed. It may yet be added, once at most.
         """
         check_key(self._label, key)
-        await self._factory.add(key, self._factory.limits(key), n)
+        own_key = cast(K, key)
+        await self._factory.add(own_key, self._factory.limits(own_key), n)
 
     async def usage(self, key: K = ANY_GLOBAL) -> Usage:
         """Return what the key has left of each of its rates. This spends nothing and stores nothing.
@@ -212,7 +215,7 @@ class Limiter(Counted[K]):
 
     def _spec(
         self,
-        key: K,
+        key: K | Global,
         fn: Any,
         args: tuple[Any, ...],
         job_id: Hashable | None,

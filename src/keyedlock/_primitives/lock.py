@@ -8,7 +8,7 @@ from keyedlock._api import checks
 from keyedlock._api.checks import Duration
 from keyedlock._api.events import OnEvent
 from keyedlock._api.hold import Hold
-from keyedlock._api.keys import PLAIN_KEY_TYPES, K
+from keyedlock._api.keys import K
 from keyedlock._api.options import OnDeadlock, Options
 from keyedlock._api.protocols import Backend
 from keyedlock._api.terms import Limits, OnLost
@@ -37,6 +37,7 @@ class KeyedLock(Primitive[K]):
         reentrant: Lets a task enter a key that it holds. The tasks that it starts queue like any other.
     """
 
+    _kind = "KeyedLock"
     _accepted = frozenset({"timeout", "priority", "on_lost", "label"})
 
     def __init__(
@@ -77,7 +78,7 @@ class KeyedLock(Primitive[K]):
         if options:
             timeout, timed = factory.timed
             terms = timed if len(options) == 1 and options.get("timeout") is timeout else None
-        if terms is None or type(key) not in PLAIN_KEY_TYPES or not key:
+        if terms is None or type(key) not in factory.key_forms.unchecked or not key:
             terms = factory.terms(key, options)
         request = factory.request  # Python 3.11 calls an attribute more slowly than a variable.
         return request(key, terms)

@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, TypeAlias, TypeVar, TypeVarTuple, Unpack, cas
 
 from keyedlock._api import checks
 from keyedlock._api.hold import Hold
-from keyedlock._api.keys import GLOBAL, PLAIN_KEY_TYPES, K, check_key
+from keyedlock._api.keys import GLOBAL, Global, K, check_key
 from keyedlock._api.options import Options
 from keyedlock._api.retry import Retry
 from keyedlock._api.terms import Terms
@@ -59,7 +59,7 @@ class Primitive(Keyed[K]):
         return await self._factory.try_acquire(key, self._factory.terms(key, options))
 
     async def run(
-        self, key: K, fn: Callable[[*Ts], Awaitable[T]], /, *args: *Ts, **options: Unpack[Options]
+        self, key: K | Global, fn: Callable[[*Ts], Awaitable[T]], /, *args: *Ts, **options: Unpack[Options]
     ) -> T:
         """Return `await fn(*args)`, run in the caller's task while it holds `key`.
 
@@ -69,12 +69,12 @@ class Primitive(Keyed[K]):
         Raises:
             HoldLost: The hold was lost, and the function was interrupted or never started.
         """
-        hold = self._factory.request(key, self._terms_to_call(key, fn, options))
+        hold = self._factory.request(cast(K, key), self._terms_to_call(key, fn, options))
         async with hold:
             return await call_holding(hold, fn, args)
 
     def submit(
-        self, key: K, fn: Callable[[*Ts], Awaitable[T]], /, *args: *Ts, **options: Unpack[Options]
+        self, key: K | Global, fn: Callable[[*Ts], Awaitable[T]], /, *args: *Ts, **options: Unpack[Options]
     ) -> asyncio.Future[T]:
         """Queue `fn(*args)` now, to run in a task of its own with the caller's context variables.
 
@@ -91,7 +91,7 @@ class Primitive(Keyed[K]):
         return submit(self._factory, JobSpec(key, self._terms_to_call(key, fn, options), fn, args))
 
     async def single_flight(
-        self, key: K, fn: Callable[[*Ts], Awaitable[T]], /, *args: *Ts, **options: Unpack[Options]
+        self, key: K | Global, fn: Callable[[*Ts], Awaitable[T]], /, *args: *Ts, **options: Unpack[Options]
     ) -> T:
         """Share this process's unfinished run of an equal call for `key`, or start one. Nothing is cached.
 
@@ -129,10 +129,10 @@ class Primitive(Keyed[K]):
             )
         return hold
 
-    def _terms_to_call(self, key: K, fn: object, options: Options) -> Terms:
+    def _terms_to_call(self, key: K | Global, fn: object, options: Options) -> Terms:
         if not callable(fn):
             checks.function(f"{self._factory.subject.about(key)}: fn", fn)
-        return self._factory.terms(key, options)
+        return self._factory.terms(cast(K, key), options)
 
     def _many(
         self, keys: tuple[K, ...], options: Options, is_reentrant: bool = False
@@ -162,7 +162,7 @@ class Primitive(Keyed[K]):
                 terms = fixed_terms
                 if cost_of is not None:
                     terms = factory.terms(key, {**options, "cost": cost_of(args, kwargs)})
-                elif terms is None or type(key) not in PLAIN_KEY_TYPES or not key:
+                elif terms is None or type(key) not in factory.key_forms.unchecked or not key:
                     terms = factory.terms(key, options)
                 if retry is not None:
                     spec = JobSpec(key, terms, functools.partial(fn, **kwargs), args, retry=retry)

@@ -29,6 +29,8 @@ class ReadWriteLock(Keyed[K]):
     `weight` is 1 and a writer's is more.
     """
 
+    _kind = "ReadWriteLock"
+    _usage = "lock.read(key)"
     _accepted = frozenset({"timeout", "priority", "on_lost", "label"})
     _name_prefix = "rw:"
 

@@ -29,6 +29,8 @@ class Semaphore(Counted[K]):
             cannot be reached. `hold.is_fallback` says so.
     """
 
+    _kind = "Semaphore"
+    _usage = "semaphore(key)"
     _accepted = frozenset({"timeout", "priority", "weight", "on_lost", "label"})
 
     def __init__(
