@@ -110,16 +110,14 @@ async def test_a_failure_reaches_the_future_and_the_key_goes_on():
     assert await second == 2
 
 
-async def test_a_failure_that_nobody_retrieves_is_reported():
-    reports, loop = [], asyncio.get_running_loop()
-    loop.set_exception_handler(lambda _, context: reports.append(context["exception"]))
-
+async def test_a_failure_that_nobody_retrieves_is_reported(caplog):
     async def broken():
         raise KeyError("unheard")
 
     async with KeyedPool() as pool:
         pool.submit("k", broken)
-    assert [error.args for error in reports] == [("unheard",)]
+    await until_blocked()
+    assert [record.exc_info[1].args for record in caplog.records] == [("unheard",)]
 
 
 async def test_a_retry_keeps_the_key_and_lends_out_the_worker():

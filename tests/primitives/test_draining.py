@@ -78,7 +78,7 @@ async def test_work_being_drained_may_ask_for_more(lock):
     assert (now(), follow_ups[0].result()) == (3, "done")
 
 
-async def test_aclose_out_of_time_ends_waiters_and_submitted_work_but_not_blocks(lock):
+async def test_aclose_out_of_time_ends_waiters_and_submitted_work_but_not_blocks(lock, caplog):
     async def slow_to_stop():
         try:
             await forever()
@@ -97,6 +97,8 @@ async def test_aclose_out_of_time_ends_waiters_and_submitted_work_but_not_blocks
     assert isinstance(flight.exception(), ExecutionCancelled)
     await lock.aclose()
     assert (now(), await block) == (10, 0)
+    assert ["nobody is awaiting it" in message for message in caplog.messages] == [True]
+    caplog.clear()
     await assert_idle(lock)
 
 
@@ -122,7 +124,7 @@ async def test_a_cancelled_aclose_stays_closed_and_leaves_the_work(lock):
 async def test_aclose_drains_retries_for_as_long_as_it_may(method, timeout, error, end):
     limiter = Limiter()
     job = await spawn(getattr(limiter, method)("k", fail, OSError(), retry=Retry(3, delay=10)))
-    await asyncio.gather(limiter.aclose(timeout=timeout), return_exceptions=True)
+    await asyncio.gather(limiter.aclose(timeout=timeout), job, return_exceptions=True)
     await until_blocked()
     assert (now(), type(job.exception())) == (end, error)
 

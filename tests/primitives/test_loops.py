@@ -114,7 +114,7 @@ def test_a_block_left_behind_by_a_closed_loop_is_harmless(lock, run, ask):
     run(main())
 
 
-def test_a_stopped_loop_that_resumes_finds_its_requests_ended(lock, new_loop, run):
+def test_a_stopped_loop_that_resumes_finds_its_requests_ended(lock, new_loop, run, caplog):
     async def start():
         return [await spawn(lock.run("k", forever)), await spawn(lock.run("k", echo)), lock.submit("k", echo)]
 
@@ -123,6 +123,8 @@ def test_a_stopped_loop_that_resumes_finds_its_requests_ended(lock, new_loop, ru
         run(contend(lock))
         stopped.run_until_complete(until_blocked())
     assert [type(request.exception()) for request in requests] == [HoldLost, Closed, Closed]
+    assert "nobody is awaiting it" in caplog.text
+    caplog.clear()
     run(contend(lock))
 
 

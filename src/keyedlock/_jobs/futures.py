@@ -2,7 +2,11 @@
 
 import asyncio
 from collections.abc import Awaitable, Generator
+from contextvars import Context
 from typing import Any, Protocol, TypeVar
+
+from keyedlock._api.events import logger
+from keyedlock._loop.burst_log import BurstLog
 
 T = TypeVar("T")
 
@@ -34,6 +38,20 @@ class WorkFuture(asyncio.Future[T]):
             self.work.withdraw()
         return was_pending
 
+    def fail(self, error: BaseException, about: str, log: BurstLog) -> None:
+        """Set the exception. If nobody awaits it, log it now, and not when the future is collected."""
+        is_awaited = bool(self._callbacks)
+        self.set_exception(error)
+        if not is_awaited:
+            # Two turns on, by when a caller that has only just submitted it will have had the error.
+            loop = self.get_loop()
+            loop.call_soon(loop.call_soon, self._log_if_unheard, about, log, context=Context())
+
+    def _log_if_unheard(self, about: str, log: BurstLog) -> None:
+        if self._log_traceback:  # asyncio's own note that nobody has retrieved the exception.
+            message = "%s: a job failed, and nobody is awaiting it."
+            log.warn("failed jobs that nobody awaits", message, about, error=self.exception())
+
     def __await__(self) -> Generator[Any, None, T]:
         if self.work is not None and not self.done() and (first := self.work.before_wait()) is not None:
             return self._after(first).__await__()
@@ -46,3 +64,10 @@ class WorkFuture(asyncio.Future[T]):
             self.cancel()  # As when any task that awaits a future is cancelled.
             raise
         return await self
+
+
+def log_dropped(label: str, count: int) -> None:
+    """Say how much queued work the end of the event loop has cancelled, if any."""
+    if count:
+        message = "%s: the event loop ended, and %d queued jobs never ran. Await aclose() before it does."
+        logger.warning(message, label, count)

@@ -12,7 +12,7 @@ from keyedlock._api.keys import check_key
 from keyedlock._api.retry import Retry, check_retry
 from keyedlock._api.terms import Limits, Terms
 from keyedlock._jobs.calls import call_holding, retrying
-from keyedlock._jobs.futures import WorkFuture
+from keyedlock._jobs.futures import WorkFuture, log_dropped
 from keyedlock._kernel.deadlock import still_deadlocked
 from keyedlock._kernel.factory import RequestFactory
 from keyedlock._kernel.request import HELD, WAITING, Acquisition, Confirmation, LoopState, Observer
@@ -46,6 +46,8 @@ class Jobs:
         self.by_id: dict[tuple[Hashable, Hashable], Job] = {}
         self._queued: dict[asyncio.Future[Any], None] = {}
         self._sentinel = ShutdownSentinel(here.loop, "keyedlock backlog", self._cancel_queued)
+        self._label = here.subject.label
+        self._dropped = 0
 
     def add_queued(self, future: asyncio.Future[Any]) -> None:
         self._queued[future] = None
@@ -54,9 +56,12 @@ class Jobs:
     def remove_queued(self, future: asyncio.Future[Any]) -> bool:
         """Forget that the work was queued. Return whether it may start."""
         may_start = not self._sentinel.loop_is_ending
+        self._dropped += not may_start
         del self._queued[future]
         if not self._queued:
             self._sentinel.stop()
+            log_dropped(self._label, self._dropped)
+            self._dropped = 0
         return may_start
 
     def _cancel_queued(self) -> None:
@@ -412,7 +417,8 @@ class Submission(Job):
         elif isinstance(error, asyncio.CancelledError):
             future.cancel()
         elif not future.done():
-            future.set_exception(error)
+            here = self.loop_state
+            future.fail(error, here.subject.about(self.spec.key), here.report.log)
         elif error is not self.refusal:
             about = self.loop_state.subject.about(self.spec.key)
             logger.error("%s: work failed after it was cancelled.", about, exc_info=error)

@@ -1,6 +1,7 @@
 """Warnings that can come by the thousand, as when a lease that covers many holds runs out."""
 
 import asyncio
+import logging
 from collections import Counter
 from contextvars import Context
 
@@ -18,14 +19,14 @@ class BurstLog:
         self._loop = loop
         self._counts: Counter[str] = Counter()
 
-    def warn(self, topic: str, message: str, *args: object) -> None:
-        """Log `message % args`. `topic` is a plural, such as "lost holds"."""
+    def warn(self, topic: str, message: str, *args: object, error: BaseException | None = None) -> None:
+        """Log `message % args`, as an error if there is one. `topic` is a plural, such as "lost holds"."""
         self._counts[topic] += 1
         count = self._counts[topic]
         if count == 1:
             self._loop.call_later(_BURST_SECONDS, self._end_burst, topic, context=Context())
         if count <= _LINES_PER_BURST:
-            logger.warning(message, *args)
+            logger.log(logging.WARNING if error is None else logging.ERROR, message, *args, exc_info=error)
         elif count == _LINES_PER_BURST + 1:
             logger.warning("%s: there are more %s, which will be counted and not logged.", self._label, topic)
 

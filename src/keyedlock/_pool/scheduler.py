@@ -15,6 +15,8 @@ from typing import Any
 
 from keyedlock._api.errors import NO_KEY, Closed, Deadlock, Subject
 from keyedlock._api.events import EventQueue, Hooks
+from keyedlock._jobs.futures import log_dropped
+from keyedlock._loop.burst_log import BurstLog
 from keyedlock._loop.cancellation import ShutdownSentinel
 from keyedlock._pool.job import JobEvents, PoolJob
 
@@ -117,7 +119,8 @@ class Scheduler:
         # The jobs that are in `wait_for`, each with its `future` and `cause`.
         self._blocked: dict[PoolJob, tuple[asyncio.Future[None], asyncio.Future[Any]]] = {}
         self._drains: set[_Drain] = set()
-        self._sentinel = ShutdownSentinel(loop, subject.label, self.abort)
+        self._sentinel = ShutdownSentinel(loop, subject.label, self._abort_at_shutdown)
+        self.log = BurstLog(subject.label, loop)
 
     @property
     def has_room(self) -> bool:
@@ -200,6 +203,12 @@ class Scheduler:
             self._reject(jobs)
         queued = [job for key_queue in self._key_queues.values() for job in key_queue]
         self.cancel([*queued, *self._ready, *self._started.values()])
+
+    def _abort_at_shutdown(self) -> None:
+        log_dropped(
+            self.subject.label, self.pending - sum(1 + len(job.followers) for job in self._started.values())
+        )
+        self.abort()
 
     def take_followers(self, job: PoolJob, limit: int, fits: Callable[[Any], bool]) -> None:
         """Batch up to `limit` of the key's next jobs with a running job, stopping at one that does not fit.

@@ -87,7 +87,7 @@ class SingleJob(PoolJob):
 
     def end(self, value: Any, error: BaseException | None) -> None:
         future = self.future
-        # Break the reference cycle, so an unretrieved failure is logged as soon as the future is dropped.
+        # Break the reference cycle, so that the result is freed as soon as the future is dropped.
         del self.future, self.args
         future.work = None
         if self.cancelled or future.done():
@@ -95,10 +95,12 @@ class SingleJob(PoolJob):
             self.runner.log_error_after_cancel(self, error)
         elif error is None:
             future.set_result(value)
-        elif isinstance(error, asyncio.CancelledError):
-            future.set_exception(self.runner.cancellation_error(self))
         else:
-            future.set_exception(error)
+            scheduler = self.runner.scheduler
+            failure = (
+                self.runner.cancellation_error(self) if isinstance(error, asyncio.CancelledError) else error
+            )
+            future.fail(failure, scheduler.subject.about(self.key), scheduler.log)
 
     def withdraw(self) -> None:
         self.runner.scheduler.cancel([self])

@@ -18,7 +18,6 @@ from keyedlock._api.errors import BackendUnavailable, HoldLost, QueueFull, descr
 from keyedlock._api.keys import check_key
 from keyedlock._kernel.request import Acquisition
 from keyedlock._layers.parts import outer_steps
-from keyedlock._loop.burst_log import BurstLog
 from keyedlock._loop.cancellation import is_being_cancelled
 from keyedlock._pool.job import PoolJob
 from keyedlock._pool.scheduler import Scheduler
@@ -99,7 +98,7 @@ class Throttle:
         self._factory = factory_of(limiter)
         self._key_of = key_of
         self._retries_limiter_errors = retries_limiter_errors
-        self._log = BurstLog(scheduler.subject.label, scheduler.loop)
+        self._log = scheduler.log
         self._in_flight: dict[Hashable, _InFlightLimit] = {}
 
     async def run(self, job: PoolJob, call: Callable[[], Awaitable[Any]]) -> Any:

@@ -78,7 +78,7 @@ class Primitive(Keyed[K]):
     ) -> asyncio.Future[T]:
         """Queue `fn(*args)` now, to run in a task of its own with the caller's context variables.
 
-        The work is kept alive without a reference to the future. A failure that nobody retrieves is logged.
+        The work is kept alive without a reference to the future. A failure that nobody awaits is logged.
         With no `timeout`, it waits out an outage of the backend in its place.
 
         Cancellation:
