@@ -232,7 +232,7 @@ class Chain(Acquisition[K], Observer):
 
     def on_outage(self, source: object, error: Exception) -> None:
         if (queue := self._queue) is not None and queue.outage is None:
-            queue.outage = self.obstacle()
+            queue.outage = self._parts[-1].obstacle()
             queue.run(partial(queue.refuse_impatient, self.destination, error))
         if self.observer is not None:
             self.observer.on_outage(self, error)

@@ -85,9 +85,10 @@ class Failover(Observer):
 
     # The router's side.
 
-    def withdraw(self) -> None:
+    def unhook(self) -> Part:
+        """Stop listening to the wrapped part, and return it."""
         self._part.observer = None
-        self._part.finish(None)
+        return self._part
 
     def ask_fallback(self) -> None:
         fallback, request = self._fallback, self.request
@@ -185,9 +186,7 @@ class _Router:
             )
             self._here.loop.call_soon(self._divert_all_that_are_down, context=Context())
         self._unreachable_key = key
-        for failover in reversed(moving):
-            self.forget(failover)
-            failover.withdraw()
+        self._withdraw(moving)
         self._at_fallback.setdefault(key, {}).update(dict.fromkeys(moving))
         for failover in moving:
             failover.ask_fallback()
@@ -233,9 +232,13 @@ class _Router:
 
     def _bring_back(self, key: Hashable) -> None:
         moving = [each for each in self._at_fallback.get(key, ()) if each.request.state is WAITING]
-        # Last first, so that withdrawing one does not admit the one behind it.
-        for failover in reversed(moving):
-            self.forget(failover)
-            failover.withdraw()
+        self._withdraw(moving)
         for failover in moving:
             failover.ask_again()
+
+    def _withdraw(self, moving: list[Failover]) -> None:
+        for failover in moving:
+            self.forget(failover)
+        # Unhook them all first, as withdrawing one may admit another.
+        for part in [failover.unhook() for failover in reversed(moving)]:
+            part.finish(None)
