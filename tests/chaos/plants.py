@@ -4,11 +4,11 @@ import asyncio
 import dataclasses
 import socket
 
-from keyedlock._remote import sockets
-from keyedlock._remote.keyspace import RemoteKeyspace
-from keyedlock._remote.ledger import Ledger
-from keyedlock._remote.shard import Shard
-from keyedlock._remote.timing import Timing
+from keyedlock._remote.client import sockets
+from keyedlock._remote.client.keyspace import RemoteKeyspace
+from keyedlock._remote.client.link import Shard
+from keyedlock._remote.client.tickets import Ledger
+from keyedlock._remote.client.timing import Timing
 from keyedlock.redis._queues.codec import BATCH_SCRIPT
 from tests.chaos.rules import LEASE
 

@@ -13,7 +13,7 @@ SLOW = 0.1
 
 def note_returned_grants(recorder):
     """A waiter that gives a late grant back gets a later token, and nothing public says that it did."""
-    from keyedlock._remote.ledger import Ledger
+    from keyedlock._remote.client.tickets import Ledger
 
     give_back = Ledger._give_back
 

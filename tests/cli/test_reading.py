@@ -6,10 +6,10 @@ import socket
 import pytest
 
 from keyedlock import Bucket, KeyedLock, Limiter, Quota, Reservoir, Semaphore, UniqueJobs, Window
-from keyedlock._remote.batches import shard_of
+from keyedlock._remote.client.batches import shard_of
 from keyedlock.commands import CommandQueue
 from keyedlock.redis import RedisBackend
-from keyedlock.redis._connection.keys import redis_key
+from keyedlock.redis._connection.scripts import redis_key
 from tests.cli.helpers import on_a_cluster_too, on_its_own_server, until_waiting
 from tests.support import children
 from tests.support.docs import ROOT

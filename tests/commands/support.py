@@ -1,8 +1,7 @@
 import asyncio
 
 from keyedlock.commands import RUNNING
-from keyedlock.redis._inspect.backlogs import list_backlogs
-from keyedlock.redis._inspect.reading import Reading
+from keyedlock.redis._inspect.inspector import Reading, list_backlogs
 from tests.support.waiting import PATIENCE, eventually
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from keyedlock.commands import CommandQueue
 from keyedlock.redis import RedisBackend
-from keyedlock.redis._commands.rota import Rota
+from keyedlock.redis._commands.notifications import Rota
 from tests.support.proxy import Proxy
 from tests.support.waiting import PATIENCE, eventually
 
@@ -58,7 +58,7 @@ async def test_one_command_costs_a_few_calls_however_many_replicas_hear_of_it(
     # moments to step in are dealt a second apart. Random ones can fall together.
     moments = itertools.cycle(0.3 + second for second in range(40))
     dealer = SimpleNamespace(uniform=lambda least, most: next(moments))
-    monkeypatch.setattr("keyedlock.redis._commands.rota._random", dealer)
+    monkeypatch.setattr("keyedlock.redis._commands.notifications._random", dealer)
     rotas, start_rota = [], Rota.__init__
     monkeypatch.setattr(Rota, "__init__", lambda self, *rest: rotas.append(self) or start_rota(self, *rest))
 

@@ -5,7 +5,7 @@ import asyncio
 from redis.asyncio import Redis
 
 from keyedlock import HoldLost, KeyedLock, KeyedPool, Retry, Semaphore, Skipped
-from keyedlock._remote.keyspace import RemoteKeyspace
+from keyedlock._remote.client.keyspace import RemoteKeyspace
 from keyedlock.redis import RedisBackend
 from tests.pool.helpers import echo
 from tests.support import children

@@ -8,8 +8,7 @@ import pytest
 from keyedlock import Window
 from keyedlock._api.rates import by_state_id
 from keyedlock._api.terms import Limits, Terms
-from keyedlock.redis._queues.codec import BATCH_SCRIPT
-from keyedlock.redis._queues.layout import encode_terms, queue_keys
+from keyedlock.redis._queues.codec import BATCH_SCRIPT, encode_terms, queue_keys
 from tests.support.redis_servers import RedisServer
 
 SECOND = 1_000_000

@@ -11,7 +11,7 @@ import redis.asyncio
 from redis.credentials import CredentialProvider, StreamingCredentialProvider
 
 from keyedlock import AcquireTimeout, BackendUnavailable, KeyedLock, Limiter, Reservoir, UniqueJobs
-from keyedlock._remote.entries import Entry
+from keyedlock._remote.client.batches import Entry
 from keyedlock.commands import CommandQueue
 from keyedlock.redis import RedisBackend
 from tests.redis.helpers import LEASE, NO_RENEWAL, all_text_of, echo, hand_over, soon, until_subscribed

@@ -8,11 +8,11 @@ import pytest
 import redis.asyncio
 
 from keyedlock import Bucket, KeyedLock, Limiter, Reservoir, UniqueJobs, Window
-from keyedlock._remote.batches import SHARDS, shard_of
+from keyedlock._remote.client.batches import SHARDS, shard_of
 from keyedlock.commands._store import CommandRecord, Delivery
 from keyedlock.redis import RedisBackend
 from keyedlock.redis._commands.layout import QueueLayout
-from keyedlock.redis._connection.keys import redis_key
+from keyedlock.redis._connection.scripts import redis_key
 from tests.redis import programs
 from tests.redis.helpers import LEASE, SLACK, echo, hand_over, soon
 from tests.support.waiting import eventually

@@ -5,10 +5,10 @@ import asyncio
 import pytest
 
 from keyedlock import KeyedLock
-from keyedlock._remote.batches import shard_of
+from keyedlock._remote.client.batches import shard_of
 from keyedlock.commands import CommandQueue
 from keyedlock.redis import RedisBackend
-from keyedlock.redis._connection.keys import redis_key
+from keyedlock.redis._connection.scripts import redis_key
 from tests.commands.support import command_keys, echoing, found
 from tests.redis.helpers import echo, soon
 from tests.release import programs

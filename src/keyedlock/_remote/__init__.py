@@ -1,1 +1,1 @@
-"""What any backend across a network needs: leases, batches and one outage policy, with no client library."""
+"""What all backends across a network share. It imports no client library."""

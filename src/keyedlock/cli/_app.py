@@ -1,27 +1,37 @@
-"""The commands and their options."""
+"""The commands `ls`, `show`, `release` and `schema`."""
 
 import asyncio
 import contextlib
-from collections.abc import Hashable
+import time
+from collections.abc import AsyncGenerator, Callable, Hashable, Iterator
 from dataclasses import asdict
 from typing import Annotated
 
 # Before `keyedlock.redis`, whose own error would name the wrong extra.
 import redis  # noqa: F401
 import typer
+from rich.console import Console, Group
+from rich.live import Live
+from rich.text import Text
 
-from keyedlock._api.errors import BackendError
+from keyedlock._api.errors import BackendError, BackendUnavailable
 from keyedlock._api.portable import encode_key
-from keyedlock._remote.inspection.inspector import Inspector
-from keyedlock._remote.inspection.views import ClaimView, KeyView, Listing
+from keyedlock._remote.inspect.inspector import Inspector
+from keyedlock._remote.inspect.views import ClaimView, KeyView, Listing
 from keyedlock.cli import _commands
-from keyedlock.cli._claims import free_claim
 from keyedlock.cli._errors import Failure, Misuse, complain, printable
-from keyedlock.cli._options import Json, Limit, Prefix, Url, check_target, print_json
-from keyedlock.cli._reports import hint, key_lines, listing_lines, title_of
-from keyedlock.cli._servers import inspect, is_postgres, postgres_schema
-from keyedlock.cli._tables import line, new_console, print_lines
-from keyedlock.cli._watch import listings, screen
+from keyedlock.cli._options import (
+    Json,
+    Limit,
+    Prefix,
+    Url,
+    check_target,
+    inspect,
+    is_postgres,
+    postgres_schema,
+    print_json,
+)
+from keyedlock.cli._reports import hint, key_lines, line, listing_lines, new_console, print_lines, title_of
 from keyedlock.cli._words import key_word, lookalikes, read_key, read_name
 
 HELP = ["-h", "--help"]
@@ -47,6 +57,8 @@ Key = Annotated[
 ]
 _NEGATIVE_KEYS = {"ignore_unknown_options": True}
 _HOLDERS_TO_SEARCH = 1000
+
+_INTERVAL = 1
 
 
 @app.command()
@@ -210,3 +222,58 @@ async def _similar_keys(inspector: Inspector, name: str, key: Hashable) -> list[
 
 def _summarise(damaged: list[str]) -> str:
     return damaged[0] + f" So are {len(damaged) - 1:,} more, which --json lists." * (len(damaged) > 1)
+
+
+async def free_claim(url: str, prefix: str, name: str, key: Hashable, job_id: Hashable) -> None:
+    """Remove the claim that this job has on `key`, or raise `Failure`. `name` is as a backend sees it."""
+    title = title_of(name, encode_key(key))
+    async with inspect(url, prefix) as inspector, inspector.claims_to_change(name) as claims:
+        found = await claims.read(key)
+        if found is None:
+            raise Failure(f"{title} has no claim. Use ls to see the claims.")
+        if found.job_id != job_id:
+            raise Failure(f"{title} is claimed by another job, {key_word(encode_key(found.job_id))}.")
+        if not await claims.remove(key, job_id, version=found.version) and await claims.read(key) is not None:
+            raise Failure(f"{title} was claimed again, or its job started, just now. Use show to see it.")
+
+
+async def listings(
+    url: str, prefix: str, name: str | None, limit: int
+) -> AsyncGenerator[Listing | BackendUnavailable, None]:
+    """Yield a listing about once a second. Once there has been one, an outage is yielded too, not raised."""
+    has_worked = False
+    while True:
+        try:
+            async with inspect(url, prefix) as inspector:
+                while True:
+                    started = time.monotonic()
+                    listing = await inspector.listing(name, limit)
+                    has_worked, took = True, time.monotonic() - started
+                    yield listing
+                    # However many keys there are, the server is left alone for most of the time.
+                    await asyncio.sleep(max(_INTERVAL, 3 * took))
+        except BackendUnavailable as outage:
+            if not has_worked:
+                raise
+            yield outage
+            await asyncio.sleep(_INTERVAL)
+
+
+@contextlib.contextmanager
+def screen(console: Console) -> Iterator[Callable[[list[Text]], None]]:
+    """Yield a function that shows a frame: over the last one on a terminal, and after it elsewhere."""
+
+    def append(lines: list[Text]) -> None:
+        print_lines(console, [line(time.strftime("%H:%M:%S")), *lines, line()])
+
+    def replace(lines: list[Text]) -> None:
+        heading = line(time.strftime("%H:%M:%S  Ctrl-C to stop"), "dim")
+        if len(console.render_lines(Group(*lines))) >= console.height:
+            heading.append("  Cut to fit the window", "yellow")
+        live.update(Group(heading, *lines), refresh=True)
+
+    if not console.is_terminal or console.is_dumb_terminal:
+        yield append
+        return
+    with Live(console=console, screen=True, auto_refresh=False) as live:
+        yield replace

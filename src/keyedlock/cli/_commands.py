@@ -14,14 +14,12 @@ from keyedlock._api.keys import backend_name
 from keyedlock._api.portable import encode_key
 from keyedlock.cli._errors import Failure, Misuse, printable
 from keyedlock.cli._options import Json, Limit, RedisPrefix, Url, check_redis_target, print_json
-from keyedlock.cli._reports import cut_line, duration
-from keyedlock.cli._tables import line, new_console, print_lines, table
+from keyedlock.cli._reports import cut_line, duration, line, new_console, print_lines, table
 from keyedlock.cli._words import key_word, name_word, read_key, read_name, refuse_url
 from keyedlock.commands._info import info_of
 from keyedlock.commands._store import CommandStore, Details, Search, State
 from keyedlock.redis._commands.store import RedisCommandStore
-from keyedlock.redis._inspect.backlogs import list_backlogs, oldest_age
-from keyedlock.redis._inspect.reading import Reading, open_link
+from keyedlock.redis._inspect.inspector import Reading, list_backlogs, oldest_age, open_link
 
 app = typer.Typer(help="List, show, retry and cancel a CommandQueue's commands.", rich_markup_mode=None)
 

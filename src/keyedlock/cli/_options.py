@@ -1,13 +1,19 @@
-"""The arguments and options that several commands share."""
+"""The options that several commands share, and the server that they select.
+
+PostgreSQL's client is imported only if it is needed.
+"""
 
 import json
+from contextlib import AbstractAsyncContextManager
 from typing import Annotated
 
 import typer
 
+from keyedlock._remote.inspect.inspector import Inspector
 from keyedlock.cli._errors import Misuse
-from keyedlock.cli._servers import check_settings, is_postgres
 from keyedlock.cli._words import refuse_url
+from keyedlock.redis import RedisBackend
+from keyedlock.redis._inspect import inspector as on_redis
 
 Url = Annotated[
     str,
@@ -60,3 +66,36 @@ def check_redis_target(url: str, prefix: str) -> None:
 
 def print_json(report: object) -> None:
     print(json.dumps(report), flush=True)
+
+
+def is_postgres(url: str) -> bool:
+    return url.startswith(("postgresql://", "postgres://"))
+
+
+def check_settings(url: str, prefix: str) -> None:
+    """Raise `ValueError` as the backend would. On PostgreSQL, `prefix` is the schema."""
+    if not is_postgres(url):
+        RedisBackend(url, prefix=prefix)
+        return
+    from keyedlock.postgres import PostgresBackend
+
+    PostgresBackend(url, schema=prefix)
+
+
+def inspect(url: str, prefix: str) -> AbstractAsyncContextManager[Inspector]:
+    if not is_postgres(url):
+        return on_redis.inspect(url, prefix)
+    from keyedlock.postgres import _inspect as on_postgres
+
+    return on_postgres.inspect(url, prefix)
+
+
+def postgres_schema(schema: str) -> str:
+    """Return the SQL that makes or updates the schema."""
+    from keyedlock.postgres._schema import check_schema, schema_sql
+
+    try:
+        check_schema("--schema", schema)
+    except ValueError as error:
+        raise Misuse(str(error)) from None
+    return schema_sql(schema)

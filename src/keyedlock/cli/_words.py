@@ -10,7 +10,7 @@ from uuid import UUID
 
 from keyedlock._api.keys import GLOBAL
 from keyedlock._api.portable import decode_key, encode_key
-from keyedlock._remote.inspection.inspector import INNER_NAMES
+from keyedlock._remote.inspect.inspector import INNER_NAMES
 from keyedlock.cli._errors import Misuse
 
 # Only an int as Python writes it, so that 007, 1_000 and 0x10 are the text that they look like.

@@ -1,4 +1,4 @@
-"""The public face of the PostgreSQL backend."""
+"""`PostgresBackend`, and the driver that it gives each `Link`."""
 
 import asyncio
 import functools
@@ -7,13 +7,40 @@ from typing import Any
 from weakref import WeakSet
 
 from keyedlock._api.checks import Duration
-from keyedlock._remote.backend import RemoteBackend
+from keyedlock._remote.client.backend import RemoteBackend
+from keyedlock._remote.client.timing import Timing
 from keyedlock._unique.store import ClaimStore
 from keyedlock.postgres._claims import PostgresClaims
-from keyedlock.postgres._connection.settings import read_address
-from keyedlock.postgres._driver import PostgresDriver
+from keyedlock.postgres._connection.connection import read_address
+from keyedlock.postgres._queues.codec import BatchRequestCodec
+from keyedlock.postgres._queues.transaction import apply_batches
 from keyedlock.postgres._schema import check_schema
-from keyedlock.postgres._wire import PostgresWire
+from keyedlock.postgres._transport import PostgresWire
+
+
+class PostgresDriver:
+    """See `Driver`."""
+
+    def __init__(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        url: str,
+        listen_url: str | None,
+        schema: str,
+        timing: Timing,
+        *,
+        is_read_only: bool = False,
+    ) -> None:
+        address = read_address("url", url, is_read_only=is_read_only)
+        listen_address = None if listen_url is None else read_address("listen_url", listen_url)
+        self.wire = PostgresWire(loop, address, listen_address, schema, timing, is_read_only=is_read_only)
+        self._timing = timing
+
+    def channel(self, link_id: str) -> str:
+        return f"keyedlock:{link_id}"
+
+    def batch_codec(self, shard: int, channel: str) -> BatchRequestCodec:
+        return BatchRequestCodec(apply_batches, shard, channel, self._timing.lease)
 
 
 class PostgresBackend(RemoteBackend):

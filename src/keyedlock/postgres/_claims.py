@@ -7,13 +7,13 @@ from typing import Any, NamedTuple, cast
 from keyedlock._api.errors import BackendError
 from keyedlock._api.events import logger
 from keyedlock._api.portable import encode_key
-from keyedlock._remote.batches import SHARDS
-from keyedlock._remote.link import Couriers, Link
-from keyedlock._remote.stored_claim import StoredClaim
-from keyedlock._remote.timing import MICROSECONDS
+from keyedlock._remote.client.batches import SHARDS
+from keyedlock._remote.client.link import Couriers, Link
+from keyedlock._remote.client.stored_claim import StoredClaim
+from keyedlock._remote.client.timing import MICROSECONDS
 from keyedlock._unique.store import Page, Record
 from keyedlock.postgres._connection.database import Database
-from keyedlock.postgres._connection.requests import OperationCodec, Query, run_queries
+from keyedlock.postgres._connection.thread import OperationCodec, Query, run_queries
 from keyedlock.postgres._schema import id_of
 
 FIRST_CLAIM_SHARD = SHARDS

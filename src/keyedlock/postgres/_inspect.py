@@ -9,21 +9,19 @@ from typing import Any
 from keyedlock._admission.meters import Meter
 from keyedlock._api.portable import decode_key
 from keyedlock._api.rates import Bucket, Quota, Rate, Window
-from keyedlock._remote.batches import shard_of
-from keyedlock._remote.courier import BACKEND_CLOSED
-from keyedlock._remote.inspection.inspector import Inspector, KeyReader
-from keyedlock._remote.inspection.sightings import Sighting, split_text
-from keyedlock._remote.inspection.views import HolderView, KeyView, Lapse, RateView, WaiterView
-from keyedlock._remote.link import Couriers, Link
-from keyedlock._remote.timing import MICROSECONDS, Timing
+from keyedlock._remote.client.batches import shard_of
+from keyedlock._remote.client.link import Couriers, Link
+from keyedlock._remote.client.senders import BACKEND_CLOSED
+from keyedlock._remote.client.timing import MICROSECONDS, Timing
+from keyedlock._remote.inspect.inspector import Inspector, KeyReader, Sighting, split_text
+from keyedlock._remote.inspect.views import HolderView, KeyView, Lapse, RateView, WaiterView
 from keyedlock._unique.store import ClaimStore
+from keyedlock.postgres._backend import PostgresDriver
 from keyedlock.postgres._claims import PostgresClaims
 from keyedlock.postgres._connection.database import Database
-from keyedlock.postgres._connection.requests import OperationCodec, Query, run_queries
-from keyedlock.postgres._driver import PostgresDriver
-from keyedlock.postgres._queues.keys import UNREADABLE, StoredKey
-from keyedlock.postgres._queues.snapshot import Snapshot
-from keyedlock.postgres._queues.tickets import StoredTicket
+from keyedlock.postgres._connection.thread import OperationCodec, Query, run_queries
+from keyedlock.postgres._queues.rows import UNREADABLE, StoredKey, StoredTicket
+from keyedlock.postgres._queues.transaction import Snapshot
 from keyedlock.postgres._schema import id_of
 
 # Seconds. Someone is waiting at a terminal.

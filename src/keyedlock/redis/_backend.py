@@ -1,4 +1,4 @@
-"""The public face of the Redis backend."""
+"""`RedisBackend`, and the driver that it gives each `Link`."""
 
 import asyncio
 import functools
@@ -9,15 +9,40 @@ from typing import Any
 from redis.asyncio import Redis, RedisCluster
 
 from keyedlock._api.checks import Duration
-from keyedlock._remote.backend import RemoteBackend
+from keyedlock._remote.client.backend import RemoteBackend
+from keyedlock._remote.client.timing import Timing
 from keyedlock._unique.store import ClaimStore
 from keyedlock.commands._store import CommandStore
 from keyedlock.redis._claims.store import RedisClaims
 from keyedlock.redis._commands.store import RedisCommandStore
-from keyedlock.redis._connection.settings import check_target
-from keyedlock.redis._driver import RedisDriver
+from keyedlock.redis._connection.settings import Target, check_target, read_settings
+from keyedlock.redis._connection.transport import RedisWire
+from keyedlock.redis._queues.codec import QueueCodec, queue_keys, wake_channel
 
 _PREFIX = re.compile(r"[!-z|~]{1,200}")
+
+
+class RedisDriver:
+    """See `Driver`."""
+
+    def __init__(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        target: Target,
+        prefix: str,
+        timing: Timing,
+        *,
+        is_read_only: bool = False,
+    ) -> None:
+        self.wire = RedisWire(loop, read_settings(target), prefix, timing, is_read_only=is_read_only)
+        self._prefix = prefix
+        self._timing = timing
+
+    def channel(self, link_id: str) -> str:
+        return wake_channel(self._prefix, link_id)
+
+    def batch_codec(self, shard: int, channel: str) -> QueueCodec:
+        return QueueCodec(self.wire.server, queue_keys(self._prefix, shard), channel, self._timing.lease)
 
 
 class RedisBackend(RemoteBackend):

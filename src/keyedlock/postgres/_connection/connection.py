@@ -1,18 +1,100 @@
-"""A blocking connection, which one thread uses and any other may cut."""
+"""One blocking connection to PostgreSQL: its address, its statements, and what its errors mean."""
 
 import contextlib
 import json
+import os
+import re
 import socket
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import psycopg
 from psycopg import errors, pq
+from psycopg.conninfo import conninfo_to_dict
 
+from keyedlock._api.errors import BackendError, BackendUnavailable
 from keyedlock._loop.threads import unpatched
-from keyedlock.postgres._connection.settings import Address
+
+_SCHEMES = ("postgresql://", "postgres://")
+# An "@" or a "/" in a password ends it early, and errors would show the rest as a host or a database.
+_STRAY_AT = re.compile(r"[^/@]*[/@][^?]*@")
+# Each with the variable by which libpq also takes it.
+_DEFAULTS = {
+    "connect_timeout": ("PGCONNECT_TIMEOUT", "3"),
+    "target_session_attrs": ("PGTARGETSESSIONATTRS", "read-write"),
+}
+
+# Connections, rollbacks, resources, shutdowns and I/O; a standby; a stall of ours; and a dropped schema,
+# which the next connection makes again.
+_OUTAGE_STATES = ("08", "40", "53", "55P03", "57", "58", "25006", "25P03", "3F000")
+# libpq gives no code for a failure to connect.
+_REFUSAL = re.compile(
+    r"authentication failed|no password supplied|pg_hba\.conf|(role|database|file) \S+ does not exist"
+    r"|permission denied for|not permitted to log in|no such (user|database)|certificate|invalid \S+ value"
+    r"|does not support SSL"
+)
 
 to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+@dataclass(frozen=True)
+class Address:
+    """libpq's connection parameters."""
+
+    parameters: dict[str, Any] = field(repr=False)
+
+    @property
+    def name(self) -> str:
+        host, port = self.parameters.get("host"), self.parameters.get("port")
+        return f"PostgreSQL at {host}{f':{port}' if port else ''}" if host else "PostgreSQL"
+
+
+def read_address(what: str, url: str, *, is_read_only: bool = False) -> Address:
+    if not isinstance(url, str):
+        raise TypeError(f"PostgresBackend: {what} must be a str, not {type(url).__name__}.")
+    given = _parse(url)
+    if given is None:
+        raise ValueError(
+            f"PostgresBackend: cannot use that {what}. It is postgresql://user:password@host:port/database "
+            "with only libpq's options in its query and odd characters percent-encoded, or libpq's key=value."
+        )
+    defaults = {name: value for name, (variable, value) in _DEFAULTS.items() if variable not in os.environ}
+    if is_read_only:
+        defaults.pop("target_session_attrs", None)
+    return Address({"fallback_application_name": "keyedlock", **defaults, **given, "client_encoding": "utf8"})
+
+
+def _parse(url: str) -> dict[str, Any] | None:
+    if not url or "\0" in url or (url.startswith(_SCHEMES) and _STRAY_AT.match(url.partition("://")[2])):
+        return None
+    try:
+        given = conninfo_to_dict(url)
+    except (psycopg.Error, UnicodeError):  # Its message repeats the URL.
+        return None
+    return given if re.fullmatch(r"[\d,]*", str(given.get("port", ""))) else None
+
+
+class Refusal(Exception):
+    """The database is of no use as it is."""
+
+
+def translate(server: str, error: Exception) -> BackendUnavailable | BackendError:
+    """Return our error for a failure of the server that messages call `server`."""
+    # Only the first line of a server's error, as the others repeat the statement.
+    text = (error.diag.message_primary if isinstance(error, psycopg.Error) else None) or str(error)
+    text = " ".join(text.split()).removesuffix(".")
+    if isinstance(error, psycopg.Error) and error.sqlstate:
+        is_outage = error.sqlstate.startswith(_OUTAGE_STATES)
+    elif isinstance(error, psycopg.OperationalError | OSError):
+        is_outage = not _REFUSAL.search(text)
+    else:
+        is_outage = False
+        if not isinstance(error, Refusal | psycopg.Error):
+            text = f"{type(error).__name__}: {text}"
+    if is_outage:
+        return BackendUnavailable(f"{server} is not available ({text})")
+    return BackendError(f"{server} refused ({text})")
 
 
 class BlockingConnection:

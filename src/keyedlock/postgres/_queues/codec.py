@@ -6,10 +6,9 @@ from keyedlock._admission.stored import dump_terms
 from keyedlock._api.status import this_process
 from keyedlock._api.terms import Terms
 from keyedlock._loop.timers import real_monotonic
-from keyedlock._remote.batches import Batch, BatchReply, Lease
-from keyedlock._remote.entries import Operation
-from keyedlock._remote.timing import MICROSECONDS
-from keyedlock.postgres._connection.requests import Handler, WireRequest
+from keyedlock._remote.client.batches import Batch, BatchReply, Lease, Operation
+from keyedlock._remote.client.timing import MICROSECONDS
+from keyedlock.postgres._connection.thread import Handler, WireRequest
 from keyedlock.postgres._schema import id_of
 
 

@@ -8,12 +8,10 @@ from keyedlock._admission.key_state import NEVER
 from keyedlock._admission.stored import dump_terms, load_terms
 from keyedlock._admission.waiters import Waiters
 from keyedlock._api.terms import Limits, Terms
-from keyedlock._remote.timing import MICROSECONDS
+from keyedlock._remote.client.timing import MICROSECONDS
 from keyedlock.postgres._connection.connection import to_json
 from keyedlock.postgres._queues.codec import Asked
-from keyedlock.postgres._queues.keys import StoredKey, moment
-from keyedlock.postgres._queues.sessions import StoredSession
-from keyedlock.postgres._queues.tickets import StoredTicket
+from keyedlock.postgres._queues.rows import StoredKey, StoredSession, StoredTicket, moment
 
 # Bounds a transaction's length. What is left over is done when the head looks again, which is at once.
 _STEPS = 600

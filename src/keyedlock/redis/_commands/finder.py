@@ -4,17 +4,16 @@ import json
 from collections.abc import AsyncIterator, Callable
 from typing import Any, get_args
 
-from keyedlock._remote.link import Link
-from keyedlock._remote.timing import MICROSECONDS
+from keyedlock._remote.client.link import Link
+from keyedlock._remote.client.timing import MICROSECONDS
 from keyedlock.commands._store import DAMAGED, UNFINISHED, Details, Search, State, encode_failure
 from keyedlock.redis._commands.layout import QueueLayout, escape, unescape
-from keyedlock.redis._connection.calls import SingleCalls
-from keyedlock.redis._connection.scripts import Script
+from keyedlock.redis._connection.scripts import Script, SingleCalls
 
 _LISTED, _UNLISTED, _DETAILS = (Script(__package__, name) for name in ("listed", "unlisted", "details"))
 _PAGE = 200
 _STATES = get_args(State)
-# The lists of places.lua. A command that version 0.1 ended is in "u" until a replica moves it to "o".
+# The lists of records.lua. A command that version 0.1 ended is in "u" until a replica moves it to "o".
 _LISTS = {
     None: "usfco",
     "queued": "u",

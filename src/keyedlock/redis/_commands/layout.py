@@ -2,8 +2,8 @@
 
 from urllib.parse import quote, unquote
 
-from keyedlock._remote.batches import shard_of
-from keyedlock.redis._connection.keys import redis_key
+from keyedlock._remote.client.batches import shard_of
+from keyedlock.redis._connection.scripts import redis_key
 
 
 def escape(text: str) -> str:

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, cast
 
-from keyedlock._remote.watchdog import Watchdog
+from keyedlock._remote.client.transport import Watchdog
 from keyedlock.redis._connection import resp
 
 

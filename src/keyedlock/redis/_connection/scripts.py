@@ -1,13 +1,17 @@
-"""Building a Lua script from its parts, and writing a call of it."""
+"""Building a Lua script from its parts, naming its keys, and calling it."""
 
 import functools
 import hashlib
+import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import resources
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
+from keyedlock._remote.client.link import Couriers, Link
 from keyedlock.redis._connection import resp
+
+to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 # Every script has three forms. A full Redis refuses the usual one, and is then sent the form in which
 # `is_full` is true, which turns away new work and finishes the old. The inspector's cannot write.
@@ -21,6 +25,11 @@ _OPENINGS: dict[Form, str] = {
 }
 _INCLUDE = re.compile(r"^ *-- include: (.+)$", re.MULTILINE)
 _SHARED_PARTS = ("clock", "rights")
+
+
+def redis_key(prefix: str, shard: int, part: str) -> str:
+    """Return the name of one of a shard's Redis keys. No user's text can alter its hash tag."""
+    return f"{prefix}:v1:{{{shard}}}:{part}"
 
 
 class Script:
@@ -65,3 +74,24 @@ def _opening(script: Script, form: Form, with_source: bool, keys: tuple[str, ...
 
 _usual_opening = functools.lru_cache(maxsize=256)(_opening)
 _sha_of = functools.cache(Script.sha)
+
+
+class SingleCalls:
+    """Has couriers of its own, so that its calls hold up no others."""
+
+    def __init__(self, get_link: Callable[[], Link]) -> None:
+        self._couriers = Couriers(get_link, lambda shard: _OneAtATime())
+
+    async def run(self, script: Script, shard: int, keys: list[str], *arguments: str | int) -> str:
+        call = ScriptCall(script, tuple(keys), [*map(str, arguments)])
+        return str(await self._couriers.of(shard).ask(call))
+
+
+class _OneAtATime:
+    """See `StoreCodec`."""
+
+    def encode(self, operations: list[ScriptCall], now: float) -> ScriptCall:
+        return operations[0]
+
+    def decode(self, reply: bytes, now: float) -> list[Any]:
+        return [reply.decode(errors="replace")]

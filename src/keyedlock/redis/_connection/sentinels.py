@@ -10,10 +10,10 @@ from collections.abc import Callable
 from redis.asyncio import Sentinel
 
 from keyedlock._loop.cancellation import is_cancelling
-from keyedlock._remote.timing import Timing
+from keyedlock._remote.client.timing import Timing
 from keyedlock.redis._connection import resp
 from keyedlock.redis._connection.connection import Connection
-from keyedlock.redis._connection.dialer import Dialer
+from keyedlock.redis._connection.connector import Dialer
 from keyedlock.redis._connection.settings import Address, SentinelSettings
 
 _ASK_EVERY = 0.5

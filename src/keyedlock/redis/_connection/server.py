@@ -1,26 +1,122 @@
-"""The user's Redis as a whole: how to reach each of its nodes, and what they say about themselves."""
+"""The user's Redis as a whole: which node has which shard, how to connect to it, and what its errors mean."""
 
 import asyncio
 import functools
 import re
-from collections.abc import Callable
+import ssl
+from collections import deque
+from collections.abc import Callable, Hashable
+from typing import Any, TypeAlias
 
-from keyedlock._api.errors import BackendUnavailable, KeyedLockError
+from redis import exceptions
+
+from keyedlock._api.errors import BackendError, BackendUnavailable, KeyedLockError
 from keyedlock._api.events import logger
-from keyedlock._remote.timing import Timing
+from keyedlock._remote.client.timing import Timing
 from keyedlock.redis._connection import resp
 from keyedlock.redis._connection.connection import Connection
-from keyedlock.redis._connection.dialer import Dialer
-from keyedlock.redis._connection.errors import translate
-from keyedlock.redis._connection.routes import Node, Routes
+from keyedlock.redis._connection.connector import Dialer
+from keyedlock.redis._connection.resp import ErrorReply
 from keyedlock.redis._connection.scripts import Script
 from keyedlock.redis._connection.sentinels import Sentinels
-from keyedlock.redis._connection.settings import ServerSettings
+from keyedlock.redis._connection.settings import Address, ServerSettings
+
+_OUTAGE_CODES = {
+    "BUSY",
+    "CLUSTERDOWN",
+    "LOADING",
+    "MASTERDOWN",
+    "NOREPLICAS",
+    "READONLY",
+    "TRYAGAIN",
+    "UNBLOCKED",
+}
+# These follow redirections that did not end.
+_OUTAGE_CODES |= {"ASK", "MOVED"}
+_REFUSALS = (ssl.SSLCertVerificationError, exceptions.AuthenticationError, exceptions.AuthorizationError)
+_OUTAGES = (OSError, exceptions.ConnectionError, exceptions.TimeoutError)
+# A server that does not know a command repeats its arguments. Nothing else could show a password, and hiding
+# the password itself wherever it occurs would give a short one away.
+_ECHOED_ARGUMENTS = re.compile("(?<=with args beginning with: ).+", re.DOTALL)
+
+# `None` is wherever the URL, the client or Sentinel points.
+Node: TypeAlias = Address | None
 
 # Unlike INFO, this needs no right.
 _HELLO = resp.command("HELLO", "2")
 _READ_MEMORY = resp.command("EVAL", Script(__package__, "memory").source("full"), "0")
 _FIELD = re.compile(r"^(\w+):(\S*)", re.MULTILINE)
+
+
+def translate(server: str, error: Exception) -> BackendUnavailable | BackendError:
+    """Return our error for a failure of the server that messages call `server`."""
+    if isinstance(error, ErrorReply):
+        text = str(error)
+        is_outage = error.code in _OUTAGE_CODES or "max number of clients" in text
+    else:
+        text = f"{type(error).__name__}: {error}".removesuffix(": ")
+        is_outage = isinstance(error, _OUTAGES) and not isinstance(error, _REFUSALS)
+    shown = _ECHOED_ARGUMENTS.sub("***", text).removesuffix(".")
+    translated = (
+        BackendUnavailable(f"{server} is not available ({shown})")
+        if is_outage
+        else BackendError(f"{server} refused ({shown})")
+    )
+    translated.__cause__ = error if isinstance(error, OSError) else None
+    return translated
+
+
+class Routes:
+    """A single server is a cluster of one node that never redirects."""
+
+    def __init__(self, settings: ServerSettings) -> None:
+        self.is_cluster = bool(settings.cluster_nodes)
+        self._remap = settings.remap
+        self._seeds: list[Node] = list(settings.cluster_nodes) or [None]
+        self._in_turn = deque(self._seeds)
+        self._owners: dict[int, Node] = {}
+        self._doubted: set[int] = set()
+
+    @property
+    def any_node(self) -> Node:
+        return self._in_turn[0]
+
+    def node_for(self, shard: int) -> Node:
+        if shard in self._owners and shard not in self._doubted:
+            return self._owners[shard]
+        return self._in_turn[0]
+
+    def last_owner(self, shard: int) -> Hashable:
+        return self._owners.get(shard, "unknown") if self.is_cluster else None
+
+    def assign(self, shard: int, node: Node) -> None:
+        self._owners[shard] = node
+        self._doubted.discard(shard)
+
+    def doubt(self, node: Node) -> None:
+        """Have another node asked about the shards of one that has failed."""
+        self._doubted.update(shard for shard, owner in self._owners.items() if owner == node)
+        if self._in_turn[0] == node:
+            self._in_turn.rotate(-1)
+
+    def redirection(self, reply: ErrorReply, own_host: str) -> Address:
+        """Return where a MOVED or an ASK points. With no host, it means the one that was asked."""
+        self.is_cluster = True
+        host, _, port = str(reply).rpartition(" ")[2].rpartition(":")
+        return self._address(host, int(port), own_host)
+
+    def learn_nodes(self, slots: Any, own_host: str) -> None:
+        """Note the nodes in a reply to CLUSTER SLOTS, so that there is another to ask when one fails."""
+        if not isinstance(slots, list):
+            return
+        nodes = [node for served in slots for node in served[2:]]
+        found = [self._address((host or b"").decode(), port, own_host) for host, port, *_ in nodes]
+        current = dict.fromkeys([*self._seeds, *found])
+        self._in_turn = deque(dict.fromkeys([*(node for node in self._in_turn if node in current), *current]))
+
+    def _address(self, host: str, port: int, own_host: str) -> Address:
+        host, port = self._remap((own_host if host in ("", "?") else host.strip("[]"), port))
+        return host, int(port)
 
 
 class Server:

@@ -1,14 +1,262 @@
-"""The inspector on Redis."""
+"""The inspector on Redis. It reads in short script calls, so that it never holds up the server for long."""
 
+import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+import json
+import math
+import re
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterable, Sequence
+from typing import Any
 
-from keyedlock._remote.inspection.inspector import Inspector, KeyReader
-from keyedlock._remote.link import Link
+from keyedlock._remote.client.batches import SHARDS, shard_of
+from keyedlock._remote.client.link import Link
+from keyedlock._remote.client.senders import BACKEND_CLOSED
+from keyedlock._remote.client.timing import MICROSECONDS, Timing
+from keyedlock._remote.inspect.inspector import Inspector, KeyReader, Sighting, split_text
+from keyedlock._remote.inspect.views import HolderView, KeyView, Lapse, RateView, WaiterView
+from keyedlock.redis._backend import RedisDriver
 from keyedlock.redis._claims.store import RedisClaims
-from keyedlock.redis._inspect.backlogs import list_backlogs
-from keyedlock.redis._inspect.queues import QueueReader
-from keyedlock.redis._inspect.reading import Reading, open_link
+from keyedlock.redis._commands.finder import Finder
+from keyedlock.redis._commands.layout import QueueLayout, index_key, unescape
+from keyedlock.redis._connection.scripts import Script, SingleCalls, redis_key, to_json
+
+# Seconds. Someone is waiting at a terminal.
+PATIENCE = 4
+
+_NAMES_SCRIPT = Script(__package__, "queue_names")
+_BACKLOG_SCRIPT = Script(__package__, "backlog")
+_INDEX_PAGE = 1000
+
+_RATE_ID = re.compile(r"([wbr])(.+?)(c?)\+*")
+_RATE_KINDS = {"w": "window", "b": "bucket", "r": "reservoir"}
+
+_SCAN_SCRIPT = Script(__package__, "scan")
+_KEYS_SCRIPT = Script(__package__, "keys")
+_KEYS_PER_CALL = 100
+_ROWS_PER_CALL = 200
+
+
+class Reading(SingleCalls):
+    """The inspector's script calls under one prefix."""
+
+    def __init__(self, link: Link, prefix: str) -> None:
+        self.get_link = lambda: link
+        self.prefix = prefix
+        super().__init__(self.get_link)
+
+
+@contextlib.asynccontextmanager
+async def open_link(url: str, prefix: str, *, is_read_only: bool) -> AsyncIterator[Link]:
+    """Yield a link to the server at `url`, or to its whole cluster. A failure to connect is final.
+
+    If it `is_read_only`, Redis itself refuses any write, so a replica or a user who may only read will do.
+    """
+    loop, timing = asyncio.get_running_loop(), Timing(lease=15, unavailable_after=PATIENCE)
+    driver = RedisDriver(loop, url, prefix, timing, is_read_only=is_read_only)
+    link = Link(driver, loop, driver, timing, lambda key, holder: None)
+    try:
+        server = driver.wire.server
+        try:
+            (await server.connect(None, PATIENCE)).retire()
+        except Exception as error:
+            raise server.translate(error) from None
+        yield link
+    finally:
+        await link.aclose(BACKEND_CLOSED)
+
+
+async def list_backlogs(reading: Reading) -> dict[str, int]:
+    """Return the number of unfinished commands in each queue under the prefix, sorted by name.
+
+    A queue is listed while it has any, and for the `retention` of the one that ended last.
+    """
+    backlogs = {}
+    for shard in range(SHARDS):
+        offset = 0
+        while offset % _INDEX_PAGE == 0:
+            page = await reading.run(
+                _NAMES_SCRIPT, shard, [index_key(reading.prefix, shard)], offset, _INDEX_PAGE
+            )
+            names = page.split()
+            for name in filter(None, map(unescape, names)):
+                layout = QueueLayout(reading.prefix, name)
+                backlogs[name] = int(await reading.run(_BACKLOG_SCRIPT, layout.shard, [layout.pending]))
+            offset += len(names) or 1
+    return dict(sorted(backlogs.items()))
+
+
+async def oldest_age(reading: Reading, name: str) -> float | None:
+    """Return the seconds since a queue's oldest unfinished command was enqueued, or `None` if it has none."""
+    return await Finder(reading.get_link, QueueLayout(reading.prefix, name)).oldest_age()
+
+
+def view_key(name: str, key: str, answer: Any, now: int) -> KeyView | None:
+    """Return the view of one answer of `keys.lua`, or `None` if its records are damaged."""
+    try:
+        state, tickets = answer["state"], [*answer["waiters"], *answer["holders"]]
+        # Limits are stored only with requests. Those of the next in line are the ones that matter.
+        terms = json.loads(tickets[0]["terms"]) if tickets else {"rates": []}
+        limits = {rate["id"]: rate for rate in [*terms["rates"], *terms.get("quotas", ())]}
+        return KeyView(
+            name,
+            key,
+            holder_count=int(state["holders"]),
+            waiter_count=int(state["waiting"]),
+            slots_used=int(state["used"]),
+            slots=terms.get("slots"),
+            paused_for=_until(state.get("paused", 0), now) or None,
+            holders=[_view_holder(ticket, now) for ticket in answer["holders"]],
+            waiters=[_view_waiter(ticket, now) for ticket in answer["waiters"]],
+            rates=[
+                _view_rate(rate_id, meter, limits.get(rate_id, {}), now)
+                for rate_id, meter in sorted(state["meters"].items())
+                if float(meter.get("fresh", math.inf)) > now
+            ],
+        )
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+        return None
+
+
+def _until(moment: str | float, now: int) -> float:
+    return round(max(0, float(moment) - now) / MICROSECONDS, 6)
+
+
+def _owner(ticket: Any, now: int) -> tuple[str | None, int | None, Lapse]:
+    if not (session := ticket["session"]):
+        return None, None, "lease"
+    host, _, pid = session["owner"].rpartition(":")
+    is_alive = not session.get("ended") and float(session["expires"]) > now
+    return host, int(pid), None if is_alive else "lease"
+
+
+def _view_holder(ticket: Any, now: int) -> HolderView:
+    host, pid, lapsed = _owner(ticket, now)
+    terms, held_for = json.loads(ticket["terms"]), max(0, now - int(ticket["at"]))
+    if lapsed is None and held_for >= terms.get("max_hold", math.inf):
+        lapsed = "max_hold"
+    age, weight = held_for / MICROSECONDS, int(terms["weight"])
+    return HolderView(int(ticket["token"]), host, pid, age, weight, lapsed, _label(terms))
+
+
+def _view_waiter(ticket: Any, now: int) -> WaiterView:
+    host, pid, lapsed = _owner(ticket, now)
+    terms = json.loads(ticket["terms"])
+    waited = max(0, now - int(ticket["since"])) / MICROSECONDS if "since" in ticket else None
+    amounts = int(terms["weight"]), int(terms["cost"]), terms["priority"] + 0
+    return WaiterView(host, pid, *amounts, lapsed, _label(terms), waited)
+
+
+def _label(terms: Any) -> str | None:
+    return str(json.loads(terms["label"])) if "label" in terms else None
+
+
+def _view_rate(rate_id: str, meter: Any, limits: dict[str, Any], now: int) -> RateView:
+    if (parts := _RATE_ID.fullmatch(rate_id)) is None:
+        raise ValueError(rate_id)
+    fresh_in = _until(meter["fresh"], now) if "fresh" in meter else None
+    limit = limits.get("burst", limits.get("n"))
+    if limit is None and "limit" in meter:
+        limit = int(meter["limit"])
+    rate = RateView(_RATE_KINDS[parts[1]], float(parts[2]) or None, bool(parts[3]), limit, fresh_in)
+    if "ends" in meter:
+        rate.kind, rate.limit = "quota", limit or int(meter["n"])
+        rate.period = round((float(meter["ends"]) - float(meter["began"])) / MICROSECONDS)
+        rate.used = int(meter["n"]) - int(meter["level"])
+    elif rate.kind == "window":
+        rate.used, rate.stale = int(meter["used"]), meter.get("is_stale", False)
+    elif rate.kind == "bucket":
+        # What is owed falls evenly from `at` to `fresh`, which spares us the rate's amounts.
+        fresh, at = float(meter["fresh"]), float(meter["at"])
+        rate.used = round(float(meter["owed"]) * (fresh - max(now, at)) / (fresh - at or 1), 6)
+    else:
+        rate.left = int(meter["level"])
+        if rate.period and "began" in meter:
+            rate.refill_in = _until(float(meter["began"]) + rate.period * MICROSECONDS, now)
+            rate.stale = rate.refill_in == 0
+    # In the terms of `RateUsage`.
+    if rate.left is not None:
+        rate.remaining, rate.resets_in = max(0, rate.left), rate.refill_in
+    else:
+        rate.remaining = None if rate.limit is None else max(0, math.floor(rate.limit - (rate.used or 0)))
+        rate.resets_in = fresh_in
+    return rate
+
+
+class QueueReader:
+    """See `KeyReader`."""
+
+    def __init__(self, reading: Reading) -> None:
+        self.damaged: set[str] = set()
+        self._reading = reading
+
+    async def scan(self, shard: int, openings: Sequence[str]) -> list[Sighting]:
+        seen: dict[tuple[str, str], Sighting] = {}
+        for part, kind in ("state", "k"), ("kept", "r"):
+            cursor = None
+            while cursor != "0":
+                cursor, *page = await self._run(_SCAN_SCRIPT, shard, [part], kind, cursor or "0", *openings)
+                for text, holders, waiters, rate_id in page:
+                    name, key, job_id = split_text(text)
+                    if name is None or min(holders, waiters) < 0:
+                        self.damaged.add(text)
+                        continue
+                    sighting = seen.get((name, key)) or seen.setdefault((name, key), Sighting(name, key))
+                    if job_id is not None:
+                        sighting.add_job_id(job_id)
+                    elif rate_id:
+                        sighting.standing |= {rate_id}
+                    else:
+                        sighting.holders, sighting.waiters = holders, waiters
+        return list(seen.values())
+
+    async def read(self, sightings: Iterable[Sighting], rows: int) -> dict[str, KeyView]:
+        by_shard, views = defaultdict(list), {}
+        for sighting in sightings:
+            by_shard[shard_of(sighting.text)].append(sighting)
+        for shard, pending in by_shard.items():
+            while pending:
+                requests = [[each.text, [*each.standing], False, False] for each in pending[:_KEYS_PER_CALL]]
+                now, *answers = await self._read(shard, rows, requests)
+                for sighting, answer in zip(pending, answers, strict=False):
+                    if view := await self._complete(shard, sighting, answer, now, rows):
+                        views[sighting.text] = view
+                    else:
+                        self.damaged.add(sighting.text)
+                del pending[: len(answers)]
+        return views
+
+    async def _complete(
+        self, shard: int, sighting: Sighting, answer: Any, now: int, rows: int
+    ) -> KeyView | None:
+        """Follow a key's first answer with as many more pages as `rows` needs."""
+        view = page = view_key(sighting.name, sighting.key, answer, now)
+        last: dict[str, str | bool] = {"holders": False, "waiters": False}
+        pages = 1
+        while view and page and _ROWS_PER_CALL in (len(page.holders), len(page.waiters)):
+            if pages * _ROWS_PER_CALL >= rows:
+                break
+            last |= {part: answer[part][-1].get("place", False) for part in last if answer[part]}
+            now, answer = await self._read(shard, rows, [[sighting.text, [], *last.values()]])
+            if page := view_key(sighting.name, sighting.key, answer, now):
+                view.holders += page.holders
+                view.waiters += page.waiters
+            pages += 1
+        if view is None or page is None:
+            return None
+        view.holders = sorted(view.holders, key=lambda holder: holder.fencing_token)[:rows]
+        view.waiters = view.waiters[:rows]
+        job_ids = sorted(sighting.job_ids or ())
+        view.job_count, view.job_ids = len(job_ids), job_ids[:rows]
+        return view
+
+    async def _read(self, shard: int, rows: int, requests: object) -> Any:
+        parts = ["state", "order", "kept"]
+        return await self._run(_KEYS_SCRIPT, shard, parts, min(rows, _ROWS_PER_CALL), to_json(requests))
+
+    async def _run(self, script: Script, shard: int, parts: list[str], *arguments: str | int) -> Any:
+        keys = [redis_key(self._reading.prefix, shard, part) for part in parts]
+        return json.loads(await self._reading.run(script, shard, keys, *arguments))
 
 
 @contextlib.asynccontextmanager

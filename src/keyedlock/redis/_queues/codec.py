@@ -1,19 +1,99 @@
-"""A shard's batches as calls of `batch.lua`."""
+"""A shard's batches as calls of `batch.lua`.
 
+The names of the Redis keys and the JSON of the terms are stored, so they cannot change.
+"""
+
+import functools
+import struct
 from json.encoder import encode_basestring_ascii as quote
 
+from keyedlock._api.calendar import Period, period_around
+from keyedlock._api.rates import Bucket, Quota, Rate, Window
 from keyedlock._api.status import this_process
 from keyedlock._api.terms import Terms
 from keyedlock._loop.timers import real_monotonic
-from keyedlock._remote.batches import Batch, BatchReply, Lease
-from keyedlock._remote.entries import Operation
-from keyedlock._remote.timing import MICROSECONDS
-from keyedlock.redis._connection.keys import to_json
-from keyedlock.redis._connection.scripts import Script, ScriptCall
+from keyedlock._remote.client.batches import Batch, BatchReply, Lease, Operation
+from keyedlock._remote.client.timing import MICROSECONDS
+from keyedlock.redis._connection.scripts import Script, ScriptCall, redis_key, to_json
 from keyedlock.redis._connection.server import Server
-from keyedlock.redis._queues.layout import encode_terms
+
+_CALENDAR_STEP = 900 * MICROSECONDS
 
 BATCH_SCRIPT = Script(__package__, "batch")
+
+
+def queue_keys(prefix: str, shard: int) -> tuple[str, ...]:
+    """Return the Redis keys that `batch.lua` takes."""
+    return tuple(redis_key(prefix, shard, part) for part in ("state", "order", "leases", "idle", "kept"))
+
+
+def wake_channel(prefix: str, link_id: str) -> str:
+    return f"{prefix}:v1:wake:{link_id}"
+
+
+def encode_terms(terms: Terms, server_time: int = 0) -> str:
+    """Return the JSON of `terms`. The time, in microseconds, says which of a quota's periods to name."""
+    return _encode_terms(terms, server_time // _CALENDAR_STEP)
+
+
+@functools.lru_cache(maxsize=64)
+def _encode_terms(terms: Terms, step: int) -> str:
+    limits, moment = terms.limits, step * _CALENDAR_STEP // MICROSECONDS
+    # All that a live answer replaces comes before "weight", where the script cuts the text.
+    rates = [_encode_rate(*each, moment) for each in limits.rates.items()]
+    fields: dict[str, object] = {"rates": [rate for rate in rates if rate["kind"] != "quota"]}
+    if quotas := [rate | {"position": at} for at, rate in enumerate(rates, 1) if rate["kind"] == "quota"]:
+        fields["quotas"] = quotas
+    if limits.slots is not None:
+        fields["slots"] = limits.slots
+    if limits.answered_at is not None:
+        fields["live"] = True
+    fields.update(
+        weight=terms.weight,
+        cost=terms.cost,
+        priority=terms.priority,
+        rank=_rank(terms.priority),
+        wait=terms.wait,
+    )
+    if limits.max_hold is not None:
+        fields["max_hold"] = round(limits.max_hold * MICROSECONDS)
+    if terms.label is not None:
+        fields["label"] = to_json(terms.label)  # Twice, so that the script hands it back as it came.
+    return to_json(fields)
+
+
+def _encode_rate(state_id: str, rate: Rate, moment: int) -> dict[str, object]:
+    fields: dict[str, object] = {"id": state_id, "n": rate.n, "per_call": rate.per_call}
+    if isinstance(rate, Window):
+        fields.update(kind="window", per=_period(rate.per))
+    elif isinstance(rate, Bucket):
+        fields.update(kind="bucket", per=_period(rate.per), burst=rate.burst)
+    elif isinstance(rate, Quota):
+        fields.update(kind="quota", bounds=_bounds(rate.per, rate.tz, moment))
+    elif rate.every is None:
+        fields.update(kind="reservoir")
+    else:
+        fields.update(kind="reservoir", every=_period(rate.every), refill=rate.refill)
+    return fields
+
+
+@functools.lru_cache(maxsize=1024)
+def _bounds(per: Period, zone: str, moment: int) -> list[int]:
+    """Return the start of the period around `moment`, its end, and the ends of the next two."""
+    bounds = list(period_around(moment, per, zone))
+    for _ in range(2):
+        bounds.append(period_around(bounds[-1], per, zone)[1])
+    return [bound * MICROSECONDS for bound in bounds]
+
+
+def _period(seconds: float) -> int:
+    return max(1, round(seconds * MICROSECONDS))
+
+
+def _rank(priority: float) -> str:
+    """Return 16 hexadecimal digits that sort as the priorities do."""
+    (bits,) = struct.unpack(">Q", struct.pack(">d", priority + 0.0))  # Adding turns -0.0 into 0.0.
+    return f"{bits ^ (2**64 - 1 if priority < 0 else 2**63):016x}"
 
 
 class QueueCodec:

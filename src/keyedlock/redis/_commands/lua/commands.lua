@@ -3,7 +3,7 @@
 -- KEYS[1]  index    sorted set: the shard's queues -> when to forget each in ms, or inf while it has a backlog
 -- KEYS[2]  pending  set: the ids of the queue's unfinished commands
 -- KEYS[3]  order    sorted set, and
--- KEYS[4]  places   hash: see places.lua
+-- KEYS[4]  places   hash: see records.lua
 -- KEYS[5…] records, streams and schedules, which operations refer to by their position in KEYS
 -- ARGV[1]  JSON: [queue name, channel, ms until a taken command is offered again, whether to check rights]
 -- ARGV[2]  JSON: operations, each [name, when it was first sent in ms or 0, positions in KEYS, arguments]
@@ -68,7 +68,7 @@ local function text_of(problem)
   return type(problem) == "table" and problem.err or tostring(problem)
 end
 
--- include: places, records, audit, take, operations
+-- include: records, take, operations
 
 -- The index expires with the last record of its last queue, so that nobody has to come back and clean up.
 local function update_index()

@@ -1,5 +1,5 @@
 -- Read commands' records. It changes nothing, and needs only the inspector's rights.
--- KEYS[1]  places   hash: see places.lua
+-- KEYS[1]  places   hash: see records.lua
 -- KEYS[2…] records
 -- ARGV[1]  type     to match, or ""
 -- ARGV[2]  key      to match, or ""

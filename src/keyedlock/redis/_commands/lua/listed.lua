@@ -1,5 +1,5 @@
 -- Read the next page of some of a queue's lists, merged. It changes nothing.
--- KEYS[1]  order    sorted set: see places.lua
+-- KEYS[1]  order    sorted set: see records.lua
 -- ARGV[1]  lists    their letters
 -- ARGV[2]  after    "<since> <id>" of the last page's end, or ""
 -- ARGV[3]  count

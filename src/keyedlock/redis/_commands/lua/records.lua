@@ -1,3 +1,202 @@
+-- Where each command stands: in its key's line, and in the lists that `find` reads.
+-- docs/storage/commands.md gives the members and the fields.
+-- All of it is in two Redis keys, so that ending a command can offer the next without being told which that is.
+-- Neither is ever emptied: `order` keeps the member "!", and `places` keeps its totals.
+
+local LISTS = { succeeded = "s", failed = "f", cancelled = "c", unknown = "o" }
+
+local function is_number(text)
+  return text and #text <= 18 and string.find(text, "^%d+$")
+end
+
+local function is_since(text)
+  return type(text) == "string" and #text == 16 and is_number(text)
+end
+
+local function sortable(ms)
+  return string.format("%015d", ms)
+end
+
+local totals, has_changed_places, ended_count = nil, false, 0
+
+-- Raises if either key is of the wrong kind, so an operation calls this, or `read_place`, before it writes.
+local function open_places()
+  if not totals then
+    check_type(order_key, "zset")
+    check_type(places_key, "hash")
+    local stored = redis.call("HMGET", places_key, ":last", ":count", ":replaced")
+    for i = 1, 3 do
+      stored[i] = is_number(stored[i]) and tonumber(stored[i]) or 0
+    end
+    totals = { last = stored[1], count = stored[2], replaced = stored[3] }
+  end
+end
+
+-- The time in microseconds, but always more than the last, so that it orders commands whatever the clock does.
+local function next_since()
+  totals.last, has_changed_places = math.max(now, totals.last + 1), true
+  return digits(totals.last)
+end
+
+local function members_under(opening, limit)
+  return redis.call("ZRANGE", order_key, "[" .. opening .. " ", "(" .. opening .. "!", "BYLEX", "LIMIT", 0, limit)
+end
+
+local function read_place(id)
+  open_places()
+  local text = redis.call("HMGET", places_key, id)[1]
+  if not text then
+    return nil
+  end
+  local ok, place = pcall(cjson.decode, text)
+  local is_sound = ok and type(place) == "table" and is_since(place.since) and type(place.retention) == "number"
+  if is_sound and (place.key or place.due) then
+    is_sound = type(place.key) == "string" and type(place.type) == "string"
+      and type(place.at) == "number" and type(place.due or 0) == "number"
+  end
+  return is_sound and place or nil
+end
+
+local function write_place(id, place)
+  redis.call("HSET", places_key, id, cjson.encode(place))
+end
+
+local function line_member(id, place)
+  return "k " .. place.key .. " " .. place.since .. " " .. id
+end
+
+local function unstarted_member(id, place)
+  return "w " .. place.key .. " " .. place.type .. " " .. place.since .. " " .. id
+end
+
+local function offer_member(id, place)
+  return "d " .. place.type .. " " .. sortable(place.due) .. " " .. place.since .. " " .. id .. " " .. place.key
+end
+
+local function offer(id, place, due)
+  if place.due then
+    redis.call("ZREM", order_key, offer_member(id, place))
+  end
+  place.due = due
+  redis.call("ZADD", order_key, 0, offer_member(id, place))
+  write_place(id, place)
+end
+
+local function is_head(place)
+  return place and place.due and not place.replaced
+end
+
+local function offer_head(key)
+  for _ = 1, PAGE do
+    local member = members_under("k " .. key, 1)[1]
+    if not member then
+      return
+    end
+    local id = string.match(member, "%S*$")
+    local place = read_place(id)
+    if place and place.key and line_member(id, place) == member then
+      if not place.due then
+        -- Not from when it was enqueued, or a key with a backlog would go before every newer key.
+        offer(id, place, math.max(now_ms, place.at))
+        announce_ready(place.type, place.due - now_ms)
+      end
+      return
+    end
+    redis.call("ZREM", order_key, member)
+    visited = visited + 1
+  end
+end
+
+-- Puts a command at the back, not to start before `at`, and returns its `since`.
+local function occupy(id, kind, key, retention, at)
+  local place = { since = next_since(), retention = retention }
+  local listed = "u " .. place.since .. " " .. id
+  totals.count = totals.count + 1
+  if key then
+    place.key, place.type, place.at = key, kind, at
+    redis.call("ZADD", order_key, 0, "!", 0, listed, 0, line_member(id, place), 0, unstarted_member(id, place))
+    write_place(id, place)
+    offer_head(key)
+  else
+    redis.call("ZADD", order_key, 0, "!", 0, listed)
+    write_place(id, place)
+  end
+  return place.since
+end
+
+local function leave_line(id, place)
+  redis.call("ZREM", order_key, line_member(id, place), unstarted_member(id, place))
+end
+
+local function vacate(id, place)
+  redis.call("HDEL", places_key, id)
+  redis.call("ZREM", order_key, "u " .. place.since .. " " .. id)
+  totals.count, has_changed_places = math.max(0, totals.count - 1), true
+  if place.replaced then
+    totals.replaced = math.max(0, totals.replaced - 1)
+  end
+  if place.key then
+    leave_line(id, place)
+  end
+  if place.due then
+    redis.call("ZREM", order_key, offer_member(id, place))
+    offer_head(place.key)
+  end
+end
+
+local function list_as_ended(id, since, state, expires)
+  local listed = LISTS[state] .. " " .. since .. " " .. id
+  redis.call("ZADD", order_key, 0, "!", 0, listed, 0, "x " .. sortable(expires) .. " " .. listed)
+  ended_count, has_changed_places = ended_count + 1, true
+end
+
+-- For a command that version 0.1 ended, which left its place behind.
+local function vacate_if_left_behind(id)
+  local place = read_place(id)
+  if place then
+    list_as_ended(id, place.since, "unknown", now_ms + place.retention)
+    vacate(id, place)
+  end
+end
+
+-- Says whether there may be more.
+local function forget_expired(limit)
+  local members = redis.call("ZRANGE", order_key, "[x ", "(x " .. sortable(now_ms), "BYLEX", "LIMIT", 0, limit)
+  local count = #members
+  for i = 1, count do
+    members[count + i] = string.match(members[i], "^x %d+ ([sfco] .*)") or members[i]
+  end
+  if count > 0 then
+    redis.call("ZREM", order_key, unpack(members))
+  end
+  return count == limit
+end
+
+-- Both keys expire with the last record, so that nobody has to come back and clean up.
+local function save_places()
+  if not has_changed_places then
+    return
+  end
+  if ended_count > 0 then
+    forget_expired(math.min(2 * ended_count, PAGE))
+  end
+  local is_idle = not members_under("u", 1)[1]
+  redis.call(
+    "HSET", places_key, ":last", digits(totals.last),
+    ":count", is_idle and "0" or digits(totals.count), ":replaced", is_idle and "0" or digits(totals.replaced)
+  )
+  if is_idle then
+    local last = redis.call("ZRANGE", order_key, "(x!", "[x ", "BYLEX", "REV", "LIMIT", 0, 1)[1]
+    local expires = string.match(last or "", "^x (%d+) ")
+    expires = digits(is_number(expires) and tonumber(expires) or now_ms)
+    redis.call("PEXPIREAT", order_key, expires)
+    redis.call("PEXPIREAT", places_key, expires)
+  elseif has_grown then
+    redis.call("PERSIST", order_key)
+    redis.call("PERSIST", places_key)
+  end
+end
+
 -- Reading a command's record, and ending the command. `keys` is always its record, and then its stream and
 -- schedule unless the command has a key.
 

@@ -1,6 +1,6 @@
 -- Read a page of the unfinished commands that version 0.1 enqueued, which are in no list. It changes nothing.
 -- KEYS[1]  pending  set: the ids of all unfinished commands
--- KEYS[2]  places   hash: see places.lua
+-- KEYS[2]  places   hash: see records.lua
 -- ARGV[1]  cursor   SSCAN's
 -- ARGV[2]  count
 -- Returns  JSON: [the next cursor, [id]]

@@ -71,3 +71,134 @@ function operations.leave(number, key, has_started)
     review(state)
   end
 end
+
+-- The operations besides `enter` and `leave`. Most batches have none, so they are defined on first use.
+local other_operations = lazily(function()
+  local others = {}
+
+  -- `lead` is how far ahead the caller wants its waiters booked, in µs.
+  function others.look(_, key, lead)
+    local state = open_key(key)
+    session.lead = lead > 0 and lead or nil
+    state.told = nil -- The caller's timer is spent, so it needs a new one even for the same time.
+    review(state, state.due and state.due - lead > now and not may_have_lapsed(state))
+  end
+
+  -- Brings the bounds of the quotas' periods, for a waiter whose own have run out.
+  function others.calendar(_, _, reference)
+    rates().learn_calendars(terms_of(text_at(reference)))
+  end
+
+  -- `judged_by` is the terms that the ticket was admitted under, if live limits replaced its own.
+  function others.settle(_, key, reference, cost, drawn_at, judged_by)
+    local state = open_key(key)
+    others.calendar(nil, nil, reference)
+    rates().settle(state, terms_of(judged_by or text_at(reference)), cost, drawn_at)
+    review(state)
+  end
+
+  function others.refresh(_, key, reference)
+    local state = open_key(key)
+    learn_limits(state, reference)
+    review(state)
+  end
+
+  -- Answers with what is left of each rate, and the µs until it is whole again or null.
+  function others.usage(number, key, reference)
+    notify(me, ',["answer","' .. number .. '"' .. rates().allowances(open_key(key), terms_of(text_at(reference))) .. "]")
+  end
+
+  -- The caller cannot use a grant, as it came too late. The ticket goes ahead of all that were never granted.
+  function others.give_back(_, key, number)
+    local name = me .. ":" .. number
+    local ticket = read("t" .. name)
+    if not (ticket and ticket.token) then
+      return
+    end
+    local state, terms = open_key(key), terms_of(ticket.terms)
+    remove(state, name, ticket)
+    rates().refund(state, terms, ticket)
+    ticket.since = ticket.since or now
+    ticket.serial = ticket.serial or string.format("!%011x", ticket.token % 2 ^ 44)
+    ticket.token, ticket.at, ticket.place = nil, nil, "q" .. state.id .. terms.rank .. ticket.serial .. name
+    index[ticket.place], index["o" .. name], state.waiting, state.told = true, true, state.waiting + 1, nil
+    write("t" .. name, ticket)
+    find_head(state)
+    review(state)
+  end
+
+  -- The waiter's timeout is too near for a grant to reach it. One that is on its way already stands.
+  function others.withdraw(_, key, number)
+    local ticket = read("t" .. me .. ":" .. number)
+    if ticket and not ticket.token then
+      operations.leave(number, key, false)
+    end
+  end
+
+  function others.pause(_, key, duration)
+    local state = open_key(key)
+    state.paused = math.max(state.paused or 0, now + duration)
+    review(state)
+  end
+
+  function others.add(_, key, reference, amount)
+    local state = open_key(key)
+    rates().add(state, terms_of(text_at(reference)), amount)
+    review(state)
+  end
+
+  local holder_reads_left = 1000
+
+  -- Answers with the number waiting, a page of holders, where the next page starts if there may be one, and the
+  -- µs that the head has waited. An empty answer means to ask again.
+  function others.status(number, key, after)
+    local state, holders = open_key(key), {}
+    review(state)
+    if is_unsettled(state) then
+      return notify(me, ',["answer","' .. number .. '"]')
+    end
+    local limit = math.max(8, holder_reads_left)
+    local places = state.holders > 0 and members("h" .. state.id, limit, after and "h" .. state.id .. after) or {}
+    holder_reads_left = holder_reads_left - #places
+    for i, place in ipairs(places) do
+      local ticket = read("t" .. holder_name(place))
+      holders[i] = describe_holder(holder_name(place), ticket, "," .. (terms_of(ticket.terms).label or "null"))
+    end
+    local cursor = #places == limit and cjson.encode(string.sub(places[limit], 14)) or "false"
+    local since = state.head and read("t" .. state.head).since
+    local waited = since and digits(math.max(0, now - since)) or "null"
+    notify(me, string.format(',["answer","%s",%d,[%s],%s,%s]', number, state.waiting, table.concat(holders, ","), cursor, waited))
+  end
+
+  -- An operator's release of the hold with that token. Answers whether it was found, and where to search on.
+  function others.evict(number, key, token, after)
+    local state, is_found = open_key(key), false
+    local places = members("h" .. state.id, 1000, after and "h" .. state.id .. after)
+    for _, place in ipairs(places) do
+      local name = holder_name(place)
+      if read("t" .. name).token == token then
+        is_found = true
+        remove(state, name, read("t" .. name))
+        notify_ticket(name, "evicted", "")
+        review(state)
+        break
+      end
+    end
+    local cursor = not is_found and #places == 1000 and cjson.encode(string.sub(places[1000], 14)) or "false"
+    notify(me, string.format(',["answer","%s",%s,%s]', number, tostring(is_found), cursor))
+  end
+
+  -- The caller has given up on an earlier session of its own, so nobody need wait for that lease to run out.
+  function others.abandon(_, _, session_id)
+    local session = read("s" .. session_id)
+    if session then
+      session.ended = true
+      write("s" .. session_id, session)
+      schedule(leases_key, session_id, now)
+      sweeper()(0)
+      is_sweep_behind = is_sweep_behind or shard.sweep_at <= now
+    end
+  end
+
+  return others
+end)

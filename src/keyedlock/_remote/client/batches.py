@@ -1,0 +1,243 @@
+"""What is sent to a shard: entries and operations, the outbox where they wait, and the numbered batches."""
+
+import asyncio
+import math
+import zlib
+from collections import OrderedDict, deque
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, Literal, NamedTuple, Protocol
+
+from keyedlock._api.protocols import Ticket
+from keyedlock._api.terms import Terms
+from keyedlock._loop.timers import Deadline
+
+SHARDS = 16
+# Keeps the server's work on one batch to a few milliseconds.
+MAX_OPERATIONS = 200
+MAX_KEY_BYTES = 100_000
+
+
+class Entry:
+    """A ticket's life on the server, and the awaitable that confirms its release.
+
+    `key` is the key's text. Entries and operations with one `group` are sent in the order of asking.
+    """
+
+    __slots__ = (
+        "booking",
+        "confirmation",
+        "drawn_at",
+        "first_delay",
+        "first_token",
+        "group",
+        "home",
+        "is_reported",
+        "judged_by",
+        "key",
+        "number",
+        "obstacle",
+        "ready_at",
+        "since",
+        "state",
+        "ticket",
+        "timer",
+        "times_late",
+        "was_queued",
+        "withdrawal",
+    )
+
+    def __init__(self, home: Any, ticket: Ticket, key: str, group: str, number: str, since: float) -> None:
+        self.home = home  # The shard that has it.
+        # Dropped at the end, as the ticket keeps its entry for `settle` and a cycle would outlive both.
+        self.ticket: Ticket | None = ticket
+        self.key = key
+        self.group = group
+        self.number = number
+        self.since = since
+        self.state: Literal["unsent", "waiting", "held", "leaving", "over"] = "unsent"
+        self.is_reported = self.was_queued = False
+        self.drawn_at = self.first_token = self.times_late = 0
+        self.obstacle: str | None = None  # The id of the rate that last held it back.
+        self.judged_by: object = False  # The server's own note of the live limits that admitted it, if newer.
+        self.ready_at = self.first_delay = 0.0
+        self.booking: object = None
+        self.timer: Deadline | None = None
+        self.withdrawal: Deadline | None = None
+        self.confirmation: asyncio.Future[None] | None = None
+
+    def __await__(self) -> Generator[Any, None, None]:
+        if self.state != "leaving" or self.is_reported:
+            return _done()
+        self.confirmation = asyncio.Future(loop=self.home.loop)
+        return self.confirmation.__await__()
+
+    @property
+    def is_dropped(self) -> bool:
+        return self.ticket is None
+
+    def stop_waiting(self) -> None:
+        if self.confirmation is not None and not self.confirmation.done():
+            self.confirmation.set_result(None)
+
+
+def _done() -> Generator[Any, None, None]:
+    yield from ()
+
+
+class Operation:
+    """Anything that a batch asks for besides entering and leaving. `terms`, if given, precede `arguments`."""
+
+    __slots__ = ("answer", "arguments", "future", "is_dropped", "key", "name", "number", "since", "terms")
+
+    def __init__(self, name: str, key: str = "", *arguments: object, terms: Terms | None = None) -> None:
+        self.name = name
+        self.key = key
+        self.arguments = arguments
+        self.terms = terms
+        self.number = "0"
+        self.since = 0.0
+        self.is_dropped = False
+        self.answer: list[Any] = []
+        self.future: asyncio.Future[list[Any]] | None = None
+
+    @property
+    def group(self) -> str:
+        return self.key
+
+    @property
+    def is_safe_to_repeat(self) -> bool:
+        return self.name not in ("settle", "add")
+
+
+class Outbox:
+    """In order of arrival while one batch can take it all. Beyond that, keys take turns.
+
+    Otherwise a burst on one key would delay every other key of the shard by as many round trips as it needs.
+    """
+
+    def __init__(self) -> None:
+        self._arrivals: deque[Entry | Operation] = deque()
+        self._turns: OrderedDict[str, deque[Entry | Operation]] = OrderedDict()
+        self.add = self._arrivals.append
+        self.add_first = self._arrivals.appendleft
+
+    def __bool__(self) -> bool:
+        return bool(self._arrivals or self._turns)
+
+    def clear(self) -> None:
+        self._arrivals.clear()
+        self._turns.clear()
+
+    def shed(self, at_most: int) -> None:
+        """Drop what was withdrawn, which piles up in an outage, if far more than `at_most` items wait."""
+        if len(self._arrivals) > 2 * at_most + 100:
+            wanted = [item for item in self._arrivals if not item.is_dropped]
+            self._arrivals.clear()
+            self._arrivals.extend(wanted)
+
+    def take(self, room: int) -> Iterator[Entry | Operation]:
+        """Remove and yield items for as long as the caller wants them, which is expected to be `room`."""
+        arrivals, turns = self._arrivals, self._turns
+        if not turns and len(arrivals) <= room:
+            while arrivals:
+                yield arrivals.popleft()
+            return
+        while arrivals:
+            item = arrivals.popleft()
+            turns.setdefault(item.group, deque()).append(item)
+        while turns:
+            group, items = turns.popitem(last=False)
+            item = items.popleft()
+            if items:
+                turns[group] = items
+            yield item
+
+
+def shard_of(text: str) -> int:
+    """Stored data depends on this, so it cannot change."""
+    return zlib.crc32(text.encode("ascii")) % SHARDS
+
+
+class Lease:
+    """Covers all of this process's tickets on one shard. The server knows it as a *session*.
+
+    The server applies a session's batches once each and in order. Any gap means that it has lost data.
+    """
+
+    def __init__(self, session_id: str, clock: Callable[[], float]) -> None:
+        self.id = session_id
+        self._clock = clock
+        self.confirmed = 0
+        self.renew_at = self.ends_at = math.inf
+        self.was_seen_expired = False
+        # Notices that were pushed since the last reply. The next reply must start with the same ones.
+        self.pushed = ""
+
+    def expired(self) -> bool:
+        if self._clock() < self.ends_at:
+            return False
+        self.was_seen_expired = True
+        return True
+
+
+class Batch:
+    """What was at the front of an outbox. It is sent unchanged until it is answered.
+
+    Each of `steps` is a name, a number, a key's text, and what goes with them: the `Terms` of an "enter",
+    whether a "leave" had started, or else the `Operation`.
+    """
+
+    __slots__ = ("attempts", "early_pushes", "leaving", "operations", "server_time", "steps", "was_late")
+
+    def __init__(self, outbox: Outbox) -> None:
+        self.attempts = 0
+        self.server_time = 0  # No later than when it was last sent, or 0 if that is not known.
+        self.was_late = False
+        self.steps: list[tuple[str, str, str, Terms | bool | Operation]] = []
+        self.leaving: list[Entry] = []
+        self.operations: list[Operation] = []
+        # Pushed notices that follow this batch's reply, and overtook it.
+        self.early_pushes: list[tuple[int, str]] = []
+        steps, size = self.steps, 0
+        for item in outbox.take(MAX_OPERATIONS):
+            if isinstance(item, Operation):
+                if item.is_dropped:
+                    continue
+                self.operations.append(item)
+                steps.append((item.name, item.number, item.key, item))
+            elif item.ticket is None:
+                continue
+            elif item.state == "unsent":
+                item.state = "waiting"
+                steps.append(("enter", item.number, item.key, item.ticket.terms))
+            else:
+                self.leaving.append(item)
+                steps.append(("leave", item.number, item.key, item.ticket.started))
+            size += len(item.key)
+            if len(steps) == MAX_OPERATIONS or size >= MAX_KEY_BYTES:
+                break
+
+
+class BatchReply(NamedTuple):
+    """The server's answer to a batch. Times are microseconds on its clock.
+
+    Attributes:
+        outcome: "ok" if it was applied, now or before; "late" if it was past its deadline; or "gone" if the
+            session has expired or has lost batches.
+        look_at: When to send the next batch at the latest, as another's lease may run out then; or 0.
+        notices: The session's mail and then this batch's own notices, each a comma and a JSON array.
+    """
+
+    outcome: str
+    now: int
+    look_at: int
+    notices: str
+
+
+class BatchCodec(Protocol):
+    """One shard's batches in a backend's own terms."""
+
+    def encode(self, batch: Batch, lease: Lease, deadline: int, waiting: int) -> Any:
+        """Return the request for the lease's next batch. `waiting` counts its tickets not yet granted."""
+
+    def decode(self, reply: Any) -> BatchReply: ...

@@ -1,0 +1,124 @@
+"""Grants under a rate that reach this process before their start time, or long after it.
+
+Early: across a slow link, asking only when a rate is due would waste a round trip of the rate each time. So
+the server *books* a waiter a little ahead. It draws the cost as of the moment that the rate allows, and the
+work starts at that moment.
+
+Late: while our loop is blocked, other processes' batches go on admitting our waiters at the rate. Starting
+them all when the loop wakes would exceed the rate. So their grants are given back, and they return to the
+front of the queue in their original order.
+"""
+
+import asyncio
+import contextvars
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+from keyedlock._remote.client.batches import Entry, Operation
+from keyedlock._remote.client.timing import MICROSECONDS, ServerClock
+
+# The server makes up for a shorter round trip by dating a grant back.
+_SLOW_ROUND_TRIP = 0.003
+_LONGEST_LEAD = 1.0
+
+_MUCH_TOO_LATE = 0.1
+# A process that is always slow must still get to start its work.
+_MOST_TIMES = 3
+
+
+def lead_for(server_clock: ServerClock) -> int:
+    """Return how far ahead to book, in microseconds. A request may have to wait for the one before it."""
+    round_trip = server_clock.round_trip
+    if round_trip < _SLOW_ROUND_TRIP:
+        return 0
+    return round(min(2 * round_trip + 0.005, _LONGEST_LEAD) * MICROSECONDS)
+
+
+class _Booking(NamedTuple):
+    entry: Entry
+    server_time: int
+    local_time: float
+    grant: Callable[[], None]
+
+
+class Bookings:
+    """Each key's booked waiters, in order. Clearing an entry's `booking` cancels it."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, server_clock: ServerClock) -> None:
+        self.by_key: dict[str, deque[_Booking]] = {}
+        self._loop = loop
+        self._server_clock = server_clock
+
+    def add(self, entry: Entry, server_time: int, grant: Callable[[], None]) -> None:
+        local_time = self._server_clock.latest(server_time)
+        if queue := self.by_key.get(entry.key):
+            # Our idea of the server's clock moves a little with each reply, which must not close a gap.
+            gap = max(0, server_time - queue[-1].server_time) / MICROSECONDS
+            local_time = max(local_time, queue[-1].local_time + gap)
+        else:
+            queue = self.by_key[entry.key] = deque()
+            self._wake_at(local_time, entry.key)
+        entry.booking = booking = _Booking(entry, server_time, local_time, grant)
+        queue.append(booking)
+
+    def start_all(self, key: str) -> None:
+        """Act on the key's bookings ahead of their time, which is how they are given back."""
+        for booking in list(self.by_key.get(key, ())):
+            if booking.entry.booking is booking:
+                booking.grant()
+
+    def last_start(self, key: str) -> float | None:
+        queue = self.by_key.get(key)
+        return queue[-1].local_time if queue else None
+
+    def _wake_at(self, when: float, key: str) -> None:
+        self._loop.call_at(when, self._start_due, key, when, context=contextvars.Context())
+
+    def _start_due(self, key: str, due: float) -> None:
+        queue, now = self.by_key[key], max(due, self._loop.time())
+        while queue and queue[0].local_time <= now:
+            booking = queue.popleft()
+            if booking.entry.booking is booking:
+                booking.grant()
+        if queue:
+            self._wake_at(queue[0].local_time, key)
+        else:
+            del self.by_key[key]
+
+
+class LateGrants:
+    """`by_key` has the entries whose return the server has yet to confirm, each with its operation.
+
+    An entry's `first_token` gives its place among the others.
+    """
+
+    def __init__(self, server_clock: ServerClock) -> None:
+        self.by_key: dict[str, dict[Entry, Operation]] = {}
+        self._server_clock = server_clock
+
+    def is_too_late(self, entry: Entry, granted_at: int, now: float) -> bool:
+        lateness = now - self._server_clock.earliest(granted_at) - 2 * self._server_clock.round_trip
+        return lateness > _MUCH_TOO_LATE and entry.was_queued and entry.times_late < _MOST_TIMES
+
+    def is_overtaking(self, entry: Entry, token: int) -> bool:
+        """Say whether a grant was made while one ahead of it was on its way back."""
+        self.forget(entry)
+        rank = entry.first_token or token
+        return any(other.first_token < rank for other in self.by_key.get(entry.key, ()))
+
+    def note(self, entry: Entry, token: int, operation: Operation) -> None:
+        entry.first_token = entry.first_token or token
+        self.by_key.setdefault(entry.key, {})[entry] = operation
+
+    def confirm(self, entry: Entry, operation: Operation) -> None:
+        if self.by_key.get(entry.key, {}).get(entry) is operation:
+            self.forget(entry)
+
+    def forget(self, entry: Entry) -> None:
+        others = self.by_key.get(entry.key)
+        if others is not None and others.pop(entry, None) is not None and not others:
+            del self.by_key[entry.key]
+
+    def clear(self) -> None:
+        self.by_key.clear()

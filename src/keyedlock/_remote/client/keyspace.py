@@ -1,0 +1,181 @@
+"""The keys of one name on a server."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Hashable
+from typing import Any
+
+from keyedlock._api.capabilities import outlasts
+from keyedlock._api.errors import Closed, copy_of
+from keyedlock._api.portable import encode_key
+from keyedlock._api.protocols import Ticket
+from keyedlock._api.rates import Rate
+from keyedlock._api.status import Holder, Status
+from keyedlock._api.terms import Limits, Terms
+from keyedlock._api.usage import Allowance
+from keyedlock._remote.client.batches import Entry, Operation, shard_of
+from keyedlock._remote.client.link import Link, Shard
+from keyedlock._remote.client.senders import BACKEND_CLOSED
+from keyedlock._remote.client.timing import MICROSECONDS
+
+
+def read_holder(fields: list[Any]) -> Holder:
+    fencing_token, weight, owner, age, *label = fields
+    return Holder(fencing_token, weight, owner, max(0, age) / MICROSECONDS, *label[:1])
+
+
+class RemoteKeyspace:
+    """Writes a key as `('name',key)`, and hands its requests to the shard that this text falls in."""
+
+    # The backend's own, which it sets here because a wrapping backend forwards only its keyspaces' members.
+    __keyedlock_disconnect__: Callable[[], Awaitable[None]]
+
+    def __init__(
+        self,
+        get_link: Callable[[], Link],
+        name: str,
+        on_reaped: Callable[[Any, Holder], None],
+        confirms_release: bool = True,
+    ) -> None:
+        self.name = name
+        self.on_reaped = on_reaped
+        self._get_link = get_link
+        self._confirms_release = confirms_release
+        self._opening = f"({name!a},"
+
+    def enter(self, ticket: Ticket) -> None:
+        group, text = self._texts(ticket.key)
+        link = self._get_link()
+        shard = link.shards[shard_of(group)]
+        if link.is_closed:
+            ticket.fail(Closed(BACKEND_CLOSED))
+        elif not ticket.terms.wait and (error := shard.down()) is not None and not outlasts(ticket, error):
+            # In the next turn, or a caller who tries again at once would keep the loop from reconnecting.
+            shard.loop.call_soon(ticket.fail, error)
+        else:
+            shard.ledger.enter(shard, ticket, text, group)
+
+    def leave(self, ticket: Ticket) -> Awaitable[None] | None:
+        if (entry := ticket.receipt) is None:
+            return None
+        shard: Shard = entry.home
+        if (leaving := shard.ledger.leave(entry)) is not None and (error := shard.down()) is not None:
+            shard.ledger.report_unconfirmed(leaving, error)
+            return None
+        return leaving if self._confirms_release else None
+
+    def retry_after(self, ticket: Ticket) -> float | None:
+        entry: Entry | None = ticket.receipt
+        return None if entry is None else entry.home.ledger.retry_after(entry)
+
+    def outage(self, ticket: Ticket) -> str | None:
+        return self._get_link().shards[shard_of(self._texts(ticket.key)[0])].outage()
+
+    def is_down(self, key: Hashable) -> bool:
+        link = self._get_link()
+        return not link.is_closed and link.shards[shard_of(self._texts(key)[0])].down() is not None
+
+    def round_trip(self, key: Hashable) -> float:
+        return self._get_link().shards[shard_of(self._texts(key)[0])].round_trip
+
+    def serves_many_loops(self) -> bool:
+        return True
+
+    def rank(self, key: Hashable) -> str:
+        return encode_key(key)
+
+    def job_ids(self) -> "RemoteKeyspace":
+        return _JobIds(self._get_link, self.name, self.on_reaped, self._confirms_release)
+
+    async def flush(self) -> None:
+        await self._get_link().flush()
+
+    async def status(self, key: Hashable) -> Status:
+        holders: list[Holder] = []
+        cursor = False
+        while True:
+            if not (answer := await self._ask(key, "status", cursor)):
+                continue
+            waiting, page, cursor, waited = answer
+            holders += map(read_holder, page)
+            if not cursor:
+                holders.sort(key=lambda holder: holder.fencing_token)
+                return Status(tuple(holders), waiting, None if waited is None else waited / MICROSECONDS)
+
+    async def evict(self, key: Hashable, fencing_token: int) -> bool:
+        """Take away the hold with that token, whoever has it, and say whether there was one."""
+        cursor = False
+        while True:
+            is_found, cursor = await self._ask(key, "evict", fencing_token, cursor)
+            if not cursor:
+                return bool(is_found)
+
+    async def settle(self, ticket: Ticket, cost: int) -> None:
+        shard, text = self._locate(ticket.key)
+        drawn_at = getattr(ticket.receipt, "drawn_at", 0)
+        judged_by = getattr(ticket.receipt, "judged_by", False)
+        settling = Operation("settle", text, cost, drawn_at, judged_by, terms=ticket.terms)
+        if shard.down() is None:
+            await shard.ledger.ask(settling)
+        else:
+            shard.ledger.tell(settling)
+
+    async def pause(self, key: Hashable, seconds: float) -> None:
+        await self._refuse_if_down(key)
+        await self._ask(key, "pause", round(seconds * MICROSECONDS))
+        # What was booked before the pause starts before the pause is said to be in force.
+        shard, text = self._locate(key)
+        if (last_start := shard.ledger.bookings.last_start(text)) is not None:
+            await asyncio.sleep(last_start - shard.loop.time() + 0.001)
+
+    async def add(self, key: Hashable, limits: Limits, amount: int) -> None:
+        await self._ask(key, "add", amount, terms=Terms(limits))
+
+    # See `KnowsLimits`.
+
+    async def refresh(self, key: Hashable, limits: Limits) -> None:
+        await self._refuse_if_down(key)
+        await self._ask(key, "refresh", terms=Terms(limits))
+
+    async def allowances(self, key: Hashable, limits: Limits) -> list[Allowance]:
+        await self._refuse_if_down(key)
+        answer = await self._ask(key, "usage", terms=Terms(limits))
+        return [Allowance(left, None if wait is None else wait / MICROSECONDS) for left, wait in answer]
+
+    def obstacle(self, ticket: Ticket) -> Rate | None:
+        entry: Entry | None = ticket.receipt
+        return None if entry is None else ticket.terms.limits.rates.get(entry.home.ledger.obstacle(entry))
+
+    def _texts(self, key: Any) -> tuple[str, str]:
+        """Return the text that picks the shard and orders the requests, and the key's own."""
+        text = f"{self._opening}{encode_key(key)})"
+        return text, text
+
+    async def _refuse_if_down(self, key: Hashable) -> None:
+        """For what is asked on a request's way, which a fallback's slot would otherwise wait out."""
+        if (error := self._locate(key)[0].down()) is not None:
+            await asyncio.sleep(0)  # As in `enter`.
+            raise copy_of(error)
+
+    def _locate(self, key: Hashable) -> tuple[Shard, str]:
+        group, text = self._texts(key)
+        link = self._get_link()
+        if link.is_closed:
+            raise Closed(BACKEND_CLOSED)
+        return link.shards[shard_of(group)], text
+
+    def _ask(
+        self, key: Hashable, name: str, *arguments: object, terms: Terms | None = None
+    ) -> Awaitable[list[Any]]:
+        shard, text = self._locate(key)
+        return shard.ledger.ask(Operation(name, text, *arguments, terms=terms))
+
+
+class _JobIds(RemoteKeyspace):
+    """Writes `('name',key,job_id)`, and goes with the key's own requests so that answers come in order."""
+
+    def _texts(self, key: Any) -> tuple[str, str]:
+        group, text = super()._texts(key[0])
+        try:
+            return group, f"{text[:-1]},{encode_key(key[1])})"
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"a job_id follows the rules for keys, and {error}") from None

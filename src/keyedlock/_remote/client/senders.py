@@ -1,0 +1,307 @@
+"""Sending requests under the one outage policy, which covers everything that goes to the server.
+
+A sender retries its request, with backoff, until it is answered, so every request must be idempotent. A
+caller fails once both its request and the outage are older than `unavailable_after`. From then on the server
+counts as *down*, until it answers any sender.
+"""
+
+import asyncio
+import math
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Hashable
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
+from keyedlock._api.errors import BackendError, BackendUnavailable, Closed, KeyedLockError, copy_of
+from keyedlock._loop.per_loop import clock_of
+from keyedlock._loop.timers import Alarm
+from keyedlock._remote.client.timing import ServerClock, Timing
+from keyedlock._remote.client.transport import Wire
+
+_GIVE_UP_EVERY = 0.05
+_SLOW_REPLY = 0.1
+
+T = TypeVar("T")
+
+BACKEND_CLOSED = "its backend was closed"
+_MAX_OPERATIONS = 100
+_MAX_PAYLOAD = 1 << 20
+
+
+class Road:
+    """What the lanes of one backend on one loop share: each server's clock, and a probe if it fails."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, timing: Timing, wire: Wire) -> None:
+        self.loop = loop
+        self.timing = timing
+        self.wire = wire
+        self.clocks: dict[Hashable, ServerClock] = {}
+        self.probes: dict[Hashable, Lane] = {}
+
+
+class Lane(ABC):
+    """A conversation with one shard's server, one request at a time. It does no I/O; see `Sender`."""
+
+    renews_a_lease = False
+
+    def __init__(self, road: Road, shard: int) -> None:
+        self.shard = shard
+        self.failure: KeyedLockError | None = None
+        self._road = road
+        self._timing = road.timing
+        self._clock = clock_of(road.loop)
+        self._is_with_wire = self._is_stopped = False
+        self._failures = 0
+        self._failing_since = self._retry_at = self._sent_at = -math.inf
+        self._retry_alarm = Alarm(road.loop, self._ride_out)
+
+    @abstractmethod
+    def _has_work(self) -> bool: ...
+
+    @abstractmethod
+    def _next_request(self, now: float) -> Any: ...
+
+    @abstractmethod
+    def _read_reply(self, reply: Any, sent_at: float, now: float) -> KeyedLockError | None:
+        """Act on a reply, or return why it counts as a failure."""
+
+    @abstractmethod
+    def _give_up(self, error: KeyedLockError, *, requests_before: float, releases_before: float) -> None:
+        """Fail the callers who asked before those times. Nobody is held up for long by a release."""
+
+    def wake(self) -> None:
+        """Have the wire come for a request. During an outage, the next attempt will."""
+        if not self._is_with_wire and self.failure is None:
+            self._go()
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        self._retry_alarm.cancel()
+
+    def known_failure(self) -> KeyedLockError | None:
+        """Return the latest failure of this lane or its server, unless that has answered since."""
+        probe = self._probe()
+        return self.failure or (None if probe is None else probe.failure)
+
+    def down(self) -> KeyedLockError | None:
+        """Return why the server counts as down, if it does."""
+        for lane in self, self._probe():
+            if lane is not None and isinstance(lane.failure, BackendUnavailable) and lane._has_failed_long():
+                return lane.failure
+        return None
+
+    # The wire's side.
+
+    def take_request(self, now: float) -> Any:
+        self._sent_at = now
+        try:
+            request = self._next_request(now)
+        except Exception as error:  # Otherwise the wire would drop this lane, and others with it.
+            self._road.loop.call_soon(self.on_failure, _fault("the request could not be written", error))
+            return None
+        if request is None:
+            self._is_with_wire = False
+            self._recover()
+        return request
+
+    def on_reply(self, reply: Any, sent_at: float, now: float) -> None:
+        if self._road.probes:
+            self._end_outage()
+        try:
+            failure = self._read_reply(reply, sent_at, now)
+        except Exception as error:  # Otherwise the lane would wait for this reply for ever.
+            failure = _fault("the server's reply could not be read", error)
+        if failure is not None:
+            self.on_failure(failure)
+            return
+        self._is_with_wire = False
+        if self.failure is not None:
+            self._recover()
+        if self._has_work():
+            self._go()
+            if now - sent_at > _SLOW_REPLY:
+                self._road.wire.hurry()
+
+    def on_failure(self, error: KeyedLockError) -> None:
+        now = self._clock()
+        self._is_with_wire = False
+        if self.failure is None:
+            # Time for which this process stood still is no evidence against the server.
+            self._failing_since = max(self._sent_at, now - self._timing.attempt_timeout)
+        self.failure = error
+        self._failures += 1
+        self._retry_at = now + self._timing.backoff(self._failures)
+        if isinstance(error, BackendUnavailable):
+            self._begin_outage()
+        else:
+            self._end_outage()
+            self._give_up(error, requests_before=now, releases_before=now)
+        self._ride_out()
+
+    def _go(self) -> None:
+        if not self._is_stopped:
+            self._is_with_wire, self._sent_at = True, self._clock()
+            self._road.wire.carry(self)
+
+    def _ride_out(self) -> None:
+        if self.failure is None or self._is_stopped:
+            return
+        now = self._clock()
+        self._give_up(
+            self.failure,
+            requests_before=now - self._timing.unavailable_after if self._has_failed_long() else -math.inf,
+            releases_before=now if self.down() else now - self._timing.attempt_timeout,
+        )
+        if not self._has_work() and not self._is_with_wire:
+            self._recover()  # Whatever comes next gets a fresh start.
+            return
+        if now >= self._retry_at and not self._is_with_wire:
+            self._go()
+        self._retry_alarm.ring_by(
+            min(now + _GIVE_UP_EVERY, self._retry_at if self._retry_at > now else math.inf)
+        )
+
+    def _has_failed_long(self) -> bool:
+        # Two attempts at least, as the first may have met a connection that was closed while idle.
+        return self._failures > 1 and self._clock() - self._failing_since >= self._timing.unavailable_after
+
+    def _recover(self) -> None:
+        self.failure, self._failures = None, 0
+
+    def _probe(self) -> "Lane | None":
+        probes = self._road.probes
+        return probes.get(self._road.wire.server_of(self.shard)) if probes else None
+
+    def _begin_outage(self) -> None:
+        if self._probe() is None and not self._is_stopped:
+            probe = _Probe(self._road, self.shard)
+            probe.failure, probe._failures, probe._failing_since = self.failure, 1, self._failing_since
+            probe._ride_out()
+
+    def _end_outage(self) -> None:
+        if (probe := self._probe()) is not None:
+            probe.stop()
+
+
+def _fault(text: str, cause: Exception) -> BackendError:
+    error = BackendError(f"{text} ({cause!r})")
+    error.__cause__ = cause
+    return error
+
+
+class _Probe(Lane):
+    """Keeps asking a server that has failed, so that its return is noticed though every caller has left."""
+
+    renews_a_lease = True  # That connection is the one that matters.
+
+    def __init__(self, road: Road, shard: int) -> None:
+        super().__init__(road, shard)
+        self._server = road.wire.server_of(shard)
+        road.probes[self._server] = self
+
+    def stop(self) -> None:
+        if not self._is_stopped:
+            super().stop()
+            del self._road.probes[self._server]
+
+    def _probe(self) -> Lane:
+        return self
+
+    def _has_work(self) -> bool:
+        return not self._is_stopped
+
+    def _next_request(self, now: float) -> Any:
+        return None if self._is_stopped else self._road.wire.probe(self.shard)
+
+    def _read_reply(self, reply: Any, sent_at: float, now: float) -> None:
+        """Do nothing: any reply ends the outage."""
+
+    def _give_up(self, error: KeyedLockError, *, requests_before: float, releases_before: float) -> None:
+        """Do nothing: nobody waits for a probe."""
+
+
+class StoreCodec(Protocol[T]):
+    """A store's operations in a backend's own terms. Each must be safe to send again."""
+
+    def encode(self, operations: list[T], now: float) -> Any:
+        """Return one request. If the one before it was not decoded, that may still reach the server."""
+
+    def decode(self, reply: Any, now: float) -> list[Any]:
+        """Return an answer, or an exception, for each of the first few operations. The rest go again."""
+
+
+class _Errand(NamedTuple):
+    operation: Any
+    size: int
+    asked_at: float
+    answer: asyncio.Future[Any]
+
+
+class Courier(Lane, Generic[T]):
+    """The lane of one store on one shard."""
+
+    def __init__(self, road: Road, shard: int, codec: StoreCodec[T]) -> None:
+        super().__init__(road, shard)
+        self._codec = codec
+        self._errands: deque[_Errand] = deque()
+        self._sent: list[_Errand] = []
+        self._closed_at = math.inf
+
+    def ask(self, operation: T, size: int = 0) -> asyncio.Future[Any]:
+        """Return a future of the answer. Cancelling it withdraws an operation that has not been sent.
+
+        `size` is the length of the operation's payload, if that can be large.
+        """
+        answer = self._road.loop.create_future()
+        if self._closed_at < math.inf:
+            answer.set_exception(Closed(BACKEND_CLOSED))
+        else:
+            self._errands.append(_Errand(operation, size, self._clock(), answer))
+            self.wake()
+        return answer
+
+    def close(self) -> list[asyncio.Future[Any]]:
+        """Refuse new operations, and return the answers that are still to come. An outage cuts them short."""
+        self._closed_at = min(self._closed_at, self._clock())
+        return [errand.answer for errand in (*self._sent, *self._errands)]
+
+    def on_failure(self, error: KeyedLockError) -> None:
+        self._put_back(0)
+        super().on_failure(error)
+
+    def _has_work(self) -> bool:
+        return bool(self._errands)
+
+    def _next_request(self, now: float) -> Any:
+        errands, sent, size = self._errands, self._sent, 0
+        while errands and len(sent) < _MAX_OPERATIONS and size < _MAX_PAYLOAD:
+            errand = errands.popleft()
+            if not errand.answer.done():
+                sent.append(errand)
+                size += errand.size
+        return self._codec.encode([errand.operation for errand in sent], now) if sent else None
+
+    def _read_reply(self, reply: Any, sent_at: float, now: float) -> None:
+        answers = self._codec.decode(reply, now)
+        for errand, answer in zip(self._sent, answers, strict=False):
+            if errand.answer.done():
+                continue
+            if isinstance(answer, Exception):
+                errand.answer.set_exception(answer)
+            else:
+                errand.answer.set_result(answer)
+        self._put_back(len(answers))
+
+    def _put_back(self, answered: int) -> None:
+        self._errands.extendleft(reversed(self._sent[answered:]))
+        self._sent = []
+
+    def _give_up(self, error: KeyedLockError, *, requests_before: float, releases_before: float) -> None:
+        if self._closed_at <= releases_before:
+            error, requests_before = Closed(BACKEND_CLOSED), math.inf
+        overdue = [errand for errand in self._sent if errand.asked_at <= requests_before]
+        while self._errands and self._errands[0].asked_at <= requests_before:
+            overdue.append(self._errands.popleft())
+        for errand in overdue:
+            if not errand.answer.done():
+                errand.answer.set_exception(copy_of(error))

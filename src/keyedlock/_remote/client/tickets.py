@@ -1,0 +1,423 @@
+"""This process's requests on one shard, and what each notice from the server means for them."""
+
+import asyncio
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVarTuple
+
+from keyedlock._api.capabilities import deadline_of, outlasts
+from keyedlock._api.errors import (
+    MAX_HOLD_PASSED,
+    NEVER_FITS,
+    BackendError,
+    BackendUnavailable,
+    NeverFits,
+    copy_of,
+)
+from keyedlock._api.events import logger
+from keyedlock._api.protocols import Ticket
+from keyedlock._api.rates import Quota
+from keyedlock._loop.burst_log import BurstLog
+from keyedlock._loop.per_loop import clock_of
+from keyedlock._loop.timers import Deadlines
+from keyedlock._remote.client.batches import Batch, Entry, Lease, Operation, Outbox
+from keyedlock._remote.client.grant_timing import Bookings, LateGrants, lead_for
+from keyedlock._remote.client.timing import ServerClock
+
+Ts = TypeVarTuple("Ts")
+
+_LOSSES = {"expired": MAX_HOLD_PASSED, "evicted": "an operator released it"}
+# One behind the batch that is under way, one for itself, and one to spare.
+_ROUND_TRIPS_TO_WITHDRAW = 3
+
+
+def _notify(answer: Callable[[*Ts], None], *args: *Ts) -> None:
+    """Call a ticket's method. It must not raise, but if it does, the other tickets must still be told."""
+    try:
+        answer(*args)
+    except Exception:
+        logger.exception("A ticket failed to take its backend's answer.")
+
+
+class _Flush(NamedTuple):
+    unconfirmed: set[str]
+    since: float
+    done: asyncio.Future[None]
+
+
+class Ledger:
+    """Every ticket is in `waiting`, `held` or `leaving`, each oldest first. `send` is called on new work."""
+
+    def __init__(
+        self, loop: asyncio.AbstractEventLoop, server_clock: ServerClock, send: Callable[[], None]
+    ) -> None:
+        self.loop = loop
+        self.outbox = Outbox()
+        self.waiting: dict[str, Entry] = {}
+        self.held: dict[str, Entry] = {}
+        self.leaving: dict[str, Entry] = {}
+        self.bookings = Bookings(loop, server_clock)
+        self._operations: dict[str, Operation] = {}
+        self._late_grants = LateGrants(server_clock)
+        self._flushes: list[_Flush] = []
+        self._clock = clock_of(loop)
+        self._deadlines = Deadlines(loop)
+        self._log = BurstLog("The backend", loop)
+        self._server_clock = server_clock
+        self._send = send
+        self._outlasting_up_to = -math.inf
+        self._numbers = map(str, itertools.count(1))
+        # Per key, the waiter that last heard when the rates let someone in.
+        self._best_informed: dict[str, Entry] = {}
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.waiting or self.held or self.leaving or self._operations)
+
+    def enter(self, home: object, ticket: Ticket, key: str, group: str) -> None:
+        number = next(self._numbers)
+        entry = ticket.receipt = self.waiting[number] = Entry(home, ticket, key, group, number, self._clock())
+        self.outbox.add(entry)
+        self._send()
+
+    def leave(self, entry: Entry) -> Entry | None:
+        if entry.state == "leaving" or entry.state == "over":
+            return None
+        if entry.state == "unsent":
+            self._forget(entry)
+            return None
+        self._take_out(entry)
+        entry.state, entry.since = "leaving", self._clock()
+        self.leaving[entry.number] = entry
+        self.outbox.add(entry)
+        self._send()
+        return entry
+
+    def ask(self, operation: Operation) -> asyncio.Future[list[Any]]:
+        operation.future = self.loop.create_future()
+        self.tell(operation)
+        return operation.future
+
+    def tell(self, operation: Operation) -> None:
+        """Send an operation whose answer nobody waits for."""
+        self.outbox.add(self._register(operation))
+        self._send()
+
+    def flush(self) -> asyncio.Future[None] | None:
+        """Return a future that ends when all releases and operations so far are confirmed or given up on."""
+        unconfirmed = {number for number, entry in self.leaving.items() if not entry.is_reported}
+        unconfirmed.update(self._operations)
+        if not unconfirmed:
+            return None
+        self._flushes.append(_Flush(unconfirmed, self._clock(), self.loop.create_future()))
+        return self._flushes[-1].done
+
+    def retry_after(self, entry: Entry) -> float | None:
+        now, informed = self._clock(), self._best_informed.get(entry.key, entry)
+        delay = max(entry.ready_at, informed.ready_at) - now
+        # Only a key's head is kept up to date. For the others, the delay that they first met is a fair guess.
+        return delay if delay > 0 else entry.first_delay or informed.first_delay or None
+
+    def obstacle(self, entry: Entry) -> str:
+        return entry.obstacle or self._best_informed.get(entry.key, entry).obstacle or ""
+
+    def apply(self, notice: list[Any], lease: Lease) -> None:
+        """Act on a notice. One of a kind that a later version has added is passed over."""
+        kind, number = notice[0], notice[1]
+        if (entry := self.waiting.get(number)) is not None and entry.ticket is not None:
+            if (
+                kind == "granted"
+                and len(notice) == 4
+                and not entry.was_queued
+                and not self._has_early_or_late()
+            ):
+                self._grant(entry, entry.ticket, notice[2], notice[3], lease)
+            else:
+                self._tell_waiter(entry, entry.ticket, notice, lease)
+        elif kind == "answer" and number in self._operations:
+            self._operations[number].answer = notice[2:]
+        elif kind == "refused" and number in self._operations:
+            operation = self._operations[number]
+            self._drop(operation, BackendError(notice[2]))
+            if (returning := self._returning(operation)) is not None:
+                self._turn_away(returning, BackendError(notice[2]))
+        elif kind in _LOSSES and number in self.held:
+            _notify(self._forget(self.held[number]).lose, _LOSSES[kind])
+        elif kind == "evicted" and (entry := self.leaving.get(number)) and entry.ticket is not None:
+            _notify(entry.ticket.lose, _LOSSES[kind])
+
+    def confirm(self, batch: Batch) -> None:
+        self._outlasting_up_to = -math.inf
+        for entry in batch.leaving:
+            if entry.state == "leaving":
+                self._forget(entry)
+        for operation in batch.operations:
+            self._unregister(operation)
+            if (returned := self._returning(operation)) is not None:
+                self._late_grants.confirm(returned, operation)
+            if operation.future is not None and not operation.future.done():
+                operation.future.set_result(operation.answer)
+
+    def give_up(self, error: Exception, *, requests_before: float, releases_before: float) -> None:
+        """Fail what has waited too long for the server. A release is still sent, but not waited for."""
+        # Waiters that outlast the outage are asked once, and not on each of the many calls that it brings.
+        asked_up_to = self._outlasting_up_to if isinstance(error, BackendUnavailable) else -math.inf
+        self._outlasting_up_to = max(asked_up_to, requests_before)
+        unasked = itertools.takewhile(lambda e: e.since > asked_up_to, reversed(self.waiting.values()))
+        for entry in [e for e in unasked if e.since <= requests_before][::-1]:
+            self._give_up_on(entry, error)
+        for entry in list(itertools.takewhile(lambda e: e.since <= releases_before, self.leaving.values())):
+            self.report_unconfirmed(entry, error)
+        for operation in list(self._operations.values()):
+            if operation.since <= requests_before:
+                self._drop(operation, error)
+        self._end_flushes(lambda flush: flush.since <= releases_before)
+        self.outbox.shed(at_most=len(self.waiting) + len(self.leaving) + len(self._operations))
+
+    def give_up_the_impatient(self, error: Exception) -> None:
+        """Fail the requests that were not to wait at all."""
+        for entry in list(self.waiting.values()):
+            if entry.ticket is not None and not entry.ticket.terms.wait:
+                self._give_up_on(entry, error)
+
+    def report_unconfirmed(self, entry: Entry, error: Exception) -> None:
+        if not entry.is_reported and entry.ticket is not None:
+            entry.is_reported = True
+            entry.stop_waiting()
+            self._count_as_flushed(entry.number)
+            _notify(entry.ticket.fail, error)
+
+    def start_over(
+        self, old: Lease, unanswered: list[Operation], reason: str, doubt: Exception | None
+    ) -> None:
+        """Follow the end of a lease: its holds are lost, and its waiters rejoin at the back.
+
+        `doubt` is the error for what may or may not have been applied, and `None` if nothing was.
+        """
+        had_tickets = bool(self.waiting or self.held or self.leaving)
+        waiting, held = list(self.waiting.values()), list(self.held.values())
+        operations = list(self._operations.values())
+        self.outbox.clear()
+        self._late_grants.clear()
+        for entry in waiting:
+            entry.state, entry.booking = "unsent", None
+            self._stop_timer(entry)
+        for entry in list(self.leaving.values()):
+            if doubt is not None:
+                self.report_unconfirmed(entry, doubt)
+            elif entry.ticket is not None and not entry.is_reported:
+                _notify(entry.ticket.lose, reason)
+            self._forget(entry)
+        for ticket in [self._forget(entry) for entry in held]:
+            _notify(ticket.lose, reason)
+        # After the losses, so that a job asks for its id again before its ticket rejoins.
+        for entry in waiting:
+            self.outbox.add(entry)
+        for operation in operations:
+            if doubt is not None and operation in unanswered and not operation.is_safe_to_repeat:
+                self._drop(operation, doubt)
+            elif operation.future is None and operation.is_safe_to_repeat:
+                self._unregister(operation)  # It was about the old session.
+            else:
+                self.outbox.add(operation)
+        if had_tickets:
+            self.outbox.add_first(self._register(Operation("abandon", "", old.id)))
+
+    def end_all(self, reason: str, error: Exception) -> None:
+        """Turn away every waiter and take back every hold, telling the server if it can still be reached."""
+        for entry in [*self.waiting.values(), *self.held.values()]:
+            if (ticket := entry.ticket) is not None and entry.state != "leaving":
+                was_held = entry.state == "held"
+                self.leave(entry)
+                _notify(ticket.lose, reason) if was_held else _notify(ticket.fail, error)
+
+    def _tell_waiter(self, entry: Entry, ticket: Ticket, notice: list[Any], lease: Lease) -> None:
+        match notice:
+            case ["granted" | "booked" as kind, _, token, at, *judged_by]:
+                self._stop_timer(entry)
+                entry.judged_by = judged_by[0] if judged_by else False
+                if kind == "granted" and entry.key not in self.bookings.by_key:
+                    self._pick_up(entry, ticket, token, at, lease)
+                elif self._late_grants.is_overtaking(entry, token):
+                    self._give_back(entry, token)
+                else:
+                    self.bookings.add(
+                        entry, at, functools.partial(self._pick_up, entry, ticket, token, at, lease)
+                    )
+            case ["blocked", _, ready, *obstacle]:
+                entry.obstacle = obstacle[0] if obstacle else None
+                self._block(entry, ticket, ready)
+            case ["due", _, look, ready, *obstacle]:
+                entry.obstacle = obstacle[0] if obstacle else None
+                self._look_later(entry, look, ready)
+            case ["again" | "expired" | "evicted", _]:  # Only a booking can be lost while it waits.
+                entry.state, entry.booking = "unsent", None
+                self.outbox.add(entry)
+                self._send()
+            case ["unfit", _]:
+                _notify(self._forget(entry).fail, NeverFits(NEVER_FITS))
+            case ["refused", _, reason]:
+                self._turn_away(entry, BackendError(reason))
+
+    def _has_early_or_late(self) -> bool:
+        return bool(self.bookings.by_key or self._late_grants.by_key)
+
+    def _pick_up(self, entry: Entry, ticket: Ticket, token: int, at: int, lease: Lease) -> None:
+        late = self._late_grants
+        if late.is_overtaking(entry, token):
+            self._give_back(entry, token)
+        elif ticket.terms.limits.rates and late.is_too_late(entry, at, self._clock()):
+            entry.times_late += 1
+            self._give_back(entry, token)
+            self.bookings.start_all(entry.key)
+        else:
+            self._grant(entry, ticket, token, at, lease)
+
+    def _give_back(self, entry: Entry, token: int) -> None:
+        entry.was_queued = True
+        entry.booking, operation = None, Operation("give_back", entry.key, entry.number)
+        self._late_grants.note(entry, token, operation)
+        self.tell(operation)
+
+    def _returning(self, operation: Operation) -> Entry | None:
+        """Return the waiter whose grant the operation gives back, if that is what it does."""
+        return self.waiting.get(str(operation.arguments[0])) if operation.name == "give_back" else None
+
+    def _grant(self, entry: Entry, ticket: Ticket, token: int, at: int, lease: Lease) -> None:
+        self._take_out(entry)
+        entry.state, entry.drawn_at = "held", at
+        self.held[entry.number] = entry
+        max_hold = ticket.terms.limits.max_hold
+        if max_hold is None:
+            _notify(ticket.grant, token, lease.expired)
+            return
+        clock, expiry = self._clock, self._server_clock.earliest(at) + max_hold
+        entry.timer = self._deadlines.add(expiry, self._expire, entry)
+        _notify(ticket.grant, token, lambda: clock() >= expiry or lease.expired())
+
+    def _expire(self, entry: Entry) -> None:
+        if entry.ticket is not None:
+            _notify(entry.ticket.lose, MAX_HOLD_PASSED)
+        self.leave(entry)
+
+    def _block(self, entry: Entry, ticket: Ticket, ready: int) -> None:
+        self._note_ready(entry, ready)
+        entry.was_queued = True
+        if not ticket.terms.wait:
+            entry.state = "unsent"  # The server kept nothing of it, so there is nothing to withdraw.
+        else:
+            self._plan_withdrawal(entry, ticket)
+        _notify(ticket.blocked)
+        if not ticket.terms.wait:
+            self.leave(entry)
+
+    def _plan_withdrawal(self, entry: Entry, ticket: Ticket) -> None:
+        """Have a waiter leave the server's queue while a grant could still reach it before its timeout.
+
+        In a flood, the head is always the waiter whose timeout is about to end. If it left only then, every
+        grant would cross a leaving waiter on the way, and nobody would be served.
+        """
+        if entry.withdrawal is None and (deadline := deadline_of(ticket)) is not None:
+            lead = min(_ROUND_TRIPS_TO_WITHDRAW * self._server_clock.round_trip, (deadline - entry.since) / 2)
+            entry.withdrawal = self._deadlines.add(deadline - lead, self._withdraw, entry)
+
+    def _withdraw(self, entry: Entry) -> None:
+        self.tell(Operation("withdraw", entry.key, entry.number))
+
+    def _note_ready(self, entry: Entry, ready: int) -> None:
+        entry.ready_at = self._server_clock.latest(ready) if ready else 0.0
+        entry.first_delay = self._server_clock.until(ready)
+        if entry.first_delay or entry.obstacle:
+            self._best_informed[entry.key] = entry
+
+    def _look_later(self, entry: Entry, look: int, ready: int) -> None:
+        self._note_ready(entry, ready)
+        self._stop_timer(entry)
+        if look:
+            entry.timer = self._deadlines.add(self._server_clock.latest(look), self._look, entry)
+
+    def _look(self, entry: Entry) -> None:
+        if entry.ticket is not None and _has_quota(entry.ticket):
+            self.tell(Operation("calendar", entry.key, terms=entry.ticket.terms))
+        self.tell(Operation("look", entry.key, lead_for(self._server_clock)))
+
+    def _stop_timer(self, entry: Entry) -> None:
+        if entry.timer is not None:
+            self._deadlines.cancel(entry.timer)
+            entry.timer = None
+
+    def _give_up_on(self, entry: Entry, error: Exception) -> None:
+        if entry.ticket is not None and not outlasts(entry.ticket, error):
+            self._turn_away(entry, error)
+
+    def _turn_away(self, entry: Entry, error: Exception) -> None:
+        if (ticket := entry.ticket) is not None and entry.number in self.waiting:
+            entry.is_reported = True
+            self.leave(entry)
+            _notify(ticket.fail, error)
+
+    def _register(self, operation: Operation) -> Operation:
+        operation.number, operation.since = next(self._numbers), self._clock()
+        self._operations[operation.number] = operation
+        return operation
+
+    def _unregister(self, operation: Operation) -> None:
+        self._operations.pop(operation.number, None)
+        self._count_as_flushed(operation.number)
+
+    def _drop(self, operation: Operation, error: Exception) -> None:
+        operation.is_dropped = True
+        self._unregister(operation)
+        if operation.future is not None and not operation.future.done():
+            operation.future.set_exception(copy_of(error))
+        elif operation.future is None and not operation.is_safe_to_repeat:
+            self._log.warn(
+                "settles that were not confirmed",
+                "A settle of %s was not confirmed: %s.",
+                operation.key,
+                error,
+            )
+
+    def _count_as_flushed(self, number: str) -> None:
+        if self._flushes:
+            for flush in self._flushes:
+                flush.unconfirmed.discard(number)
+            self._end_flushes(lambda flush: not flush.unconfirmed)
+
+    def _end_flushes(self, is_over: Callable[[_Flush], bool]) -> None:
+        for flush in self._flushes:
+            if is_over(flush) and not flush.done.done():
+                flush.done.set_result(None)
+        self._flushes = [flush for flush in self._flushes if not flush.done.done()]
+
+    def _take_out(self, entry: Entry) -> None:
+        if entry.timer is not None:
+            self._stop_timer(entry)
+        if entry.state == "held":
+            del self.held[entry.number]
+        elif entry.state == "leaving":
+            del self.leaving[entry.number]
+            self._count_as_flushed(entry.number)
+        else:
+            del self.waiting[entry.number]
+            entry.booking = None
+            if entry.withdrawal is not None:
+                self._deadlines.cancel(entry.withdrawal)
+            if entry.first_token:
+                self._late_grants.forget(entry)
+            if self._best_informed and self._best_informed.get(entry.key) is entry:
+                del self._best_informed[entry.key]
+
+    def _forget(self, entry: Entry) -> Ticket:
+        ticket = entry.ticket
+        assert ticket is not None
+        self._take_out(entry)
+        entry.state, entry.ticket = "over", None
+        entry.stop_waiting()
+        return ticket
+
+
+def _has_quota(ticket: Ticket) -> bool:
+    return any(isinstance(rate, Quota) for rate in ticket.terms.limits.rates.values())

@@ -1,0 +1,398 @@
+"""Tickets, keys and sessions during one transaction: loaded from their rows, and written back to them.
+
+A transaction reads only as many of a key's tickets as its decisions need.
+"""
+
+import bisect
+import dataclasses
+import json
+import math
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias, cast
+
+from keyedlock._admission.key_state import NEVER, KeyState
+from keyedlock._admission.paged_window import LogPage
+from keyedlock._admission.stored import dump_meter, dump_terms, load_meter, load_terms
+from keyedlock._api.terms import Limits, Terms
+from keyedlock._remote.client.timing import MICROSECONDS
+from keyedlock.postgres._connection.connection import to_json
+
+Order: TypeAlias = tuple[float, int]
+
+# The rank of a holder that has no `max_hold`.
+UNTIMED = 2**62
+
+_FIRST_PAGE = 16
+_LARGEST_PAGE = 1024
+_order_of = operator.attrgetter("order")
+
+# Calls one of the schema's functions.
+Call: TypeAlias = Callable[..., Any]
+# The arguments of `keyedlock_write_queues` that are lists of rows.
+Writes: TypeAlias = defaultdict[str, list[Any]]
+
+# What reading a row raises if it is damaged, or is of a later version.
+UNREADABLE = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+
+_NO_ROW: list[Any] = ["", "", 0, 0, 0, None, None]
+_LAST_MOMENT = 2**53
+# Turns a fencing token into a place that is ahead of all who were never granted.
+_TO_THE_FRONT = -(2**62)
+
+# PostgreSQL refuses a payload of 8,000 bytes.
+_LONGEST_NEWS = 7_800
+
+
+class StoredTicket:
+    """A row of `keyedlock_tickets`, with all that the rules of admission ask of a `Ticket`.
+
+    Attributes:
+        token: Its fencing token, or 0 while it waits.
+        since: When it was granted, or else when it was queued, in microseconds.
+        order: Its rank and its place. A waiter's rank is its priority, and a holder's is when it expires.
+    """
+
+    __slots__ = ("number", "order", "receipt", "session", "since", "started", "terms", "token")
+
+    def __init__(self, session: str, number: str, terms: str, place: int, token: int, since: int) -> None:
+        self.session = session
+        self.number = number
+        self.terms = load_terms(terms)
+        self.started = True
+        self.receipt: float | None = None
+        if token:
+            self.mark_granted(token, since, place)
+        else:
+            self.mark_waiting(since, place)
+
+    def mark_waiting(self, since: int, place: int) -> None:
+        self.token, self.since, self.receipt = 0, since, since / MICROSECONDS
+        self.order: Order = (self.terms.priority, place)
+
+    def mark_granted(self, token: int, at: int, place: int) -> None:
+        max_hold = self.terms.limits.max_hold
+        self.token, self.since, self.receipt = token, at, at / MICROSECONDS
+        expires = UNTIMED if max_hold is None else min(UNTIMED, at + round(max_hold * MICROSECONDS))
+        self.order = (float(expires), place)
+
+
+class TicketList:
+    """A key's waiters or its holders, in order. It stands in for `Waiters`.
+
+    `read` takes a position and a count, and returns the stored rows that follow. It calls `recall` for those
+    that are new to this transaction, and `note_read_to`.
+    """
+
+    __slots__ = ("_page_size", "_read", "_read_to", "_tickets", "_unread")
+
+    def __init__(self, count: int, read: Callable[[Order, int], list[Any]]) -> None:
+        self._tickets: list[StoredTicket] = []
+        self._unread = count
+        self._read = read
+        self._read_to: Order = (-math.inf, 0)
+        self._page_size = _FIRST_PAGE
+
+    def __len__(self) -> int:
+        return len(self._tickets) + self._unread
+
+    def __bool__(self) -> bool:
+        return bool(self._tickets or self._unread)
+
+    def __iter__(self) -> Iterator[StoredTicket]:
+        return iter(self.first(len(self)))
+
+    @property
+    def head(self) -> StoredTicket | None:
+        if self._unread:
+            self._reach(1)
+        return self._tickets[0] if self._tickets else None
+
+    def first(self, count: int) -> list[StoredTicket]:
+        self._reach(count)
+        return self._tickets[:count]
+
+    def add(self, ticket: StoredTicket) -> None:
+        bisect.insort(self._tickets, ticket, key=_order_of)
+
+    def remove(self, ticket: StoredTicket) -> None:
+        del self._tickets[bisect.bisect_left(self._tickets, ticket.order, key=_order_of)]
+
+    def recall(self, ticket: StoredTicket) -> None:
+        self.add(ticket)
+        self._unread -= 1
+
+    def note_read_to(self, order: Order) -> None:
+        self._read_to = order
+
+    def close(self) -> None:
+        """Let go of the key, so that the two do not wait for the cycle collector."""
+        del self._read
+
+    def _reach(self, count: int) -> None:
+        """Read on until no unread ticket can be among the first `count`."""
+        tickets = self._tickets
+        while self._unread > 0 and (len(tickets) < count or tickets[count - 1].order > self._read_to):
+            if not self._read(self._read_to, self._page_size):
+                self._unread = 0
+            self._page_size = min(4 * self._page_size, _LARGEST_PAGE)
+
+
+def moment(seconds: float) -> int:
+    """Return a time for a notice: in whole microseconds, not early, and 0 for never."""
+    if not 0 < seconds < _LAST_MOMENT / MICROSECONDS:
+        return 0
+    whole = round(seconds * MICROSECONDS)
+    return whole + (whole / MICROSECONDS < seconds)
+
+
+class _WindowPages:
+    """See `LogPages`."""
+
+    def __init__(self, call: Call, key_id: str, rate_id: str) -> None:
+        self._call = call
+        self._ids = key_id, rate_id
+        self._changed: dict[float, LogPage | None] = {}
+        self.is_dropped = False
+
+    def read(self, after: float, count: int) -> list[tuple[float, LogPage]]:
+        rows = self._call("read_pages", of_key=self._ids[0], of_rate=self._ids[1], after=after, most=count)
+        return [(time, self._changed.get(time, page) or []) for time, page in sorted(rows)]
+
+    def write(self, filed_under: float, page: LogPage | None) -> None:
+        self._changed[filed_under] = page
+
+    def drop_all(self) -> None:
+        self._changed.clear()
+        self.is_dropped = True
+
+    def save(self, writes: Writes) -> None:
+        if self.is_dropped:
+            writes["dropped_pages"].append((*self._ids, "-Infinity", "Infinity"))
+        for time, page in self._changed.items():
+            writes["dropped_pages"].append((*self._ids, time, time))
+            if page is not None:
+                writes["pages"].append((*self._ids, time, to_json(page)))
+
+
+class _ReadHolders(dict[StoredTicket, None]):
+    """For `KeyState.holders`: it has those that were read, and is true if there are any at all."""
+
+    def __init__(self, everyone: TicketList) -> None:
+        self._everyone = everyone
+
+    def __bool__(self) -> bool:
+        return bool(self._everyone)
+
+
+class StoredKey:
+    """`row` is an entry of `keyedlock_read_keys`, or `None` for a key that has none.
+
+    Attributes:
+        rules: Its `KeyState`, which takes a `StoredTicket` for a `Ticket`.
+        told: The head that was last told when to look again, and those times.
+    """
+
+    def __init__(self, call: Call, key_id: str, text: str, row: list[Any] | None, now: float) -> None:
+        self.id = key_id
+        self.text = text
+        self.rules: Any = cast(Any, KeyState())
+        self.told: list[Any] | None = None
+        self._live_source: list[Any] = ["", 0.0]
+        self._call = call
+        self._is_stored = row is not None
+        self._last_place = 0
+        self._tickets: dict[tuple[str, str], StoredTicket | None] = {}
+        self._stored: set[tuple[str, str]] = set()
+        self._changed: set[tuple[str, str]] = set()
+        self._pages: dict[str, _WindowPages] = {}
+        _, state, holders, timed_holders, waiters, first_holders, first_waiters = row or _NO_ROW
+        self._timed_holders: int = timed_holders
+        self.holders = TicketList(holders, self._read_holders)
+        self.rules.holders = _ReadHolders(self.holders)
+        self.waiters = self.rules.waiters = TicketList(waiters, self._read_waiters)
+        if state:
+            self._load(json.loads(state), now)
+            self._recall_page(self.holders, first_holders)
+            self._recall_page(self.waiters, first_waiters)
+
+    @property
+    def first_to_expire(self) -> StoredTicket | None:
+        return self.holders.head if self._timed_holders else None
+
+    def find(self, session: str, number: str) -> StoredTicket | None:
+        """Return a ticket that has been read, unless it has left."""
+        return self._tickets.get((session, number))
+
+    def recall(self, row: list[Any]) -> Order:
+        """Take in a ticket's row unless it has been read before, and return its stored order."""
+        ticket = StoredTicket(*row)
+        if (name := (ticket.session, ticket.number)) not in self._stored:
+            self._stored.add(name)
+            self._tickets[name] = ticket
+            if ticket.token:
+                self.rules.holders[ticket] = None
+            (self.holders if ticket.token else self.waiters).recall(ticket)
+        return ticket.order
+
+    def new_ticket(self, session: str, number: str, terms: str, now: int) -> StoredTicket:
+        self._last_place += 1
+        ticket = self._tickets[session, number] = StoredTicket(
+            session, number, terms, self._last_place, 0, now
+        )
+        self._changed.add((session, number))
+        return ticket
+
+    def note_granted(self, ticket: StoredTicket, token: int, now: int) -> None:
+        ticket.mark_granted(token, now, ticket.order[1])
+        self.holders.add(ticket)
+        self._timed_holders += ticket.order[0] < UNTIMED
+        self._changed.add((ticket.session, ticket.number))
+
+    def remove(self, ticket: StoredTicket, now: float) -> None:
+        self.rules.leave(ticket, now)
+        if ticket.token:
+            self.holders.remove(ticket)
+            self._timed_holders -= ticket.order[0] < UNTIMED
+        self.forget(ticket)
+
+    def requeue(self, holder: StoredTicket, now: float) -> None:
+        """Refund a holder, and put it at the front of its priority, by the first token that it had."""
+        holder.started, place = False, holder.order[1]
+        self.remove(holder, now)
+        holder.mark_waiting(holder.since, place if place < 0 else holder.token + _TO_THE_FRONT)
+        holder.started, self._tickets[holder.session, holder.number] = True, holder
+        self.waiters.add(holder)
+
+    def dated(self, limits: Limits, session: str, answered_at: float, age: float, now: float) -> Limits:
+        """Return live limits, dated on the server's clock. One session's answers keep their exact order."""
+        live, (live_session, live_answered_at) = self.rules.live, self._live_source
+        is_same_clock = live is not None and session == live_session
+        date = live.answered_at + (answered_at - live_answered_at) if is_same_clock else now - age
+        if live is None or date >= live.answered_at:
+            self._live_source = [session, answered_at]
+        return dataclasses.replace(limits, answered_at=date)
+
+    def forget(self, ticket: StoredTicket) -> None:
+        """Drop a ticket that the rules do not have."""
+        self._tickets[ticket.session, ticket.number] = None
+        self._changed.add((ticket.session, ticket.number))
+
+    def save(self, shard: int, now: float, writes: Writes) -> None:
+        if self.rules.live is not None and (head := self.waiters.head) is not None:
+            self._changed.add((head.session, head.number))  # The live limits may have replaced its own.
+        for name in self._changed:
+            if (each := self._tickets[name]) is not None:
+                row = (*name, self.id, each.token > 0, *each.order, dump_terms(each.terms))
+                writes["tickets"].append((*row, each.token, each.since))
+            elif name in self._stored:
+                writes["dropped_tickets"].append(name)
+        holders, waiters, forget_at = len(self.holders), len(self.waiters), None
+        if not holders and not waiters:
+            if (forgettable_at := self.rules.forgettable_at()) <= now:
+                if self._is_stored:
+                    writes["dropped_keys"].append(self.id)
+                return
+            forget_at = moment(forgettable_at) or None
+        counts = holders, self._timed_holders, waiters
+        writes["keys"].append((self.id, shard, self.text, *counts, to_json(self.dump(now)), forget_at))
+        for pages in self._pages.values():
+            pages.save(writes)
+
+    def close(self) -> None:
+        self.holders.close()
+        self.waiters.close()
+
+    def dump(self, now: float) -> dict[str, Any]:
+        """Return what goes in its `state` column."""
+        rules = self.rules
+        state = {"used": rules.used, "last_place": self._last_place}
+        if rules.paused_until > now or (self.waiters and rules.paused_until > -NEVER):
+            state["paused_until"] = rules.paused_until
+        if rules.head_due < NEVER:
+            state["head_due"] = rules.head_due
+        if rules.live is not None and (self.holders or self.waiters):
+            state["live"] = [dump_terms(Terms(rules.live)), rules.live.answered_at, *self._live_source]
+        if self.told:
+            state["told"] = self.told
+        if rules.meters:
+            state["meters"] = {i: dump_meter(meter, self._pages_of(i)) for i, meter in rules.meters.items()}
+        return state
+
+    def _load(self, state: dict[str, Any], now: float) -> None:
+        rules = self.rules
+        rules.used, self._last_place = int(state["used"]), int(state["last_place"])
+        rules.paused_until = float(state.get("paused_until", -NEVER))
+        rules.head_due = float(state.get("head_due", NEVER))
+        self.told = state.get("told")
+        if "live" in state:
+            terms, date, *self._live_source = state["live"]
+            rules.live = dataclasses.replace(load_terms(terms).limits, answered_at=date)
+        for rate_id, fields in state.get("meters", {}).items():
+            meter = load_meter(fields, self._pages_of(rate_id))
+            if "gap" in fields and meter.forgettable_at() <= now:
+                self._pages[rate_id].drop_all()  # There is no need to read them first.
+            else:
+                rules.meters[rate_id] = meter
+
+    def _pages_of(self, rate_id: str) -> _WindowPages:
+        if rate_id not in self._pages:
+            self._pages[rate_id] = _WindowPages(self._call, self.id, rate_id)
+        return self._pages[rate_id]
+
+    def _read_holders(self, after: Order, count: int) -> list[Any]:
+        return self._read_page(self.holders, after, count)
+
+    def _read_waiters(self, after: Order, count: int) -> list[Any]:
+        return self._read_page(self.waiters, after, count)
+
+    def _read_page(self, tickets: TicketList, after: Order, count: int) -> list[Any]:
+        rows: list[Any] = self._call(
+            "read_tickets",
+            of_key=self.id,
+            held=tickets is self.holders,
+            after_rank=after[0],
+            after_place=after[1],
+            most=count,
+        )
+        self._recall_page(tickets, rows)
+        return rows
+
+    def _recall_page(self, tickets: TicketList, rows: list[Any] | None) -> None:
+        for row in rows or ():
+            tickets.note_read_to(self.recall(row))
+
+
+@dataclass(slots=True)
+class StoredSession:
+    """A row of `keyedlock_sessions`.
+
+    Attributes:
+        unsent: For the sender: its last answer if this batch is a resend, and else its mail.
+        news: The notices of this transaction.
+    """
+
+    shard: int
+    id: str
+    owner: str
+    channel: str
+    expires_at: int
+    is_abandoned: bool = False
+    batch: int = 0
+    mail_length: int = 0
+    unsent: str = ""
+    news: list[str] = field(default_factory=list)
+
+    def is_alive(self, now: int) -> bool:
+        return not self.is_abandoned and self.expires_at > now
+
+    def post(self, writes: Writes) -> None:
+        news = "".join(self.news)
+        writes["mails"].append((self.shard, self.id, news, self.is_abandoned))
+        if news:
+            # The batch and the offset put this in order with its replies. One that is out of order has the
+            # session collect its mail.
+            position = f"{self.mail_length} {news}" if len(news) <= _LONGEST_NEWS else "-1 "
+            writes["messages"].append((self.channel, f"{self.id} {self.batch} {position}"))

@@ -1,0 +1,376 @@
+"""Carrying every script call of one backend, over two connections to each master and one subscription."""
+
+import asyncio
+import contextvars
+import functools
+import math
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from keyedlock._api.errors import BackendUnavailable
+from keyedlock._api.events import logger
+from keyedlock._loop.per_loop import clock_of
+from keyedlock._remote.client.timing import Timing
+from keyedlock._remote.client.transport import Sender
+from keyedlock.redis._connection import resp
+from keyedlock.redis._connection.connection import Connection
+from keyedlock.redis._connection.scripts import Form, Script, ScriptCall, redis_key
+from keyedlock.redis._connection.server import Node, Server
+from keyedlock.redis._connection.settings import ServerSettings
+
+_PROBE = Script(__package__, "probe")
+_ASKING = resp.command("ASKING")
+_MAX_DETOURS = 8
+# Bytes. Under load, Redis then works on one part of the requests while we work on the replies to another.
+_ENOUGH_TO_WRITE = 4096
+# A short lease makes the backend impatient, but no lease hangs on a store's calls, and they can be large.
+_LEAST_STORE_TIMEOUT = 1.0
+
+
+class Subscriber:
+    """One connection for all channels, for as long as there is any. See `Wire.subscribe`."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, server: Server, timing: Timing) -> None:
+        self.node: Node = None
+        self.connection: Connection | None = None
+        self._loop = loop
+        self._server = server
+        self._timing = timing
+        self._channels: dict[str, dict[Callable[[str], None], Callable[[], None]]] = {}
+        self._live: set[Callable[[str], None]] = set()
+        self._task: asyncio.Task[None] | None = None
+        self._failures = 0
+
+    def subscribe(self, channel: str, on_message: Callable[[str], None], on_live: Callable[[], None]) -> None:
+        listeners = self._channels.setdefault(channel, {})
+        if on_message not in listeners:
+            listeners[on_message] = on_live
+            self._ask_for(channel)
+        if self._task is None or self._task.done():
+            # Not `create_task`: an eager task factory would start connecting inside the caller's `enter`.
+            self._task = asyncio.Task(
+                self._run(), loop=self._loop, name="keyedlock-redis-listener", context=contextvars.Context()
+            )
+
+    def unsubscribe(self, channel: str, on_message: Callable[[str], None]) -> None:
+        self._live.discard(on_message)
+        listeners = self._channels.get(channel, {})
+        if listeners.pop(on_message, None) is None or listeners:
+            return
+        del self._channels[channel]
+        if not self._channels and self._task is not None:
+            self._task.cancel()
+            self._task = None
+            self._hang_up()
+        elif self.connection is not None:
+            self.connection.send(resp.command("UNSUBSCRIBE", channel), [self._on_unsubscribed])
+
+    async def aclose(self) -> None:
+        self._channels.clear()
+        if self._task is not None:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+
+    async def _run(self) -> None:
+        while True:
+            self.node = self._server.routes.any_node
+            try:
+                self.connection = connection = await self._server.connect(
+                    self.node, self._timing.attempt_timeout
+                )
+                await self._listen(connection)
+            except Exception as error:
+                logger.debug("The subscription failed: %s.", self._server.translate(error))
+            self._hang_up()
+            self._server.routes.doubt(self.node)
+            self._failures += 1
+            await asyncio.sleep(self._timing.backoff(self._failures))
+
+    async def _listen(self, connection: Connection) -> None:
+        connection.on_message = self._on_message
+        while connection.failure is None:
+            # Subscribing again demands a sign of life, as a half-open connection is silent for ever.
+            for channel in self._channels:
+                self._ask_for(channel)
+            await asyncio.wait([connection.ended], timeout=self._timing.renew_after)
+
+    def _hang_up(self) -> None:
+        connection, self.connection = self.connection, None
+        self._live.clear()
+        if connection is not None:
+            connection.abort(ConnectionError("the subscription has ended"))
+
+    def _ask_for(self, channel: str) -> None:
+        if self.connection is not None:
+            on_reply = functools.partial(self._on_subscribed, channel)
+            self.connection.send(resp.command("SUBSCRIBE", channel), [on_reply])
+
+    def _on_subscribed(self, channel: str, reply: Any) -> None:
+        if isinstance(reply, Exception):
+            logger.debug("Could not subscribe to %s: %s.", channel, self._server.translate(reply))
+            return
+        self._failures = 0
+        for on_message, on_live in list(self._channels.get(channel, {}).items()):
+            if on_message not in self._live:
+                self._live.add(on_message)
+                on_live()
+
+    def _on_unsubscribed(self, reply: Any) -> None:
+        if isinstance(reply, resp.ErrorReply) and self.connection is not None:
+            self.connection.retire()  # A user who lacks that right can still subscribe afresh.
+
+    def _on_message(self, channel: bytes, message: bytes) -> None:
+        for on_message in list(self._channels.get(channel.decode("latin-1"), ())):
+            on_message(message.decode("ascii", "replace"))
+
+
+class _Pipe:
+    """The connection to one node for one kind of sender, and the trips that wait for it."""
+
+    def __init__(self, node: Node, renews_leases: bool, timeout: float) -> None:
+        self.node = node
+        self.renews_leases = renews_leases
+        self.answered_at = -math.inf
+        self.waiting: list[_Trip] = []
+        self.connection: Connection | None = None
+        self.opening: asyncio.Task[Connection] | None = None
+        self.timeouts = 0
+        self._timeout = timeout
+
+    @property
+    def timeout(self) -> float:
+        """Longer after timeouts in a row, as the link may only be slow."""
+        return self._timeout * min(max(self.timeouts, 1), 3)
+
+    def retire(self) -> None:
+        connection, self.connection = self.connection, None
+        if connection is not None:
+            connection.retire()
+
+
+class _Trip:
+    """One request of a sender, through any redirections."""
+
+    __slots__ = ("call", "detours", "form", "is_asking", "pipe", "sender", "sent_at", "wire", "with_source")
+
+    pipe: _Pipe
+    sent_at: float
+
+    def __init__(self, wire: "RedisWire", sender: Sender, form: Form) -> None:
+        self.wire = wire
+        self.sender = sender
+        self.form = form
+        self.call: ScriptCall | None = None
+        self.is_asking = self.with_source = False
+        self.detours = 0
+
+    def __call__(self, reply: Any) -> None:
+        self.wire.on_reply(self, reply)
+
+
+class RedisWire:
+    """See `Wire`. All that was asked during one turn of the loop goes out together.
+
+    Leases have connections of their own, so that a renewal never waits behind a large command.
+    """
+
+    def __init__(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        settings: ServerSettings,
+        prefix: str,
+        timing: Timing,
+        *,
+        is_read_only: bool = False,
+    ) -> None:
+        self.server = Server(loop, settings, timing, self._on_new_master, is_read_only=is_read_only)
+        self._routes = self.server.routes
+        self._loop = loop
+        self._clock = clock_of(loop)
+        self._prefix = prefix
+        self._timing = timing
+        self._form: Form = "read-only" if is_read_only else "usual"
+        self._pipes: dict[tuple[Node, bool], _Pipe] = {}
+        self._to_flush: list[_Pipe] = []
+        self._context = contextvars.Context()
+        self._subscriber = Subscriber(loop, self.server, timing)
+        self._is_closed = False
+        self._redial_at = 0.0
+
+    def carry(self, sender: Sender) -> None:
+        self._dispatch(_Trip(self, sender, self._form), self._routes.node_for(sender.shard))
+
+    def hurry(self) -> None:
+        pipes, self._to_flush = self._to_flush, []
+        for pipe in pipes:
+            self._write(pipe)
+
+    def probe(self, shard: int) -> ScriptCall:
+        return ScriptCall(_PROBE, (redis_key(self._prefix, shard, "kept"),), ())
+
+    def server_of(self, shard: int) -> Hashable:
+        return self._routes.last_owner(shard)
+
+    def silence(self, sender: Sender, seconds: float) -> str | None:
+        pipe = self._pipe(self._routes.node_for(sender.shard), sender.renews_a_lease)
+        if pipe.opening is not None:
+            is_silent = self.server.is_slow_to_connect(seconds)
+        else:
+            is_silent = pipe.connection is not None and pipe.connection.watchdog.is_silent_for(seconds)
+        return f"{self.server.name} does not answer" if is_silent else None
+
+    def subscribe(self, channel: str, on_message: Callable[[str], None], on_live: Callable[[], None]) -> None:
+        if not self._is_closed:
+            self._subscriber.subscribe(channel, on_message, on_live)
+
+    def unsubscribe(self, channel: str, on_message: Callable[[str], None]) -> None:
+        self._subscriber.unsubscribe(channel, on_message)
+
+    async def aclose(self) -> None:
+        self._is_closed = True
+        await self._subscriber.aclose()
+        if openings := [pipe.opening for pipe in self._pipes.values() if pipe.opening is not None]:
+            for opening in openings:
+                opening.cancel()
+            await asyncio.wait(openings)
+        await self.server.aclose()
+
+    def on_reply(self, trip: _Trip, reply: Any) -> None:
+        if self._is_closed:
+            return
+        if not isinstance(reply, Exception):
+            trip.pipe.timeouts, trip.pipe.answered_at = 0, trip.sent_at
+            if self._routes.is_cluster and not trip.is_asking:
+                self._routes.assign(trip.sender.shard, trip.pipe.node)
+            trip.sender.on_reply(reply, trip.sent_at, self._clock())
+        elif not (isinstance(reply, resp.ErrorReply) and self._send_again(trip, reply)):
+            self._fail(trip, reply)
+
+    def _pipe(self, node: Node, renews_a_lease: bool) -> _Pipe:
+        pipe = self._pipes.get((node, renews_a_lease))
+        if pipe is None:
+            timeout = max(self._timing.attempt_timeout, 0 if renews_a_lease else _LEAST_STORE_TIMEOUT)
+            pipe = self._pipes[node, renews_a_lease] = _Pipe(node, renews_a_lease, timeout)
+        return pipe
+
+    def _dispatch(self, trip: _Trip, node: Node) -> None:
+        pipe = trip.pipe = self._pipe(node, trip.sender.renews_a_lease)
+        if not pipe.waiting:
+            if not self._to_flush and not self._loop.is_closed():
+                self._loop.call_soon(self.hurry, context=self._context)
+            self._to_flush.append(pipe)
+        pipe.waiting.append(trip)
+
+    def _write(self, pipe: _Pipe) -> None:
+        connection = pipe.connection
+        if self._is_closed or pipe.opening is not None or not pipe.waiting:
+            return
+        if connection is None or connection.failure is not None:
+            self._open(pipe)
+            return
+        trips, pipe.waiting = pipe.waiting, []
+        commands: list[bytes] = []
+        callbacks: list[Callable[[Any], None]] = []
+        size = 0
+        for trip in trips:
+            if trip.call is None:
+                trip.sent_at = self._clock()
+                trip.call = trip.sender.take_request(trip.sent_at)
+                if trip.call is None:
+                    continue
+            if trip.is_asking:
+                commands.append(_ASKING)
+                callbacks.append(_ignore)
+            commands.append(trip.call.pack(trip.form, with_source=trip.with_source))
+            callbacks.append(trip)
+            size += len(commands[-1])
+            if size >= _ENOUGH_TO_WRITE:
+                connection.send(b"".join(commands), callbacks)
+                commands, callbacks, size = [], [], 0
+        if commands:
+            connection.send(b"".join(commands), callbacks)
+
+    def _open(self, pipe: _Pipe) -> None:
+        if pipe.connection is not None and isinstance(pipe.connection.failure, TimeoutError):
+            pipe.timeouts += 1
+        pipe.connection = None
+        # Not `create_task`: an eager task factory would call back before the task is noted.
+        pipe.opening = asyncio.Task(
+            self.server.connect(pipe.node, pipe.timeout), loop=self._loop, name="keyedlock-redis"
+        )
+        pipe.opening.add_done_callback(lambda opening: self._on_opened(pipe, opening))
+
+    def _on_opened(self, pipe: _Pipe, opening: asyncio.Task[Connection]) -> None:
+        pipe.opening = None
+        # `asyncio.run` cancels every task on its way out, and the releases still have to be sent.
+        error = None if opening.cancelled() else opening.exception()
+        if isinstance(error, Exception):
+            pipe.timeouts += isinstance(error, TimeoutError)
+            trips, pipe.waiting = pipe.waiting, []
+            for trip in trips:
+                self._fail(trip, error)
+        elif error is None:
+            connection = pipe.connection = None if opening.cancelled() else opening.result()
+            if connection is not None and pipe.renews_leases:
+                connection.ended.add_done_callback(lambda _: self._reconnect(pipe, connection))
+            self._write(pipe)
+
+    def _reconnect(self, pipe: _Pipe, ended: Connection) -> None:
+        """Reconnect ahead of the next renewal, since on a busy loop that takes much of a lease."""
+        is_in_use, pipe.answered_at = self._clock() - pipe.answered_at < self._timing.lease, -math.inf
+        if is_in_use and pipe.connection is ended and pipe.opening is None and not self._is_closed:
+            self._open(pipe)
+
+    def _send_again(self, trip: _Trip, reply: resp.ErrorReply) -> bool:
+        """Repeat a call that did not run, if the reply says how it could."""
+        code, node = reply.code, trip.pipe.node
+        trip.detours += 1
+        if trip.detours > _MAX_DETOURS:
+            return False
+        if code == "NOSCRIPT":
+            trip.with_source = True
+        elif code == "OOM" and trip.form == "usual":
+            trip.form, trip.with_source = "full", False
+        elif code in ("MOVED", "ASK"):
+            node = self._routes.redirection(reply, self.server.host_of(node))
+            trip.is_asking = code == "ASK"
+            if code == "MOVED":
+                self._routes.assign(trip.sender.shard, node)
+        else:
+            return False
+        self._dispatch(trip, node)
+        self._write(trip.pipe)  # Now, as the next turn of a busy loop may be too late for a lease.
+        return True
+
+    def _fail(self, trip: _Trip, error: Exception) -> None:
+        if self._is_closed:
+            return
+        node, code = trip.pipe.node, error.code if isinstance(error, resp.ErrorReply) else None
+        failure = self.server.translate(error)
+        # These three are about one slot that is on its way elsewhere, and the rest are about the node.
+        is_ailing = isinstance(failure, BackendUnavailable) and code not in ("ASK", "MOVED", "TRYAGAIN")
+        if is_ailing or code is None:
+            self._routes.doubt(node)
+        if code is not None and (is_ailing or code == "NOAUTH"):
+            self._redial(node)  # The address may lead to a new master by now.
+        elif code is None and node is not None and self._clock() >= self._redial_at:
+            # The user's address may lead to a new master, though the old one names an unreachable node.
+            self._redial_at = self._clock() + self._timing.attempt_timeout
+            self._redial(None)
+        trip.sender.on_failure(failure)
+
+    def _redial(self, node: Node) -> None:
+        for pipe in self._pipes.values():
+            if pipe.node == node:
+                pipe.retire()
+        if self._subscriber.connection is not None and self._subscriber.node == node:
+            self._subscriber.connection.retire()
+
+    def _on_new_master(self) -> None:
+        for connection in [*(pipe.connection for pipe in self._pipes.values()), self._subscriber.connection]:
+            if connection is not None:
+                connection.abort(ConnectionError("Sentinel has replaced the master"))
+
+
+def _ignore(reply: object) -> None:
+    pass
