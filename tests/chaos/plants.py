@@ -7,7 +7,7 @@ import socket
 from keyedlock._remote.client import sockets
 from keyedlock._remote.client.keyspace import RemoteKeyspace
 from keyedlock._remote.client.link import Shard
-from keyedlock._remote.client.tickets import Ledger
+from keyedlock._remote.client.tickets import TicketTable
 from keyedlock._remote.client.timing import Timing
 from keyedlock.redis._queues.codec import BATCH_SCRIPT
 from tests.chaos.rules import LEASE
@@ -29,7 +29,7 @@ def nothing():
 
 def unowned_release():
     """A request for a long hold releases whoever has the key, who is not told."""
-    enter, apply, tasks = RemoteKeyspace.enter, Ledger.apply, set()
+    enter, apply, tasks = RemoteKeyspace.enter, TicketTable.apply, set()
 
     async def release_others(keyspace, ticket):
         for holder in (await keyspace.status(ticket.key)).holders:
@@ -47,7 +47,7 @@ def unowned_release():
             apply(self, notice, *rest)
 
     _replace(RemoteKeyspace, "enter", enter_and_release)
-    _replace(Ledger, "apply", apply_unless_evicted)
+    _replace(TicketTable, "apply", apply_unless_evicted)
 
 
 def missed_renewal():
@@ -55,7 +55,7 @@ def missed_renewal():
     send = Shard.send
 
     def send_unless_only_renewing(self):
-        if self.ledger.outbox or self.ledger.waiting:
+        if self.tickets.outbox or self.tickets.waiting:
             send(self)
 
     _replace(Shard, "send", send_unless_only_renewing)
@@ -83,10 +83,10 @@ def sweep_that_fails_half_way():
 def lookup_on_the_executor():
     """A host's name is resolved on the loop's executor, behind the application's work."""
 
-    async def look_up(host, port):
+    async def resolve_host(host, port):
         return await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
 
-    _replace(sockets, "look_up", look_up)
+    _replace(sockets, "resolve_host", resolve_host)
 
 
 def forgotten_reservoir():

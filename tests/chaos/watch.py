@@ -13,15 +13,15 @@ SLOW = 0.1
 
 def note_returned_grants(recorder):
     """A waiter that gives a late grant back gets a later token, and nothing public says that it did."""
-    from keyedlock._remote.client.tickets import Ledger
+    from keyedlock._remote.client.tickets import TicketTable
 
-    give_back = Ledger._give_back
+    give_back = TicketTable._give_back
 
     def noting(self, entry, token):
         recorder.note("returned", name=entry.key.split("'")[1], key=str(entry.ticket.key))
         give_back(self, entry, token)
 
-    Ledger._give_back = noting
+    TicketTable._give_back = noting
 
 
 class Watch(contextlib.ExitStack):

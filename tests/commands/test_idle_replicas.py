@@ -9,7 +9,7 @@ import pytest
 
 from keyedlock.commands import CommandQueue
 from keyedlock.redis import RedisBackend
-from keyedlock.redis._commands.notifications import Rota
+from keyedlock.redis._commands.notifications import WakeupElection
 from tests.support.proxy import Proxy
 from tests.support.waiting import PATIENCE, eventually
 
@@ -59,12 +59,14 @@ async def test_one_command_costs_a_few_calls_however_many_replicas_hear_of_it(
     moments = itertools.cycle(0.3 + second for second in range(40))
     dealer = SimpleNamespace(uniform=lambda least, most: next(moments))
     monkeypatch.setattr("keyedlock.redis._commands.notifications._random", dealer)
-    rotas, start_rota = [], Rota.__init__
-    monkeypatch.setattr(Rota, "__init__", lambda self, *rest: rotas.append(self) or start_rota(self, *rest))
+    elections, start_election = [], WakeupElection.__init__
+    monkeypatch.setattr(
+        WakeupElection, "__init__", lambda self, *rest: elections.append(self) or start_election(self, *rest)
+    )
 
     async def until_one_is_on_call():
         """A command that comes before then is everybody's to answer."""
-        await eventually(lambda: not any(rota.has_vacancy(["nap"]) for rota in rotas))
+        await eventually(lambda: not any(election.lacks_leader(["nap"]) for election in elections))
         await until_quiet(own_redis)
 
     queue = await replicas(40, concurrency=concurrency)

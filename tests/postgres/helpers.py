@@ -11,5 +11,5 @@ def restore_version_1(server, schema):
 
 async def until_listening(primitive):
     """Wait until the primitive's backend has heard its own echo."""
-    listeners = factory_of(primitive).backend._links.get().road.wire._listeners
+    listeners = factory_of(primitive).backend._links.get().connection_state.transport._listeners
     await eventually(lambda: any(each._is_live for each in listeners.values()))

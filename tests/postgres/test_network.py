@@ -50,7 +50,7 @@ async def test_a_write_that_arrives_after_its_claim_was_released_does_nothing(
     connect, proxy, proxied_url, postgres, monkeypatch
 ):
     # The server is to keep the first attempt's transaction open, and the later ones are to go ahead of it.
-    monkeypatch.setattr(database, "turn_timeout", lambda timing: 0.05)
+    monkeypatch.setattr(database, "lock_timeout", lambda timing: 0.05)
     unique = UniqueJobs(name="n", backend=connect(proxied_url, unavailable_after=2, lease=NO_RENEWAL))
     await unique.claim("other", "job")
     proxy.hold(REQUESTS, matching=b"late-job", existing_only=True)

@@ -70,7 +70,7 @@ async def test_losing_races_to_other_transactions_is_no_outage(
     new_lock, proxy, proxied_url, postgres, schema, monkeypatch
 ):
     lock, admitted = new_lock(proxied_url, unavailable_after=0.5), KeyOperations.admitted
-    monkeypatch.setattr(database, "turn_timeout", lambda timing: 0.05)
+    monkeypatch.setattr(database, "lock_timeout", lambda timing: 0.05)
     await lock.status("k")
     until = time.monotonic() + 1
 
@@ -87,7 +87,7 @@ async def test_losing_races_to_other_transactions_is_no_outage(
 async def test_the_wait_for_a_turn_is_bounded_over_all_its_shards(
     new_lock, proxy, proxied_url, postgres, schema, monkeypatch
 ):
-    monkeypatch.setattr(database, "turn_timeout", lambda timing: 0.4)
+    monkeypatch.setattr(database, "lock_timeout", lambda timing: 0.4)
     lock = new_lock(proxied_url, unavailable_after=2)
     await asyncio.gather(*(lock.status(key) for key in KEYS))
     table = f"'{schema}.keyedlock_shards'::regclass::oid::integer"

@@ -19,7 +19,7 @@ from keyedlock._api.portable import encode_key
 from keyedlock._remote.inspect.inspector import Inspector
 from keyedlock._remote.inspect.views import ClaimView, KeyView, Listing
 from keyedlock.cli import _commands
-from keyedlock.cli._errors import Failure, Misuse, complain, printable
+from keyedlock.cli._errors import Failure, UsageError, print_error, printable
 from keyedlock.cli._options import (
     Json,
     Limit,
@@ -85,7 +85,7 @@ def ls(
                     if isinstance(frame, Listing):
                         print_json(asdict(frame))
                     else:
-                        complain(str(frame))
+                        print_error(str(frame))
                 return
             with screen(console) as draw:
                 async for frame in frames:
@@ -158,7 +158,7 @@ def release(
 ) -> None:
     """End one hold: its holder is told, and the next waiter gets in. Or free one job's claim."""
     if (fencing_token is None) == (job_id is None):
-        raise Misuse("Give either --fencing-token, to end a hold, or --job-id, to free a claim.")
+        raise UsageError("Give either --fencing-token, to end a hold, or --job-id, to free a claim.")
     check_target(url, prefix)
     if fencing_token is not None:
         _end_hold(url, prefix, read_name(name), read_key(key), fencing_token, as_json)

@@ -12,14 +12,14 @@ from rich.text import Text
 
 from keyedlock._api.keys import backend_name
 from keyedlock._api.portable import encode_key
-from keyedlock.cli._errors import Failure, Misuse, printable
+from keyedlock.cli._errors import Failure, UsageError, printable
 from keyedlock.cli._options import Json, Limit, RedisPrefix, Url, check_redis_target, print_json
 from keyedlock.cli._reports import cut_line, duration, line, new_console, print_lines, table
 from keyedlock.cli._words import key_word, name_word, read_key, read_name, refuse_url
 from keyedlock.commands._info import info_of
 from keyedlock.commands._store import CommandStore, Details, Search, State
 from keyedlock.redis._commands.store import RedisCommandStore
-from keyedlock.redis._inspect.inspector import Reading, list_backlogs, oldest_age, open_link
+from keyedlock.redis._inspect.inspector import InspectorCalls, list_backlogs, oldest_age, open_link
 
 app = typer.Typer(help="List, show, retry and cancel a CommandQueue's commands.", rich_markup_mode=None)
 
@@ -50,12 +50,12 @@ def ls(
     """List the queues with each backlog and its age, or one queue's commands, oldest first."""
     check_redis_target(url, prefix)
     if state is not None and state not in _STATES:
-        raise Misuse(f"--state must be one of {', '.join(_STATES)}.")
+        raise UsageError(f"--state must be one of {', '.join(_STATES)}.")
     search = Search(
         cast(State | None, state), command_type, None if key is None else encode_key(read_key(key))
     )
     if name is None and search != Search():
-        raise Misuse("--state, --type and --key need a queue's NAME.")
+        raise UsageError("--state, --type and --key need a queue's NAME.")
     report = asyncio.run(_list(url, prefix, None if name is None else _queue_name(name), search, limit))
     if as_json:
         print_json(report)
@@ -153,16 +153,16 @@ async def _store(
 
 async def _list(url: str, prefix: str, only: str | None, search: Search, limit: int) -> dict[str, Any]:
     async with open_link(url, prefix, is_read_only=True) as link:
-        reading = Reading(link, prefix)
-        backlogs = [each for each in (await list_backlogs(reading)).items() if only in (None, each[0])]
+        calls = InspectorCalls(link, prefix)
+        backlogs = [each for each in (await list_backlogs(calls)).items() if only in (None, each[0])]
         queues = [
-            {"name": backend_name(name), "backlog": backlog, "oldest_age": await oldest_age(reading, name)}
+            {"name": backend_name(name), "backlog": backlog, "oldest_age": await oldest_age(calls, name)}
             for name, backlog in sorted(backlogs, key=lambda each: -each[1])[:limit]
         ]
         commands: list[dict[str, Any]] = []
         truncated = ["queues"] * (len(backlogs) > limit)
         if only is not None:
-            async for details in RedisCommandStore(reading.get_link, prefix, only).find(search):
+            async for details in RedisCommandStore(calls.get_link, prefix, only).find(search):
                 if len(commands) == limit:
                     truncated.append("commands")
                     break

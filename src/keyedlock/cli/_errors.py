@@ -14,7 +14,7 @@ class Failure(Exception):
     exit_code = 1
 
 
-class Misuse(Failure):
+class UsageError(Failure):
     """An argument is wrong."""
 
     exit_code = 2
@@ -25,6 +25,6 @@ def printable(text: str) -> str:
     return re.sub(r"[^ -~]", lambda found: ascii(found[0])[1:-1], text)
 
 
-def complain(message: str) -> None:
+def print_error(message: str) -> None:
     line = _CREDENTIALS.sub("***", printable(message))
     print("keyedlock:", line[:_LONGEST_LINE] + "..." * (len(line) > _LONGEST_LINE), file=sys.stderr)

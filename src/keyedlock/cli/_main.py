@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from keyedlock._api.errors import KeyedLockError
 from keyedlock._api.extras import needs_extra
-from keyedlock.cli._errors import Failure, Misuse, complain
+from keyedlock.cli._errors import Failure, UsageError, print_error
 
 _INTERRUPTED = 130
 
@@ -24,7 +24,7 @@ def main() -> NoReturn:
         status = _INTERRUPTED
     except Exception as error:
         status = getattr(error, "exit_code", 1)
-        complain(_explain(error))
+        print_error(_explain(error))
     try:
         sys.stdout.flush()
     except OSError:
@@ -42,7 +42,7 @@ def _run() -> int:
 
     arguments = sys.argv[1:] or ["--help"]
     if arguments[0].startswith("-") and arguments[0] not in HELP:
-        raise Misuse("Start with ls, show, release, commands or schema. Options go after the command.")
+        raise UsageError("Start with ls, show, release, commands or schema. Options go after the command.")
     return app(arguments, prog_name="keyedlock", standalone_mode=False) or 0
 
 

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from keyedlock._remote.inspect.inspector import Inspector
-from keyedlock.cli._errors import Misuse
+from keyedlock.cli._errors import UsageError
 from keyedlock.cli._words import refuse_url
 from keyedlock.redis import RedisBackend
 from keyedlock.redis._inspect import inspector as on_redis
@@ -44,15 +44,15 @@ Limit = Annotated[int, typer.Option("--limit", min=1, metavar="N", help="The mos
 
 def check_target(url: str, prefix: str) -> None:
     if not url:
-        raise Misuse("Give the server's URL with --url, or in the variable KEYEDLOCK_URL.")
+        raise UsageError("Give the server's URL with --url, or in the variable KEYEDLOCK_URL.")
     refuse_url("--prefix", prefix)
     try:
         check_settings(url, prefix)
     except ValueError as error:
         problem = str(error).partition(": ")[2]
         if problem.startswith(("prefix", "schema")):
-            raise Misuse(f"--{problem}") from None
-        raise Misuse(
+            raise UsageError(f"--{problem}") from None
+        raise UsageError(
             "Cannot use that URL. It starts with redis://, rediss://, unix:// or postgresql://, has only its "
             "client's options in its query, and odd characters in a password are percent-encoded."
         ) from None
@@ -60,7 +60,7 @@ def check_target(url: str, prefix: str) -> None:
 
 def check_redis_target(url: str, prefix: str) -> None:
     if is_postgres(url):
-        raise Misuse("Commands are kept only on Redis, and that URL is PostgreSQL's.")
+        raise UsageError("Commands are kept only on Redis, and that URL is PostgreSQL's.")
     check_target(url, prefix)
 
 
@@ -97,5 +97,5 @@ def postgres_schema(schema: str) -> str:
     try:
         check_schema("--schema", schema)
     except ValueError as error:
-        raise Misuse(str(error)) from None
+        raise UsageError(str(error)) from None
     return schema_sql(schema)

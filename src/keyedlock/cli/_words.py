@@ -11,7 +11,7 @@ from uuid import UUID
 from keyedlock._api.keys import GLOBAL
 from keyedlock._api.portable import decode_key, encode_key
 from keyedlock._remote.inspect.inspector import INNER_NAMES
-from keyedlock.cli._errors import Misuse
+from keyedlock.cli._errors import UsageError
 
 # Only an int as Python writes it, so that 007, 1_000 and 0x10 are the text that they look like.
 _LITERAL = re.compile(r"""(0|-?[1-9][0-9]*|GLOBAL)\Z|b?['"]|\(|UUID\(""")
@@ -24,21 +24,21 @@ _MAX_LOOKALIKES = 32
 def read_key(word: str) -> Hashable:
     """Return the key that a Python literal stands for. Any other word is a `str`."""
     if not word:
-        raise Misuse("KEY is empty.")
+        raise UsageError("KEY is empty.")
     if not _LITERAL.match(word):
         _refuse_option(word)
         refuse_url("KEY", word)
     try:
         key = _literal(word) if _LITERAL.match(word) else word
     except ValueError:
-        raise Misuse(
+        raise UsageError(
             f"Cannot read the key {word}. Write text, 42, \"'42'\", \"b'x'\", \"UUID('...')\", "
             "\"('a',1)\" or GLOBAL."
         ) from None
     try:
         encode_key(key)
     except ValueError as error:
-        raise Misuse(f"Cannot use that key: {error}") from None
+        raise UsageError(f"Cannot use that key: {error}") from None
     return key
 
 
@@ -51,7 +51,7 @@ def read_name(word: str) -> str:
         with contextlib.suppress(ValueError):
             name = str(_literal(word))
     if not name:
-        raise Misuse("NAME is empty.")
+        raise UsageError("NAME is empty.")
     return "$" + name if name.startswith("$") and not name.startswith(("$$", *INNER_NAMES)) else name
 
 
@@ -70,7 +70,7 @@ def name_word(name: str) -> str:
 def refuse_url(what: str, word: str) -> None:
     """Taken as text, it would be looked up on the wrong server, and printed with its password."""
     if _SERVER_URL.match(word):
-        raise Misuse(f"{what} looks like a server's URL. Give that with --url.")
+        raise UsageError(f"{what} looks like a server's URL. Give that with --url.")
 
 
 def lookalikes(key: Hashable) -> list[Hashable]:
@@ -108,7 +108,7 @@ def _refuse_option(word: str) -> None:
     """Unknown options are let through as arguments, so that a key can be a negative number."""
     if word.startswith("-"):
         option = word.partition("=")[0]
-        raise Misuse(f"No such option: {option}. Text that starts with a dash is written \"'-text'\".")
+        raise UsageError(f"No such option: {option}. Text that starts with a dash is written \"'-text'\".")
 
 
 def _quoted(text: str) -> str:

@@ -15,7 +15,7 @@ from keyedlock.postgres._connection.connection import read_address
 from keyedlock.postgres._queues.codec import BatchRequestCodec
 from keyedlock.postgres._queues.transaction import apply_batches
 from keyedlock.postgres._schema import check_schema
-from keyedlock.postgres._transport import PostgresWire
+from keyedlock.postgres._transport import PostgresTransport
 
 
 class PostgresDriver:
@@ -33,7 +33,9 @@ class PostgresDriver:
     ) -> None:
         address = read_address("url", url, is_read_only=is_read_only)
         listen_address = None if listen_url is None else read_address("listen_url", listen_url)
-        self.wire = PostgresWire(loop, address, listen_address, schema, timing, is_read_only=is_read_only)
+        self.transport = PostgresTransport(
+            loop, address, listen_address, schema, timing, is_read_only=is_read_only
+        )
         self._timing = timing
 
     def channel(self, link_id: str) -> str:
@@ -79,7 +81,7 @@ class PostgresBackend(RemoteBackend):
         self._url = url
         self._listen_url = listen_url
         self._schema = schema
-        self._wires: WeakSet[PostgresWire] = WeakSet()
+        self._transports: WeakSet[PostgresTransport] = WeakSet()
 
     def __repr__(self) -> str:
         return f"<PostgresBackend schema={self._schema!r}>"
@@ -92,11 +94,11 @@ class PostgresBackend(RemoteBackend):
 
     def _new_driver(self, loop: asyncio.AbstractEventLoop) -> PostgresDriver:
         # The server has few connections to give, so they cannot wait for the garbage collector.
-        for wire in self._wires:
-            wire.close_if_orphaned()
+        for transport in self._transports:
+            transport.close_if_orphaned()
         driver = PostgresDriver(loop, self._url, self._listen_url, self._schema, self._timing)
-        self._wires.add(driver.wire)
+        self._transports.add(driver.transport)
         return driver
 
-    def _recipe(self) -> Callable[..., Any]:
+    def _constructor(self) -> Callable[..., Any]:
         return functools.partial(PostgresBackend, self._url, schema=self._schema, listen_url=self._listen_url)

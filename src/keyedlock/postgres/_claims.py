@@ -8,7 +8,7 @@ from keyedlock._api.errors import BackendError
 from keyedlock._api.events import logger
 from keyedlock._api.portable import encode_key
 from keyedlock._remote.client.batches import SHARDS
-from keyedlock._remote.client.link import Couriers, Link
+from keyedlock._remote.client.link import Link, StoreBatchers
 from keyedlock._remote.client.stored_claim import StoredClaim
 from keyedlock._remote.client.timing import MICROSECONDS
 from keyedlock._unique.store import Page, Record
@@ -35,8 +35,12 @@ class PostgresClaims:
     def __init__(self, get_link: Callable[[], Link], name: str) -> None:
         self._name = ascii(str.__str__(name))
         self._name_id = id_of(self._name)
-        self._changes: Couriers[_Change] = Couriers(get_link, lambda shard: OperationCodec(_apply_changes))
-        self._queries: Couriers[Query] = Couriers(get_link, lambda shard: OperationCodec(run_queries))
+        self._changes: StoreBatchers[_Change] = StoreBatchers(
+            get_link, lambda shard: OperationCodec(_apply_changes)
+        )
+        self._queries: StoreBatchers[Query] = StoreBatchers(
+            get_link, lambda shard: OperationCodec(run_queries)
+        )
 
     async def take(
         self, key: Hashable, job_id: Hashable, *, ttl: float | None, run: int, ended_run: int
@@ -77,10 +81,10 @@ class PostgresClaims:
         await self._call("cursor", moved_to=cursor)
 
     def _change(self, key: str, apply: Any) -> Awaitable[Any]:
-        return self._changes.of(0).ask(_Change(self._name, (self._name_id, id_of(key)), apply))
+        return self._changes.for_shard(0).ask(_Change(self._name, (self._name_id, id_of(key)), apply))
 
     def _call(self, function: str, **arguments: object) -> Awaitable[Any]:
-        return self._queries.of(0).ask(
+        return self._queries.for_shard(0).ask(
             lambda database: database.call_alone(function, of_name=self._name_id, **arguments)
         )
 

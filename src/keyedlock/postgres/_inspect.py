@@ -10,10 +10,10 @@ from keyedlock._admission.meters import Meter
 from keyedlock._api.portable import decode_key
 from keyedlock._api.rates import Bucket, Quota, Rate, Window
 from keyedlock._remote.client.batches import shard_of
-from keyedlock._remote.client.link import Couriers, Link
+from keyedlock._remote.client.link import Link, StoreBatchers
 from keyedlock._remote.client.senders import BACKEND_CLOSED
 from keyedlock._remote.client.timing import MICROSECONDS, Timing
-from keyedlock._remote.inspect.inspector import Inspector, KeyReader, Sighting, split_text
+from keyedlock._remote.inspect.inspector import Inspector, KeyReader, KeySummary, split_text
 from keyedlock._remote.inspect.views import HolderView, KeyView, Lapse, RateView, WaiterView
 from keyedlock._unique.store import ClaimStore
 from keyedlock.postgres._backend import PostgresDriver
@@ -25,7 +25,7 @@ from keyedlock.postgres._queues.transaction import Snapshot
 from keyedlock.postgres._schema import id_of
 
 # Seconds. Someone is waiting at a terminal.
-PATIENCE = 2
+TIMEOUT = 2
 _KEYS_PER_SCAN = 5000
 _KEYS_PER_READ = 100
 
@@ -38,7 +38,7 @@ async def inspect(url: str, schema: str) -> AsyncIterator[Inspector]:
 
 @contextlib.asynccontextmanager
 async def _open_link(url: str, schema: str, *, is_read_only: bool) -> AsyncIterator[Link]:
-    loop, timing = asyncio.get_running_loop(), Timing(lease=15, unavailable_after=PATIENCE)
+    loop, timing = asyncio.get_running_loop(), Timing(lease=15, unavailable_after=TIMEOUT)
     driver = PostgresDriver(loop, url, None, schema, timing, is_read_only=is_read_only)
     link = Link(driver, loop, driver, timing, lambda key, holder: None)
     try:
@@ -52,7 +52,9 @@ class _PostgresInspector(Inspector):
         super().__init__(link)
         self._url = url
         self._schema = schema
-        self._queries: Couriers[Query] = Couriers(lambda: link, lambda shard: OperationCodec(run_queries))
+        self._queries: StoreBatchers[Query] = StoreBatchers(
+            lambda: link, lambda shard: OperationCodec(run_queries)
+        )
 
     def _reader(self) -> KeyReader:
         return _RowReader(self._queries)
@@ -61,7 +63,9 @@ class _PostgresInspector(Inspector):
         return PostgresClaims(lambda: link, name)
 
     async def _names_with_claims(self) -> list[str]:
-        names = await self._queries.of(0).ask(lambda database: database.call_alone("names_with_claims"))
+        names = await self._queries.for_shard(0).ask(
+            lambda database: database.call_alone("names_with_claims")
+        )
         return sorted(str(decode_key(name)) for name in names)
 
     async def _backlogs(self) -> dict[str, int]:
@@ -74,30 +78,30 @@ class _PostgresInspector(Inspector):
 class _RowReader:
     """See `KeyReader`."""
 
-    def __init__(self, queries: Couriers[Query]) -> None:
+    def __init__(self, queries: StoreBatchers[Query]) -> None:
         self.damaged: set[str] = set()
-        self._ask = queries.of(0).ask
+        self._ask = queries.for_shard(0).ask
 
-    async def scan(self, shard: int, openings: Sequence[str]) -> list[Sighting]:
-        seen: dict[tuple[str, str], Sighting] = {}
+    async def scan(self, shard: int, prefixes: Sequence[str]) -> list[KeySummary]:
+        seen: dict[tuple[str, str], KeySummary] = {}
         after: str | None = ""
         while after is not None:
-            rows = await self._ask(functools.partial(_scan_keys, shard, list(openings), after))
+            rows = await self._ask(functools.partial(_scan_keys, shard, list(prefixes), after))
             for _, text, holders, waiters in rows:
                 name, key, job_id = split_text(text)
                 if name is None:
                     self.damaged.add(text)
                     continue
-                sighting = seen.get((name, key)) or seen.setdefault((name, key), Sighting(name, key))
+                summary = seen.get((name, key)) or seen.setdefault((name, key), KeySummary(name, key))
                 if job_id is None:
-                    sighting.holders, sighting.waiters = holders, waiters
+                    summary.holders, summary.waiters = holders, waiters
                 else:
-                    sighting.add_job_id(job_id)
+                    summary.add_job_id(job_id)
             after = rows[-1][0] if len(rows) == _KEYS_PER_SCAN else None
         return list(seen.values())
 
-    async def read(self, sightings: Iterable[Sighting], rows: int) -> dict[str, KeyView]:
-        pending = list(sightings)
+    async def read(self, summaries: Iterable[KeySummary], rows: int) -> dict[str, KeyView]:
+        pending = list(summaries)
         views: dict[str, KeyView] = {}
         for start in range(0, len(pending), _KEYS_PER_READ):
             some = pending[start : start + _KEYS_PER_READ]
@@ -106,33 +110,33 @@ class _RowReader:
         return views
 
 
-def _scan_keys(shard: int, openings: list[str], after: str, database: Database) -> Any:
+def _scan_keys(shard: int, prefixes: list[str], after: str, database: Database) -> Any:
     return database.call_alone(
-        "scan_keys", of_shard=shard, openings=openings, after=after, most=_KEYS_PER_SCAN
+        "scan_keys", of_shard=shard, openings=prefixes, after=after, most=_KEYS_PER_SCAN
     )
 
 
-def _read_keys(sightings: list[Sighting], rows: int, database: Database) -> dict[str, KeyView]:
+def _read_keys(summaries: list[KeySummary], rows: int, database: Database) -> dict[str, KeyView]:
     read = database.select(
         "read_queues",
-        shards=sorted({shard_of(each.text) for each in sightings}),
+        shards=sorted({shard_of(each.text) for each in summaries}),
         batches={},
-        keys=[(id_of(each.text), min(rows, 10)) for each in sightings],
+        keys=[(id_of(each.text), min(rows, 10)) for each in summaries],
         tickets=[],
     )
-    opening = f"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {database.begin([])}"
-    snapshot, views = Snapshot(database, [], database.connection.run(f"{opening}; {read}")), {}
-    for sighting in sightings:
+    begin = f"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {database.begin([])}"
+    snapshot, views = Snapshot(database, [], database.connection.run(f"{begin}; {read}")), {}
+    for summary in summaries:
         with contextlib.suppress(*UNREADABLE):
-            views[sighting.text] = _view_key(snapshot, sighting, rows)
+            views[summary.text] = _view_key(snapshot, summary, rows)
     database.connection.run("ROLLBACK")
     return views
 
 
-def _view_key(snapshot: Snapshot, sighting: Sighting, rows: int) -> KeyView:
-    key_id, now = id_of(sighting.text), snapshot.now / MICROSECONDS
-    key = StoredKey(snapshot.call, key_id, sighting.text, snapshot.keys.get(key_id), now)
-    sessions = snapshot.sessions[shard_of(sighting.text)]
+def _view_key(snapshot: Snapshot, summary: KeySummary, rows: int) -> KeyView:
+    key_id, now = id_of(summary.text), snapshot.now / MICROSECONDS
+    key = StoredKey(snapshot.call, key_id, summary.text, snapshot.keys.get(key_id), now)
+    sessions = snapshot.sessions[shard_of(summary.text)]
 
     def owner_of(ticket: StoredTicket) -> tuple[str | None, int | None, Lapse]:
         if (session := sessions.get(ticket.session)) is None:
@@ -153,10 +157,10 @@ def _view_key(snapshot: Snapshot, sighting: Sighting, rows: int) -> KeyView:
         amounts = terms.weight, terms.cost, terms.priority
         waiters.append(WaiterView(host, pid, *amounts, lapsed, terms.label, age_of(ticket)))
     # Limits are stored only with requests. Those of the next in line are the ones that matter.
-    first, job_ids = key.waiters.head or key.holders.head, sorted(sighting.job_ids or ())
+    first, job_ids = key.waiters.head or key.holders.head, sorted(summary.job_ids or ())
     return KeyView(
-        sighting.name,
-        sighting.key,
+        summary.name,
+        summary.key,
         holder_count=len(key.holders),
         waiter_count=len(key.waiters),
         slots_used=key.rules.used,

@@ -18,8 +18,8 @@ from keyedlock._remote.client.timing import Timing
 from keyedlock._remote.client.transport import Sender, Watchdog
 from keyedlock.postgres._claims import FIRST_CLAIM_SHARD
 from keyedlock.postgres._connection.connection import Address, BlockingConnection, translate
-from keyedlock.postgres._connection.database import Database, turn_timeout
-from keyedlock.postgres._connection.thread import Pipe, WireRequest, call_on, run_queries
+from keyedlock.postgres._connection.database import Database, lock_timeout
+from keyedlock.postgres._connection.thread import ConnectionThread, TransportRequest, call_on, run_queries
 from keyedlock.postgres._queues.codec import BatchRequest
 from keyedlock.postgres._schema import quoted
 
@@ -71,7 +71,7 @@ class Listener:
         self._alarm = Alarm(loop, self._on_alarm)
         self._watchdog = Watchdog(loop, timing.attempt_timeout, self._on_silence)
 
-    def tend(self) -> None:
+    def maintain(self) -> None:
         """Do what is due. It goes on by itself for as long as anybody waits."""
         if self._is_closed:
             return
@@ -80,7 +80,7 @@ class Listener:
             self._connect()
         if self._is_listening and now >= self._echo_at:
             self._echo_at, heard = now + self._timing.renew_after, self._heard
-            self._send_echo(lambda: self._watchdog.expect() if self._heard == heard else None)
+            self._send_echo(lambda: self._watchdog.expect_reply() if self._heard == heard else None)
         self._alarm.ring_by(self._echo_at if self._is_live else now + _POLL_EVERY)
 
     def stop(self) -> asyncio.Future[None] | None:
@@ -89,12 +89,12 @@ class Listener:
         self._alarm.cancel()
         self._watchdog.stop()
         if self._connection is not None:
-            self._connection.cut()
+            self._connection.abort()
         return self._ended
 
     def _on_alarm(self) -> None:
         if waiting := self._waiting():
-            self.tend()
+            self.maintain()
             for shard in () if self._is_live else waiting:
                 shard.send()
 
@@ -103,7 +103,7 @@ class Listener:
         with contextlib.suppress(RuntimeError):  # The system has no thread to give.
             start_thread(lambda: self._listen(connection), "keyedlock-postgres-listener")
             self._connection, self._ended = connection, self._loop.create_future()
-            self._watchdog.expect()
+            self._watchdog.expect_reply()
 
     def _listen(self, connection: BlockingConnection) -> None:
         """Run on the thread, until the connection fails or is cut."""
@@ -116,7 +116,7 @@ class Listener:
                 call_on(self._loop, self._on_listening)
                 while not self._loop.is_closed():  # A loop that is closed by hand gives no notice of it.
                     for message in connection.messages(1):
-                        call_on(self._loop, self._hear, message)
+                        call_on(self._loop, self._on_notification, message)
         except (psycopg.Error, OSError) as error:
             failure = translate(self._address.name, error)
         finally:
@@ -125,14 +125,14 @@ class Listener:
 
     def _on_listening(self) -> None:
         self._is_listening, self._echo_at = True, 0.0
-        self._watchdog.hear(expects_more=False)
-        self.tend()
+        self._watchdog.note_activity(expects_more=False)
+        self.maintain()
 
-    def _hear(self, message: str) -> None:
+    def _on_notification(self, message: str) -> None:
         if self._is_closed:
             return
         self._heard += 1
-        self._watchdog.hear(expects_more=False)
+        self._watchdog.note_activity(expects_more=False)
         if message != ECHO:
             self._on_message(message)
         if not self._is_live:
@@ -140,21 +140,21 @@ class Listener:
             self._on_live()
 
     def _on_silence(self) -> None:
-        self._watchdog.hear(expects_more=False)
+        self._watchdog.note_activity(expects_more=False)
         if self._connection is not None:
             if not self._is_listening:
-                self._watchdog.expect()  # It cannot be cut until it has connected.
+                self._watchdog.expect_reply()  # It cannot be cut until it has connected.
             elif not self._is_live:
                 self._warn(
                     f"{self._address.name} passes on no notifications. Is listen_url a direct address?"
                 )
-            self._connection.cut()
+            self._connection.abort()
 
     def _on_end(self, failure: Exception | None) -> None:
         assert self._ended is not None
         self._ended.set_result(None)
         self._connection, self._is_listening, self._is_live = None, False, False
-        self._watchdog.hear(expects_more=False)
+        self._watchdog.note_activity(expects_more=False)
         if self._is_closed:
             return
         self._failures += 1
@@ -181,8 +181,8 @@ class _Echo:
         self._channel = channel
         self._on_sent = on_sent
 
-    def take_request(self, now: float) -> WireRequest:
-        return WireRequest(run_queries, self._publish)
+    def take_request(self, now: float) -> TransportRequest:
+        return TransportRequest(run_queries, self._publish)
 
     def on_reply(self, reply: Any, sent_at: float, now: float) -> None:
         self._on_sent()
@@ -195,8 +195,8 @@ class _Echo:
         database.connection.run(f"SELECT pg_catalog.pg_notify({literal(self._channel)}, {literal(ECHO)})")
 
 
-class PostgresWire:
-    """See `Wire`. Leases have a connection of their own, so that a renewal never waits behind claims."""
+class PostgresTransport:
+    """See `Transport`. Leases have a connection of their own, so that a renewal never waits behind claims."""
 
     def __init__(
         self,
@@ -213,8 +213,8 @@ class PostgresWire:
         self._listen_address = listen_address
         self._timing = timing
         self._is_read_only = is_read_only
-        self._stores = Pipe(loop, address, schema, timing, is_read_only=is_read_only)
-        self._leases = Pipe(
+        self._stores = ConnectionThread(loop, address, schema, timing, is_read_only=is_read_only)
+        self._leases = ConnectionThread(
             loop, address, schema, timing, is_read_only=is_read_only, on_request=self._renew_together
         )
         self._shards: dict[int, Shard] = {}
@@ -223,24 +223,24 @@ class PostgresWire:
         self._is_closed = False
         self._pid = os.getpid()
 
-    def carry(self, sender: Sender) -> None:
+    def submit(self, sender: Sender) -> None:
         if sender.shard not in self._shards and isinstance(sender, Shard):
             self._shards[sender.shard] = sender
-        self._pipe_of(sender).carry(sender)
+        self._thread_for(sender).submit(sender)
 
-    def hurry(self) -> None:
-        self._leases.hurry()
-        self._stores.hurry()
+    def send_now(self) -> None:
+        self._leases.send_now()
+        self._stores.send_now()
 
-    def probe(self, shard: int) -> WireRequest:
-        return WireRequest(run_queries, _probe_reading if self._is_read_only else _probe_writing)
+    def probe(self, shard: int) -> TransportRequest:
+        return TransportRequest(run_queries, _probe_reading if self._is_read_only else _probe_writing)
 
     def server_of(self, shard: int) -> Hashable:
         return None
 
-    def silence(self, sender: Sender, seconds: float) -> str | None:
+    def describe_silence(self, sender: Sender, seconds: float) -> str | None:
         # A server that is well is silent too, for as long as we may have to wait for our turn.
-        is_silent = self._pipe_of(sender).is_silent_for(seconds + turn_timeout(self._timing))
+        is_silent = self._thread_for(sender).is_silent_for(seconds + lock_timeout(self._timing))
         return f"{self._address.name} does not answer" if is_silent else None
 
     def subscribe(self, channel: str, on_message: Callable[[str], None], on_live: Callable[[], None]) -> None:
@@ -255,10 +255,10 @@ class PostgresWire:
                 may_be_pooled=self._listen_address is None,
                 on_message=on_message,
                 on_live=on_live,
-                send_echo=lambda on_sent: self.carry(_Echo(channel, on_sent)),
-                waiting=lambda: [shard for shard in self._shards.values() if shard.ledger.waiting],
+                send_echo=lambda on_sent: self.submit(_Echo(channel, on_sent)),
+                waiting=lambda: [shard for shard in self._shards.values() if shard.tickets.waiting],
             )
-        self._listeners[channel].tend()
+        self._listeners[channel].maintain()
 
     def unsubscribe(self, channel: str, on_message: Callable[[str], None]) -> None:
         if listener := self._listeners.get(channel):
@@ -276,13 +276,13 @@ class PostgresWire:
 
     def _stop(self) -> list[asyncio.Future[None]]:
         self._is_closed = True
-        parts: list[Pipe | Listener] = [self._leases, self._stores, *self._listeners.values()]
+        parts: list[ConnectionThread | Listener] = [self._leases, self._stores, *self._listeners.values()]
         return [ended for part in parts if (ended := part.stop()) is not None]
 
-    def _pipe_of(self, sender: Sender) -> Pipe:
+    def _thread_for(self, sender: Sender) -> ConnectionThread:
         return self._leases if sender.renews_a_lease else self._stores
 
-    def _renew_together(self, request: WireRequest) -> None:
+    def _renew_together(self, request: TransportRequest) -> None:
         """Have every lease share a renewal's commit, so that an idle process makes one and not sixteen."""
         is_renewal = isinstance(request.payload, BatchRequest) and not request.payload.steps
         if is_renewal and (now := self._loop.time()) >= self._renew_all_at:

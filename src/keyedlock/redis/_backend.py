@@ -16,7 +16,7 @@ from keyedlock.commands._store import CommandStore
 from keyedlock.redis._claims.store import RedisClaims
 from keyedlock.redis._commands.store import RedisCommandStore
 from keyedlock.redis._connection.settings import Target, check_target, read_settings
-from keyedlock.redis._connection.transport import RedisWire
+from keyedlock.redis._connection.transport import RedisTransport
 from keyedlock.redis._queues.codec import QueueCodec, queue_keys, wake_channel
 
 _PREFIX = re.compile(r"[!-z|~]{1,200}")
@@ -34,7 +34,9 @@ class RedisDriver:
         *,
         is_read_only: bool = False,
     ) -> None:
-        self.wire = RedisWire(loop, read_settings(target), prefix, timing, is_read_only=is_read_only)
+        self.transport = RedisTransport(
+            loop, read_settings(target), prefix, timing, is_read_only=is_read_only
+        )
         self._prefix = prefix
         self._timing = timing
 
@@ -42,7 +44,7 @@ class RedisDriver:
         return wake_channel(self._prefix, link_id)
 
     def batch_codec(self, shard: int, channel: str) -> QueueCodec:
-        return QueueCodec(self.wire.server, queue_keys(self._prefix, shard), channel, self._timing.lease)
+        return QueueCodec(self.transport.server, queue_keys(self._prefix, shard), channel, self._timing.lease)
 
 
 class RedisBackend(RemoteBackend):
@@ -102,5 +104,5 @@ class RedisBackend(RemoteBackend):
     def _new_driver(self, loop: asyncio.AbstractEventLoop) -> RedisDriver:
         return RedisDriver(loop, self._target, self._prefix, self._timing)
 
-    def _recipe(self) -> Callable[..., Any]:
+    def _constructor(self) -> Callable[..., Any]:
         return functools.partial(RedisBackend, self._target, prefix=self._prefix)

@@ -54,7 +54,7 @@ class RemoteBackend(ABC):
     def _new_driver(self, loop: asyncio.AbstractEventLoop) -> Driver: ...
 
     @abstractmethod
-    def _recipe(self) -> Callable[..., Any]:
+    def _constructor(self) -> Callable[..., Any]:
         """Return what makes another backend on this server, given the options that are shared here."""
 
     async def __aenter__(self) -> Self:
@@ -100,7 +100,7 @@ class RemoteBackend(ABC):
         }
 
     def _pickled(self) -> tuple[Any, ...]:
-        return _unpickle, (self._id, self._recipe(), self._options())
+        return _unpickle, (self._id, self._constructor(), self._options())
 
     def _start_link(self, loop: asyncio.AbstractEventLoop) -> Link:
         on_reaped = functools.partial(_report_reaped, self._keyspaces.get())
@@ -108,10 +108,10 @@ class RemoteBackend(ABC):
 
 
 def _unpickle(
-    backend_id: str, recipe: Callable[..., RemoteBackend], options: dict[str, Any]
+    backend_id: str, constructor: Callable[..., RemoteBackend], options: dict[str, Any]
 ) -> RemoteBackend:
     """A worker is sent the same backend with every task, and must not open connections for each."""
-    return _unpickled.get(backend_id) or _unpickled.setdefault(backend_id, recipe(**options))
+    return _unpickled.get(backend_id) or _unpickled.setdefault(backend_id, constructor(**options))
 
 
 def _report_reaped(keyspaces: WeakSet[RemoteKeyspace], text: str, holder: list[Any]) -> None:

@@ -32,7 +32,7 @@ class Entry:
         "group",
         "home",
         "is_reported",
-        "judged_by",
+        "admitted_terms",
         "key",
         "number",
         "obstacle",
@@ -58,7 +58,9 @@ class Entry:
         self.is_reported = self.was_queued = False
         self.drawn_at = self.first_token = self.times_late = 0
         self.obstacle: str | None = None  # The id of the rate that last held it back.
-        self.judged_by: object = False  # The server's own note of the live limits that admitted it, if newer.
+        self.admitted_terms: object = (
+            False  # The server's own note of the live limits that admitted it, if newer.
+        )
         self.ready_at = self.first_delay = 0.0
         self.booking: object = None
         self.timer: Deadline | None = None
@@ -117,18 +119,18 @@ class Outbox:
 
     def __init__(self) -> None:
         self._arrivals: deque[Entry | Operation] = deque()
-        self._turns: OrderedDict[str, deque[Entry | Operation]] = OrderedDict()
+        self._by_group: OrderedDict[str, deque[Entry | Operation]] = OrderedDict()
         self.add = self._arrivals.append
         self.add_first = self._arrivals.appendleft
 
     def __bool__(self) -> bool:
-        return bool(self._arrivals or self._turns)
+        return bool(self._arrivals or self._by_group)
 
     def clear(self) -> None:
         self._arrivals.clear()
-        self._turns.clear()
+        self._by_group.clear()
 
-    def shed(self, at_most: int) -> None:
+    def compact(self, at_most: int) -> None:
         """Drop what was withdrawn, which piles up in an outage, if far more than `at_most` items wait."""
         if len(self._arrivals) > 2 * at_most + 100:
             wanted = [item for item in self._arrivals if not item.is_dropped]
@@ -137,19 +139,19 @@ class Outbox:
 
     def take(self, room: int) -> Iterator[Entry | Operation]:
         """Remove and yield items for as long as the caller wants them, which is expected to be `room`."""
-        arrivals, turns = self._arrivals, self._turns
-        if not turns and len(arrivals) <= room:
+        arrivals, by_group = self._arrivals, self._by_group
+        if not by_group and len(arrivals) <= room:
             while arrivals:
                 yield arrivals.popleft()
             return
         while arrivals:
             item = arrivals.popleft()
-            turns.setdefault(item.group, deque()).append(item)
-        while turns:
-            group, items = turns.popitem(last=False)
+            by_group.setdefault(item.group, deque()).append(item)
+        while by_group:
+            group, items = by_group.popitem(last=False)
             item = items.popleft()
             if items:
-                turns[group] = items
+                by_group[group] = items
             yield item
 
 
@@ -224,13 +226,13 @@ class BatchReply(NamedTuple):
     Attributes:
         outcome: "ok" if it was applied, now or before; "late" if it was past its deadline; or "gone" if the
             session has expired or has lost batches.
-        look_at: When to send the next batch at the latest, as another's lease may run out then; or 0.
+        recheck_at: When to send the next batch at the latest, as another's lease may run out then; or 0.
         notices: The session's mail and then this batch's own notices, each a comma and a JSON array.
     """
 
     outcome: str
     now: int
-    look_at: int
+    recheck_at: int
     notices: str
 
 

@@ -22,9 +22,9 @@ from keyedlock._remote.client.timing import MICROSECONDS, ServerClock
 _SLOW_ROUND_TRIP = 0.003
 _LONGEST_LEAD = 1.0
 
-_MUCH_TOO_LATE = 0.1
+_MAX_LATENESS = 0.1
 # A process that is always slow must still get to start its work.
-_MOST_TIMES = 3
+_MAX_GIVE_BACKS = 3
 
 
 def lead_for(server_clock: ServerClock) -> int:
@@ -99,7 +99,7 @@ class LateGrants:
 
     def is_too_late(self, entry: Entry, granted_at: int, now: float) -> bool:
         lateness = now - self._server_clock.earliest(granted_at) - 2 * self._server_clock.round_trip
-        return lateness > _MUCH_TOO_LATE and entry.was_queued and entry.times_late < _MOST_TIMES
+        return lateness > _MAX_LATENESS and entry.was_queued and entry.times_late < _MAX_GIVE_BACKS
 
     def is_overtaking(self, entry: Entry, token: int) -> bool:
         """Say whether a grant was made while one ahead of it was on its way back."""

@@ -40,7 +40,7 @@ class RemoteKeyspace:
         self.on_reaped = on_reaped
         self._get_link = get_link
         self._confirms_release = confirms_release
-        self._opening = f"({name!a},"
+        self._key_prefix = f"({name!a},"
 
     def enter(self, ticket: Ticket) -> None:
         group, text = self._texts(ticket.key)
@@ -52,20 +52,20 @@ class RemoteKeyspace:
             # In the next turn, or a caller who tries again at once would keep the loop from reconnecting.
             shard.loop.call_soon(ticket.fail, error)
         else:
-            shard.ledger.enter(shard, ticket, text, group)
+            shard.tickets.enter(shard, ticket, text, group)
 
     def leave(self, ticket: Ticket) -> Awaitable[None] | None:
         if (entry := ticket.receipt) is None:
             return None
         shard: Shard = entry.home
-        if (leaving := shard.ledger.leave(entry)) is not None and (error := shard.down()) is not None:
-            shard.ledger.report_unconfirmed(leaving, error)
+        if (leaving := shard.tickets.leave(entry)) is not None and (error := shard.down()) is not None:
+            shard.tickets.report_unconfirmed(leaving, error)
             return None
         return leaving if self._confirms_release else None
 
     def retry_after(self, ticket: Ticket) -> float | None:
         entry: Entry | None = ticket.receipt
-        return None if entry is None else entry.home.ledger.retry_after(entry)
+        return None if entry is None else entry.home.tickets.retry_after(entry)
 
     def outage(self, ticket: Ticket) -> str | None:
         return self._get_link().shards[shard_of(self._texts(ticket.key)[0])].outage()
@@ -112,19 +112,19 @@ class RemoteKeyspace:
     async def settle(self, ticket: Ticket, cost: int) -> None:
         shard, text = self._locate(ticket.key)
         drawn_at = getattr(ticket.receipt, "drawn_at", 0)
-        judged_by = getattr(ticket.receipt, "judged_by", False)
-        settling = Operation("settle", text, cost, drawn_at, judged_by, terms=ticket.terms)
+        admitted_terms = getattr(ticket.receipt, "admitted_terms", False)
+        settling = Operation("settle", text, cost, drawn_at, admitted_terms, terms=ticket.terms)
         if shard.down() is None:
-            await shard.ledger.ask(settling)
+            await shard.tickets.ask(settling)
         else:
-            shard.ledger.tell(settling)
+            shard.tickets.tell(settling)
 
     async def pause(self, key: Hashable, seconds: float) -> None:
         await self._refuse_if_down(key)
         await self._ask(key, "pause", round(seconds * MICROSECONDS))
         # What was booked before the pause starts before the pause is said to be in force.
         shard, text = self._locate(key)
-        if (last_start := shard.ledger.bookings.last_start(text)) is not None:
+        if (last_start := shard.tickets.bookings.last_start(text)) is not None:
             await asyncio.sleep(last_start - shard.loop.time() + 0.001)
 
     async def add(self, key: Hashable, limits: Limits, amount: int) -> None:
@@ -143,11 +143,11 @@ class RemoteKeyspace:
 
     def obstacle(self, ticket: Ticket) -> Rate | None:
         entry: Entry | None = ticket.receipt
-        return None if entry is None else ticket.terms.limits.rates.get(entry.home.ledger.obstacle(entry))
+        return None if entry is None else ticket.terms.limits.rates.get(entry.home.tickets.obstacle(entry))
 
     def _texts(self, key: Any) -> tuple[str, str]:
         """Return the text that picks the shard and orders the requests, and the key's own."""
-        text = f"{self._opening}{encode_key(key)})"
+        text = f"{self._key_prefix}{encode_key(key)})"
         return text, text
 
     async def _refuse_if_down(self, key: Hashable) -> None:
@@ -167,7 +167,7 @@ class RemoteKeyspace:
         self, key: Hashable, name: str, *arguments: object, terms: Terms | None = None
     ) -> Awaitable[list[Any]]:
         shard, text = self._locate(key)
-        return shard.ledger.ask(Operation(name, text, *arguments, terms=terms))
+        return shard.tickets.ask(Operation(name, text, *arguments, terms=terms))
 
 
 class _JobIds(RemoteKeyspace):

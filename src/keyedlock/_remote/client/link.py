@@ -16,13 +16,19 @@ from keyedlock._api.events import logger
 from keyedlock._loop.threads import never_collect
 from keyedlock._loop.timers import Alarm
 from keyedlock._remote.client.batches import SHARDS, Batch, BatchCodec, Lease
-from keyedlock._remote.client.senders import BACKEND_CLOSED, Courier, Lane, Road, StoreCodec
-from keyedlock._remote.client.tickets import Ledger
+from keyedlock._remote.client.senders import (
+    BACKEND_CLOSED,
+    ConnectionState,
+    RetryingSender,
+    StoreBatcher,
+    StoreCodec,
+)
+from keyedlock._remote.client.tickets import TicketTable
 from keyedlock._remote.client.timing import ServerClock, Timing
-from keyedlock._remote.client.transport import Wire
+from keyedlock._remote.client.transport import Transport
 
 _LEASE_RAN_OUT = "its lease ran out before it could be renewed"
-_FORGOTTEN = "the server no longer has it, as after a restart or a failover"
+_SESSION_GONE = "the server no longer has it, as after a restart or a failover"
 # The server rewrites a session's mail on each push, so collect it before it grows long.
 _MAX_PUSHED = 16_000
 _SUSPICIOUS_SILENCE = 0.2
@@ -38,7 +44,7 @@ _open_links: WeakValueDictionary[int, "Link"] = WeakValueDictionary()
 class ShardHost(Protocol):
     """What a shard needs from the link that it belongs to."""
 
-    road: Road
+    connection_state: ConnectionState
     on_reaped: Callable[[str, list[Any]], None]
 
     def new_session_id(self, shard: int) -> str: ...
@@ -46,22 +52,22 @@ class ShardHost(Protocol):
     def listen(self) -> None: ...
 
 
-class Shard(Lane):
-    """The lane of one shard's tickets. Every batch renews the lease, and an empty one does only that."""
+class Shard(RetryingSender):
+    """The sender of one shard's tickets. Every batch renews the lease, and an empty one does only that."""
 
     renews_a_lease = True
 
     def __init__(self, host: ShardHost, number: int, codec: BatchCodec) -> None:
-        super().__init__(host.road, number)
-        self.loop = host.road.loop
+        super().__init__(host.connection_state, number)
+        self.loop = host.connection_state.loop
         self._server_clock = ServerClock(max_age=10 * self._timing.lease)
-        self.ledger = Ledger(self.loop, self._server_clock, self.send)
+        self.tickets = TicketTable(self.loop, self._server_clock, self.send)
         self._host = host
         self._codec = codec
         self._lease = self._new_lease()
         self._batch: Batch | None = None
         self._wants_a_batch = self._is_down = False
-        self._look_at = math.inf
+        self._recheck_at = math.inf
         self._alarm = Alarm(self.loop, self._on_alarm)
 
     def send(self) -> None:
@@ -72,7 +78,7 @@ class Shard(Lane):
 
     def catch_up(self) -> None:
         """Ask for any notices that were missed."""
-        if self.ledger.waiting or self.ledger.held:
+        if self.tickets.waiting or self.tickets.held:
             self.send()
 
     def stop(self) -> None:
@@ -90,8 +96,10 @@ class Shard(Lane):
         """Return why the server seems out of reach, if it does, though no attempt may have failed yet."""
         if isinstance(failure := self.known_failure(), BackendUnavailable):
             return str(failure)
-        patience = _SUSPICIOUS_SILENCE + 4 * self.round_trip
-        return self._road.wire.silence(self, patience) if self._is_with_wire else None
+        threshold = _SUSPICIOUS_SILENCE + 4 * self.round_trip
+        return (
+            self._connection_state.transport.describe_silence(self, threshold) if self._is_in_flight else None
+        )
 
     def on_push(self, session_id: str, after_batch: int, offset: int, notices: str) -> None:
         """Act on notices that another process's batch published, unless they are out of order."""
@@ -101,7 +109,7 @@ class Shard(Lane):
         if after_batch > lease.confirmed and self._batch is not None:
             self._batch.early_pushes.append((offset, notices))
         elif lease.expired():
-            self._start_over(_LEASE_RAN_OUT, is_certain=False)
+            self._restart_session(_LEASE_RAN_OUT, is_certain=False)
         elif after_batch > lease.confirmed or offset != len(lease.pushed):
             self.send()
         else:
@@ -115,47 +123,51 @@ class Shard(Lane):
 
     def _next_request(self, now: float) -> Any:
         if now >= self._lease.ends_at:
-            self._start_over(_LEASE_RAN_OUT, is_certain=False)
-        lease, ledger, batch = self._lease, self.ledger, self._batch
+            self._restart_session(_LEASE_RAN_OUT, is_certain=False)
+        lease, tickets, batch = self._lease, self.tickets, self._batch
         if batch is None:
             if not self._wants_a_batch:
                 return None
-            batch = self._batch = Batch(ledger.outbox)
-            self._wants_a_batch = bool(ledger.outbox)
-            self._look_at = math.inf
+            batch = self._batch = Batch(tickets.outbox)
+            self._wants_a_batch = bool(tickets.outbox)
+            self._recheck_at = math.inf
         if lease.ends_at == math.inf:
             lease.ends_at = now + self._timing.trusted_for
             self._alarm.ring_by(lease.ends_at)
         batch.attempts += 1
         if not lease.confirmed:
             # Without a reading of the clock, a batch takes an extra round trip to fetch one.
-            self._server_clock.catch_up_with(self._road.clocks.get(self._road.wire.server_of(self.shard)))
+            self._server_clock.catch_up_with(
+                self._connection_state.clocks.get(self._connection_state.transport.server_of(self.shard))
+            )
         batch.server_time = self._server_clock.deadline(now)
         return self._codec.encode(
-            batch, lease, self._server_clock.deadline(lease.ends_at), len(ledger.waiting)
+            batch, lease, self._server_clock.deadline(lease.ends_at), len(tickets.waiting)
         )
 
     def _read_reply(self, reply: Any, sent_at: float, now: float) -> KeyedLockError | None:
-        outcome, server_time, look_at, notices = self._codec.decode(reply)
+        outcome, server_time, recheck_at, notices = self._codec.decode(reply)
         self._server_clock.observe(server_time, sent_at, now)
         lease, batch = self._lease, self._batch
         if not lease.confirmed:
-            self._road.clocks[self._road.wire.server_of(self.shard)] = self._server_clock
+            self._connection_state.clocks[self._connection_state.transport.server_of(self.shard)] = (
+                self._server_clock
+            )
         if batch is None:  # It was for a lease that has ended since.
             return None
         # A renewal that a slow loop reads late still counts, unless a holder was told that it is lost.
         ends_at = sent_at + self._timing.trusted_for if outcome == "ok" else lease.ends_at
         if now >= ends_at or lease.was_seen_expired:
-            self._start_over(_LEASE_RAN_OUT, is_certain=False)
+            self._restart_session(_LEASE_RAN_OUT, is_certain=False)
         elif outcome == "late" and batch.was_late:
             return BackendUnavailable("the server answers too slowly for the lease")
         elif outcome == "late":
             batch.was_late = True
             batch.attempts -= 1
         elif outcome == "gone" or not notices.startswith(lease.pushed):
-            self._start_over(_FORGOTTEN, is_certain=outcome == "gone")
+            self._restart_session(_SESSION_GONE, is_certain=outcome == "gone")
         else:
-            self._confirm(batch, notices[len(lease.pushed) :], look_at, sent_at)
+            self._confirm(batch, notices[len(lease.pushed) :], recheck_at, sent_at)
             if now - sent_at > self._timing.renew_after / 2:
                 self.catch_up()  # The next renewal may take as long, so it cannot wait for its time.
         return None
@@ -163,13 +175,13 @@ class Shard(Lane):
     def _give_up(self, error: KeyedLockError, *, requests_before: float, releases_before: float) -> None:
         was_down, self._is_down = self._is_down, self.down() is not None
         if self._is_down and not was_down:
-            self.ledger.give_up_the_impatient(error)
-        self.ledger.give_up(error, requests_before=requests_before, releases_before=releases_before)
-        if self.ledger.is_empty:
-            self.ledger.outbox.clear()
+            self.tickets.fail_non_waiting(error)
+        self.tickets.give_up(error, requests_before=requests_before, releases_before=releases_before)
+        if self.tickets.is_empty:
+            self.tickets.outbox.clear()
             self._wants_a_batch = False
 
-    def _confirm(self, batch: Batch, notices: str, look_at: int, sent_at: float) -> None:
+    def _confirm(self, batch: Batch, notices: str, recheck_at: int, sent_at: float) -> None:
         lease = self._lease
         lease.confirmed += 1
         lease.pushed = ""
@@ -179,52 +191,56 @@ class Shard(Lane):
         self._batch = None
         if batch.attempts > 1:
             self._wants_a_batch = True  # A repeated reply says nothing of what has happened since.
-        if look_at:
-            self._look_at = min(self._look_at, self._server_clock.latest(look_at))
-        self._alarm.ring_by(min(lease.renew_at, self._look_at))
+        if recheck_at:
+            self._recheck_at = min(self._recheck_at, self._server_clock.latest(recheck_at))
+        self._alarm.ring_by(min(lease.renew_at, self._recheck_at))
         if notices:
             self._apply(notices)
-        self.ledger.confirm(batch)
+        self.tickets.confirm(batch)
         for offset, pushed in batch.early_pushes:
             self.on_push(lease.id, lease.confirmed, offset, pushed)
 
     def _apply(self, notices: str) -> None:
-        lease, ledger = self._lease, self.ledger
+        lease, tickets = self._lease, self.tickets
         for notice in _parse_json(f"[{notices[1:]}]")[0]:
             if notice[0] == "reaped":
                 self._host.on_reaped(notice[2], notice[3])
             elif notice[0] == "look":
-                self._look_at = min(self._look_at, self._server_clock.latest(notice[2]))
-                self._alarm.ring_by(self._look_at)
+                self._recheck_at = min(self._recheck_at, self._server_clock.latest(notice[2]))
+                self._alarm.ring_by(self._recheck_at)
             else:
-                ledger.apply(notice, lease)
-                if notice[0] == "blocked" and ledger.waiting:
+                tickets.apply(notice, lease)
+                if notice[0] == "blocked" and tickets.waiting:
                     self._host.listen()
 
     def _on_alarm(self) -> None:
-        now, ledger = self._clock(), self.ledger
+        now, tickets = self._clock(), self.tickets
         if now >= self._lease.ends_at:
-            self._start_over(_LEASE_RAN_OUT, is_certain=False)
+            self._restart_session(_LEASE_RAN_OUT, is_certain=False)
         if not self._has_work():
-            due = min(self._lease.renew_at, self._look_at)
+            due = min(self._lease.renew_at, self._recheck_at)
             if now < due:
                 self._alarm.ring_by(due)
-            elif ledger.waiting or ledger.held:
+            elif tickets.waiting or tickets.held:
                 self.send()
                 if now - due > self._timing.renew_after / 10:
-                    self._road.wire.hurry()
+                    self._connection_state.transport.send_now()
             else:
-                self._lease, self._look_at = self._new_lease(), math.inf  # Nothing is left to renew.
+                self._lease, self._recheck_at = self._new_lease(), math.inf  # Nothing is left to renew.
         self._alarm.ring_by(self._lease.ends_at)
 
-    def _start_over(self, reason: str, *, is_certain: bool) -> None:
+    def _restart_session(self, reason: str, *, is_certain: bool) -> None:
         old, batch = self._lease, self._batch
         old.ends_at = -math.inf
-        self._lease, self._batch, self._look_at = self._new_lease(), None, math.inf
-        doubt = None if is_certain else self.failure or BackendUnavailable("it was not confirmed in time")
+        self._lease, self._batch, self._recheck_at = self._new_lease(), None, math.inf
+        unconfirmed_error = (
+            None if is_certain else self.failure or BackendUnavailable("it was not confirmed in time")
+        )
         self._wants_a_batch = False
-        self.ledger.start_over(old, [] if batch is None else batch.operations, reason, doubt)
-        if self.ledger.outbox:
+        self.tickets.restart_session(
+            old, [] if batch is None else batch.operations, reason, unconfirmed_error
+        )
+        if self.tickets.outbox:
             self.send()
 
     def _new_lease(self) -> Lease:
@@ -247,7 +263,7 @@ class Driver(Protocol):
     """All that is particular to one kind of server, on one loop."""
 
     @property
-    def wire(self) -> Wire: ...
+    def transport(self) -> Transport: ...
 
     def channel(self, link_id: str) -> str:
         """Return where other processes' batches are to publish this link's notices."""
@@ -256,7 +272,7 @@ class Driver(Protocol):
 
 
 class Link:
-    """The shards and the stores' couriers, on one road. It connects on first use.
+    """The shards and the stores' batchers, on one connection_state. It connects on first use.
 
     It closes with its loop, or once its `owner` is collected, so an idle link must not refer to that.
     """
@@ -270,7 +286,7 @@ class Link:
         on_reaped: Callable[[str, list[Any]], None],
     ) -> None:
         _disown_after_fork()  # Some servers fork without running the hooks.
-        self.road = Road(loop, timing, driver.wire)
+        self.connection_state = ConnectionState(loop, timing, driver.transport)
         self.on_reaped = on_reaped
         self.is_closed = False
         self.pid = os.getpid()
@@ -280,33 +296,33 @@ class Link:
         self.shards = [
             Shard(self, number, driver.batch_codec(number, self._channel)) for number in range(SHARDS)
         ]
-        self._couriers: WeakSet[Courier[Any]] = WeakSet()
+        self._batchers: WeakSet[StoreBatcher[Any]] = WeakSet()
         self._closing: asyncio.Task[None] | None = None
         # A loop closes its async generators last of all, which is the only notice of its end that it gives.
-        self._farewell = self._close_with_loop()
+        self._shutdown_hook = self._close_with_loop()
         with contextlib.suppress(StopIteration):
-            self._farewell.asend(None).send(None)
+            self._shutdown_hook.asend(None).send(None)
         self._finalizer = finalize(owner, self._close_soon)
         self._finalizer.atexit = False
         _open_links[id(self)] = self
 
-    def new_courier(self, shard: int, codec: StoreCodec[T]) -> Courier[T]:
-        courier = Courier(self.road, shard, codec)
-        self._couriers.add(courier)
+    def new_batcher(self, shard: int, codec: StoreCodec[T]) -> StoreBatcher[T]:
+        batcher = StoreBatcher(self.connection_state, shard, codec)
+        self._batchers.add(batcher)
         if self.is_closed:
-            courier.close()
-        return courier
+            batcher.close()
+        return batcher
 
     def new_session_id(self, shard: int) -> str:
         return f"{self._id}.{shard}.{next(self._session_numbers)}"
 
     def listen(self) -> None:
         if not self.is_closed:
-            self.road.wire.subscribe(self._channel, self._on_message, self._catch_up)
+            self.connection_state.transport.subscribe(self._channel, self._on_message, self._catch_up)
 
     async def flush(self) -> None:
         """Wait until the server has confirmed the releases so far, or has been given up on."""
-        if pending := [done for shard in self.shards if (done := shard.ledger.flush()) is not None]:
+        if pending := [done for shard in self.shards if (done := shard.tickets.flush()) is not None]:
             await asyncio.gather(*pending)
 
     async def aclose(self, reason: str) -> None:
@@ -316,35 +332,35 @@ class Link:
         """End the requests of a link that the backend has dropped. At worst, their leases will free them."""
         self._finalizer.detach()
         _disown_after_fork()
-        if self.pid == os.getpid() and not self.road.loop.is_closed() and not self.is_closed:
+        if self.pid == os.getpid() and not self.connection_state.loop.is_closed() and not self.is_closed:
             self._end_requests(LOOP_ENDED)
 
     def _close(self, reason: str) -> asyncio.Task[None]:
         # `asyncio.run` cancels a closing that is under way, and then it is done again at the loop's end.
         if self._closing is None or self._closing.cancelled():
             self._end_requests(reason)
-            self._closing = self.road.loop.create_task(self._disconnect())
+            self._closing = self.connection_state.loop.create_task(self._disconnect())
         return self._closing
 
     def _close_soon(self) -> None:
         if self.pid == os.getpid():
             with contextlib.suppress(RuntimeError):  # The loop is closed.
-                self.road.loop.call_soon_threadsafe(self._close, LOOP_ENDED)
+                self.connection_state.loop.call_soon_threadsafe(self._close, LOOP_ENDED)
 
     def _end_requests(self, reason: str) -> None:
         self.is_closed = True
         for shard in self.shards:
-            shard.ledger.end_all(reason, Closed(reason))
-        for courier in self._couriers:
-            courier.close()
+            shard.tickets.end_all(reason, Closed(reason))
+        for batcher in self._batchers:
+            batcher.close()
 
     async def _disconnect(self) -> None:
         await self.flush()
-        if answers := [answer for courier in self._couriers for answer in courier.close()]:
+        if answers := [answer for batcher in self._batchers for answer in batcher.close()]:
             await asyncio.wait(answers)
-        for lane in [*self.shards, *self._couriers, *self.road.probes.values()]:
-            lane.stop()
-        await self.road.wire.aclose()
+        for sender in [*self.shards, *self._batchers, *self.connection_state.probes.values()]:
+            sender.stop()
+        await self.connection_state.transport.aclose()
         self._finalizer.detach()
         _open_links.pop(id(self), None)
 
@@ -369,19 +385,19 @@ class Link:
             shard.on_push(session_id, *position, notices)
 
 
-class Couriers(Generic[T]):
-    """A store's courier for each shard that it uses. They start afresh whenever the link does."""
+class StoreBatchers(Generic[T]):
+    """A store's batcher for each shard that it uses. They start afresh whenever the link does."""
 
     def __init__(self, get_link: Callable[[], Link], new_codec: Callable[[int], StoreCodec[T]]) -> None:
         self._get_link = get_link
         self._new_codec = new_codec
         self._link: Link | None = None
-        self._by_shard: dict[int, Courier[T]] = {}
+        self._by_shard: dict[int, StoreBatcher[T]] = {}
 
-    def of(self, shard: int) -> Courier[T]:
+    def for_shard(self, shard: int) -> StoreBatcher[T]:
         link = self._get_link()
         if link is not self._link:
             self._link, self._by_shard = link, {}
         if shard not in self._by_shard:
-            self._by_shard[shard] = link.new_courier(shard, self._new_codec(shard))
+            self._by_shard[shard] = link.new_batcher(shard, self._new_codec(shard))
         return self._by_shard[shard]

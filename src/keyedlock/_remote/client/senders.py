@@ -16,7 +16,7 @@ from keyedlock._api.errors import BackendError, BackendUnavailable, Closed, Keye
 from keyedlock._loop.per_loop import clock_of
 from keyedlock._loop.timers import Alarm
 from keyedlock._remote.client.timing import ServerClock, Timing
-from keyedlock._remote.client.transport import Wire
+from keyedlock._remote.client.transport import Transport
 
 _GIVE_UP_EVERY = 0.05
 _SLOW_REPLY = 0.1
@@ -28,32 +28,32 @@ _MAX_OPERATIONS = 100
 _MAX_PAYLOAD = 1 << 20
 
 
-class Road:
-    """What the lanes of one backend on one loop share: each server's clock, and a probe if it fails."""
+class ConnectionState:
+    """What the senders of one backend on one loop share: each server's clock, and a probe if it fails."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, timing: Timing, wire: Wire) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, timing: Timing, transport: Transport) -> None:
         self.loop = loop
         self.timing = timing
-        self.wire = wire
+        self.transport = transport
         self.clocks: dict[Hashable, ServerClock] = {}
-        self.probes: dict[Hashable, Lane] = {}
+        self.probes: dict[Hashable, RetryingSender] = {}
 
 
-class Lane(ABC):
+class RetryingSender(ABC):
     """A conversation with one shard's server, one request at a time. It does no I/O; see `Sender`."""
 
     renews_a_lease = False
 
-    def __init__(self, road: Road, shard: int) -> None:
+    def __init__(self, connection_state: ConnectionState, shard: int) -> None:
         self.shard = shard
         self.failure: KeyedLockError | None = None
-        self._road = road
-        self._timing = road.timing
-        self._clock = clock_of(road.loop)
-        self._is_with_wire = self._is_stopped = False
+        self._connection_state = connection_state
+        self._timing = connection_state.timing
+        self._clock = clock_of(connection_state.loop)
+        self._is_in_flight = self._is_stopped = False
         self._failures = 0
         self._failing_since = self._retry_at = self._sent_at = -math.inf
-        self._retry_alarm = Alarm(road.loop, self._ride_out)
+        self._retry_alarm = Alarm(connection_state.loop, self._retry_or_give_up)
 
     @abstractmethod
     def _has_work(self) -> bool: ...
@@ -70,61 +70,67 @@ class Lane(ABC):
         """Fail the callers who asked before those times. Nobody is held up for long by a release."""
 
     def wake(self) -> None:
-        """Have the wire come for a request. During an outage, the next attempt will."""
-        if not self._is_with_wire and self.failure is None:
-            self._go()
+        """Have the transport come for a request. During an outage, the next attempt will."""
+        if not self._is_in_flight and self.failure is None:
+            self._submit()
 
     def stop(self) -> None:
         self._is_stopped = True
         self._retry_alarm.cancel()
 
     def known_failure(self) -> KeyedLockError | None:
-        """Return the latest failure of this lane or its server, unless that has answered since."""
+        """Return the latest failure of this sender or its server, unless that has answered since."""
         probe = self._probe()
         return self.failure or (None if probe is None else probe.failure)
 
     def down(self) -> KeyedLockError | None:
         """Return why the server counts as down, if it does."""
-        for lane in self, self._probe():
-            if lane is not None and isinstance(lane.failure, BackendUnavailable) and lane._has_failed_long():
-                return lane.failure
+        for sender in self, self._probe():
+            if (
+                sender is not None
+                and isinstance(sender.failure, BackendUnavailable)
+                and sender._has_failed_long()
+            ):
+                return sender.failure
         return None
 
-    # The wire's side.
+    # The transport's side.
 
     def take_request(self, now: float) -> Any:
         self._sent_at = now
         try:
             request = self._next_request(now)
-        except Exception as error:  # Otherwise the wire would drop this lane, and others with it.
-            self._road.loop.call_soon(self.on_failure, _fault("the request could not be written", error))
+        except Exception as error:  # Otherwise the transport would drop this sender, and others with it.
+            self._connection_state.loop.call_soon(
+                self.on_failure, _internal_error("the request could not be written", error)
+            )
             return None
         if request is None:
-            self._is_with_wire = False
+            self._is_in_flight = False
             self._recover()
         return request
 
     def on_reply(self, reply: Any, sent_at: float, now: float) -> None:
-        if self._road.probes:
+        if self._connection_state.probes:
             self._end_outage()
         try:
             failure = self._read_reply(reply, sent_at, now)
-        except Exception as error:  # Otherwise the lane would wait for this reply for ever.
-            failure = _fault("the server's reply could not be read", error)
+        except Exception as error:  # Otherwise the sender would wait for this reply for ever.
+            failure = _internal_error("the server's reply could not be read", error)
         if failure is not None:
             self.on_failure(failure)
             return
-        self._is_with_wire = False
+        self._is_in_flight = False
         if self.failure is not None:
             self._recover()
         if self._has_work():
-            self._go()
+            self._submit()
             if now - sent_at > _SLOW_REPLY:
-                self._road.wire.hurry()
+                self._connection_state.transport.send_now()
 
     def on_failure(self, error: KeyedLockError) -> None:
         now = self._clock()
-        self._is_with_wire = False
+        self._is_in_flight = False
         if self.failure is None:
             # Time for which this process stood still is no evidence against the server.
             self._failing_since = max(self._sent_at, now - self._timing.attempt_timeout)
@@ -136,14 +142,14 @@ class Lane(ABC):
         else:
             self._end_outage()
             self._give_up(error, requests_before=now, releases_before=now)
-        self._ride_out()
+        self._retry_or_give_up()
 
-    def _go(self) -> None:
+    def _submit(self) -> None:
         if not self._is_stopped:
-            self._is_with_wire, self._sent_at = True, self._clock()
-            self._road.wire.carry(self)
+            self._is_in_flight, self._sent_at = True, self._clock()
+            self._connection_state.transport.submit(self)
 
-    def _ride_out(self) -> None:
+    def _retry_or_give_up(self) -> None:
         if self.failure is None or self._is_stopped:
             return
         now = self._clock()
@@ -152,11 +158,11 @@ class Lane(ABC):
             requests_before=now - self._timing.unavailable_after if self._has_failed_long() else -math.inf,
             releases_before=now if self.down() else now - self._timing.attempt_timeout,
         )
-        if not self._has_work() and not self._is_with_wire:
+        if not self._has_work() and not self._is_in_flight:
             self._recover()  # Whatever comes next gets a fresh start.
             return
-        if now >= self._retry_at and not self._is_with_wire:
-            self._go()
+        if now >= self._retry_at and not self._is_in_flight:
+            self._submit()
         self._retry_alarm.ring_by(
             min(now + _GIVE_UP_EVERY, self._retry_at if self._retry_at > now else math.inf)
         )
@@ -168,50 +174,50 @@ class Lane(ABC):
     def _recover(self) -> None:
         self.failure, self._failures = None, 0
 
-    def _probe(self) -> "Lane | None":
-        probes = self._road.probes
-        return probes.get(self._road.wire.server_of(self.shard)) if probes else None
+    def _probe(self) -> "RetryingSender | None":
+        probes = self._connection_state.probes
+        return probes.get(self._connection_state.transport.server_of(self.shard)) if probes else None
 
     def _begin_outage(self) -> None:
         if self._probe() is None and not self._is_stopped:
-            probe = _Probe(self._road, self.shard)
+            probe = _Probe(self._connection_state, self.shard)
             probe.failure, probe._failures, probe._failing_since = self.failure, 1, self._failing_since
-            probe._ride_out()
+            probe._retry_or_give_up()
 
     def _end_outage(self) -> None:
         if (probe := self._probe()) is not None:
             probe.stop()
 
 
-def _fault(text: str, cause: Exception) -> BackendError:
+def _internal_error(text: str, cause: Exception) -> BackendError:
     error = BackendError(f"{text} ({cause!r})")
     error.__cause__ = cause
     return error
 
 
-class _Probe(Lane):
+class _Probe(RetryingSender):
     """Keeps asking a server that has failed, so that its return is noticed though every caller has left."""
 
     renews_a_lease = True  # That connection is the one that matters.
 
-    def __init__(self, road: Road, shard: int) -> None:
-        super().__init__(road, shard)
-        self._server = road.wire.server_of(shard)
-        road.probes[self._server] = self
+    def __init__(self, connection_state: ConnectionState, shard: int) -> None:
+        super().__init__(connection_state, shard)
+        self._server = connection_state.transport.server_of(shard)
+        connection_state.probes[self._server] = self
 
     def stop(self) -> None:
         if not self._is_stopped:
             super().stop()
-            del self._road.probes[self._server]
+            del self._connection_state.probes[self._server]
 
-    def _probe(self) -> Lane:
+    def _probe(self) -> RetryingSender:
         return self
 
     def _has_work(self) -> bool:
         return not self._is_stopped
 
     def _next_request(self, now: float) -> Any:
-        return None if self._is_stopped else self._road.wire.probe(self.shard)
+        return None if self._is_stopped else self._connection_state.transport.probe(self.shard)
 
     def _read_reply(self, reply: Any, sent_at: float, now: float) -> None:
         """Do nothing: any reply ends the outage."""
@@ -230,21 +236,21 @@ class StoreCodec(Protocol[T]):
         """Return an answer, or an exception, for each of the first few operations. The rest go again."""
 
 
-class _Errand(NamedTuple):
+class _PendingOperation(NamedTuple):
     operation: Any
     size: int
     asked_at: float
     answer: asyncio.Future[Any]
 
 
-class Courier(Lane, Generic[T]):
-    """The lane of one store on one shard."""
+class StoreBatcher(RetryingSender, Generic[T]):
+    """The sender of one store on one shard."""
 
-    def __init__(self, road: Road, shard: int, codec: StoreCodec[T]) -> None:
-        super().__init__(road, shard)
+    def __init__(self, connection_state: ConnectionState, shard: int, codec: StoreCodec[T]) -> None:
+        super().__init__(connection_state, shard)
         self._codec = codec
-        self._errands: deque[_Errand] = deque()
-        self._sent: list[_Errand] = []
+        self._queue: deque[_PendingOperation] = deque()
+        self._sent: list[_PendingOperation] = []
         self._closed_at = math.inf
 
     def ask(self, operation: T, size: int = 0) -> asyncio.Future[Any]:
@@ -252,56 +258,56 @@ class Courier(Lane, Generic[T]):
 
         `size` is the length of the operation's payload, if that can be large.
         """
-        answer = self._road.loop.create_future()
+        answer = self._connection_state.loop.create_future()
         if self._closed_at < math.inf:
             answer.set_exception(Closed(BACKEND_CLOSED))
         else:
-            self._errands.append(_Errand(operation, size, self._clock(), answer))
+            self._queue.append(_PendingOperation(operation, size, self._clock(), answer))
             self.wake()
         return answer
 
     def close(self) -> list[asyncio.Future[Any]]:
         """Refuse new operations, and return the answers that are still to come. An outage cuts them short."""
         self._closed_at = min(self._closed_at, self._clock())
-        return [errand.answer for errand in (*self._sent, *self._errands)]
+        return [pending.answer for pending in (*self._sent, *self._queue)]
 
     def on_failure(self, error: KeyedLockError) -> None:
         self._put_back(0)
         super().on_failure(error)
 
     def _has_work(self) -> bool:
-        return bool(self._errands)
+        return bool(self._queue)
 
     def _next_request(self, now: float) -> Any:
-        errands, sent, size = self._errands, self._sent, 0
-        while errands and len(sent) < _MAX_OPERATIONS and size < _MAX_PAYLOAD:
-            errand = errands.popleft()
-            if not errand.answer.done():
-                sent.append(errand)
-                size += errand.size
-        return self._codec.encode([errand.operation for errand in sent], now) if sent else None
+        queue, sent, size = self._queue, self._sent, 0
+        while queue and len(sent) < _MAX_OPERATIONS and size < _MAX_PAYLOAD:
+            pending = queue.popleft()
+            if not pending.answer.done():
+                sent.append(pending)
+                size += pending.size
+        return self._codec.encode([pending.operation for pending in sent], now) if sent else None
 
     def _read_reply(self, reply: Any, sent_at: float, now: float) -> None:
         answers = self._codec.decode(reply, now)
-        for errand, answer in zip(self._sent, answers, strict=False):
-            if errand.answer.done():
+        for pending, answer in zip(self._sent, answers, strict=False):
+            if pending.answer.done():
                 continue
             if isinstance(answer, Exception):
-                errand.answer.set_exception(answer)
+                pending.answer.set_exception(answer)
             else:
-                errand.answer.set_result(answer)
+                pending.answer.set_result(answer)
         self._put_back(len(answers))
 
     def _put_back(self, answered: int) -> None:
-        self._errands.extendleft(reversed(self._sent[answered:]))
+        self._queue.extendleft(reversed(self._sent[answered:]))
         self._sent = []
 
     def _give_up(self, error: KeyedLockError, *, requests_before: float, releases_before: float) -> None:
         if self._closed_at <= releases_before:
             error, requests_before = Closed(BACKEND_CLOSED), math.inf
-        overdue = [errand for errand in self._sent if errand.asked_at <= requests_before]
-        while self._errands and self._errands[0].asked_at <= requests_before:
-            overdue.append(self._errands.popleft())
-        for errand in overdue:
-            if not errand.answer.done():
-                errand.answer.set_exception(copy_of(error))
+        overdue = [pending for pending in self._sent if pending.asked_at <= requests_before]
+        while self._queue and self._queue[0].asked_at <= requests_before:
+            overdue.append(self._queue.popleft())
+        for pending in overdue:
+            if not pending.answer.done():
+                pending.answer.set_exception(copy_of(error))

@@ -9,7 +9,7 @@ from typing import Any
 from keyedlock._loop.threads import start_thread, unpatched
 
 
-async def look_up(host: str, port: int) -> list[Any]:
+async def resolve_host(host: str, port: int) -> list[Any]:
     """Return what `getaddrinfo` does for TCP. A name is resolved on a thread of its own."""
     getaddrinfo = unpatched("socket", "getaddrinfo")
     with contextlib.suppress(socket.gaierror):
@@ -39,7 +39,7 @@ async def look_up(host: str, port: int) -> list[Any]:
 async def open_tcp(host: str, port: int, on_progress: Callable[[], None]) -> socket.socket:
     """Return a socket that is connected to the first of the host's addresses that accepts."""
     failure = OSError(f"{host} has no address")
-    for family, _, _, _, address in await look_up(host, port):
+    for family, _, _, _, address in await resolve_host(host, port):
         on_progress()
         try:
             connected = await open_socket(family, address)

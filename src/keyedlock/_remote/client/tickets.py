@@ -47,7 +47,7 @@ class _Flush(NamedTuple):
     done: asyncio.Future[None]
 
 
-class Ledger:
+class TicketTable:
     """Every ticket is in `waiting`, `held` or `leaving`, each oldest first. `send` is called on new work."""
 
     def __init__(
@@ -70,7 +70,7 @@ class Ledger:
         self._outlasting_up_to = -math.inf
         self._numbers = map(str, itertools.count(1))
         # Per key, the waiter that last heard when the rates let someone in.
-        self._best_informed: dict[str, Entry] = {}
+        self._latest_estimates: dict[str, Entry] = {}
 
     @property
     def is_empty(self) -> bool:
@@ -115,13 +115,13 @@ class Ledger:
         return self._flushes[-1].done
 
     def retry_after(self, entry: Entry) -> float | None:
-        now, informed = self._clock(), self._best_informed.get(entry.key, entry)
-        delay = max(entry.ready_at, informed.ready_at) - now
+        now, latest = self._clock(), self._latest_estimates.get(entry.key, entry)
+        delay = max(entry.ready_at, latest.ready_at) - now
         # Only a key's head is kept up to date. For the others, the delay that they first met is a fair guess.
-        return delay if delay > 0 else entry.first_delay or informed.first_delay or None
+        return delay if delay > 0 else entry.first_delay or latest.first_delay or None
 
     def obstacle(self, entry: Entry) -> str:
-        return entry.obstacle or self._best_informed.get(entry.key, entry).obstacle or ""
+        return entry.obstacle or self._latest_estimates.get(entry.key, entry).obstacle or ""
 
     def apply(self, notice: list[Any], lease: Lease) -> None:
         """Act on a notice. One of a kind that a later version has added is passed over."""
@@ -135,14 +135,14 @@ class Ledger:
             ):
                 self._grant(entry, entry.ticket, notice[2], notice[3], lease)
             else:
-                self._tell_waiter(entry, entry.ticket, notice, lease)
+                self._apply_to_waiter(entry, entry.ticket, notice, lease)
         elif kind == "answer" and number in self._operations:
             self._operations[number].answer = notice[2:]
         elif kind == "refused" and number in self._operations:
             operation = self._operations[number]
             self._drop(operation, BackendError(notice[2]))
             if (returning := self._returning(operation)) is not None:
-                self._turn_away(returning, BackendError(notice[2]))
+                self._reject(returning, BackendError(notice[2]))
         elif kind in _LOSSES and number in self.held:
             _notify(self._forget(self.held[number]).lose, _LOSSES[kind])
         elif kind == "evicted" and (entry := self.leaving.get(number)) and entry.ticket is not None:
@@ -174,9 +174,9 @@ class Ledger:
             if operation.since <= requests_before:
                 self._drop(operation, error)
         self._end_flushes(lambda flush: flush.since <= releases_before)
-        self.outbox.shed(at_most=len(self.waiting) + len(self.leaving) + len(self._operations))
+        self.outbox.compact(at_most=len(self.waiting) + len(self.leaving) + len(self._operations))
 
-    def give_up_the_impatient(self, error: Exception) -> None:
+    def fail_non_waiting(self, error: Exception) -> None:
         """Fail the requests that were not to wait at all."""
         for entry in list(self.waiting.values()):
             if entry.ticket is not None and not entry.ticket.terms.wait:
@@ -189,12 +189,12 @@ class Ledger:
             self._count_as_flushed(entry.number)
             _notify(entry.ticket.fail, error)
 
-    def start_over(
-        self, old: Lease, unanswered: list[Operation], reason: str, doubt: Exception | None
+    def restart_session(
+        self, old: Lease, unanswered: list[Operation], reason: str, unconfirmed_error: Exception | None
     ) -> None:
         """Follow the end of a lease: its holds are lost, and its waiters rejoin at the back.
 
-        `doubt` is the error for what may or may not have been applied, and `None` if nothing was.
+        `unconfirmed_error` is the error for what may or may not have been applied, and `None` if nothing was.
         """
         had_tickets = bool(self.waiting or self.held or self.leaving)
         waiting, held = list(self.waiting.values()), list(self.held.values())
@@ -205,8 +205,8 @@ class Ledger:
             entry.state, entry.booking = "unsent", None
             self._stop_timer(entry)
         for entry in list(self.leaving.values()):
-            if doubt is not None:
-                self.report_unconfirmed(entry, doubt)
+            if unconfirmed_error is not None:
+                self.report_unconfirmed(entry, unconfirmed_error)
             elif entry.ticket is not None and not entry.is_reported:
                 _notify(entry.ticket.lose, reason)
             self._forget(entry)
@@ -216,8 +216,8 @@ class Ledger:
         for entry in waiting:
             self.outbox.add(entry)
         for operation in operations:
-            if doubt is not None and operation in unanswered and not operation.is_safe_to_repeat:
-                self._drop(operation, doubt)
+            if unconfirmed_error is not None and operation in unanswered and not operation.is_safe_to_repeat:
+                self._drop(operation, unconfirmed_error)
             elif operation.future is None and operation.is_safe_to_repeat:
                 self._unregister(operation)  # It was about the old session.
             else:
@@ -233,25 +233,27 @@ class Ledger:
                 self.leave(entry)
                 _notify(ticket.lose, reason) if was_held else _notify(ticket.fail, error)
 
-    def _tell_waiter(self, entry: Entry, ticket: Ticket, notice: list[Any], lease: Lease) -> None:
+    def _apply_to_waiter(self, entry: Entry, ticket: Ticket, notice: list[Any], lease: Lease) -> None:
         match notice:
-            case ["granted" | "booked" as kind, _, token, at, *judged_by]:
+            case ["granted" | "booked" as kind, _, token, at, *admitted_terms]:
                 self._stop_timer(entry)
-                entry.judged_by = judged_by[0] if judged_by else False
+                entry.admitted_terms = admitted_terms[0] if admitted_terms else False
                 if kind == "granted" and entry.key not in self.bookings.by_key:
-                    self._pick_up(entry, ticket, token, at, lease)
+                    self._accept_or_give_back(entry, ticket, token, at, lease)
                 elif self._late_grants.is_overtaking(entry, token):
                     self._give_back(entry, token)
                 else:
                     self.bookings.add(
-                        entry, at, functools.partial(self._pick_up, entry, ticket, token, at, lease)
+                        entry,
+                        at,
+                        functools.partial(self._accept_or_give_back, entry, ticket, token, at, lease),
                     )
             case ["blocked", _, ready, *obstacle]:
                 entry.obstacle = obstacle[0] if obstacle else None
                 self._block(entry, ticket, ready)
-            case ["due", _, look, ready, *obstacle]:
+            case ["due", _, recheck_at, ready, *obstacle]:
                 entry.obstacle = obstacle[0] if obstacle else None
-                self._look_later(entry, look, ready)
+                self._schedule_recheck(entry, recheck_at, ready)
             case ["again" | "expired" | "evicted", _]:  # Only a booking can be lost while it waits.
                 entry.state, entry.booking = "unsent", None
                 self.outbox.add(entry)
@@ -259,12 +261,12 @@ class Ledger:
             case ["unfit", _]:
                 _notify(self._forget(entry).fail, NeverFits(NEVER_FITS))
             case ["refused", _, reason]:
-                self._turn_away(entry, BackendError(reason))
+                self._reject(entry, BackendError(reason))
 
     def _has_early_or_late(self) -> bool:
         return bool(self.bookings.by_key or self._late_grants.by_key)
 
-    def _pick_up(self, entry: Entry, ticket: Ticket, token: int, at: int, lease: Lease) -> None:
+    def _accept_or_give_back(self, entry: Entry, ticket: Ticket, token: int, at: int, lease: Lease) -> None:
         late = self._late_grants
         if late.is_overtaking(entry, token):
             self._give_back(entry, token)
@@ -330,15 +332,15 @@ class Ledger:
         entry.ready_at = self._server_clock.latest(ready) if ready else 0.0
         entry.first_delay = self._server_clock.until(ready)
         if entry.first_delay or entry.obstacle:
-            self._best_informed[entry.key] = entry
+            self._latest_estimates[entry.key] = entry
 
-    def _look_later(self, entry: Entry, look: int, ready: int) -> None:
+    def _schedule_recheck(self, entry: Entry, recheck_at: int, ready: int) -> None:
         self._note_ready(entry, ready)
         self._stop_timer(entry)
-        if look:
-            entry.timer = self._deadlines.add(self._server_clock.latest(look), self._look, entry)
+        if recheck_at:
+            entry.timer = self._deadlines.add(self._server_clock.latest(recheck_at), self._recheck, entry)
 
-    def _look(self, entry: Entry) -> None:
+    def _recheck(self, entry: Entry) -> None:
         if entry.ticket is not None and _has_quota(entry.ticket):
             self.tell(Operation("calendar", entry.key, terms=entry.ticket.terms))
         self.tell(Operation("look", entry.key, lead_for(self._server_clock)))
@@ -350,9 +352,9 @@ class Ledger:
 
     def _give_up_on(self, entry: Entry, error: Exception) -> None:
         if entry.ticket is not None and not outlasts(entry.ticket, error):
-            self._turn_away(entry, error)
+            self._reject(entry, error)
 
-    def _turn_away(self, entry: Entry, error: Exception) -> None:
+    def _reject(self, entry: Entry, error: Exception) -> None:
         if (ticket := entry.ticket) is not None and entry.number in self.waiting:
             entry.is_reported = True
             self.leave(entry)
@@ -407,8 +409,8 @@ class Ledger:
                 self._deadlines.cancel(entry.withdrawal)
             if entry.first_token:
                 self._late_grants.forget(entry)
-            if self._best_informed and self._best_informed.get(entry.key) is entry:
-                del self._best_informed[entry.key]
+            if self._latest_estimates and self._latest_estimates.get(entry.key) is entry:
+                del self._latest_estimates[entry.key]
 
     def _forget(self, entry: Entry) -> Ticket:
         ticket = entry.ticket

@@ -29,14 +29,14 @@ _ROWS_IN_A_LISTING = 10
 
 
 @dataclass(slots=True)
-class Sighting:
+class KeySummary:
     """What a scan saw of a key. It is kept small, as there may be a million."""
 
     name: str
     key: str
     holders: int = 0
     waiters: int = 0
-    standing: frozenset[str] = frozenset()
+    persistent_rates: frozenset[str] = frozenset()
     job_ids: set[str] | None = None
 
     @property
@@ -75,10 +75,10 @@ class KeyReader(Protocol):
 
     damaged: set[str]
 
-    async def scan(self, shard: int, openings: Sequence[str]) -> list[Sighting]:
-        """Return the shard's keys whose text, or whose job id's, starts with one of `openings`."""
+    async def scan(self, shard: int, prefixes: Sequence[str]) -> list[KeySummary]:
+        """Return the shard's keys whose text, or whose job id's, starts with one of `prefixes`."""
 
-    async def read(self, sightings: Iterable[Sighting], rows: int) -> dict[str, KeyView]:
+    async def read(self, summaries: Iterable[KeySummary], rows: int) -> dict[str, KeyView]:
         """Return keys by their text, each with up to `rows` of its holders, waiters and job ids."""
 
 
@@ -127,7 +127,7 @@ class Inspector(ABC):
 
     async def key(self, name: str, key: Hashable, rows: int) -> KeyView:
         """Return a key with up to `rows` of its holders, waiters and job ids."""
-        reader, wanted = self._reader(), Sighting(name, encode_key(key))
+        reader, wanted = self._reader(), KeySummary(name, encode_key(key))
         seen = await reader.scan(shard_of(wanted.text), [wanted.text, f"{wanted.text[:-1]},"])
         views = await reader.read(seen or [wanted], rows)
         if reader.damaged:
@@ -162,14 +162,14 @@ class Inspector(ABC):
         return self._claim_store(self._link, _users_name(name))
 
     async def _list_keys(self, listing: Listing, reader: KeyReader, name: str | None, limit: int) -> None:
-        openings = [""]
+        prefixes = [""]
         if name is not None:
             inner = [] if name.startswith(INNER_NAMES) else [each + _users_name(name) for each in INNER_NAMES]
-            openings = [f"({each!a}," for each in (name, *inner)]
+            prefixes = [f"({each!a}," for each in (name, *inner)]
         totals: dict[str, NameView] = {}
-        busiest: list[Sighting] = []
+        busiest: list[KeySummary] = []
         for shard in range(SHARDS):
-            seen = await reader.scan(shard, openings)
+            seen = await reader.scan(shard, prefixes)
             for each in seen:
                 total = totals.get(each.name) or totals.setdefault(each.name, NameView(each.name))
                 total.key_count += 1
@@ -204,7 +204,9 @@ class Inspector(ABC):
 async def _view_claims(reader: KeyReader, name: str, records: list[Record]) -> list[ClaimView]:
     """A job is running for as long as it has its hold on `(key, job_id)`."""
     claims = []
-    runs = [Sighting(f"$unique:{_users_name(name)}", encode_key((each.key, each.job_id))) for each in records]
+    runs = [
+        KeySummary(f"$unique:{_users_name(name)}", encode_key((each.key, each.job_id))) for each in records
+    ]
     holds = await reader.read((run for run, record in zip(runs, records, strict=True) if record.run), 1)
     for run, record in zip(runs, records, strict=True):
         holders = holds[run.text].holders if run.text in holds else []

@@ -137,7 +137,7 @@ class BlockingConnection:
             self._opened.close()
         self._opened = None
 
-    def cut(self) -> None:
+    def abort(self) -> None:
         """Make whatever waits for the server fail now. Any thread may call this."""
         with self._socket_lock, contextlib.suppress(OSError):
             if self._socket is not None:

@@ -30,14 +30,14 @@ _MADE_BY_ANOTHER = (
 _CONFLICTS = (errors.NotNullViolation, errors.LockNotAvailable, errors.DeadlockDetected, errors.QueryCanceled)
 
 
-def turn_timeout(timing: Timing) -> float:
+def lock_timeout(timing: Timing) -> float:
     """Return how long to wait for a turn: little enough that a renewal still gets through."""
     return min(timing.lease / 6, 2.0)
 
 
 def silence_timeout(timing: Timing) -> float:
     """Return how long the server may take to answer, which has to outlast a wait for a turn."""
-    return max(timing.attempt_timeout, 2 * turn_timeout(timing))
+    return max(timing.attempt_timeout, 2 * lock_timeout(timing))
 
 
 class Database:
@@ -50,17 +50,17 @@ class Database:
         self.schema = quoted(schema)
         self._schema_name = schema
         self._is_read_only = is_read_only
-        self._patience = silence_timeout(timing)
+        self._conflict_timeout = silence_timeout(timing)
         idle_timeout = max(1.0, timing.lease / 15)
-        self._turn_ms = round(turn_timeout(timing) * 1000)
-        self._timeouts = f"'{self._turn_ms}', '{round(idle_timeout * 1000)}'"
+        self._lock_timeout_ms = round(lock_timeout(timing) * 1000)
+        self._timeouts = f"'{self._lock_timeout_ms}', '{round(idle_timeout * 1000)}'"
         self._path = ""
 
     def open(self) -> None:
         """Connect, make the tables if there are none, and update the functions if they are out of date."""
         self.connection.open()
         self._path = self.connection.literal(f"{self.schema}, pg_temp")
-        has_schema, has_tables = self._look_for_tables()
+        has_schema, has_tables = self._find_tables()
         if not has_tables:
             self._make_tables(has_schema)
         version = self.connection.run(f"SELECT max(version) FROM {self.schema}.keyedlock_version")
@@ -104,33 +104,35 @@ class Database:
 
         `decide` may read more, and is called again if another transaction comes in between.
         """
-        run, give_up_at = self.connection.run, time.monotonic() + self._patience
-        turns, undo = sorted(shards), ""
+        run, give_up_at = self.connection.run, time.monotonic() + self._conflict_timeout
+        to_lock, undo = sorted(shards), ""
         while True:
             has_read = False
             try:
-                rows = run(f"{undo}BEGIN ISOLATION LEVEL READ COMMITTED; {self._take_turn(turns)}; {read}")
+                rows = run(
+                    f"{undo}BEGIN ISOLATION LEVEL READ COMMITTED; {self._begin_with_locks(to_lock)}; {read}"
+                )
                 has_read = True
                 write, result = decide(rows)
                 run("ROLLBACK" if write is None else f"{write}; COMMIT")
                 return result
             except _CONFLICTS as conflict:
-                if isinstance(conflict, errors.QueryCanceled) and (has_read or not turns):
+                if isinstance(conflict, errors.QueryCanceled) and (has_read or not to_lock):
                     raise
                 if isinstance(conflict, errors.NotNullViolation):  # Another has committed, so all is well.
-                    give_up_at = time.monotonic() + self._patience
+                    give_up_at = time.monotonic() + self._conflict_timeout
                 elif time.monotonic() > give_up_at:
                     raise psycopg.OperationalError("other transactions keep its rows locked") from conflict
-                turns, undo = sorted(shards) if has_read else [], "ROLLBACK; "
+                to_lock, undo = sorted(shards) if has_read else [], "ROLLBACK; "
 
-    def _take_turn(self, shards: list[int]) -> str:
+    def _begin_with_locks(self, shards: list[int]) -> str:
         if len(shards) < 2:
             return self.begin(shards)
         # `lock_timeout` would start anew for each shard.
         bound = "SET LOCAL statement_timeout TO"
-        return f"{bound} {self._turn_ms}; {self.begin(shards)}; {bound} DEFAULT"
+        return f"{bound} {self._lock_timeout_ms}; {self.begin(shards)}; {bound} DEFAULT"
 
-    def _look_for_tables(self) -> tuple[bool, bool]:
+    def _find_tables(self) -> tuple[bool, bool]:
         found = self.connection.run(
             "SELECT pg_catalog.to_json(c.oid IS NOT NULL) FROM pg_catalog.pg_namespace n "
             "LEFT JOIN pg_catalog.pg_class c ON c.relnamespace = n.oid AND c.relname = 'keyedlock_version' "
@@ -146,7 +148,7 @@ class Database:
             self.connection.run(schema_sql(self._schema_name, makes_schema=not has_schema))
         except errors.InsufficientPrivilege as error:
             self.connection.run("ROLLBACK")
-            _, has_tables = self._look_for_tables()
+            _, has_tables = self._find_tables()
             if has_tables:  # Another role has just made them, and owns the functions.
                 return
             raise Refusal(
@@ -155,7 +157,7 @@ class Database:
             ) from None
         except _MADE_BY_ANOTHER:
             self.connection.run("ROLLBACK")
-            has_schema_now, has_tables = self._look_for_tables()
+            has_schema_now, has_tables = self._find_tables()
             if not has_tables and has_schema_now == has_schema:
                 raise
             if not has_tables:
@@ -168,7 +170,7 @@ class Database:
         """The old functions give the same answers, so failing to replace them must not stop any work."""
         try:
             script = schema_sql(self._schema_name, makes_schema=False)
-            self.connection.run(f"SET LOCAL lock_timeout TO {self._turn_ms}; {script}")
+            self.connection.run(f"SET LOCAL lock_timeout TO {self._lock_timeout_ms}; {script}")
         except psycopg.Error as error:
             if not error.sqlstate:  # The connection has failed.
                 raise

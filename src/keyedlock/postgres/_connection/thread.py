@@ -29,7 +29,7 @@ Query: TypeAlias = Callable[[Database], Any]
 _QUICK = 0.02
 
 
-class WireRequest(NamedTuple):
+class TransportRequest(NamedTuple):
     """`handler` runs on the connection's thread, once for all the payloads that have gathered for it.
 
     It returns a reply for each. A payload is plain data, as the event loop goes on meanwhile.
@@ -45,8 +45,8 @@ class OperationCodec(Generic[T]):
     def __init__(self, handler: Handler) -> None:
         self._handler = _ForLists(handler)
 
-    def encode(self, operations: list[T], now: float) -> WireRequest:
-        return WireRequest(self._handler, operations)
+    def encode(self, operations: list[T], now: float) -> TransportRequest:
+        return TransportRequest(self._handler, operations)
 
     def decode(self, reply: list[Any], now: float) -> list[Any]:
         return reply
@@ -75,17 +75,17 @@ def call_on(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *a
 
 
 class _Round:
-    """The requests that go to the thread together. The thread stops at a round that has no `pipe` left."""
+    """The requests that go to the thread together. The thread stops at a round that has no `owner` left."""
 
-    def __init__(self, pipe: "Pipe", sent_at: float) -> None:
-        self.pipe: Pipe | None = pipe
+    def __init__(self, owner: "ConnectionThread", sent_at: float) -> None:
+        self.owner: ConnectionThread | None = owner
         self.sent_at = sent_at
         self.senders: dict[Handler, list[Sender]] = {}
         self.payloads: dict[Handler, list[Any]] = {}
 
 
 class _Worker:
-    """The thread's side. While idle it does not refer to the pipe, which can therefore be collected."""
+    """The thread's side. While idle it does not refer to the owner, which can therefore be collected."""
 
     def __init__(
         self,
@@ -114,22 +114,22 @@ class _Worker:
     def _serve(self, round_: _Round, handler: Handler, payloads: list[Any]) -> None:
         outcome: list[Any] | Exception = []
         try:
-            if round_.pipe is not None and not self.connection.is_open:
+            if round_.owner is not None and not self.connection.is_open:
                 self._database.open()
-            if round_.pipe is not None:
+            if round_.owner is not None:
                 outcome = handler(self._database, payloads)
         except Exception as error:
             self.connection.close()
             outcome = translate(self.connection.address.name, error)
-        if (pipe := round_.pipe) is not None:
-            call_on(self._loop, pipe.on_outcome, round_, handler, outcome)
+        if (owner := round_.owner) is not None:
+            call_on(self._loop, owner.on_outcome, round_, handler, outcome)
 
     def _report_progress(self) -> None:
-        if self._round and (pipe := self._round.pipe) and time.monotonic() - self._began > _QUICK:
-            call_on(self._loop, pipe.on_progress)
+        if self._round and (owner := self._round.owner) and time.monotonic() - self._began > _QUICK:
+            call_on(self._loop, owner.on_progress)
 
 
-class Pipe:
+class ConnectionThread:
     """Takes all the senders that are ready whenever the last round has ended.
 
     `on_request` sees each request first, and the senders that it makes ready join the same round.
@@ -143,7 +143,7 @@ class Pipe:
         timing: Timing,
         *,
         is_read_only: bool,
-        on_request: Callable[[WireRequest], None] = lambda request: None,
+        on_request: Callable[[TransportRequest], None] = lambda request: None,
     ) -> None:
         self._loop = loop
         self._clock = clock_of(loop)
@@ -153,11 +153,11 @@ class Pipe:
         self._watchdog = Watchdog(loop, self._timeout, self._on_silence)
         self._ready: list[Sender] = []
         self._round: _Round | None = None
-        self._is_starting = self._is_in_a_hurry = self._has_thread = self._is_closed = False
+        self._is_starting = self._is_urgent = self._has_thread = self._is_closed = False
         self._context = contextvars.Context()
         weakref.finalize(self, self._worker.rounds.put, None).atexit = False
 
-    def carry(self, sender: Sender) -> None:
+    def submit(self, sender: Sender) -> None:
         self._ready.append(sender)
         self._start_soon()
 
@@ -172,7 +172,7 @@ class Pipe:
         return self._worker.ended if self._has_thread else None
 
     def on_progress(self) -> None:
-        self._watchdog.hear(expects_more=self._round is not None)
+        self._watchdog.note_activity(expects_more=self._round is not None)
 
     def on_outcome(self, round_: _Round, handler: Handler, outcome: list[Any] | Exception) -> None:
         if round_ is not self._round:
@@ -186,15 +186,15 @@ class Pipe:
             else:
                 self._fail(senders, outcome)
         finally:
-            # Only now, so that a sender in a hurry does not leave without the others.
+            # Only now, so that a sender in a send_now does not leave without the others.
             if not round_.senders:
-                self._round = round_.pipe = None
+                self._round = round_.owner = None
             self.on_progress()
-            self.hurry() if self._is_in_a_hurry else self._start_soon()
+            self.send_now() if self._is_urgent else self._start_soon()
 
-    def hurry(self) -> None:
+    def send_now(self) -> None:
         """Start the next round now, or else the moment that this one ends."""
-        self._is_in_a_hurry = bool(self._ready)
+        self._is_urgent = bool(self._ready)
         if self._round is None and self._ready:
             self._start()
 
@@ -217,11 +217,11 @@ class Pipe:
                 round_.senders.setdefault(request.handler, []).append(sender)
                 round_.payloads.setdefault(request.handler, []).append(request.payload)
                 self._on_request(request)
-        self._ready, self._is_in_a_hurry = [], False
+        self._ready, self._is_urgent = [], False
         if not round_.senders:
             self._round = None
             return
-        self._watchdog.expect()
+        self._watchdog.expect_reply()
         self._worker.rounds.put(round_)
         if not self._has_thread:
             # If the system has no thread to give, the watchdog fails this round and the next tries again.
@@ -232,7 +232,7 @@ class Pipe:
     def _on_silence(self) -> None:
         if self._has_thread and not self._worker.connection.is_waiting:  # The delay is this process's own.
             self.on_progress()
-            self._watchdog.expect()
+            self._watchdog.expect_reply()
             return
         senders = self._abandon()
         # Longer after timeouts in a row, as the link may only be slow.
@@ -248,8 +248,8 @@ class Pipe:
         self.on_progress()
         if round_ is None:
             return []
-        round_.pipe = None
-        self._worker.connection.cut()
+        round_.owner = None
+        self._worker.connection.abort()
         return [sender for senders in round_.senders.values() for sender in senders]
 
     def _fail(self, senders: list[Sender], error: Any) -> None:

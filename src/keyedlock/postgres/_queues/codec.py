@@ -8,11 +8,11 @@ from keyedlock._api.terms import Terms
 from keyedlock._loop.timers import real_monotonic
 from keyedlock._remote.client.batches import Batch, BatchReply, Lease, Operation
 from keyedlock._remote.client.timing import MICROSECONDS
-from keyedlock.postgres._connection.thread import Handler, WireRequest
+from keyedlock.postgres._connection.thread import Handler, TransportRequest
 from keyedlock.postgres._schema import id_of
 
 
-class Asked(NamedTuple):
+class StepTerms(NamedTuple):
     """A step's terms. If their limits are live, `answered_at` is on the sender's clock, `age` seconds ago."""
 
     text: str
@@ -54,7 +54,7 @@ class BatchRequestCodec:
         self._lease = round(lease * MICROSECONDS)
         self._owner = ""
 
-    def encode(self, batch: Batch, lease: Lease, deadline: int, waiting: int) -> WireRequest:
+    def encode(self, batch: Batch, lease: Lease, deadline: int, waiting: int) -> TransportRequest:
         if not lease.confirmed:
             self._owner = this_process().encode("ascii", "backslashreplace").decode()
         steps = [
@@ -62,7 +62,7 @@ class BatchRequestCodec:
         ]
         sender = self._shard, lease.id, self._owner, self._channel
         request = BatchRequest(*sender, lease.confirmed + 1, deadline, self._lease, waiting, steps)
-        return WireRequest(self._handler, request)
+        return TransportRequest(self._handler, request)
 
     def decode(self, reply: BatchReply) -> BatchReply:
         return reply
@@ -70,12 +70,14 @@ class BatchRequestCodec:
 
 def _arguments(detail: Terms | bool | Operation) -> tuple[Any, ...]:
     if isinstance(detail, Terms):
-        return (_asked(detail),)
+        return (_step_terms(detail),)
     if isinstance(detail, Operation):
-        return detail.arguments if detail.terms is None else (_asked(detail.terms), *detail.arguments)
+        return detail.arguments if detail.terms is None else (_step_terms(detail.terms), *detail.arguments)
     return (detail,)
 
 
-def _asked(terms: Terms) -> Asked:
+def _step_terms(terms: Terms) -> StepTerms:
     answered_at = terms.limits.answered_at
-    return Asked(dump_terms(terms), answered_at, 0 if answered_at is None else real_monotonic() - answered_at)
+    return StepTerms(
+        dump_terms(terms), answered_at, 0 if answered_at is None else real_monotonic() - answered_at
+    )

@@ -10,7 +10,7 @@ from keyedlock._admission.waiters import Waiters
 from keyedlock._api.terms import Limits, Terms
 from keyedlock._remote.client.timing import MICROSECONDS
 from keyedlock.postgres._connection.connection import to_json
-from keyedlock.postgres._queues.codec import Asked
+from keyedlock.postgres._queues.codec import StepTerms
 from keyedlock.postgres._queues.rows import StoredKey, StoredSession, StoredTicket, moment
 
 # Bounds a transaction's length. What is left over is done when the head looks again, which is at once.
@@ -45,13 +45,13 @@ class KeyOperations:
         self._seconds = now / MICROSECONDS
         self._key: StoredKey
 
-    def enter(self, key: StoredKey, number: str, asked: Asked) -> None:
+    def enter(self, key: StoredKey, number: str, step_terms: StepTerms) -> None:
         if self._lapsed_holder(key):
             self.review(key)
-        ticket = key.new_ticket(self._sender.id, number, asked.text, self._now)
+        ticket = key.new_ticket(self._sender.id, number, step_terms.text, self._now)
         ticket.receipt = None  # Until the rules queue or admit it.
-        if asked.answered_at is not None:
-            ticket.terms = dataclasses.replace(ticket.terms, limits=self._live_limits(key, asked))
+        if step_terms.answered_at is not None:
+            ticket.terms = dataclasses.replace(ticket.terms, limits=self._live_limits(key, step_terms))
         if self.steps_left > 0 or not key.waiters:
             self._decide(key, key.rules.enter, ticket)
         else:
@@ -73,22 +73,28 @@ class KeyOperations:
         key.told = None  # The sender's timer is spent, so it needs a new one even for the same time.
         self.review(key)
 
-    def calendar(self, key: StoredKey, number: str, asked: Asked) -> None:
+    def calendar(self, key: StoredKey, number: str, step_terms: StepTerms) -> None:
         """Do nothing: the rules know the time zones themselves."""
 
     def settle(
-        self, key: StoredKey, number: str, asked: Asked, cost: int, drawn_at: int, judged_by: str | None
+        self,
+        key: StoredKey,
+        number: str,
+        step_terms: StepTerms,
+        cost: int,
+        drawn_at: int,
+        admitted_terms: str | None,
     ) -> None:
-        ticket = StoredTicket(self._sender.id, number, judged_by or asked.text, 0, 0, drawn_at)
+        ticket = StoredTicket(self._sender.id, number, admitted_terms or step_terms.text, 0, 0, drawn_at)
         key.rules.settle(ticket, cost, self._seconds)
         self.review(key)
 
-    def refresh(self, key: StoredKey, number: str, asked: Asked) -> None:
-        self._learn(key, self._live_limits(key, asked))
+    def refresh(self, key: StoredKey, number: str, step_terms: StepTerms) -> None:
+        self._learn(key, self._live_limits(key, step_terms))
         self.review(key)
 
-    def usage(self, key: StoredKey, number: str, asked: Asked) -> None:
-        allowances = key.rules.allowances(load_terms(asked.text).limits, self._seconds)
+    def usage(self, key: StoredKey, number: str, step_terms: StepTerms) -> None:
+        allowances = key.rules.allowances(load_terms(step_terms.text).limits, self._seconds)
         self._answer(number, *([left, wait and wait * MICROSECONDS] for left, wait in allowances))
 
     def give_back(self, key: StoredKey, number: str, ticket_number: str) -> None:
@@ -107,8 +113,8 @@ class KeyOperations:
         key.rules.pause(duration / MICROSECONDS, self._seconds)
         self.review(key)
 
-    def add(self, key: StoredKey, number: str, asked: Asked, amount: int) -> None:
-        key.rules.add(load_terms(asked.text).limits, amount, self._seconds)
+    def add(self, key: StoredKey, number: str, step_terms: StepTerms, amount: int) -> None:
+        key.rules.add(load_terms(step_terms.text).limits, amount, self._seconds)
         self.review(key)
 
     def status(self, key: StoredKey, number: str, cursor: object) -> None:
@@ -133,12 +139,12 @@ class KeyOperations:
         for ticket in tickets:
             key.remove(ticket, self._seconds)
         head = key.waiters.head
-        heir = None if head is None else self._sessions.get(head.session)
-        if heir is None or not heir.is_alive(self._now):
-            heir = self._sender
+        recipient = None if head is None else self._sessions.get(head.session)
+        if recipient is None or not recipient.is_alive(self._now):
+            recipient = self._sender
         for ticket in tickets:
             if ticket.token and not self._sessions[ticket.session].is_abandoned:
-                heir.news.append("," + to_json(["reaped", "", key.text, self._describe(ticket)]))
+                recipient.notices.append("," + to_json(["reaped", "", key.text, self._describe(ticket)]))
         self.review(key)
 
     def review(self, key: StoredKey) -> None:
@@ -150,15 +156,15 @@ class KeyOperations:
         if self.steps_left > 0:
             self._decide(key, key.rules.admit)
         else:
-            self._put_off(key)
+            self._defer(key)
 
     def tell_head(self, key: StoredKey) -> None:
         """Tell the head's process when to look again, as nobody polls."""
         told: list[Any] | None = None
         if (head := key.waiters.head) is not None:
             due, holder = moment(key.rules.head_due), key.first_to_expire
-            if look := min(filter(None, (due, int(holder.order[0]) if holder else 0)), default=0):
-                told = [head.session, head.number, look, due, *self._obstacle(key, head.terms)]
+            if recheck_at := min(filter(None, (due, int(holder.order[0]) if holder else 0)), default=0):
+                told = [head.session, head.number, recheck_at, due, *self._obstacle(key, head.terms)]
                 if told != key.told:
                     self._tell(head, "due", *told[2:])
         key.told = told
@@ -170,8 +176,8 @@ class KeyOperations:
         token = self.last_token = max(self.last_token + 1, self._now)
         self._key.note_granted(ticket, token, self._now)
         # A `settle` must go by the limits that admitted it, which need not be its own if they are live.
-        judged_by = () if ticket.terms.limits.answered_at is None else (dump_terms(ticket.terms),)
-        self._tell(ticket, "granted", token, self._now, *judged_by)
+        admitted_terms = () if ticket.terms.limits.answered_at is None else (dump_terms(ticket.terms),)
+        self._tell(ticket, "granted", token, self._now, *admitted_terms)
         self._take_step()
 
     def never_fits(self, ticket: StoredTicket) -> None:
@@ -184,14 +190,14 @@ class KeyOperations:
         try:
             rule(*arguments, self._seconds, self)
         except _OutOfSteps:
-            self._put_off(key)
+            self._defer(key)
 
     def _take_step(self) -> None:
         self.steps_left -= 1
         if self.steps_left <= 0:
             raise _OutOfSteps
 
-    def _put_off(self, key: StoredKey) -> None:
+    def _defer(self, key: StoredKey) -> None:
         key.rules.head_due = self._seconds if key.waiters else NEVER
 
     def _is_unsettled(self, key: StoredKey) -> bool:
@@ -201,11 +207,11 @@ class KeyOperations:
         holder = key.first_to_expire
         return holder if holder is not None and holder.order[0] <= self._now else None
 
-    def _live_limits(self, key: StoredKey, asked: Asked) -> Limits:
-        limits = load_terms(asked.text).limits
-        if asked.answered_at is None:
+    def _live_limits(self, key: StoredKey, step_terms: StepTerms) -> Limits:
+        limits = load_terms(step_terms.text).limits
+        if step_terms.answered_at is None:
             return limits
-        return key.dated(limits, self._sender.id, asked.answered_at, asked.age, self._seconds)
+        return key.date_limits(limits, self._sender.id, step_terms.answered_at, step_terms.age, self._seconds)
 
     def _learn(self, key: StoredKey, limits: Limits) -> None:
         """Take live limits as the key's newest, and admit nobody yet."""
@@ -221,7 +227,7 @@ class KeyOperations:
         elif ticket.receipt is None:  # The steps ran out first.
             ticket.receipt = self._seconds
             key.waiters.add(ticket)
-            self._put_off(key)
+            self._defer(key)
         if not terms.wait and self._is_unsettled(key):
             self._tell(ticket, "again")
         elif terms.wait and rules.head_due < NEVER and (head := key.waiters.head):
@@ -249,7 +255,7 @@ class KeyOperations:
     def _tell(self, ticket: StoredTicket, kind: str, *details: int | str) -> None:
         if (session := self._sessions.get(ticket.session)) is not None:
             rest = "".join([f",{to_json(each) if isinstance(each, str) else each}" for each in details])
-            session.news.append(f',["{kind}","{ticket.number}"{rest}]')
+            session.notices.append(f',["{kind}","{ticket.number}"{rest}]')
 
     def _answer(self, number: str, *answer: object) -> None:
-        self._sender.news.append("," + to_json(["answer", number, *answer]))
+        self._sender.notices.append("," + to_json(["answer", number, *answer]))

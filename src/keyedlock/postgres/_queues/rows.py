@@ -43,7 +43,7 @@ _LAST_MOMENT = 2**53
 _TO_THE_FRONT = -(2**62)
 
 # PostgreSQL refuses a payload of 8,000 bytes.
-_LONGEST_NEWS = 7_800
+_MAX_NOTIFY_LENGTH = 7_800
 
 
 class StoredTicket:
@@ -82,7 +82,7 @@ class StoredTicket:
 class TicketList:
     """A key's waiters or its holders, in order. It stands in for `Waiters`.
 
-    `read` takes a position and a count, and returns the stored rows that follow. It calls `recall` for those
+    `read` takes a position and a count, and returns the stored rows that follow. It calls `add_stored` for those
     that are new to this transaction, and `note_read_to`.
     """
 
@@ -107,11 +107,11 @@ class TicketList:
     @property
     def head(self) -> StoredTicket | None:
         if self._unread:
-            self._reach(1)
+            self._read_first(1)
         return self._tickets[0] if self._tickets else None
 
     def first(self, count: int) -> list[StoredTicket]:
-        self._reach(count)
+        self._read_first(count)
         return self._tickets[:count]
 
     def add(self, ticket: StoredTicket) -> None:
@@ -120,7 +120,7 @@ class TicketList:
     def remove(self, ticket: StoredTicket) -> None:
         del self._tickets[bisect.bisect_left(self._tickets, ticket.order, key=_order_of)]
 
-    def recall(self, ticket: StoredTicket) -> None:
+    def add_stored(self, ticket: StoredTicket) -> None:
         self.add(ticket)
         self._unread -= 1
 
@@ -131,7 +131,7 @@ class TicketList:
         """Let go of the key, so that the two do not wait for the cycle collector."""
         del self._read
 
-    def _reach(self, count: int) -> None:
+    def _read_first(self, count: int) -> None:
         """Read on until no unread ticket can be among the first `count`."""
         tickets = self._tickets
         while self._unread > 0 and (len(tickets) < count or tickets[count - 1].order > self._read_to):
@@ -215,8 +215,8 @@ class StoredKey:
         self.waiters = self.rules.waiters = TicketList(waiters, self._read_waiters)
         if state:
             self._load(json.loads(state), now)
-            self._recall_page(self.holders, first_holders)
-            self._recall_page(self.waiters, first_waiters)
+            self._load_page(self.holders, first_holders)
+            self._load_page(self.waiters, first_waiters)
 
     @property
     def first_to_expire(self) -> StoredTicket | None:
@@ -226,7 +226,7 @@ class StoredKey:
         """Return a ticket that has been read, unless it has left."""
         return self._tickets.get((session, number))
 
-    def recall(self, row: list[Any]) -> Order:
+    def load_ticket(self, row: list[Any]) -> Order:
         """Take in a ticket's row unless it has been read before, and return its stored order."""
         ticket = StoredTicket(*row)
         if (name := (ticket.session, ticket.number)) not in self._stored:
@@ -234,7 +234,7 @@ class StoredKey:
             self._tickets[name] = ticket
             if ticket.token:
                 self.rules.holders[ticket] = None
-            (self.holders if ticket.token else self.waiters).recall(ticket)
+            (self.holders if ticket.token else self.waiters).add_stored(ticket)
         return ticket.order
 
     def new_ticket(self, session: str, number: str, terms: str, now: int) -> StoredTicket:
@@ -266,8 +266,8 @@ class StoredKey:
         holder.started, self._tickets[holder.session, holder.number] = True, holder
         self.waiters.add(holder)
 
-    def dated(self, limits: Limits, session: str, answered_at: float, age: float, now: float) -> Limits:
-        """Return live limits, dated on the server's clock. One session's answers keep their exact order."""
+    def date_limits(self, limits: Limits, session: str, answered_at: float, age: float, now: float) -> Limits:
+        """Return live limits, date_limits on the server's clock. One session's answers keep their exact order."""
         live, (live_session, live_answered_at) = self.rules.live, self._live_source
         is_same_clock = live is not None and session == live_session
         date = live.answered_at + (answered_at - live_answered_at) if is_same_clock else now - age
@@ -357,12 +357,12 @@ class StoredKey:
             after_place=after[1],
             most=count,
         )
-        self._recall_page(tickets, rows)
+        self._load_page(tickets, rows)
         return rows
 
-    def _recall_page(self, tickets: TicketList, rows: list[Any] | None) -> None:
+    def _load_page(self, tickets: TicketList, rows: list[Any] | None) -> None:
         for row in rows or ():
-            tickets.note_read_to(self.recall(row))
+            tickets.note_read_to(self.load_ticket(row))
 
 
 @dataclass(slots=True)
@@ -371,7 +371,7 @@ class StoredSession:
 
     Attributes:
         unsent: For the sender: its last answer if this batch is a resend, and else its mail.
-        news: The notices of this transaction.
+        notices: The notices of this transaction.
     """
 
     shard: int
@@ -381,18 +381,18 @@ class StoredSession:
     expires_at: int
     is_abandoned: bool = False
     batch: int = 0
-    mail_length: int = 0
+    pending_length: int = 0
     unsent: str = ""
-    news: list[str] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
 
     def is_alive(self, now: int) -> bool:
         return not self.is_abandoned and self.expires_at > now
 
-    def post(self, writes: Writes) -> None:
-        news = "".join(self.news)
-        writes["mails"].append((self.shard, self.id, news, self.is_abandoned))
-        if news:
+    def write_notices(self, writes: Writes) -> None:
+        notices = "".join(self.notices)
+        writes["mails"].append((self.shard, self.id, notices, self.is_abandoned))
+        if notices:
             # The batch and the offset put this in order with its replies. One that is out of order has the
             # session collect its mail.
-            position = f"{self.mail_length} {news}" if len(news) <= _LONGEST_NEWS else "-1 "
+            position = f"{self.pending_length} {notices}" if len(notices) <= _MAX_NOTIFY_LENGTH else "-1 "
             writes["messages"].append((self.channel, f"{self.id} {self.batch} {position}"))

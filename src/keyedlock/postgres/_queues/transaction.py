@@ -156,18 +156,18 @@ class _ShardUpdate:
         row = (batch.shard, sender.id, sender.owner, sender.channel, sender.expires_at, batch.number, answer)
         self._writes["sessions"].append(row)
         self._writes["shards"].append((batch.shard, self._revision, self._operations.last_token))
-        return BatchReply("ok", now, self._look_at(), answer)
+        return BatchReply("ok", now, self._recheck_at(), answer)
 
     def _open_session(self) -> None:
         # Sessions with longer leases would not look in time to notice this one's death.
         for other in self._sessions.values():
             if other.expires_at > self._sender.expires_at:
-                other.news.append(f',["look","",{self._sender.expires_at}]')
+                other.notices.append(f',["look","",{self._sender.expires_at}]')
         self._sessions[self._sender.id] = self._sender
 
     def _apply_step(self, step: BatchStep) -> None:
         if (key := self._open(step.key_id, step.key)) is None:
-            self._sender.news.append("," + to_json(["refused", step.number, _DAMAGED]))
+            self._sender.notices.append("," + to_json(["refused", step.number, _DAMAGED]))
         else:
             getattr(self._operations, step.name)(key, step.number, *step.arguments)
 
@@ -180,7 +180,7 @@ class _ShardUpdate:
                     snapshot.call, key_id, text, snapshot.keys.get(key_id), self._now / MICROSECONDS
                 )
                 for row in snapshot.tickets.get(key_id, ()):
-                    key.recall(row)
+                    key.load_ticket(row)
                 self._keys[key_id] = key
             except UNREADABLE:
                 self._keys[key_id] = None
@@ -208,7 +208,7 @@ class _ShardUpdate:
         if key is not None:
             try:
                 for row in rows:
-                    key.recall(row)
+                    key.load_ticket(row)
             except UNREADABLE:
                 pass
             else:
@@ -224,11 +224,11 @@ class _ShardUpdate:
                 key.save(self._batch.shard, self._now / MICROSECONDS, self._writes)
                 key.close()
         for session in self._sessions.values():
-            if session is not self._sender and (session.news or session.is_abandoned):
-                session.post(self._writes)
-        return self._sender.news
+            if session is not self._sender and (session.notices or session.is_abandoned):
+                session.write_notices(self._writes)
+        return self._sender.notices
 
-    def _look_at(self) -> int:
+    def _recheck_at(self) -> int:
         """Whoever waits watches the other leases, so a dead holder is noticed without polling."""
         if self._batch.waiting <= self._operations.admitted_at_once:
             return 0

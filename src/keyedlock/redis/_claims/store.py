@@ -11,11 +11,11 @@ from keyedlock._api.errors import BackendError
 from keyedlock._api.events import logger
 from keyedlock._api.portable import decode_key, encode_key
 from keyedlock._remote.client.batches import SHARDS
-from keyedlock._remote.client.link import Couriers, Link
+from keyedlock._remote.client.link import Link, StoreBatchers
 from keyedlock._remote.client.stored_claim import DAMAGED_CLAIM, StoredClaim
 from keyedlock._remote.client.timing import MICROSECONDS
 from keyedlock._unique.store import Page, Record
-from keyedlock.redis._connection.scripts import Script, ScriptCall, SingleCalls, redis_key, to_json
+from keyedlock.redis._connection.scripts import Script, ScriptCall, UnbatchedCalls, redis_key, to_json
 
 ClaimOperation: TypeAlias = tuple[str, ...]
 
@@ -61,8 +61,8 @@ class RedisClaims:
 
     def __init__(self, get_link: Callable[[], Link], prefix: str, name: str) -> None:
         self._name = ascii(str.__str__(name))
-        self._couriers = Couriers(get_link, lambda shard: ClaimCodec(prefix, shard))
-        self._calls = SingleCalls(get_link)
+        self._batchers = StoreBatchers(get_link, lambda shard: ClaimCodec(prefix, shard))
+        self._calls = UnbatchedCalls(get_link)
         self._cursors_key = redis_key(prefix, 0, "claims:cursors")
 
     async def take(
@@ -122,13 +122,13 @@ class RedisClaims:
         return sorted(names)
 
     def _ask(self, operation: str, position: str, *arguments: str) -> Awaitable[Any]:
-        courier = self._couriers.of(_shard_at(position))
-        return courier.ask((operation, f"{self._name} {position}", *arguments))
+        batcher = self._batchers.for_shard(_shard_at(position))
+        return batcher.ask((operation, f"{self._name} {position}", *arguments))
 
     async def _range(
         self, shard: int, first: str, last: str, limit: int
     ) -> tuple[int, list[tuple[str, str]]]:
-        now, found = await self._couriers.of(shard).ask(("range", first, last, str(limit)))
+        now, found = await self._batchers.for_shard(shard).ask(("range", first, last, str(limit)))
         return now, list(zip(found[::2], found[1::2], strict=True)) if found else []
 
     async def _cursor(self, *new: str) -> str:

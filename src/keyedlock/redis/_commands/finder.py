@@ -8,7 +8,7 @@ from keyedlock._remote.client.link import Link
 from keyedlock._remote.client.timing import MICROSECONDS
 from keyedlock.commands._store import DAMAGED, UNFINISHED, Details, Search, State, encode_failure
 from keyedlock.redis._commands.layout import QueueLayout, escape, unescape
-from keyedlock.redis._connection.scripts import Script, SingleCalls
+from keyedlock.redis._connection.scripts import Script, UnbatchedCalls
 
 _LISTED, _UNLISTED, _DETAILS = (Script(__package__, name) for name in ("listed", "unlisted", "details"))
 _PAGE = 200
@@ -26,11 +26,11 @@ _UNREADABLE = encode_failure(DAMAGED, "its record is missing or cannot be read")
 
 
 class Finder:
-    """Has a courier of its own, so that a long listing does not hold up the queue's work."""
+    """Has a batcher of its own, so that a long listing does not hold up the queue's work."""
 
     def __init__(self, get_link: Callable[[], Link], layout: QueueLayout) -> None:
         self._layout = layout
-        self._calls = SingleCalls(get_link)
+        self._calls = UnbatchedCalls(get_link)
 
     async def details(self, command_id: str) -> Details | None:
         found = [each async for each in self._read([(None, escape(command_id))], Search())]

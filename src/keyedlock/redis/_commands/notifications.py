@@ -13,14 +13,14 @@ from keyedlock.commands._store import Watcher
 from keyedlock.redis._commands.layout import unescape
 
 # Seconds. The least covers a round trip, and the spread lets the first who steps in be heard by the others.
-_STAND_BY = (0.05, 0.3)
+_TAKEOVER_DELAY = (0.05, 0.3)
 
 _random = random.SystemRandom()  # Forked workers share the usual generator's state.
 
 _LONGEST_TICK = 0.5
 
 
-class Rota:
+class WakeupElection:
     """One store's view of who is on call for each type. `announce` passes a hint on to its replicas."""
 
     def __init__(
@@ -29,56 +29,56 @@ class Rota:
         self.id = secrets.token_urlsafe(6)
         self._loop = loop
         self._announce = announce
-        self._on_call: dict[str | None, str] = {}
-        self._step_in_at: dict[str | None, float] = {}
-        self._alarm = Alarm(loop, self._step_in)
+        self._leaders: dict[str | None, str] = {}
+        self._takeover_at: dict[str | None, float] = {}
+        self._alarm = Alarm(loop, self._take_over)
 
-    def has_vacancy(self, types: Collection[str]) -> bool:
-        return any(each not in self._on_call for each in types)
+    def lacks_leader(self, types: Collection[str]) -> bool:
+        return any(each not in self._leaders for each in types)
 
     def on_ready(self, command_type: str | None, delay: float) -> None:
-        if self._on_call.get(command_type, self.id) == self.id:
+        if self._leaders.get(command_type, self.id) == self.id:
             self._announce(command_type, delay)
         else:
-            self._stand_by(command_type, delay)
+            self._schedule_takeover(command_type, delay)
 
-    def on_taken(self, command_type: str | None, due_in: float | None, taker: str) -> None:
-        """Hear of a `take`: when more is due, and who is on call now. `taker` is empty if nobody is."""
-        self._step_in_at.pop(command_type, None)
-        if taker:
-            self._on_call[command_type] = taker
+    def on_taken(self, command_type: str | None, due_in: float | None, leader: str) -> None:
+        """Hear of a `take`: when more is due, and who is on call now. `leader` is empty if nobody is."""
+        self._takeover_at.pop(command_type, None)
+        if leader:
+            self._leaders[command_type] = leader
         else:
-            self._on_call.pop(command_type, None)
+            self._leaders.pop(command_type, None)
         if due_in == 0:
             self._announce(command_type, 0)
-        elif not taker:
-            self._stand_by(command_type, 0)  # Whoever looks first takes the post.
+        elif not leader:
+            self._schedule_takeover(command_type, 0)  # Whoever looks first takes the post.
         elif due_in is not None:
             self.on_ready(command_type, due_in)
 
     def forget(self) -> None:
-        self._on_call.clear()
-        self._step_in_at.clear()
+        self._leaders.clear()
+        self._takeover_at.clear()
         self._alarm.cancel()
 
-    def _stand_by(self, command_type: str | None, delay: float) -> None:
-        when = self._loop.time() + delay + _random.uniform(*_STAND_BY)
-        self._step_in_at[command_type] = when = min(when, self._step_in_at.get(command_type, when))
+    def _schedule_takeover(self, command_type: str | None, delay: float) -> None:
+        when = self._loop.time() + delay + _random.uniform(*_TAKEOVER_DELAY)
+        self._takeover_at[command_type] = when = min(when, self._takeover_at.get(command_type, when))
         self._alarm.ring_by(when)
 
-    def _step_in(self) -> None:
+    def _take_over(self) -> None:
         now = self._loop.time()
-        for command_type, when in list(self._step_in_at.items()):
+        for command_type, when in list(self._takeover_at.items()):
             if when > now:
                 self._alarm.ring_by(when)
             else:
                 # Whoever was on call did not answer, so this look says what it finds.
-                del self._step_in_at[command_type]
-                self._on_call.pop(command_type, None)
+                del self._takeover_at[command_type]
+                self._leaders.pop(command_type, None)
                 self._announce(command_type, 0)
 
 
-class News:
+class CommandNotifications:
     """A subscription that lasts a little longer than its watchers, so that the next one finds it open.
 
     Pub/sub can lose a message, so watchers are also told to look for themselves three times a lease.
@@ -86,19 +86,19 @@ class News:
 
     def __init__(self, link: Link, channel: str) -> None:
         self.link = link
-        self.rota = Rota(link.road.loop, self._announce)
+        self.election = WakeupElection(link.connection_state.loop, self._announce)
         self._channel = channel
         self._watchers: dict[Watcher, None] = {}
-        self._alarm = Alarm(link.road.loop, self._tick)
+        self._alarm = Alarm(link.connection_state.loop, self._tick)
         self._alert_at: float | None = None
 
     def watch(self, watcher: Watcher) -> Callable[[], None]:
-        road = self.link.road
+        connection_state = self.link.connection_state
         self._watchers[watcher] = None
-        road.wire.subscribe(self._channel, self._on_message, self._alert_all)
+        connection_state.transport.subscribe(self._channel, self._on_message, self._alert_all)
         if self._alert_at is None:
-            self._alert_at = road.loop.time() + road.timing.renew_after
-            self._alarm.ring_by(min(self._alert_at, road.loop.time() + _LONGEST_TICK))
+            self._alert_at = connection_state.loop.time() + connection_state.timing.renew_after
+            self._alarm.ring_by(min(self._alert_at, connection_state.loop.time() + _LONGEST_TICK))
         return lambda: self._watchers.pop(watcher, None)
 
     def end_if_unwatched(self) -> None:
@@ -108,17 +108,17 @@ class News:
     def _end(self) -> None:
         self._alert_at = None
         self._alarm.cancel()
-        self.rota.forget()
-        self.link.road.wire.unsubscribe(self._channel, self._on_message)
+        self.election.forget()
+        self.link.connection_state.transport.unsubscribe(self._channel, self._on_message)
 
     def _tick(self) -> None:
-        road, now = self.link.road, self.link.road.loop.time()
+        connection_state, now = self.link.connection_state, self.link.connection_state.loop.time()
         if self._alert_at is None or not self._watchers or self.link.is_closed:
             self._end()
             self._alert_all()
             return
         if now >= self._alert_at - 0.001:
-            self._alert_at = now + road.timing.renew_after
+            self._alert_at = now + connection_state.timing.renew_after
             self._alert_all()
         self._alarm.ring_by(min(self._alert_at, now + _LONGEST_TICK))
 
@@ -133,20 +133,20 @@ class News:
 
     def _on_message(self, message: str) -> None:
         try:
-            news = json.loads(message)
-            ready = [(unescape(kind), int(delay) / 1000) for kind, delay in news.get("ready", {}).items()]
-            ended = [unescape(command_id) for command_id in news.get("ended", ())]
+            hints = json.loads(message)
+            ready = [(unescape(kind), int(delay) / 1000) for kind, delay in hints.get("ready", {}).items()]
+            ended = [unescape(command_id) for command_id in hints.get("ended", ())]
             left = [
-                (unescape(kind), None if due is False else int(due) / 1000, str(taker))
-                for kind, (due, taker) in news.get("left", {}).items()
+                (unescape(kind), None if due is False else int(due) / 1000, str(leader))
+                for kind, (due, leader) in hints.get("left", {}).items()
             ]
         except (ValueError, TypeError, AttributeError, OverflowError, RecursionError):
             logger.warning("Ignored a message on %s that keyedlock did not send.", self._channel)
             return
-        for command_type, due, taker in left:
-            self.rota.on_taken(command_type, due, taker)
+        for command_type, due, leader in left:
+            self.election.on_taken(command_type, due, leader)
         for command_type, delay in ready:
-            self.rota.on_ready(command_type, delay)
+            self.election.on_ready(command_type, delay)
         for watcher in list(self._watchers):
             for command_id in ended:
                 watcher.on_ended(command_id)

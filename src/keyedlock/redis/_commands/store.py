@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, cast
 
 from keyedlock._api.errors import BackendUnavailable
-from keyedlock._remote.client.link import Couriers, Link
+from keyedlock._remote.client.link import Link, StoreBatchers
 from keyedlock.commands._store import (
     UNFINISHED,
     Admission,
@@ -28,7 +28,7 @@ from keyedlock.commands._store import (
 )
 from keyedlock.redis._commands.finder import Finder
 from keyedlock.redis._commands.layout import QueueLayout, escape, unescape
-from keyedlock.redis._commands.notifications import News
+from keyedlock.redis._commands.notifications import CommandNotifications
 from keyedlock.redis._connection.scripts import Script, ScriptCall, to_json
 
 _COMMANDS_SCRIPT = Script(__package__, "commands")
@@ -59,7 +59,7 @@ class CommandCodec:
         self._layout = layout
         self._offer_again = milliseconds(offer_again)
         self._clock_offset: float | None = None
-        self._undated: list[CommandOperation] = []
+        self._sent_without_clock: list[CommandOperation] = []
 
     def encode(self, operations: list[CommandOperation], now: float) -> ScriptCall:
         layout, offset = self._layout, self._clock_offset
@@ -70,17 +70,17 @@ class CommandCodec:
                 each.sent_at, each.server_sent_at = now, 0 if offset is None else int(now * 1000 + offset)
             keys = [positions.setdefault(key, len(positions) + 1) for key in each.keys]
             steps.append([each.name, each.server_sent_at, keys, each.arguments])
-        self._undated = operations if offset is None else []
+        self._sent_without_clock = operations if offset is None else []
         header = [layout.name, layout.channel, self._offer_again, offset is None]
         return ScriptCall(_COMMANDS_SCRIPT, tuple(positions), [to_json(header), to_json(steps)])
 
     def decode(self, reply: bytes, now: float) -> list[Any]:
         server_time, *answers = json.loads(reply.decode("latin-1"))
         self._clock_offset = server_time - now * 1000
-        if self._undated and [True, ["late"]] in answers:
+        if self._sent_without_clock and [True, ["late"]] in answers:
             # They only lacked the server's time. Left unanswered, they go again ahead of later commands.
             del answers[answers.index([True, ["late"]]) :]
-            for each in self._undated:
+            for each in self._sent_without_clock:
                 each.sent_at = None
         return [answer if ok else Rejection(f"Redis refused ({answer})") for ok, answer in answers]
 
@@ -98,13 +98,13 @@ class RedisCommandStore:
         self._get_link = get_link
         self._layout = QueueLayout(prefix, name)
         # Two, so that a burst of new commands does not keep the running ones from ending.
-        self._adds, self._others = (Couriers(get_link, self._new_codec) for _ in range(2))
+        self._adds, self._others = (StoreBatchers(get_link, self._new_codec) for _ in range(2))
         self._finder = Finder(get_link, self._layout)
-        self._latest_news: News | None = None
-        self._heal_cursor: str | Literal[False] = ""  # See `heal` in take.lua.
+        self._latest_notifications: CommandNotifications | None = None
+        self._cleanup_cursor: str | Literal[False] = ""  # See `heal` in take.lua.
 
     def watch(self, watcher: Watcher) -> Callable[[], None]:
-        return self._news().watch(watcher)
+        return self._notifications().watch(watcher)
 
     async def add(
         self,
@@ -120,7 +120,7 @@ class RedisCommandStore:
         arguments = params, secrets.token_urlsafe(9), *terms
         while True:
             operation = self._operation("add", command, *arguments)
-            verdict, *replaced = await self._adds.of(self._layout.shard).ask(operation, len(params))
+            verdict, *replaced = await self._adds.for_shard(self._layout.shard).ask(operation, len(params))
             if replaced:
                 await self._record_as_cancelled(command, replaced)
             if verdict in ("accepted", "duplicate", "full"):
@@ -163,13 +163,13 @@ class RedisCommandStore:
     async def take(self, types: Collection[str], limit: int) -> Taken:
         layout, known = self._layout, list(types)
         keys = [key for each in map(escape, known) for key in (layout.stream(each), layout.schedule(each))]
-        rota = self._news().rota
-        arguments = [min(limit, _MAX_TAKE), [*map(escape, known)], rota.id, rota.has_vacancy(known)]
-        operation = CommandOperation("take", keys, [*arguments, self._heal_cursor])
-        found, more_in, damage, unplaced, self._heal_cursor = await self._ask(operation)
+        election = self._notifications().election
+        arguments = [min(limit, _MAX_TAKE), [*map(escape, known)], election.id, election.lacks_leader(known)]
+        operation = CommandOperation("take", keys, [*arguments, self._cleanup_cursor])
+        found, more_in, damage, unplaced, self._cleanup_cursor = await self._ask(operation)
         taken = Taken([], 0 if more_in is not False and not more_in else None, list(damage))
         for each in known if more_in else ():
-            rota.on_ready(each, more_in / 1000)  # Or every replica that has looked would come back then.
+            election.on_ready(each, more_in / 1000)  # Or every replica that has looked would come back then.
         for number, escaped, *key in found:
             if (command_id := unescape(escaped)) is not None:
                 taken.deliveries.append(Delivery(known[number - 1], command_id, *map(unescape, key)))
@@ -211,17 +211,17 @@ class RedisCommandStore:
         await self._ask(self._operation("pause", command, *arguments), len(note or ""))
 
     async def aclose(self) -> None:
-        if self._latest_news is not None:
-            self._latest_news.end_if_unwatched()
+        if self._latest_notifications is not None:
+            self._latest_notifications.end_if_unwatched()
 
     def _new_codec(self, shard: int) -> CommandCodec:
-        return CommandCodec(self._layout, offer_again=self._get_link().road.timing.lease / 2)
+        return CommandCodec(self._layout, offer_again=self._get_link().connection_state.timing.lease / 2)
 
-    def _news(self) -> News:
+    def _notifications(self) -> CommandNotifications:
         link = self._get_link()
-        if self._latest_news is None or self._latest_news.link is not link:
-            self._latest_news = News(link, self._layout.channel)
-        return self._latest_news
+        if self._latest_notifications is None or self._latest_notifications.link is not link:
+            self._latest_notifications = CommandNotifications(link, self._layout.channel)
+        return self._latest_notifications
 
     async def _record_as_cancelled(self, replacement: Delivery, replaced: list[str]) -> None:
         """This may fail unnoticed: they never run, and a replica will bring their records up to date."""
@@ -238,7 +238,7 @@ class RedisCommandStore:
         return CommandOperation(name, keys, [kind, command_id, False, *arguments])
 
     def _ask(self, operation: CommandOperation, size: int = 0) -> asyncio.Future[Any]:
-        return self._others.of(self._layout.shard).ask(operation, size)
+        return self._others.for_shard(self._layout.shard).ask(operation, size)
 
     async def _read(self, command_id: str) -> _Stored | None:
         escaped = escape(command_id)

@@ -34,7 +34,7 @@ class Connection(asyncio.Protocol):
             self._loop.call_soon(self.abort, ConnectionError("the connection was closed"))
         else:
             self._transport.write(commands)
-            self.watchdog.expect()
+            self.watchdog.expect_reply()
 
     async def ask(self, *commands: bytes) -> list[Any]:
         """Return the commands' replies, errors included, or raise what ended the connection."""
@@ -103,7 +103,7 @@ class Connection(asyncio.Protocol):
                 self._callbacks.popleft()(reply)
             else:  # Redis says why before it hangs up on one client too many.
                 self.abort(reply if isinstance(reply, Exception) else ConnectionError("a reply to nothing"))
-        self.watchdog.hear(expects_more=bool(self._callbacks))
+        self.watchdog.note_activity(expects_more=bool(self._callbacks))
         if self._is_retiring:
             self.retire()
 

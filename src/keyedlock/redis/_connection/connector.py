@@ -15,7 +15,7 @@ from keyedlock._remote.client.sockets import open_socket, open_tcp
 from keyedlock._remote.client.timing import Timing
 from keyedlock.redis._connection import resp
 from keyedlock.redis._connection.connection import Connection
-from keyedlock.redis._connection.settings import Address, Login
+from keyedlock.redis._connection.settings import Address, ConnectionSpec
 
 _STANDARD_CLASSES = (
     redis_py.Connection,
@@ -30,17 +30,15 @@ _LONGEST_TOKEN_DELAY = 5.0
 class Credentials:
     """`rotates` says whether a provider replaces its token by itself, so that asking it again is cheap."""
 
-    def __init__(self, login: Login) -> None:
-        self._provider = login.options.get("credential_provider")
+    def __init__(self, spec: ConnectionSpec) -> None:
+        self._provider = spec.options.get("credential_provider")
         self.rotates = isinstance(self._provider, StreamingCredentialProvider)
         self._accepted: bytes | None = None
 
-    async def auth_command(self, blueprint: Any, timeout: float) -> bytes | None:
+    async def auth_command(self, template: Any, timeout: float) -> bytes | None:
         """Return the AUTH to send, if any. If a provider fails or outlasts `timeout`, reuse the last one."""
         if self._provider is None:
-            parts: Any = (
-                [blueprint.username, blueprint.password] if blueprint.username else [blueprint.password]
-            )
+            parts: Any = [template.username, template.password] if template.username else [template.password]
         else:
             try:
                 async with asyncio.timeout(None if self._accepted is None else timeout):
@@ -52,7 +50,7 @@ class Credentials:
                 return self._last_accepted(parts)
         if not any(parts):
             return None
-        return resp.command("AUTH", *(bytes(blueprint.encoder.encode(part or "")) for part in parts))
+        return resp.command("AUTH", *(bytes(template.encoder.encode(part or "")) for part in parts))
 
     def check(self, command: bytes, reply: Any) -> None:
         """Take note of the reply to an AUTH, and raise if it is a refusal."""
@@ -71,29 +69,29 @@ class Credentials:
         return self._accepted
 
 
-class Dialer:
-    """All the connections that share one login."""
+class Connector:
+    """All the connections that share one spec."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, login: Login, timing: Timing) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, spec: ConnectionSpec, timing: Timing) -> None:
         self._loop = loop
-        self._login = login
+        self._spec = spec
         self._timing = timing
-        self._credentials = Credentials(login)
+        self._credentials = Credentials(spec)
         # Each open connection, and the AUTH that it last had accepted.
         self._connections: dict[Connection, bytes | None] = {}
         self._refreshing: asyncio.Task[None] | None = None
 
-    async def dial(
+    async def connect(
         self, address: Address | None, timeout: float, *also: bytes
     ) -> tuple[Connection, list[Any]]:
         """Return a connection that is logged in, and the replies to `also`, which save a round trip here.
 
-        `None` is the login's own address. `timeout` bounds each silence of the server, not the whole.
+        `None` is the spec's own address. `timeout` bounds each silence of the server, not the whole.
         """
         connection = Connection(self._loop, timeout)
         self._connections[connection] = None
         connection.ended.add_done_callback(lambda _: self._connections.pop(connection))
-        connection.watchdog.expect()
+        connection.watchdog.expect_reply()
         opening = self._loop.create_task(self._open(connection, address, also))
         connection.ended.add_done_callback(lambda _: opening.cancel())
         try:
@@ -105,7 +103,7 @@ class Dialer:
                 raise failure from None
             raise
 
-    def is_kept_waiting(self, seconds: float) -> bool:
+    def is_silent_for(self, seconds: float) -> bool:
         return any(connection.watchdog.is_silent_for(seconds) for connection in self._connections)
 
     async def aclose(self) -> None:
@@ -121,19 +119,19 @@ class Dialer:
     async def _open(
         self, connection: Connection, address: Address | None, also: tuple[bytes, ...]
     ) -> list[Any]:
-        login = self._login
-        if login.connection_class not in _STANDARD_CLASSES or login.options.get("redis_connect_func"):
+        spec = self._spec
+        if spec.connection_class not in _STANDARD_CLASSES or spec.options.get("redis_connect_func"):
             await self._adopt(connection, address)
             return await connection.ask(*also) if also else []
-        blueprint = login.blueprint()
-        auth = await self._credentials.auth_command(blueprint, connection.watchdog.timeout / 3)
-        await self._connect(connection, blueprint, address)
+        template = spec.template()
+        auth = await self._credentials.auth_command(template, connection.watchdog.timeout / 3)
+        await self._open_socket(connection, template, address)
         required = [auth] if auth else []
-        if blueprint.db:
-            required.append(resp.command("SELECT", str(blueprint.db)))
-        if blueprint.client_name:
-            required.append(resp.command("CLIENT", "SETNAME", blueprint.client_name))
-        connection.watchdog.hear(expects_more=False)
+        if template.db:
+            required.append(resp.command("SELECT", str(template.db)))
+        if template.client_name:
+            required.append(resp.command("CLIENT", "SETNAME", template.client_name))
+        connection.watchdog.note_activity(expects_more=False)
         replies = await connection.ask(*required, *also) if required or also else []
         if auth:
             self._credentials.check(auth, replies[0])
@@ -143,25 +141,25 @@ class Dialer:
                 raise reply
         return replies[len(required) :]
 
-    async def _connect(self, connection: Connection, blueprint: Any, address: Address | None) -> None:
+    async def _open_socket(self, connection: Connection, template: Any, address: Address | None) -> None:
         def on_progress() -> None:
-            connection.watchdog.hear(expects_more=True)
+            connection.watchdog.note_activity(expects_more=True)
 
         on_progress()
         tls: dict[str, Any] = {}
-        if address is None and isinstance(blueprint, redis_py.UnixDomainSocketConnection):
+        if address is None and isinstance(template, redis_py.UnixDomainSocketConnection):
             try:
-                opened = await open_socket(socket.AF_UNIX, blueprint.path)
+                opened = await open_socket(socket.AF_UNIX, template.path)
             except OSError as error:
-                raise OSError(error.errno, error.strerror, blueprint.path) from None
+                raise OSError(error.errno, error.strerror, template.path) from None
         else:
-            host, port = address or (blueprint.host, blueprint.port)
-            if isinstance(blueprint, redis_py.SSLConnection):
-                tls = {"ssl": blueprint.ssl_context.get(), "server_hostname": host}
+            host, port = address or (template.host, template.port)
+            if isinstance(template, redis_py.SSLConnection):
+                tls = {"ssl": template.ssl_context.get(), "server_hostname": host}
             opened = await open_tcp(host, port, on_progress)
-            if getattr(blueprint, "socket_keepalive", False):
+            if getattr(template, "socket_keepalive", False):
                 opened.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-                for option, value in blueprint.socket_keepalive_options.items():
+                for option, value in template.socket_keepalive_options.items():
                     opened.setsockopt(socket.IPPROTO_TCP, option, value)
         on_progress()
         try:
@@ -173,7 +171,7 @@ class Dialer:
 
     async def _adopt(self, connection: Connection, address: Address | None) -> None:
         """Have the user's own connection class or `redis_connect_func` connect, and take the transport."""
-        theirs = self._login.blueprint(
+        theirs = self._spec.template(
             socket_timeout=None,
             retry=None,
             retry_on_timeout=False,
@@ -195,7 +193,7 @@ class Dialer:
         theirs._reader = theirs._writer = None
         writer.transport.set_protocol(connection)
         connection.connection_made(writer.transport)
-        connection.watchdog.hear(expects_more=False)
+        connection.watchdog.note_activity(expects_more=False)
 
     def _note_login(self, connection: Connection, auth: bytes) -> None:
         if connection in self._connections:
@@ -207,7 +205,7 @@ class Dialer:
         """Send each new token, as a server cuts off the connections whose token has expired."""
         while self._connections:
             await asyncio.sleep(min(self._timing.renew_after, _LONGEST_TOKEN_DELAY))
-            auth = await self._credentials.auth_command(self._login.blueprint(), self._timing.attempt_timeout)
+            auth = await self._credentials.auth_command(self._spec.template(), self._timing.attempt_timeout)
             for connection, accepted in list(self._connections.items()):
                 if auth is None or accepted in (None, auth):
                     continue

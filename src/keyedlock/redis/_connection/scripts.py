@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from importlib import resources
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from keyedlock._remote.client.link import Couriers, Link
+from keyedlock._remote.client.link import Link, StoreBatchers
 from keyedlock.redis._connection import resp
 
 to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -18,7 +18,7 @@ to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 Form: TypeAlias = Literal["usual", "full", "read-only"]
 
 # Without `no-writes`, a first line of this kind also makes a replica refuse at once.
-_OPENINGS: dict[Form, str] = {
+_HEADERS: dict[Form, str] = {
     "usual": "#!lua\nlocal is_full = false\n",
     "full": "#!lua flags=allow-oom\nlocal is_full = true\n",
     "read-only": "#!lua flags=no-writes\nlocal is_full = false\n",
@@ -41,7 +41,7 @@ class Script:
         self.body = self._expand(name)
 
     def source(self, form: Form) -> str:
-        return _OPENINGS[form] + self.body
+        return _HEADERS[form] + self.body
 
     def sha(self, form: Form) -> str:
         return hashlib.sha1(self.source(form).encode(), usedforsecurity=False).hexdigest()
@@ -53,7 +53,7 @@ class Script:
 
 
 class ScriptCall(NamedTuple):
-    """A request, as the wire takes it. Its arguments are ASCII."""
+    """A request, as the transport takes it. Its arguments are ASCII."""
 
     script: Script
     keys: tuple[str, ...]
@@ -62,29 +62,29 @@ class ScriptCall(NamedTuple):
     def pack(self, form: Form, *, with_source: bool) -> bytes:
         script, keys, arguments = self
         # Only a few lists of keys are short, and those come again and again.
-        opening = (_usual_opening if len(keys) <= 5 else _opening)(script, form, with_source, keys)
+        start = (_cached_command_start if len(keys) <= 5 else _command_start)(script, form, with_source, keys)
         rest = "".join([f"${len(argument)}\r\n{argument}\r\n" for argument in arguments])
-        return b"*%d\r\n%b%b" % (3 + len(keys) + len(arguments), opening, rest.encode("ascii"))
+        return b"*%d\r\n%b%b" % (3 + len(keys) + len(arguments), start, rest.encode("ascii"))
 
 
-def _opening(script: Script, form: Form, with_source: bool, keys: tuple[str, ...]) -> bytes:
+def _command_start(script: Script, form: Form, with_source: bool, keys: tuple[str, ...]) -> bytes:
     name, body = ("EVAL", script.source(form)) if with_source else ("EVALSHA", _sha_of(script, form))
     return resp.bulk(name + "_RO" * (form == "read-only"), body, str(len(keys)), *keys)
 
 
-_usual_opening = functools.lru_cache(maxsize=256)(_opening)
+_cached_command_start = functools.lru_cache(maxsize=256)(_command_start)
 _sha_of = functools.cache(Script.sha)
 
 
-class SingleCalls:
-    """Has couriers of its own, so that its calls hold up no others."""
+class UnbatchedCalls:
+    """Has batchers of its own, so that its calls hold up no others."""
 
     def __init__(self, get_link: Callable[[], Link]) -> None:
-        self._couriers = Couriers(get_link, lambda shard: _OneAtATime())
+        self._batchers = StoreBatchers(get_link, lambda shard: _OneAtATime())
 
     async def run(self, script: Script, shard: int, keys: list[str], *arguments: str | int) -> str:
         call = ScriptCall(script, tuple(keys), [*map(str, arguments)])
-        return str(await self._couriers.of(shard).ask(call))
+        return str(await self._batchers.for_shard(shard).ask(call))
 
 
 class _OneAtATime:

@@ -13,7 +13,7 @@ from keyedlock._loop.cancellation import is_cancelling
 from keyedlock._remote.client.timing import Timing
 from keyedlock.redis._connection import resp
 from keyedlock.redis._connection.connection import Connection
-from keyedlock.redis._connection.connector import Dialer
+from keyedlock.redis._connection.connector import Connector
 from keyedlock.redis._connection.settings import Address, SentinelSettings
 
 _ASK_EVERY = 0.5
@@ -37,7 +37,7 @@ class Sentinels:
         self._settings = settings
         self._timing = timing
         self._on_change = on_change
-        self._in_turn = deque(Dialer(loop, login, timing) for login in settings.sentinels)
+        self._rotation = deque(Connector(loop, spec, timing) for spec in settings.sentinels)
         self._connection: Connection | None = None
         self._failures = 0
         self._asking = asyncio.Lock()
@@ -46,7 +46,7 @@ class Sentinels:
 
     async def find_master(self) -> Address:
         async with self._asking:
-            master = await self._ask_in_turn()
+            master = await self._ask_next()
         previous, self._master = self._master, master
         if previous not in (None, master):
             self._on_change()
@@ -54,15 +54,15 @@ class Sentinels:
             self._watching = self._loop.create_task(self._watch(), context=contextvars.Context())
         return master
 
-    def is_kept_waiting(self, seconds: float) -> bool:
-        return any(dialer.is_kept_waiting(seconds) for dialer in self._in_turn)
+    def is_silent_for(self, seconds: float) -> bool:
+        return any(connector.is_silent_for(seconds) for connector in self._rotation)
 
     async def aclose(self) -> None:
         if self._watching is not None:
             self._watching.cancel()
             await asyncio.wait([self._watching])
-        for dialer in self._in_turn:
-            await dialer.aclose()
+        for connector in self._rotation:
+            await connector.aclose()
 
     async def _watch(self) -> None:
         while True:
@@ -70,15 +70,15 @@ class Sentinels:
             with contextlib.suppress(Exception):  # The master that we have may still be the right one.
                 await self.find_master()
 
-    async def _ask_in_turn(self) -> Address:
+    async def _ask_next(self) -> Address:
         """Return the next Sentinel's answer. If it has none, the one after it is asked next time."""
         try:
-            if not self._in_turn:
+            if not self._rotation:
                 raise ConnectionError("the client names no Sentinel")
             if self._settings.own_discovery is not None:
-                return await self._ask_the_users_way(self._settings.own_discovery)
+                return await self._ask_with_own_discovery(self._settings.own_discovery)
             if self._connection is None or self._connection.failure is not None:
-                self._connection, _ = await self._in_turn[0].dial(None, self._timing.attempt_timeout / 2)
+                self._connection, _ = await self._rotation[0].connect(None, self._timing.attempt_timeout / 2)
             [masters] = await self._connection.ask(resp.command("SENTINEL", "MASTERS"))
             if isinstance(masters, Exception):
                 raise masters
@@ -87,11 +87,11 @@ class Sentinels:
             if self._connection is not None:
                 self._connection.retire()
             self._connection = None
-            self._in_turn.rotate(-1)
+            self._rotation.rotate(-1)
             self._failures += 1
             raise
 
-    async def _ask_the_users_way(self, manager: Sentinel) -> Address:
+    async def _ask_with_own_discovery(self, manager: Sentinel) -> Address:
         """Let it see one Sentinel at a time, as it would wait too long for a silent one."""
         only = copy.copy(manager)
         only.sentinels = [manager.sentinels[self._failures % len(manager.sentinels)]]

@@ -15,7 +15,7 @@ from keyedlock._api.events import logger
 from keyedlock._remote.client.timing import Timing
 from keyedlock.redis._connection import resp
 from keyedlock.redis._connection.connection import Connection
-from keyedlock.redis._connection.connector import Dialer
+from keyedlock.redis._connection.connector import Connector
 from keyedlock.redis._connection.resp import ErrorReply
 from keyedlock.redis._connection.scripts import Script
 from keyedlock.redis._connection.sentinels import Sentinels
@@ -73,31 +73,31 @@ class Routes:
         self.is_cluster = bool(settings.cluster_nodes)
         self._remap = settings.remap
         self._seeds: list[Node] = list(settings.cluster_nodes) or [None]
-        self._in_turn = deque(self._seeds)
+        self._rotation = deque(self._seeds)
         self._owners: dict[int, Node] = {}
-        self._doubted: set[int] = set()
+        self._suspect: set[int] = set()
 
     @property
     def any_node(self) -> Node:
-        return self._in_turn[0]
+        return self._rotation[0]
 
     def node_for(self, shard: int) -> Node:
-        if shard in self._owners and shard not in self._doubted:
+        if shard in self._owners and shard not in self._suspect:
             return self._owners[shard]
-        return self._in_turn[0]
+        return self._rotation[0]
 
     def last_owner(self, shard: int) -> Hashable:
         return self._owners.get(shard, "unknown") if self.is_cluster else None
 
     def assign(self, shard: int, node: Node) -> None:
         self._owners[shard] = node
-        self._doubted.discard(shard)
+        self._suspect.discard(shard)
 
-    def doubt(self, node: Node) -> None:
+    def mark_suspect(self, node: Node) -> None:
         """Have another node asked about the shards of one that has failed."""
-        self._doubted.update(shard for shard, owner in self._owners.items() if owner == node)
-        if self._in_turn[0] == node:
-            self._in_turn.rotate(-1)
+        self._suspect.update(shard for shard, owner in self._owners.items() if owner == node)
+        if self._rotation[0] == node:
+            self._rotation.rotate(-1)
 
     def redirection(self, reply: ErrorReply, own_host: str) -> Address:
         """Return where a MOVED or an ASK points. With no host, it means the one that was asked."""
@@ -112,7 +112,9 @@ class Routes:
         nodes = [node for served in slots for node in served[2:]]
         found = [self._address((host or b"").decode(), port, own_host) for host, port, *_ in nodes]
         current = dict.fromkeys([*self._seeds, *found])
-        self._in_turn = deque(dict.fromkeys([*(node for node in self._in_turn if node in current), *current]))
+        self._rotation = deque(
+            dict.fromkeys([*(node for node in self._rotation if node in current), *current])
+        )
 
     def _address(self, host: str, port: int, own_host: str) -> Address:
         host, port = self._remap((own_host if host in ("", "?") else host.strip("[]"), port))
@@ -133,9 +135,9 @@ class Server:
         self.routes = Routes(settings)
         self._evicts: bool | None = None
         self._has_warned_of_expiry = False
-        self._greetings = [_HELLO] if is_read_only else [_HELLO, _READ_MEMORY]
-        self._login = settings.login
-        self._dialer = Dialer(loop, settings.login, timing)
+        self._handshake = [_HELLO] if is_read_only else [_HELLO, _READ_MEMORY]
+        self._spec = settings.spec
+        self._connector = Connector(loop, settings.spec, timing)
         self._sentinels = (
             None if settings.sentinel is None else Sentinels(loop, settings.sentinel, timing, on_new_master)
         )
@@ -147,7 +149,7 @@ class Server:
 
     async def connect(self, node: Node, timeout: float) -> Connection:
         address = await self._sentinels.find_master() if node is None and self._sentinels else node
-        connection, [hello, *memory] = await self._dialer.dial(address, timeout, *self._greetings)
+        connection, [hello, *memory] = await self._connector.connect(address, timeout, *self._handshake)
         try:
             self._read_hello(hello)
         except Exception as error:
@@ -162,12 +164,12 @@ class Server:
 
     def is_slow_to_connect(self, seconds: float) -> bool:
         """Say whether some connection has been kept waiting for that long."""
-        return self._dialer.is_kept_waiting(seconds) or bool(
-            self._sentinels and self._sentinels.is_kept_waiting(seconds)
+        return self._connector.is_silent_for(seconds) or bool(
+            self._sentinels and self._sentinels.is_silent_for(seconds)
         )
 
     def host_of(self, node: Node) -> str:
-        return str(self._login.options.get("host", "localhost")) if node is None else node[0]
+        return str(self._spec.options.get("host", "localhost")) if node is None else node[0]
 
     def translate(self, error: Exception) -> KeyedLockError:
         return translate(self.name, error)
@@ -184,7 +186,7 @@ class Server:
     async def aclose(self) -> None:
         if self._sentinels is not None:
             await self._sentinels.aclose()
-        await self._dialer.aclose()
+        await self._connector.aclose()
 
     def _read_hello(self, hello: object) -> None:
         if isinstance(hello, resp.ErrorReply) and (hello.code == "NOAUTH" or "max number of" in str(hello)):

@@ -16,13 +16,13 @@ Address: TypeAlias = tuple[str, int]
 
 
 @dataclass(frozen=True, repr=False)
-class Login:
+class ConnectionSpec:
     """How to connect: one of redis-py's connection classes, and the arguments that it would be given."""
 
     connection_class: Any
     options: dict[str, Any]
 
-    def blueprint(self, **changes: Any) -> Any:
+    def template(self, **changes: Any) -> Any:
         """Return a connection of redis-py's that is not open, which has checked and filled in the options."""
         # Notices of maintenance need protocol 3, and would be acted on in the user's pool.
         options = {name: value for name, value in self.options.items() if "maint" not in name}
@@ -34,7 +34,7 @@ class SentinelSettings:
     """`own_discovery` is the user's `Sentinel`, if it has a way of its own to find the master."""
 
     service: str
-    sentinels: list[Login]
+    sentinels: list[ConnectionSpec]
     min_other_sentinels: int
     forced_master_ip: str | None
     own_discovery: Sentinel | None
@@ -45,7 +45,7 @@ class ServerSettings:
     """`name` is how messages refer to the server. Only a cluster client gives `cluster_nodes`."""
 
     name: str
-    login: Login
+    spec: ConnectionSpec
     sentinel: SentinelSettings | None = None
     cluster_nodes: list[Address] = field(default_factory=list)
     remap: Callable[[Address], Address] = lambda address: address
@@ -78,30 +78,30 @@ def read_settings(target: Target) -> ServerSettings:
     if isinstance(target, RedisCluster):
         return _of_cluster(target)
     pool = ConnectionPool.from_url(target) if isinstance(target, str) else target.connection_pool
-    login = _login_of(pool)
+    spec = _spec_of(pool)
     if isinstance(pool, SentinelConnectionPool):
         manager = pool.sentinel_manager
         sentinel = SentinelSettings(
             pool.service_name,
-            [_login_of(each.connection_pool) for each in manager.sentinels],
+            [_spec_of(each.connection_pool) for each in manager.sentinels],
             manager.min_other_sentinels,
             getattr(manager, "_force_master_ip", None),
             None
             if all(_is_inherited(manager, name) for name in ("discover_master", "check_master_state"))
             else manager,
         )
-        return ServerSettings(f"Redis (Sentinel's {pool.service_name!r})", login, sentinel)
-    options = login.options
+        return ServerSettings(f"Redis (Sentinel's {pool.service_name!r})", spec, sentinel)
+    options = spec.options
     where = options.get("path") or f"{options.get('host', 'localhost')}:{options.get('port', 6379)}"
-    return ServerSettings(f"Redis at {where}", login)
+    return ServerSettings(f"Redis at {where}", spec)
 
 
 def _is_inherited(manager: Sentinel, method: str) -> bool:
     return getattr(getattr(manager, method), "__func__", None) is getattr(Sentinel, method)
 
 
-def _login_of(pool: ConnectionPool) -> Login:
-    return Login(pool.connection_class, dict(pool.connection_kwargs))
+def _spec_of(pool: ConnectionPool) -> ConnectionSpec:
+    return ConnectionSpec(pool.connection_class, dict(pool.connection_kwargs))
 
 
 def _of_cluster(client: RedisCluster) -> ServerSettings:
@@ -113,4 +113,6 @@ def _of_cluster(client: RedisCluster) -> ServerSettings:
     if options.get("redis_connect_func") == client.on_connect:
         del options["redis_connect_func"]  # It only allows reading from replicas, which we never do.
     remap = client.nodes_manager.address_remap or (lambda address: address)
-    return ServerSettings("Redis Cluster", Login(node.connection_class, options), None, addresses, remap)
+    return ServerSettings(
+        "Redis Cluster", ConnectionSpec(node.connection_class, options), None, addresses, remap
+    )

@@ -20,7 +20,7 @@ from keyedlock.redis._connection.settings import ServerSettings
 
 _PROBE = Script(__package__, "probe")
 _ASKING = resp.command("ASKING")
-_MAX_DETOURS = 8
+_MAX_RESENDS = 8
 # Bytes. Under load, Redis then works on one part of the requests while we work on the replies to another.
 _ENOUGH_TO_WRITE = 4096
 # A short lease makes the backend impatient, but no lease hangs on a store's calls, and they can be large.
@@ -28,7 +28,7 @@ _LEAST_STORE_TIMEOUT = 1.0
 
 
 class Subscriber:
-    """One connection for all channels, for as long as there is any. See `Wire.subscribe`."""
+    """One connection for all channels, for as long as there is any. See `Transport.subscribe`."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, server: Server, timing: Timing) -> None:
         self.node: Node = None
@@ -45,7 +45,7 @@ class Subscriber:
         listeners = self._channels.setdefault(channel, {})
         if on_message not in listeners:
             listeners[on_message] = on_live
-            self._ask_for(channel)
+            self._send_subscribe(channel)
         if self._task is None or self._task.done():
             # Not `create_task`: an eager task factory would start connecting inside the caller's `enter`.
             self._task = asyncio.Task(
@@ -61,7 +61,7 @@ class Subscriber:
         if not self._channels and self._task is not None:
             self._task.cancel()
             self._task = None
-            self._hang_up()
+            self._disconnect()
         elif self.connection is not None:
             self.connection.send(resp.command("UNSUBSCRIBE", channel), [self._on_unsubscribed])
 
@@ -81,8 +81,8 @@ class Subscriber:
                 await self._listen(connection)
             except Exception as error:
                 logger.debug("The subscription failed: %s.", self._server.translate(error))
-            self._hang_up()
-            self._server.routes.doubt(self.node)
+            self._disconnect()
+            self._server.routes.mark_suspect(self.node)
             self._failures += 1
             await asyncio.sleep(self._timing.backoff(self._failures))
 
@@ -91,16 +91,16 @@ class Subscriber:
         while connection.failure is None:
             # Subscribing again demands a sign of life, as a half-open connection is silent for ever.
             for channel in self._channels:
-                self._ask_for(channel)
+                self._send_subscribe(channel)
             await asyncio.wait([connection.ended], timeout=self._timing.renew_after)
 
-    def _hang_up(self) -> None:
+    def _disconnect(self) -> None:
         connection, self.connection = self.connection, None
         self._live.clear()
         if connection is not None:
             connection.abort(ConnectionError("the subscription has ended"))
 
-    def _ask_for(self, channel: str) -> None:
+    def _send_subscribe(self, channel: str) -> None:
         if self.connection is not None:
             on_reply = functools.partial(self._on_subscribed, channel)
             self.connection.send(resp.command("SUBSCRIBE", channel), [on_reply])
@@ -124,14 +124,14 @@ class Subscriber:
             on_message(message.decode("ascii", "replace"))
 
 
-class _Pipe:
-    """The connection to one node for one kind of sender, and the trips that wait for it."""
+class _Pipeline:
+    """The connection to one node for one kind of sender, and the requests that wait for it."""
 
     def __init__(self, node: Node, renews_leases: bool, timeout: float) -> None:
         self.node = node
         self.renews_leases = renews_leases
         self.answered_at = -math.inf
-        self.waiting: list[_Trip] = []
+        self.waiting: list[_Request] = []
         self.connection: Connection | None = None
         self.opening: asyncio.Task[Connection] | None = None
         self.timeouts = 0
@@ -148,28 +148,38 @@ class _Pipe:
             connection.retire()
 
 
-class _Trip:
+class _Request:
     """One request of a sender, through any redirections."""
 
-    __slots__ = ("call", "detours", "form", "is_asking", "pipe", "sender", "sent_at", "wire", "with_source")
+    __slots__ = (
+        "call",
+        "resends",
+        "form",
+        "is_asking",
+        "pipeline",
+        "sender",
+        "sent_at",
+        "transport",
+        "with_source",
+    )
 
-    pipe: _Pipe
+    pipeline: _Pipeline
     sent_at: float
 
-    def __init__(self, wire: "RedisWire", sender: Sender, form: Form) -> None:
-        self.wire = wire
+    def __init__(self, transport: "RedisTransport", sender: Sender, form: Form) -> None:
+        self.transport = transport
         self.sender = sender
         self.form = form
         self.call: ScriptCall | None = None
         self.is_asking = self.with_source = False
-        self.detours = 0
+        self.resends = 0
 
     def __call__(self, reply: Any) -> None:
-        self.wire.on_reply(self, reply)
+        self.transport.on_reply(self, reply)
 
 
-class RedisWire:
-    """See `Wire`. All that was asked during one turn of the loop goes out together.
+class RedisTransport:
+    """See `Transport`. All that was asked during one turn of the loop goes out together.
 
     Leases have connections of their own, so that a renewal never waits behind a large command.
     """
@@ -190,20 +200,20 @@ class RedisWire:
         self._prefix = prefix
         self._timing = timing
         self._form: Form = "read-only" if is_read_only else "usual"
-        self._pipes: dict[tuple[Node, bool], _Pipe] = {}
-        self._to_flush: list[_Pipe] = []
+        self._pipelines: dict[tuple[Node, bool], _Pipeline] = {}
+        self._to_flush: list[_Pipeline] = []
         self._context = contextvars.Context()
         self._subscriber = Subscriber(loop, self.server, timing)
         self._is_closed = False
-        self._redial_at = 0.0
+        self._next_entry_reconnect = 0.0
 
-    def carry(self, sender: Sender) -> None:
-        self._dispatch(_Trip(self, sender, self._form), self._routes.node_for(sender.shard))
+    def submit(self, sender: Sender) -> None:
+        self._dispatch(_Request(self, sender, self._form), self._routes.node_for(sender.shard))
 
-    def hurry(self) -> None:
-        pipes, self._to_flush = self._to_flush, []
-        for pipe in pipes:
-            self._write(pipe)
+    def send_now(self) -> None:
+        pipelines, self._to_flush = self._to_flush, []
+        for pipeline in pipelines:
+            self._write(pipeline)
 
     def probe(self, shard: int) -> ScriptCall:
         return ScriptCall(_PROBE, (redis_key(self._prefix, shard, "kept"),), ())
@@ -211,12 +221,14 @@ class RedisWire:
     def server_of(self, shard: int) -> Hashable:
         return self._routes.last_owner(shard)
 
-    def silence(self, sender: Sender, seconds: float) -> str | None:
-        pipe = self._pipe(self._routes.node_for(sender.shard), sender.renews_a_lease)
-        if pipe.opening is not None:
+    def describe_silence(self, sender: Sender, seconds: float) -> str | None:
+        pipeline = self._pipeline(self._routes.node_for(sender.shard), sender.renews_a_lease)
+        if pipeline.opening is not None:
             is_silent = self.server.is_slow_to_connect(seconds)
         else:
-            is_silent = pipe.connection is not None and pipe.connection.watchdog.is_silent_for(seconds)
+            is_silent = pipeline.connection is not None and pipeline.connection.watchdog.is_silent_for(
+                seconds
+            )
         return f"{self.server.name} does not answer" if is_silent else None
 
     def subscribe(self, channel: str, on_message: Callable[[str], None], on_live: Callable[[], None]) -> None:
@@ -229,60 +241,62 @@ class RedisWire:
     async def aclose(self) -> None:
         self._is_closed = True
         await self._subscriber.aclose()
-        if openings := [pipe.opening for pipe in self._pipes.values() if pipe.opening is not None]:
+        if openings := [
+            pipeline.opening for pipeline in self._pipelines.values() if pipeline.opening is not None
+        ]:
             for opening in openings:
                 opening.cancel()
             await asyncio.wait(openings)
         await self.server.aclose()
 
-    def on_reply(self, trip: _Trip, reply: Any) -> None:
+    def on_reply(self, request: _Request, reply: Any) -> None:
         if self._is_closed:
             return
         if not isinstance(reply, Exception):
-            trip.pipe.timeouts, trip.pipe.answered_at = 0, trip.sent_at
-            if self._routes.is_cluster and not trip.is_asking:
-                self._routes.assign(trip.sender.shard, trip.pipe.node)
-            trip.sender.on_reply(reply, trip.sent_at, self._clock())
-        elif not (isinstance(reply, resp.ErrorReply) and self._send_again(trip, reply)):
-            self._fail(trip, reply)
+            request.pipeline.timeouts, request.pipeline.answered_at = 0, request.sent_at
+            if self._routes.is_cluster and not request.is_asking:
+                self._routes.assign(request.sender.shard, request.pipeline.node)
+            request.sender.on_reply(reply, request.sent_at, self._clock())
+        elif not (isinstance(reply, resp.ErrorReply) and self._send_again(request, reply)):
+            self._fail(request, reply)
 
-    def _pipe(self, node: Node, renews_a_lease: bool) -> _Pipe:
-        pipe = self._pipes.get((node, renews_a_lease))
-        if pipe is None:
+    def _pipeline(self, node: Node, renews_a_lease: bool) -> _Pipeline:
+        pipeline = self._pipelines.get((node, renews_a_lease))
+        if pipeline is None:
             timeout = max(self._timing.attempt_timeout, 0 if renews_a_lease else _LEAST_STORE_TIMEOUT)
-            pipe = self._pipes[node, renews_a_lease] = _Pipe(node, renews_a_lease, timeout)
-        return pipe
+            pipeline = self._pipelines[node, renews_a_lease] = _Pipeline(node, renews_a_lease, timeout)
+        return pipeline
 
-    def _dispatch(self, trip: _Trip, node: Node) -> None:
-        pipe = trip.pipe = self._pipe(node, trip.sender.renews_a_lease)
-        if not pipe.waiting:
+    def _dispatch(self, request: _Request, node: Node) -> None:
+        pipeline = request.pipeline = self._pipeline(node, request.sender.renews_a_lease)
+        if not pipeline.waiting:
             if not self._to_flush and not self._loop.is_closed():
-                self._loop.call_soon(self.hurry, context=self._context)
-            self._to_flush.append(pipe)
-        pipe.waiting.append(trip)
+                self._loop.call_soon(self.send_now, context=self._context)
+            self._to_flush.append(pipeline)
+        pipeline.waiting.append(request)
 
-    def _write(self, pipe: _Pipe) -> None:
-        connection = pipe.connection
-        if self._is_closed or pipe.opening is not None or not pipe.waiting:
+    def _write(self, pipeline: _Pipeline) -> None:
+        connection = pipeline.connection
+        if self._is_closed or pipeline.opening is not None or not pipeline.waiting:
             return
         if connection is None or connection.failure is not None:
-            self._open(pipe)
+            self._open(pipeline)
             return
-        trips, pipe.waiting = pipe.waiting, []
+        requests, pipeline.waiting = pipeline.waiting, []
         commands: list[bytes] = []
         callbacks: list[Callable[[Any], None]] = []
         size = 0
-        for trip in trips:
-            if trip.call is None:
-                trip.sent_at = self._clock()
-                trip.call = trip.sender.take_request(trip.sent_at)
-                if trip.call is None:
+        for request in requests:
+            if request.call is None:
+                request.sent_at = self._clock()
+                request.call = request.sender.take_request(request.sent_at)
+                if request.call is None:
                     continue
-            if trip.is_asking:
+            if request.is_asking:
                 commands.append(_ASKING)
                 callbacks.append(_ignore)
-            commands.append(trip.call.pack(trip.form, with_source=trip.with_source))
-            callbacks.append(trip)
+            commands.append(request.call.pack(request.form, with_source=request.with_source))
+            callbacks.append(request)
             size += len(commands[-1])
             if size >= _ENOUGH_TO_WRITE:
                 connection.send(b"".join(commands), callbacks)
@@ -290,84 +304,87 @@ class RedisWire:
         if commands:
             connection.send(b"".join(commands), callbacks)
 
-    def _open(self, pipe: _Pipe) -> None:
-        if pipe.connection is not None and isinstance(pipe.connection.failure, TimeoutError):
-            pipe.timeouts += 1
-        pipe.connection = None
+    def _open(self, pipeline: _Pipeline) -> None:
+        if pipeline.connection is not None and isinstance(pipeline.connection.failure, TimeoutError):
+            pipeline.timeouts += 1
+        pipeline.connection = None
         # Not `create_task`: an eager task factory would call back before the task is noted.
-        pipe.opening = asyncio.Task(
-            self.server.connect(pipe.node, pipe.timeout), loop=self._loop, name="keyedlock-redis"
+        pipeline.opening = asyncio.Task(
+            self.server.connect(pipeline.node, pipeline.timeout), loop=self._loop, name="keyedlock-redis"
         )
-        pipe.opening.add_done_callback(lambda opening: self._on_opened(pipe, opening))
+        pipeline.opening.add_done_callback(lambda opening: self._on_opened(pipeline, opening))
 
-    def _on_opened(self, pipe: _Pipe, opening: asyncio.Task[Connection]) -> None:
-        pipe.opening = None
+    def _on_opened(self, pipeline: _Pipeline, opening: asyncio.Task[Connection]) -> None:
+        pipeline.opening = None
         # `asyncio.run` cancels every task on its way out, and the releases still have to be sent.
         error = None if opening.cancelled() else opening.exception()
         if isinstance(error, Exception):
-            pipe.timeouts += isinstance(error, TimeoutError)
-            trips, pipe.waiting = pipe.waiting, []
-            for trip in trips:
-                self._fail(trip, error)
+            pipeline.timeouts += isinstance(error, TimeoutError)
+            requests, pipeline.waiting = pipeline.waiting, []
+            for request in requests:
+                self._fail(request, error)
         elif error is None:
-            connection = pipe.connection = None if opening.cancelled() else opening.result()
-            if connection is not None and pipe.renews_leases:
-                connection.ended.add_done_callback(lambda _: self._reconnect(pipe, connection))
-            self._write(pipe)
+            connection = pipeline.connection = None if opening.cancelled() else opening.result()
+            if connection is not None and pipeline.renews_leases:
+                connection.ended.add_done_callback(lambda _: self._reconnect(pipeline, connection))
+            self._write(pipeline)
 
-    def _reconnect(self, pipe: _Pipe, ended: Connection) -> None:
+    def _reconnect(self, pipeline: _Pipeline, ended: Connection) -> None:
         """Reconnect ahead of the next renewal, since on a busy loop that takes much of a lease."""
-        is_in_use, pipe.answered_at = self._clock() - pipe.answered_at < self._timing.lease, -math.inf
-        if is_in_use and pipe.connection is ended and pipe.opening is None and not self._is_closed:
-            self._open(pipe)
+        is_in_use, pipeline.answered_at = self._clock() - pipeline.answered_at < self._timing.lease, -math.inf
+        if is_in_use and pipeline.connection is ended and pipeline.opening is None and not self._is_closed:
+            self._open(pipeline)
 
-    def _send_again(self, trip: _Trip, reply: resp.ErrorReply) -> bool:
+    def _send_again(self, request: _Request, reply: resp.ErrorReply) -> bool:
         """Repeat a call that did not run, if the reply says how it could."""
-        code, node = reply.code, trip.pipe.node
-        trip.detours += 1
-        if trip.detours > _MAX_DETOURS:
+        code, node = reply.code, request.pipeline.node
+        request.resends += 1
+        if request.resends > _MAX_RESENDS:
             return False
         if code == "NOSCRIPT":
-            trip.with_source = True
-        elif code == "OOM" and trip.form == "usual":
-            trip.form, trip.with_source = "full", False
+            request.with_source = True
+        elif code == "OOM" and request.form == "usual":
+            request.form, request.with_source = "full", False
         elif code in ("MOVED", "ASK"):
             node = self._routes.redirection(reply, self.server.host_of(node))
-            trip.is_asking = code == "ASK"
+            request.is_asking = code == "ASK"
             if code == "MOVED":
-                self._routes.assign(trip.sender.shard, node)
+                self._routes.assign(request.sender.shard, node)
         else:
             return False
-        self._dispatch(trip, node)
-        self._write(trip.pipe)  # Now, as the next turn of a busy loop may be too late for a lease.
+        self._dispatch(request, node)
+        self._write(request.pipeline)  # Now, as the next turn of a busy loop may be too late for a lease.
         return True
 
-    def _fail(self, trip: _Trip, error: Exception) -> None:
+    def _fail(self, request: _Request, error: Exception) -> None:
         if self._is_closed:
             return
-        node, code = trip.pipe.node, error.code if isinstance(error, resp.ErrorReply) else None
+        node, code = request.pipeline.node, error.code if isinstance(error, resp.ErrorReply) else None
         failure = self.server.translate(error)
         # These three are about one slot that is on its way elsewhere, and the rest are about the node.
-        is_ailing = isinstance(failure, BackendUnavailable) and code not in ("ASK", "MOVED", "TRYAGAIN")
-        if is_ailing or code is None:
-            self._routes.doubt(node)
-        if code is not None and (is_ailing or code == "NOAUTH"):
-            self._redial(node)  # The address may lead to a new master by now.
-        elif code is None and node is not None and self._clock() >= self._redial_at:
+        is_node_failing = isinstance(failure, BackendUnavailable) and code not in ("ASK", "MOVED", "TRYAGAIN")
+        if is_node_failing or code is None:
+            self._routes.mark_suspect(node)
+        if code is not None and (is_node_failing or code == "NOAUTH"):
+            self._retire_connections(node)  # The address may lead to a new master by now.
+        elif code is None and node is not None and self._clock() >= self._next_entry_reconnect:
             # The user's address may lead to a new master, though the old one names an unreachable node.
-            self._redial_at = self._clock() + self._timing.attempt_timeout
-            self._redial(None)
-        trip.sender.on_failure(failure)
+            self._next_entry_reconnect = self._clock() + self._timing.attempt_timeout
+            self._retire_connections(None)
+        request.sender.on_failure(failure)
 
-    def _redial(self, node: Node) -> None:
-        for pipe in self._pipes.values():
-            if pipe.node == node:
-                pipe.retire()
+    def _retire_connections(self, node: Node) -> None:
+        for pipeline in self._pipelines.values():
+            if pipeline.node == node:
+                pipeline.retire()
         if self._subscriber.connection is not None and self._subscriber.node == node:
             self._subscriber.connection.retire()
 
     def _on_new_master(self) -> None:
-        for connection in [*(pipe.connection for pipe in self._pipes.values()), self._subscriber.connection]:
+        for connection in [
+            *(pipeline.connection for pipeline in self._pipelines.values()),
+            self._subscriber.connection,
+        ]:
             if connection is not None:
                 connection.abort(ConnectionError("Sentinel has replaced the master"))
 

@@ -13,16 +13,16 @@ from keyedlock._remote.client.batches import SHARDS, shard_of
 from keyedlock._remote.client.link import Link
 from keyedlock._remote.client.senders import BACKEND_CLOSED
 from keyedlock._remote.client.timing import MICROSECONDS, Timing
-from keyedlock._remote.inspect.inspector import Inspector, KeyReader, Sighting, split_text
+from keyedlock._remote.inspect.inspector import Inspector, KeyReader, KeySummary, split_text
 from keyedlock._remote.inspect.views import HolderView, KeyView, Lapse, RateView, WaiterView
 from keyedlock.redis._backend import RedisDriver
 from keyedlock.redis._claims.store import RedisClaims
 from keyedlock.redis._commands.finder import Finder
 from keyedlock.redis._commands.layout import QueueLayout, index_key, unescape
-from keyedlock.redis._connection.scripts import Script, SingleCalls, redis_key, to_json
+from keyedlock.redis._connection.scripts import Script, UnbatchedCalls, redis_key, to_json
 
 # Seconds. Someone is waiting at a terminal.
-PATIENCE = 4
+TIMEOUT = 4
 
 _NAMES_SCRIPT = Script(__package__, "queue_names")
 _BACKLOG_SCRIPT = Script(__package__, "backlog")
@@ -37,7 +37,7 @@ _KEYS_PER_CALL = 100
 _ROWS_PER_CALL = 200
 
 
-class Reading(SingleCalls):
+class InspectorCalls(UnbatchedCalls):
     """The inspector's script calls under one prefix."""
 
     def __init__(self, link: Link, prefix: str) -> None:
@@ -52,13 +52,13 @@ async def open_link(url: str, prefix: str, *, is_read_only: bool) -> AsyncIterat
 
     If it `is_read_only`, Redis itself refuses any write, so a replica or a user who may only read will do.
     """
-    loop, timing = asyncio.get_running_loop(), Timing(lease=15, unavailable_after=PATIENCE)
+    loop, timing = asyncio.get_running_loop(), Timing(lease=15, unavailable_after=TIMEOUT)
     driver = RedisDriver(loop, url, prefix, timing, is_read_only=is_read_only)
     link = Link(driver, loop, driver, timing, lambda key, holder: None)
     try:
-        server = driver.wire.server
+        server = driver.transport.server
         try:
-            (await server.connect(None, PATIENCE)).retire()
+            (await server.connect(None, TIMEOUT)).retire()
         except Exception as error:
             raise server.translate(error) from None
         yield link
@@ -66,7 +66,7 @@ async def open_link(url: str, prefix: str, *, is_read_only: bool) -> AsyncIterat
         await link.aclose(BACKEND_CLOSED)
 
 
-async def list_backlogs(reading: Reading) -> dict[str, int]:
+async def list_backlogs(calls: InspectorCalls) -> dict[str, int]:
     """Return the number of unfinished commands in each queue under the prefix, sorted by name.
 
     A queue is listed while it has any, and for the `retention` of the one that ended last.
@@ -75,20 +75,20 @@ async def list_backlogs(reading: Reading) -> dict[str, int]:
     for shard in range(SHARDS):
         offset = 0
         while offset % _INDEX_PAGE == 0:
-            page = await reading.run(
-                _NAMES_SCRIPT, shard, [index_key(reading.prefix, shard)], offset, _INDEX_PAGE
+            page = await calls.run(
+                _NAMES_SCRIPT, shard, [index_key(calls.prefix, shard)], offset, _INDEX_PAGE
             )
             names = page.split()
             for name in filter(None, map(unescape, names)):
-                layout = QueueLayout(reading.prefix, name)
-                backlogs[name] = int(await reading.run(_BACKLOG_SCRIPT, layout.shard, [layout.pending]))
+                layout = QueueLayout(calls.prefix, name)
+                backlogs[name] = int(await calls.run(_BACKLOG_SCRIPT, layout.shard, [layout.pending]))
             offset += len(names) or 1
     return dict(sorted(backlogs.items()))
 
 
-async def oldest_age(reading: Reading, name: str) -> float | None:
+async def oldest_age(calls: InspectorCalls, name: str) -> float | None:
     """Return the seconds since a queue's oldest unfinished command was enqueued, or `None` if it has none."""
-    return await Finder(reading.get_link, QueueLayout(reading.prefix, name)).oldest_age()
+    return await Finder(calls.get_link, QueueLayout(calls.prefix, name)).oldest_age()
 
 
 def view_key(name: str, key: str, answer: Any, now: int) -> KeyView | None:
@@ -186,59 +186,61 @@ def _view_rate(rate_id: str, meter: Any, limits: dict[str, Any], now: int) -> Ra
 class QueueReader:
     """See `KeyReader`."""
 
-    def __init__(self, reading: Reading) -> None:
+    def __init__(self, calls: InspectorCalls) -> None:
         self.damaged: set[str] = set()
-        self._reading = reading
+        self._calls = calls
 
-    async def scan(self, shard: int, openings: Sequence[str]) -> list[Sighting]:
-        seen: dict[tuple[str, str], Sighting] = {}
+    async def scan(self, shard: int, prefixes: Sequence[str]) -> list[KeySummary]:
+        seen: dict[tuple[str, str], KeySummary] = {}
         for part, kind in ("state", "k"), ("kept", "r"):
             cursor = None
             while cursor != "0":
-                cursor, *page = await self._run(_SCAN_SCRIPT, shard, [part], kind, cursor or "0", *openings)
+                cursor, *page = await self._run(_SCAN_SCRIPT, shard, [part], kind, cursor or "0", *prefixes)
                 for text, holders, waiters, rate_id in page:
                     name, key, job_id = split_text(text)
                     if name is None or min(holders, waiters) < 0:
                         self.damaged.add(text)
                         continue
-                    sighting = seen.get((name, key)) or seen.setdefault((name, key), Sighting(name, key))
+                    summary = seen.get((name, key)) or seen.setdefault((name, key), KeySummary(name, key))
                     if job_id is not None:
-                        sighting.add_job_id(job_id)
+                        summary.add_job_id(job_id)
                     elif rate_id:
-                        sighting.standing |= {rate_id}
+                        summary.persistent_rates |= {rate_id}
                     else:
-                        sighting.holders, sighting.waiters = holders, waiters
+                        summary.holders, summary.waiters = holders, waiters
         return list(seen.values())
 
-    async def read(self, sightings: Iterable[Sighting], rows: int) -> dict[str, KeyView]:
+    async def read(self, summaries: Iterable[KeySummary], rows: int) -> dict[str, KeyView]:
         by_shard, views = defaultdict(list), {}
-        for sighting in sightings:
-            by_shard[shard_of(sighting.text)].append(sighting)
+        for summary in summaries:
+            by_shard[shard_of(summary.text)].append(summary)
         for shard, pending in by_shard.items():
             while pending:
-                requests = [[each.text, [*each.standing], False, False] for each in pending[:_KEYS_PER_CALL]]
+                requests = [
+                    [each.text, [*each.persistent_rates], False, False] for each in pending[:_KEYS_PER_CALL]
+                ]
                 now, *answers = await self._read(shard, rows, requests)
-                for sighting, answer in zip(pending, answers, strict=False):
-                    if view := await self._complete(shard, sighting, answer, now, rows):
-                        views[sighting.text] = view
+                for summary, answer in zip(pending, answers, strict=False):
+                    if view := await self._complete(shard, summary, answer, now, rows):
+                        views[summary.text] = view
                     else:
-                        self.damaged.add(sighting.text)
+                        self.damaged.add(summary.text)
                 del pending[: len(answers)]
         return views
 
     async def _complete(
-        self, shard: int, sighting: Sighting, answer: Any, now: int, rows: int
+        self, shard: int, summary: KeySummary, answer: Any, now: int, rows: int
     ) -> KeyView | None:
         """Follow a key's first answer with as many more pages as `rows` needs."""
-        view = page = view_key(sighting.name, sighting.key, answer, now)
+        view = page = view_key(summary.name, summary.key, answer, now)
         last: dict[str, str | bool] = {"holders": False, "waiters": False}
         pages = 1
         while view and page and _ROWS_PER_CALL in (len(page.holders), len(page.waiters)):
             if pages * _ROWS_PER_CALL >= rows:
                 break
             last |= {part: answer[part][-1].get("place", False) for part in last if answer[part]}
-            now, answer = await self._read(shard, rows, [[sighting.text, [], *last.values()]])
-            if page := view_key(sighting.name, sighting.key, answer, now):
+            now, answer = await self._read(shard, rows, [[summary.text, [], *last.values()]])
+            if page := view_key(summary.name, summary.key, answer, now):
                 view.holders += page.holders
                 view.waiters += page.waiters
             pages += 1
@@ -246,7 +248,7 @@ class QueueReader:
             return None
         view.holders = sorted(view.holders, key=lambda holder: holder.fencing_token)[:rows]
         view.waiters = view.waiters[:rows]
-        job_ids = sorted(sighting.job_ids or ())
+        job_ids = sorted(summary.job_ids or ())
         view.job_count, view.job_ids = len(job_ids), job_ids[:rows]
         return view
 
@@ -255,8 +257,8 @@ class QueueReader:
         return await self._run(_KEYS_SCRIPT, shard, parts, min(rows, _ROWS_PER_CALL), to_json(requests))
 
     async def _run(self, script: Script, shard: int, parts: list[str], *arguments: str | int) -> Any:
-        keys = [redis_key(self._reading.prefix, shard, part) for part in parts]
-        return json.loads(await self._reading.run(script, shard, keys, *arguments))
+        keys = [redis_key(self._calls.prefix, shard, part) for part in parts]
+        return json.loads(await self._calls.run(script, shard, keys, *arguments))
 
 
 @contextlib.asynccontextmanager
@@ -269,19 +271,19 @@ class _RedisInspector(Inspector):
     def __init__(self, url: str, prefix: str, link: Link) -> None:
         super().__init__(link)
         self._url = url
-        self._reading = Reading(link, prefix)
+        self._calls = InspectorCalls(link, prefix)
 
     def _reader(self) -> KeyReader:
-        return QueueReader(self._reading)
+        return QueueReader(self._calls)
 
     def _claim_store(self, link: Link, name: str) -> RedisClaims:
-        return RedisClaims(lambda: link, self._reading.prefix, name)
+        return RedisClaims(lambda: link, self._calls.prefix, name)
 
     async def _names_with_claims(self) -> list[str]:
         return await self._claim_store(self._link, "").all_names()
 
     async def _backlogs(self) -> dict[str, int]:
-        return await list_backlogs(self._reading)
+        return await list_backlogs(self._calls)
 
     def _link_for_writing(self) -> contextlib.AbstractAsyncContextManager[Link]:
-        return open_link(self._url, self._reading.prefix, is_read_only=False)
+        return open_link(self._url, self._calls.prefix, is_read_only=False)

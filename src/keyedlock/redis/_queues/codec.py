@@ -128,17 +128,17 @@ class QueueCodec:
             else:
                 steps.append(f'["leave","{number}",{quote(key)},{"true" if detail else "false"}]')
         header = f'"{lease.id}",{lease.confirmed + 1},{deadline},{self._lease},{waiting}'
-        opening = "" if lease.confirmed else self._opening()
-        arguments = [f"[{header},[{','.join(steps)}]{opening}]", *texts]
+        first_batch_fields = "" if lease.confirmed else self._first_batch_fields()
+        arguments = [f"[{header},[{','.join(steps)}]{first_batch_fields}]", *texts]
         return ScriptCall(BATCH_SCRIPT, self._keys, arguments)
 
     def decode(self, reply: bytes) -> BatchReply:
         # A byte is a character, as Redis counts a session's mail in bytes.
-        outcome, now, look_at, notices = reply.decode("latin-1").split(" ", 3)
+        outcome, now, recheck_at, notices = reply.decode("latin-1").split(" ", 3)
         if notices.startswith(',["evictable"'):
             self._server.warn_of_expiry()
-        return BatchReply(outcome, int(now), int(look_at), notices)
+        return BatchReply(outcome, int(now), int(recheck_at), notices)
 
-    def _opening(self) -> str:
+    def _first_batch_fields(self) -> str:
         owner = this_process().encode("ascii", "backslashreplace").decode()
         return f",{to_json(owner)},{to_json(self._channel)},{to_json(self._server.may_evict)}"

@@ -52,16 +52,16 @@ local function check_type(key, expected)
   end
 end
 
-local news, has_grown, may_have_emptied, kept_until = {}, false, false, nil
+local notification, has_grown, may_have_emptied, kept_until = {}, false, false, nil
 
 local function announce_ready(kind, delay)
-  news.ready = news.ready or {}
-  news.ready[kind] = math.min(delay, news.ready[kind] or delay)
+  notification.ready = notification.ready or {}
+  notification.ready[kind] = math.min(delay, notification.ready[kind] or delay)
 end
 
 local function announce_ended(id)
-  news.ended = news.ended or {}
-  news.ended[#news.ended + 1] = id
+  notification.ended = notification.ended or {}
+  notification.ended[#notification.ended + 1] = id
 end
 
 local function text_of(problem)
@@ -111,7 +111,7 @@ save_places()
 if has_grown or kept_until then
   pcall(update_index)
 end
-if next(news) then
-  redis.pcall("PUBLISH", channel, cjson.encode(news))
+if next(notification) then
+  redis.pcall("PUBLISH", channel, cjson.encode(notification))
 end
 return "[" .. table.concat(reply, ",") .. "]"

@@ -23,7 +23,7 @@ local function put_in_queue(keys, kind, id, key, retention, delay, ...)
     check_type(keys[2], "stream")
     check_type(keys[3], "zset")
   end
-  vacate_if_left_behind(id)
+  remove_place_if_stale(id)
   local fields = { "state", "queued", "crashes", "0", "check_at", digits(at), ... }
   local function set(field, value)
     fields[#fields + 1] = field
@@ -38,7 +38,7 @@ local function put_in_queue(keys, kind, id, key, retention, delay, ...)
     set("entry", redis.call("XADD", keys[2], "*", "id", id))
     announce_ready(kind, 0)
   end
-  set("since", occupy(id, kind, key, retention, at))
+  set("since", add_place(id, kind, key, retention, at))
   redis.call("HSET", keys[1], unpack(fields))
   redis.call("SADD", pending_key, id)
   has_grown = true
@@ -189,7 +189,7 @@ function operations.begin(keys, _, kind, id, key, token, max_attempts, retention
     elseif record and not record.has_ended and record.since == place.since then
       return fail_as_damaged(keys, kind, id, key, retention, true)
     else
-      vacate_if_left_behind(id)
+      remove_place_if_stale(id)
     end
     return false
   elseif key and place.replaced then

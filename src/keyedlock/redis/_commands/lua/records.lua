@@ -38,8 +38,8 @@ local function next_since()
   return digits(totals.last)
 end
 
-local function members_under(opening, limit)
-  return redis.call("ZRANGE", order_key, "[" .. opening .. " ", "(" .. opening .. "!", "BYLEX", "LIMIT", 0, limit)
+local function members_under(prefix, limit)
+  return redis.call("ZRANGE", order_key, "[" .. prefix .. " ", "(" .. prefix .. "!", "BYLEX", "LIMIT", 0, limit)
 end
 
 local function read_place(id)
@@ -49,12 +49,12 @@ local function read_place(id)
     return nil
   end
   local ok, place = pcall(cjson.decode, text)
-  local is_sound = ok and type(place) == "table" and is_since(place.since) and type(place.retention) == "number"
-  if is_sound and (place.key or place.due) then
-    is_sound = type(place.key) == "string" and type(place.type) == "string"
+  local is_valid = ok and type(place) == "table" and is_since(place.since) and type(place.retention) == "number"
+  if is_valid and (place.key or place.due) then
+    is_valid = type(place.key) == "string" and type(place.type) == "string"
       and type(place.at) == "number" and type(place.due or 0) == "number"
   end
-  return is_sound and place or nil
+  return is_valid and place or nil
 end
 
 local function write_place(id, place)
@@ -108,7 +108,7 @@ local function offer_head(key)
 end
 
 -- Puts a command at the back, not to start before `at`, and returns its `since`.
-local function occupy(id, kind, key, retention, at)
+local function add_place(id, kind, key, retention, at)
   local place = { since = next_since(), retention = retention }
   local listed = "u " .. place.since .. " " .. id
   totals.count = totals.count + 1
@@ -128,7 +128,7 @@ local function leave_line(id, place)
   redis.call("ZREM", order_key, line_member(id, place), unstarted_member(id, place))
 end
 
-local function vacate(id, place)
+local function remove_place(id, place)
   redis.call("HDEL", places_key, id)
   redis.call("ZREM", order_key, "u " .. place.since .. " " .. id)
   totals.count, has_changed_places = math.max(0, totals.count - 1), true
@@ -151,11 +151,11 @@ local function list_as_ended(id, since, state, expires)
 end
 
 -- For a command that version 0.1 ended, which left its place behind.
-local function vacate_if_left_behind(id)
+local function remove_place_if_stale(id)
   local place = read_place(id)
   if place then
     list_as_ended(id, place.since, "unknown", now_ms + place.retention)
-    vacate(id, place)
+    remove_place(id, place)
   end
 end
 
@@ -220,13 +220,13 @@ local function read_record(key)
     record[field] = values[i]
   end
   record.has_ended = HAS_ENDED[record.state]
-  local is_sound = record.has_ended ~= nil and record.type
+  local is_valid = record.has_ended ~= nil and record.type
   for _, field in ipairs(record.has_ended and {} or NUMBERS) do
     local text = record[field]
-    is_sound = is_sound and is_number(text)
-    record[field] = is_sound and tonumber(text)
+    is_valid = is_valid and is_number(text)
+    record[field] = is_valid and tonumber(text)
   end
-  if is_sound then
+  if is_valid then
     record.failures = is_number(record.failures) and tonumber(record.failures) or 0
     return record
   end
@@ -273,7 +273,7 @@ local function end_command(keys, id, record, state, outcome)
   end
   list_as_ended(id, since, state, expires)
   if place then
-    vacate(id, place)
+    remove_place(id, place)
   end
   redis.call("PEXPIREAT", keys[1], digits(expires))
   kept_until = math.max(kept_until or 0, expires)

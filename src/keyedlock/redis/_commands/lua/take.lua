@@ -14,14 +14,14 @@ local function unlist_if_ended(member, id)
   if redis.call("SISMEMBER", pending_key, id) == 1 then
     return false
   end
-  vacate_if_left_behind(id)
+  remove_place_if_stale(id)
   has_changed_places = redis.call("ZREM", order_key, member) == 1 or has_changed_places
   return true
 end
 
 -- Version 0.1 left the place of a command that it ended, which holds up its key. Each replica goes through the
 -- list once. Returns the cursor of the next page, or false.
-local function heal(cursor)
+local function remove_stale_places(cursor)
   local members = unfinished_after(cursor)
   for _, member in ipairs(members) do
     unlist_if_ended(member, string.match(member, "%S*$"))
@@ -96,23 +96,23 @@ local function is_older(a, b)
 end
 
 -- Tells the idle replicas what is left for them, and who is on call; see notifications.py.
-local function announce_left(names, more_in, taker)
-  news.left = news.left or {}
+local function announce_left(names, more_in, leader)
+  notification.left = notification.left or {}
   for _, name in ipairs(names) do
-    news.left[name] = { more_in, taker }
+    notification.left[name] = { more_in, leader }
   end
 end
 
 -- `keys` is a stream and a schedule for each type in `names`. Returns the deliveries, each [number of the type, id]
 -- and the key if there is one; the ms until more is due, or false; a line about each piece of damage; the
--- ids to `mend`; and the next `heal_cursor`.
-local function take(keys, _, limit, names, taker, applies_to_be_on_call, heal_cursor)
+-- ids to `mend`; and the next `cleanup_cursor`.
+local function take(keys, _, limit, names, leader, is_candidate, cleanup_cursor)
   local found, deliveries, damage, taken_entries, unreadable, more_in = {}, {}, {}, {}, {}, false
   local unplaced = {}
   local has_places, is_behind = pcall(function()
     open_places()
-    heal_cursor = heal_cursor and heal(heal_cursor)
-    return audit(unplaced) or heal_cursor
+    cleanup_cursor = cleanup_cursor and remove_stale_places(cleanup_cursor)
+    return audit(unplaced) or cleanup_cursor
   end)
   if not has_places then
     damage[#damage + 1] = "could not read the order of the commands: " .. text_of(is_behind)
@@ -162,8 +162,8 @@ local function take(keys, _, limit, names, taker, applies_to_be_on_call, heal_cu
   for schedule, members in pairs(unreadable) do
     may_have_emptied = redis.call("ZREM", schedule, unpack(members)) > 0 or may_have_emptied
   end
-  if deliveries[1] or applies_to_be_on_call then
-    announce_left(names, more_in, #deliveries < limit and taker or "")
+  if deliveries[1] or is_candidate then
+    announce_left(names, more_in, #deliveries < limit and leader or "")
   end
-  return { deliveries, has_places and is_behind and 0 or more_in, damage, unplaced, heal_cursor }
+  return { deliveries, has_places and is_behind and 0 or more_in, damage, unplaced, cleanup_cursor }
 end

@@ -1,7 +1,7 @@
 -- Read some keys of one shard, each at one instant. It writes nothing.
 -- KEYS[1…3]  state, order and kept, as in batch.lua
 -- ARGV[1]    rows: how many holders, and how many waiters, to read of each key
--- ARGV[2]    JSON: requests, each [text, ids of its standing reservoirs, the place of the last holder that
+-- ARGV[2]    JSON: requests, each [text, ids of its persistent reservoirs, the place of the last holder that
 --            was read or false, the same for waiters]
 -- Returns    JSON: [now in µs, answer, …], where an answer is {state, holders, waiters}, or false for a damaged
 --            key. Numbers are strings. Once it has read enough it stops, and the caller asks for the rest.
@@ -57,7 +57,7 @@ local function discount_expired(meter, per)
   meter.is_stale, reads_left = #entries == MAX_EXPIRED_DRAWS, reads_left - #entries
 end
 
-local function read_key(text, standing, last_holder, last_waiter)
+local function read_key(text, persistent, last_holder, last_waiter)
   local state = read(state_key, "k" .. text)
   if state == false then
     state = { id = "none", used = 0, holders = 0, waiting = 0 }
@@ -68,7 +68,7 @@ local function read_key(text, standing, last_holder, last_waiter)
       discount_expired(meter, string.match(rate_id, "^w(.-)c?%+*$") * 1000000)
     end
   end
-  for _, rate_id in ipairs(standing) do
+  for _, rate_id in ipairs(persistent) do
     state.meters[rate_id] = read(kept_key, "r" .. rate_id .. " " .. text) or state.meters[rate_id]
   end
   local holders = read_tickets("h" .. state.id, 30, last_holder)
@@ -78,11 +78,11 @@ end
 
 local reply = { digits(now) }
 for _, request in ipairs(cjson.decode(ARGV[2])) do
-  local is_sound, answer = pcall(read_key, unpack(request))
+  local is_valid, answer = pcall(read_key, unpack(request))
   if refusal then
     return refusal
   end
-  reply[#reply + 1] = is_sound and answer or "false"
+  reply[#reply + 1] = is_valid and answer or "false"
   if reads_left <= 0 then
     break
   end

@@ -1,9 +1,9 @@
 -- List the keys in one step of a scan of a shard. It writes nothing.
 -- KEYS[1]  state or kept, as in batch.lua
--- ARGV[1]  kind: "k" for the keys in `state`, or "r" for the standing reservoirs in `kept`
+-- ARGV[1]  kind: "k" for the keys in `state`, or "r" for the persistent reservoirs in `kept`
 -- ARGV[2]  cursor, from "0"
--- ARGV[3…] openings: a key's text must start with one of these
--- Returns  JSON: [the next cursor or "0", [text, holders, waiters, a standing reservoir's id or ""], …].
+-- ARGV[3…] prefixes: a key's text must start with one of these
+-- Returns  JSON: [the next cursor or "0", [text, holders, waiters, a persistent reservoir's id or ""], …].
 --          The counts of a damaged record are -1.
 -- include: clock
 
@@ -37,8 +37,8 @@ for i = 1, #fields, 2 do
   if kind == "r" and is_wanted(text) then
     reply[#reply + 1] = { text, 0, 0, rate_id }
   elseif is_wanted(text) then
-    local is_sound, summary = pcall(summarise, text, fields[i + 1])
-    reply[#reply + 1] = not is_sound and { text, -1, -1, "" } or summary
+    local is_valid, summary = pcall(summarise, text, fields[i + 1])
+    reply[#reply + 1] = not is_valid and { text, -1, -1, "" } or summary
   end
 end
 return cjson.encode(reply)

@@ -1,10 +1,10 @@
 -- Apply one session's numbered batch of operations to one shard, and renew that session's lease.
 -- Safe to resend: the same number gets the same notices back, and only renews the lease.
--- KEYS[1]  state    hash of MessagePack records: the shard, keys, tickets, sessions, their mail and answers
+-- KEYS[1]  state    hash of MessagePack records: the shard, keys, tickets, sessions, their pending and answers
 -- KEYS[2]  order    sorted set, by member: waiters, holders, each session's tickets, window logs
 -- KEYS[3]  leases   sorted set: session id -> when to check its lease, in µs
 -- KEYS[4]  idle     sorted set: an idle key or a finished window log -> when to drop it, in µs
--- KEYS[5]  kept     hash that never expires: the last fencing token, and standing reservoirs
+-- KEYS[5]  kept     hash that never expires: the last fencing token, and persistent reservoirs
 -- ARGV[1]  JSON: [session id, batch number from 1, deadline in µs, lease in µs, how many of its tickets are
 --          not granted yet, operations, owner, channel, whether Redis may evict keys].
 --          The last three come with batch 1 only.
@@ -39,12 +39,12 @@ end
 local packed = redis.call("HMGET", state_key, unpack(wanted))
 -- Eviction takes one Redis key at a time. What is left would wedge the queues, so it counts as lost too.
 local ttl = redis.call("PTTL", order_key)
-local is_whole = packed[1] and ttl ~= -2 and redis.call("PTTL", leases_key) ~= -2
+local is_intact = packed[1] and ttl ~= -2 and redis.call("PTTL", leases_key) ~= -2
 
 local function plan_shortcut()
   -- include: shortcut
 end
-if is_whole and not is_full then
+if is_intact and not is_full then
   local ok, take_shortcut = pcall(plan_shortcut)
   if ok and take_shortcut then
     return take_shortcut()
@@ -53,7 +53,7 @@ end
 
 -- include: store
 
-remember(wanted, is_whole and packed or {})
+remember(wanted, is_intact and packed or {})
 local shard = read("shard") or { serial = 0, sweep_at = 0, expires = 0 }
 local session = read("s" .. me)
 
@@ -78,7 +78,7 @@ end)
 local function open_session()
   -- include: rights
 
-  local function find_obstacle()
+  local function find_problem()
     for i, key in ipairs(KEYS) do
       local found = redis.call("TYPE", key).ok
       if found ~= "none" and found ~= ((i == 1 or i == 5) and "hash" or "zset") then
@@ -89,16 +89,16 @@ local function open_session()
       or missing_right(channel, "PUBLISH m,SUBSCRIBE")
   end
 
-  local obstacle = find_obstacle()
-  if obstacle then
-    return obstacle
+  local problem = find_problem()
+  if problem then
+    return problem
   end
-  if not is_whole then
+  if not is_intact then
     expire_shard(0)
   end
   session, has_new_key = { owner = owner, channel = channel, check_at = 0 }, true
   shard.is_lasting = evicts or nil
-  if evicts and is_whole and ttl >= 0 and not redis.acl_check_cmd("PERSIST", state_key) then
+  if evicts and is_intact and ttl >= 0 and not redis.acl_check_cmd("PERSIST", state_key) then
     notify(me, ',["evictable",""]') -- The first notice of the reply, which is where the caller looks for it.
   end
   anchor_idle()
@@ -113,13 +113,13 @@ local function open_session()
 end
 
 local function reply(outcome, text)
-  local look_at = "0"
+  local recheck_at = "0"
   if outcome == "ok" and waiting > 0 then
     -- Whoever waits watches the other leases, so a dead holder is noticed without polling or a sweeper.
     local first = redis.call("ZRANGE", leases_key, "(0", "+inf", "BYSCORE", "LIMIT", 0, 2, "WITHSCORES")
-    look_at = moment(tonumber(first[1] == me and first[4] or first[1] ~= me and first[2] or nil))
+    recheck_at = notice_time(tonumber(first[1] == me and first[4] or first[1] ~= me and first[2] or nil))
   end
-  return string.format("%s %d %s ", outcome, now, look_at) .. text
+  return string.format("%s %d %s ", outcome, now, recheck_at) .. text
 end
 
 local is_repeat = session and number == session.batch
@@ -130,9 +130,9 @@ elseif not is_repeat and number ~= (session and session.batch or 0) + 1 then
 elseif now > deadline then
   return reply("late", "")
 elseif not session then
-  local obstacle = open_session()
-  if obstacle then
-    return redis.error_reply(obstacle)
+  local problem = open_session()
+  if problem then
+    return redis.error_reply(problem)
   end
 end
 
@@ -149,9 +149,9 @@ if is_repeat then
   return reply("ok", read("a" .. me) or "")
 end
 
-local mail = read("m" .. me)
-if mail then
-  notify(me, mail)
+local pending = read("m" .. me)
+if pending then
+  notify(me, pending)
   write("m" .. me, false)
 end
 if shard.sweep_at <= now then
@@ -168,6 +168,6 @@ end
 local answer = table.concat(notices[me])
 write("a" .. me, answer)
 save_keys()
-send_mail()
+publish_notices()
 save_shard(lease)
 return reply("ok", answer)

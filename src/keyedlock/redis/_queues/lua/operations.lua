@@ -45,7 +45,7 @@ function operations.enter(number, key, reference)
     if (state.due or 0) > ready then
       ready, obstacle = state.due, state.obstacle
     end
-    notify_ticket(name, "blocked", "," .. moment(ready) .. naming(obstacle))
+    notify_ticket(name, "blocked", "," .. notice_time(ready) .. obstacle_field(obstacle))
     if terms.wait then
       add_waiter(state, name, ticket, terms)
     end
@@ -89,11 +89,11 @@ local other_operations = lazily(function()
     rates().learn_calendars(terms_of(text_at(reference)))
   end
 
-  -- `judged_by` is the terms that the ticket was admitted under, if live limits replaced its own.
-  function others.settle(_, key, reference, cost, drawn_at, judged_by)
+  -- `admitted_terms` is the terms that the ticket was admitted under, if live limits replaced its own.
+  function others.settle(_, key, reference, cost, drawn_at, admitted_terms)
     local state = open_key(key)
     others.calendar(nil, nil, reference)
-    rates().settle(state, terms_of(judged_by or text_at(reference)), cost, drawn_at)
+    rates().settle(state, terms_of(admitted_terms or text_at(reference)), cost, drawn_at)
     review(state)
   end
 

@@ -55,10 +55,10 @@ local function grant(state, name, ticket, terms, due)
   ticket.token, ticket.at, ticket.place = next_token(), at, "h" .. state.id .. deadline .. name
   index[ticket.place], state.holders, state.used = true, state.holders + 1, state.used + terms.weight
   -- A waiter of version 0.2 with quotas or live limits gives back a grant that lacks this last field.
-  local judged_by = ticket.is_rejudged and "," .. cjson.encode(ticket.terms)
+  local admitted_terms = ticket.is_rejudged and "," .. cjson.encode(ticket.terms)
     or (ticket.since and (terms.live or terms.quotas) and ",false" or "")
   ticket.drew_quotas = terms.quotas and true -- Version 0.2 refunds a quota only if this is set.
-  notify_ticket(name, at > now and "booked" or "granted", string.format(",%d,%d", ticket.token, at) .. judged_by)
+  notify_ticket(name, at > now and "booked" or "granted", string.format(",%d,%d", ticket.token, at) .. admitted_terms)
 end
 
 local function remove(state, name, ticket)
@@ -87,9 +87,9 @@ local function reap(state, name, ticket)
   remove(state, name, ticket)
   local session = read("s" .. owner_of(name))
   if ticket.token and not (session and session.ended) then
-    local heir = state.head and owner_of(state.head)
+    local recipient = state.head and owner_of(state.head)
     local notice = ',["reaped","",' .. cjson.encode(state.key) .. "," .. describe_holder(name, ticket, "") .. "]"
-    notify(heir and is_alive(heir) and heir or me, notice)
+    notify(recipient and is_alive(recipient) and recipient or me, notice)
   end
 end
 
@@ -114,7 +114,7 @@ local function drop_lapsed_holders(state)
 end
 
 -- How far ahead of its rates a ticket may be booked, so that a slow link wastes none of them.
-local function lead_of(name)
+local function booking_lead_of(name)
   local session = read("s" .. owner_of(name))
   return session and session.lead or 0
 end
@@ -149,12 +149,12 @@ local function admit(state)
       notify_ticket(name, "due", "," .. digits(now) .. ",0") -- Its own process can judge it.
       return
     else
-      local ready, is_hopeless, obstacle = ready_at(state, terms)
-      if ready <= now or (ready <= now + lead_of(name) and (state.paused or 0) <= now and rates().may_book(state, terms)) then
+      local ready, exceeds_refill, obstacle = ready_at(state, terms)
+      if ready <= now or (ready <= now + booking_lead_of(name) and (state.paused or 0) <= now and rates().may_book(state, terms)) then
         unqueue(state, name, ticket)
         grant(state, name, ticket, terms, math.max(ready, earliest))
         write("t" .. name, ticket)
-      elseif is_hopeless then
+      elseif exceeds_refill then
         remove(state, name, ticket)
         notify_ticket(name, "unfit", "")
       else
@@ -167,12 +167,12 @@ local function admit(state)
 end
 
 -- A time for a notice: whole, not early, and 0 for never.
-local function moment(at)
+local function notice_time(at)
   return at and at < NEVER and digits(math.ceil(at)) or "0"
 end
 
 -- The end of a notice that names the rate in the way, if one is.
-local function naming(rate_id)
+local function obstacle_field(rate_id)
   return rate_id and ',"' .. rate_id .. '"' or ""
 end
 
@@ -233,12 +233,12 @@ local function review(state, is_early)
     admit(state)
   end
   -- A recount that the budget put off is done when the head looks again, which is at once.
-  local look = state.head and (is_recount_due(state) and now or state.due or state.expires)
-  if look then
-    if look == state.due and look - lead_of(state.head) > now then
-      look = look - lead_of(state.head)
+  local recheck_at = state.head and (is_recount_due(state) and now or state.due or state.expires)
+  if recheck_at then
+    if recheck_at == state.due and recheck_at - booking_lead_of(state.head) > now then
+      recheck_at = recheck_at - booking_lead_of(state.head)
     end
-    local times = "," .. moment(math.min(look, state.expires or look)) .. "," .. moment(state.due) .. naming(state.obstacle)
+    local times = "," .. notice_time(math.min(recheck_at, state.expires or recheck_at)) .. "," .. notice_time(state.due) .. obstacle_field(state.obstacle)
     if state.told ~= state.head .. times then
       state.told = state.head .. times
       notify_ticket(state.head, "due", times)

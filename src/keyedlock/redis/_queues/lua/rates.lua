@@ -22,7 +22,7 @@ local function discard_log(meter)
   end
 end
 
-local function forget_if_rested(meter, rate)
+local function reset_if_expired(meter, rate)
   if meter.at + rate.per <= now then
     discard_log(meter)
     meter.used, meter.cost = 0, 0
@@ -62,7 +62,7 @@ function window.new()
 end
 
 function window.ready_at(meter, rate, cost)
-  forget_if_rested(meter, rate)
+  reset_if_expired(meter, rate)
   local excess = meter.used + cost - rate.n
   if excess <= 0 then
     return 0
@@ -72,7 +72,7 @@ end
 
 function window.draw(meter, rate, cost, due)
   local drawn_at = math.max(now, due)
-  forget_if_rested(meter, rate)
+  reset_if_expired(meter, rate)
   -- If the clock was set back, the log must still be in order.
   if cost > 0 and drawn_at > meter.at then
     if meter.cost > 0 then
@@ -114,7 +114,7 @@ end
 
 -- If more has expired than one call may drop, the rest still counts.
 function window.allowance(meter, rate)
-  forget_if_rested(meter, rate)
+  reset_if_expired(meter, rate)
   local limit = 8
   while meter.log and log_reads_left > 0 do
     local page, expired = members(meter.log, limit), 0
@@ -347,9 +347,9 @@ end
 -- All the rates of a request at once.
 
 local kinds = { window = window, bucket = bucket, reservoir = reservoir, quota = quota }
-local all, rates_used, standing = {}, {}, {}
+local all, rates_used, persistent = {}, {}, {}
 
-local function standing_field(state, rate_id)
+local function persistent_field(state, rate_id)
   return "r" .. rate_id .. " " .. state.key
 end
 
@@ -362,14 +362,14 @@ local function find_meter(state, rate)
   state.meters = state.meters or {}
   local meter = state.meters[rate.id]
   if not meter then
-    local packed = rate.kind == "reservoir" and redis.call("HGET", kept_key, standing_field(state, rate.id))
+    local packed = rate.kind == "reservoir" and redis.call("HGET", kept_key, persistent_field(state, rate.id))
     meter = packed and cmsgpack.unpack(packed) or kinds[rate.kind].new(rate)
-    state.meters[rate.id], standing[meter], meter.fresh = meter, packed, not packed and 0 or nil
+    state.meters[rate.id], persistent[meter], meter.fresh = meter, packed, not packed and 0 or nil
   elseif rate.kind == "reservoir" and rates_used[meter] ~= rate and fresh_at(meter) <= now then
     -- A reservoir at rest is new to other amounts, whether or not it has been dropped yet.
     local old = meter
     meter = kinds[rate.kind].new(rate)
-    state.meters[rate.id], standing[meter], meter.fresh = meter, standing[old], 0
+    state.meters[rate.id], persistent[meter], meter.fresh = meter, persistent[old], 0
   end
   return meter
 end
@@ -381,29 +381,29 @@ local function meter_of(state, rate)
 end
 
 -- For an estimate, which must neither start a reservoir's period nor change whose amounts a meter goes by.
-local function glance_at(state, rate)
+local function peek_meter(state, rate)
   local meter = find_meter(state, rate)
   local is_reservoir = rate.kind == "reservoir" or rate.kind == "quota"
   return is_reservoir and { level = meter.level, began = meter.began, n = meter.n } or meter
 end
 
 function all.ready_at(state, terms, is_estimate)
-  local get_meter = is_estimate and glance_at or meter_of
-  local ready, is_hopeless, slowest = state.paused or 0, false, nil
+  local get_meter = is_estimate and peek_meter or meter_of
+  local ready, exceeds_refill, slowest = state.paused or 0, false, nil
   for _, rate in ipairs(terms.rates) do
     local allowed = kinds[rate.kind].ready_at(get_meter(state, rate), rate, rate.per_call and 1 or terms.cost)
     if allowed > ready then
       ready, slowest = allowed, allowed > now and rate.id or nil
     end
-    is_hopeless = is_hopeless or (allowed == math.huge and rate.every ~= nil)
+    exceeds_refill = exceeds_refill or (allowed == math.huge and rate.every ~= nil)
   end
-  return ready, is_hopeless, slowest
+  return ready, exceeds_refill, slowest
 end
 
 function all.allowances(state, terms)
   local parts = {}
   for i, rate in ipairs(terms.rates) do
-    local left, whole_in = kinds[rate.kind].allowance(glance_at(state, rate), rate)
+    local left, whole_in = kinds[rate.kind].allowance(peek_meter(state, rate), rate)
     parts[i] = string.format(",[%d,%s]", math.max(0, left), whole_in and string.format("%.17g", whole_in) or "null")
   end
   return table.concat(parts)
@@ -488,10 +488,10 @@ function all.save(state)
     local meter_fresh = fresh_at(meter)
     if meter_fresh == math.huge then
       state.meters[rate_id], meter.fresh = nil, nil
-      redis.call("HSET", kept_key, standing_field(state, rate_id), cmsgpack.pack(meter))
+      redis.call("HSET", kept_key, persistent_field(state, rate_id), cmsgpack.pack(meter))
     else
-      if standing[meter] then
-        redis.call("HDEL", kept_key, standing_field(state, rate_id))
+      if persistent[meter] then
+        redis.call("HDEL", kept_key, persistent_field(state, rate_id))
       end
       if meter_fresh <= now then
         state.meters[rate_id] = nil

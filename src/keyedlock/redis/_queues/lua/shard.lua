@@ -46,7 +46,7 @@ end
 
 -- A `volatile-*` policy evicts only keys that have an expiry, so where Redis evicts, the shard has none.
 -- Returns whether that is so. It may have one from before, which not every user may remove.
-local function make_lasting()
+local function remove_expiry()
   if redis.acl_check_cmd("PERSIST", state_key) then
     for _, key in ipairs({ state_key, order_key, leases_key, idle_key }) do
       redis.call("PERSIST", key)
@@ -67,7 +67,7 @@ local function save_shard(slack)
   write("shard", shard)
   flush_index()
   flush_records()
-  local is_lasting = shard.is_lasting and (ttl == -1 or make_lasting())
+  local is_lasting = shard.is_lasting and (ttl == -1 or remove_expiry())
   if (runs_out or has_new_key) and not is_lasting then
     expire_shard(shard.expires)
   end
@@ -75,7 +75,7 @@ end
 
 -- Telling sessions what was decided. A session is one process's lease on one shard.
 -- A notice is a comma and a JSON array. The caller's go in its reply. Another session's are added to its
--- mail, which its next reply carries, and are published so that it need not wait for that.
+-- pending, which its next reply carries, and are published so that it need not wait for that.
 -- Needs `me`, the caller's session id.
 
 local notices = { [me] = {} }
@@ -105,19 +105,19 @@ local function notify_ticket(name, kind, details)
   notify(session_id, ',["' .. kind .. '","' .. number .. '"' .. details .. "]")
 end
 
-local function post(session_id, news)
+local function store_and_publish(session_id, text)
   if is_alive(session_id) then
-    local session, mail = read("s" .. session_id), read("m" .. session_id) or ""
-    write("m" .. session_id, mail .. news)
+    local session, pending = read("s" .. session_id), read("m" .. session_id) or ""
+    write("m" .. session_id, pending .. text)
     -- The batch number and the offset let the session put this in order with its replies.
-    redis.call("PUBLISH", session.channel, string.format("%s %d %d %s", session_id, session.batch, #mail, news))
+    redis.call("PUBLISH", session.channel, string.format("%s %d %d %s", session_id, session.batch, #pending, text))
   end
 end
 
-local function send_mail()
+local function publish_notices()
   for session_id, list in pairs(notices) do
     if session_id ~= me then
-      pcall(post, session_id, table.concat(list))
+      pcall(store_and_publish, session_id, table.concat(list))
     end
   end
 end

@@ -1,7 +1,7 @@
 -- Most batches only take free keys, with no rate, and give back keys that nobody waits for.
 -- This writes what the rest of the script would for those, without making its functions and tables, which
 -- are half of a small batch's cost. It returns what writes the batch and gives the reply, or else nothing.
--- Needs `packed`, the records that `wanted` names: the shard, the session, its mail, and then the operations'.
+-- Needs `packed`, the records that `wanted` names: the shard, the session, its pending, and then the operations'.
 
 if waiting > #batch or now > deadline or not packed[2] or packed[3] then
   return
