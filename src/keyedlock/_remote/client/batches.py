@@ -30,7 +30,7 @@ class Entry:
         "first_delay",
         "first_token",
         "group",
-        "home",
+        "loop",
         "is_reported",
         "admitted_terms",
         "key",
@@ -46,8 +46,10 @@ class Entry:
         "withdrawal",
     )
 
-    def __init__(self, home: Any, ticket: Ticket, key: str, group: str, number: str, since: float) -> None:
-        self.home = home  # The shard that has it.
+    def __init__(
+        self, loop: asyncio.AbstractEventLoop, ticket: Ticket, key: str, group: str, number: str, since: float
+    ) -> None:
+        self.loop = loop
         # Dropped at the end, as the ticket keeps its entry for `settle` and a cycle would outlive both.
         self.ticket: Ticket | None = ticket
         self.key = key
@@ -58,11 +60,10 @@ class Entry:
         self.is_reported = self.was_queued = False
         self.drawn_at = self.first_token = self.times_late = 0
         self.obstacle: str | None = None  # The id of the rate that last held it back.
-        self.admitted_terms: object = (
-            False  # The server's own note of the live limits that admitted it, if newer.
-        )
+        # The server's text of the live limits that admitted it, if those replaced its own.
+        self.admitted_terms: str | Literal[False] = False
         self.ready_at = self.first_delay = 0.0
-        self.booking: object = None
+        self.booking: Booking | None = None
         self.timer: Deadline | None = None
         self.withdrawal: Deadline | None = None
         self.confirmation: asyncio.Future[None] | None = None
@@ -70,7 +71,7 @@ class Entry:
     def __await__(self) -> Generator[Any, None, None]:
         if self.state != "leaving" or self.is_reported:
             return _done()
-        self.confirmation = asyncio.Future(loop=self.home.loop)
+        self.confirmation = asyncio.Future(loop=self.loop)
         return self.confirmation.__await__()
 
     @property
@@ -80,6 +81,15 @@ class Entry:
     def stop_waiting(self) -> None:
         if self.confirmation is not None and not self.confirmation.done():
             self.confirmation.set_result(None)
+
+
+class Booking(NamedTuple):
+    """A grant that the server made ahead of its start time. `grant` delivers it at `local_time`."""
+
+    entry: Entry
+    server_time: int
+    local_time: float
+    grant: Callable[[], None]
 
 
 def _done() -> Generator[Any, None, None]:

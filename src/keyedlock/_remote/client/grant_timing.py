@@ -13,9 +13,8 @@ import asyncio
 import contextvars
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
 
-from keyedlock._remote.client.batches import Entry, Operation
+from keyedlock._remote.client.batches import Booking, Entry, Operation
 from keyedlock._remote.client.timing import MICROSECONDS, ServerClock
 
 # The server makes up for a shorter round trip by dating a grant back.
@@ -35,18 +34,11 @@ def lead_for(server_clock: ServerClock) -> int:
     return round(min(2 * round_trip + 0.005, _LONGEST_LEAD) * MICROSECONDS)
 
 
-class _Booking(NamedTuple):
-    entry: Entry
-    server_time: int
-    local_time: float
-    grant: Callable[[], None]
-
-
 class Bookings:
     """Each key's booked waiters, in order. Clearing an entry's `booking` cancels it."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, server_clock: ServerClock) -> None:
-        self.by_key: dict[str, deque[_Booking]] = {}
+        self.by_key: dict[str, deque[Booking]] = {}
         self._loop = loop
         self._server_clock = server_clock
 
@@ -59,7 +51,7 @@ class Bookings:
         else:
             queue = self.by_key[entry.key] = deque()
             self._wake_at(local_time, entry.key)
-        entry.booking = booking = _Booking(entry, server_time, local_time, grant)
+        entry.booking = booking = Booking(entry, server_time, local_time, grant)
         queue.append(booking)
 
     def start_all(self, key: str) -> None:

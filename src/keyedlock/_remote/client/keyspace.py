@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Hashable
-from typing import Any
+from typing import Any, TypeAlias
 
 from keyedlock._api.capabilities import outlasts
 from keyedlock._api.errors import Closed, copy_of
@@ -16,6 +16,9 @@ from keyedlock._remote.client.batches import Entry, Operation, shard_of
 from keyedlock._remote.client.link import Link, Shard
 from keyedlock._remote.client.senders import BACKEND_CLOSED
 from keyedlock._remote.client.timing import MICROSECONDS
+
+# What a ticket's `receipt` holds once the ticket has entered.
+_Receipt: TypeAlias = tuple[Shard, Entry]
 
 
 def read_holder(fields: list[Any]) -> Holder:
@@ -52,20 +55,24 @@ class RemoteKeyspace:
             # In the next turn, or a caller who tries again at once would keep the loop from reconnecting.
             shard.loop.call_soon(ticket.fail, error)
         else:
-            shard.tickets.enter(shard, ticket, text, group)
+            ticket.receipt = shard, shard.tickets.enter(ticket, text, group)
 
     def leave(self, ticket: Ticket) -> Awaitable[None] | None:
-        if (entry := ticket.receipt) is None:
+        receipt: _Receipt | None = ticket.receipt
+        if receipt is None:
             return None
-        shard: Shard = entry.home
+        shard, entry = receipt
         if (leaving := shard.tickets.leave(entry)) is not None and (error := shard.down()) is not None:
             shard.tickets.report_unconfirmed(leaving, error)
             return None
         return leaving if self._confirms_release else None
 
     def retry_after(self, ticket: Ticket) -> float | None:
-        entry: Entry | None = ticket.receipt
-        return None if entry is None else entry.home.tickets.retry_after(entry)
+        receipt: _Receipt | None = ticket.receipt
+        if receipt is None:
+            return None
+        shard, entry = receipt
+        return shard.tickets.retry_after(entry)
 
     def outage(self, ticket: Ticket) -> str | None:
         return self._get_link().shards[shard_of(self._texts(ticket.key)[0])].outage()
@@ -111,8 +118,11 @@ class RemoteKeyspace:
 
     async def settle(self, ticket: Ticket, cost: int) -> None:
         shard, text = self._locate(ticket.key)
-        drawn_at = getattr(ticket.receipt, "drawn_at", 0)
-        admitted_terms = getattr(ticket.receipt, "admitted_terms", False)
+        match ticket.receipt:
+            case (_, Entry() as entry):
+                drawn_at, admitted_terms = entry.drawn_at, entry.admitted_terms
+            case _:  # The server never saw this ticket.
+                drawn_at, admitted_terms = 0, False
         settling = Operation("settle", text, cost, drawn_at, admitted_terms, terms=ticket.terms)
         if shard.down() is None:
             await shard.tickets.ask(settling)
@@ -142,8 +152,11 @@ class RemoteKeyspace:
         return [Allowance(left, None if wait is None else wait / MICROSECONDS) for left, wait in answer]
 
     def obstacle(self, ticket: Ticket) -> Rate | None:
-        entry: Entry | None = ticket.receipt
-        return None if entry is None else ticket.terms.limits.rates.get(entry.home.tickets.obstacle(entry))
+        receipt: _Receipt | None = ticket.receipt
+        if receipt is None:
+            return None
+        shard, entry = receipt
+        return ticket.terms.limits.rates.get(shard.tickets.obstacle(entry))
 
     def _texts(self, key: Any) -> tuple[str, str]:
         """Return the text that picks the shard and orders the requests, and the key's own."""

@@ -41,28 +41,17 @@ T = TypeVar("T")
 _open_links: WeakValueDictionary[int, "Link"] = WeakValueDictionary()
 
 
-class ShardHost(Protocol):
-    """What a shard needs from the link that it belongs to."""
-
-    connection_state: ConnectionState
-    on_reaped: Callable[[str, list[Any]], None]
-
-    def new_session_id(self, shard: int) -> str: ...
-
-    def listen(self) -> None: ...
-
-
 class Shard(RetryingSender):
     """The sender of one shard's tickets. Every batch renews the lease, and an empty one does only that."""
 
     renews_a_lease = True
 
-    def __init__(self, host: ShardHost, number: int, codec: BatchCodec) -> None:
-        super().__init__(host.connection_state, number)
-        self.loop = host.connection_state.loop
+    def __init__(self, link: "Link", number: int, codec: BatchCodec) -> None:
+        super().__init__(link.connection_state, number)
+        self.loop = link.connection_state.loop
         self._server_clock = ServerClock(max_age=10 * self._timing.lease)
         self.tickets = TicketTable(self.loop, self._server_clock, self.send)
-        self._host = host
+        self._link = link
         self._codec = codec
         self._lease = self._new_lease()
         self._batch: Batch | None = None
@@ -204,14 +193,14 @@ class Shard(RetryingSender):
         lease, tickets = self._lease, self.tickets
         for notice in _parse_json(f"[{notices[1:]}]")[0]:
             if notice[0] == "reaped":
-                self._host.on_reaped(notice[2], notice[3])
+                self._link.on_reaped(notice[2], notice[3])
             elif notice[0] == "look":
                 self._recheck_at = min(self._recheck_at, self._server_clock.latest(notice[2]))
                 self._alarm.ring_by(self._recheck_at)
             else:
                 tickets.apply(notice, lease)
                 if notice[0] == "blocked" and tickets.waiting:
-                    self._host.listen()
+                    self._link.listen()
 
     def _on_alarm(self) -> None:
         now, tickets = self._clock(), self.tickets
@@ -244,7 +233,7 @@ class Shard(RetryingSender):
             self.send()
 
     def _new_lease(self) -> Lease:
-        return Lease(self._host.new_session_id(self.shard), self._clock)
+        return Lease(self._link.new_session_id(self.shard), self._clock)
 
 
 def _disown_after_fork() -> None:

@@ -76,11 +76,12 @@ class TicketTable:
     def is_empty(self) -> bool:
         return not (self.waiting or self.held or self.leaving or self._operations)
 
-    def enter(self, home: object, ticket: Ticket, key: str, group: str) -> None:
+    def enter(self, ticket: Ticket, key: str, group: str) -> Entry:
         number = next(self._numbers)
-        entry = ticket.receipt = self.waiting[number] = Entry(home, ticket, key, group, number, self._clock())
+        entry = self.waiting[number] = Entry(self.loop, ticket, key, group, number, self._clock())
         self.outbox.add(entry)
         self._send()
+        return entry
 
     def leave(self, entry: Entry) -> Entry | None:
         if entry.state == "leaving" or entry.state == "over":
@@ -127,13 +128,11 @@ class TicketTable:
         """Act on a notice. One of a kind that a later version has added is passed over."""
         kind, number = notice[0], notice[1]
         if (entry := self.waiting.get(number)) is not None and entry.ticket is not None:
-            if (
-                kind == "granted"
-                and len(notice) == 4
-                and not entry.was_queued
-                and not self._has_early_or_late()
-            ):
-                self._grant(entry, entry.ticket, notice[2], notice[3], lease)
+            if kind == "granted" and not entry.was_queued and not self._has_early_or_late():
+                # The common case, for speed. It never queued, so it is neither late nor out of order.
+                _, _, token, at, *admitted_terms = notice
+                entry.admitted_terms = admitted_terms[0] if admitted_terms else False
+                self._grant(entry, entry.ticket, token, at, lease)
             else:
                 self._apply_to_waiter(entry, entry.ticket, notice, lease)
         elif kind == "answer" and number in self._operations:
@@ -254,13 +253,13 @@ class TicketTable:
             case ["due", _, recheck_at, ready, *obstacle]:
                 entry.obstacle = obstacle[0] if obstacle else None
                 self._schedule_recheck(entry, recheck_at, ready)
-            case ["again" | "expired" | "evicted", _]:  # Only a booking can be lost while it waits.
+            case ["again" | "expired" | "evicted", *_]:  # Only a booking can be lost while it waits.
                 entry.state, entry.booking = "unsent", None
                 self.outbox.add(entry)
                 self._send()
-            case ["unfit", _]:
+            case ["unfit", *_]:
                 _notify(self._forget(entry).fail, NeverFits(NEVER_FITS))
-            case ["refused", _, reason]:
+            case ["refused", _, reason, *_]:
                 self._reject(entry, BackendError(reason))
 
     def _has_early_or_late(self) -> bool:
