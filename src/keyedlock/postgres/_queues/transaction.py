@@ -14,7 +14,7 @@ from keyedlock.postgres._queues.codec import BatchRequest, BatchStep
 from keyedlock.postgres._queues.operations import KeyOperations
 from keyedlock.postgres._queues.rows import UNREADABLE, StoredKey, StoredSession, Writes
 
-MOST_REAPED = 400
+_MOST_REAPED = 400
 # Besides one for each ticket that may leave, which may admit one.
 _SPARE_WAITERS = 3
 _HOLDERS_AT_FIRST = 100
@@ -23,7 +23,7 @@ _HOLDER_COUNT, _FIRST_HOLDERS = 2, 5  # In an entry of `keyedlock_read_keys`.
 _DAMAGED = "what PostgreSQL has stored for it is damaged, or is of a later version"
 
 
-def first_read(database: Database, batches: list[BatchRequest]) -> str:
+def _first_read(database: Database, batches: list[BatchRequest]) -> str:
     """Return the statement whose rows make a `Snapshot`."""
     return database.select(
         "read_queues",
@@ -35,11 +35,12 @@ def first_read(database: Database, batches: list[BatchRequest]) -> str:
 
 
 class Snapshot:
-    """The rows of `first_read`, and what they show that the batches will need too.
+    """The rows of `_first_read`, and what they show that the batches will need too.
 
     Attributes:
         call: Reads what a decision reaches beyond all that.
-        dead_tickets: By shard, up to `MOST_REAPED` rows of sessions that have ended or are being abandoned.
+        dead_sessions: By shard, the ids of the sessions that have ended or that this batch abandons.
+        dead_tickets: By shard, up to `_MOST_REAPED` rows of those sessions' tickets.
     """
 
     def __init__(self, database: Database, batches: list[BatchRequest], rows: list[Any]) -> None:
@@ -51,16 +52,21 @@ class Snapshot:
         for row in sessions:
             self.sessions[row[0]][row[1]] = StoredSession(*row)
         self.keys: dict[str, list[Any]] = keys
-        self.tickets = by_key(tickets)
-        self.dead_tickets = self._read_dead_tickets(database, batches)
+        self.tickets = _by_key(tickets)
+        self.dead_sessions = {batch.shard: self._find_dead_sessions(batch) for batch in batches}
+        self.dead_tickets = self._read_dead_tickets(database)
         self._read_keys_and_holders(database, batches)
 
-    def _read_dead_tickets(self, database: Database, batches: list[BatchRequest]) -> dict[int, list[Any]]:
-        reads = {}
-        for batch in batches:
-            dead = [each.id for each in self.sessions[batch.shard].values() if not each.is_alive(self.now)]
-            if dead := list({*dead, *abandoned_by(batch)}):
-                reads[batch.shard] = database.expression("read_tickets_of", sessions=dead, most=MOST_REAPED)
+    def _find_dead_sessions(self, batch: BatchRequest) -> list[str]:
+        abandoned, sessions = _abandoned_by(batch), self.sessions[batch.shard].values()
+        return [each.id for each in sessions if not each.is_alive(self.now) or each.id in abandoned]
+
+    def _read_dead_tickets(self, database: Database) -> dict[int, list[Any]]:
+        reads = {
+            shard: database.expression("read_tickets_of", sessions=dead, most=_MOST_REAPED)
+            for shard, dead in self.dead_sessions.items()
+            if dead
+        }
         return dict(zip(reads, database.call_together(list(reads.values())), strict=True))
 
     def _read_keys_and_holders(self, database: Database, batches: list[BatchRequest]) -> None:
@@ -80,12 +86,12 @@ class Snapshot:
                 self.keys[key_id][_FIRST_HOLDERS] = page
 
 
-def abandoned_by(batch: BatchRequest) -> list[str]:
+def _abandoned_by(batch: BatchRequest) -> list[str]:
     """Return the earlier sessions of its own that the sender has given up on."""
     return [step.arguments[0] for step in batch.steps if step.name == "abandon"]
 
 
-def by_key(tickets: list[list[Any]]) -> dict[str, list[list[Any]]]:
+def _by_key(tickets: list[list[Any]]) -> dict[str, list[list[Any]]]:
     grouped = defaultdict(list)
     for key_id, *row in tickets:
         grouped[key_id].append(row)
@@ -119,7 +125,7 @@ def apply_batches(database: Database, batches: list[BatchRequest]) -> list[Batch
         write = database.select("write_queues", as_of=snapshot.now, most_forgotten=most_forgotten, **writes)
         return write, replies
 
-    return database.transact([batch.shard for batch in batches], first_read(database, batches), decide)
+    return database.transact([batch.shard for batch in batches], _first_read(database, batches), decide)
 
 
 class _ShardUpdate:
@@ -187,17 +193,17 @@ class _ShardUpdate:
         return self._keys[key_id]
 
     def _sweep(self) -> None:
-        for session_id in self._sessions.keys() & abandoned_by(self._batch):
+        for session_id in self._sessions.keys() & _abandoned_by(self._batch):
             self._sessions[session_id].is_abandoned = True  # So nobody need wait for its lease.
-        dead = [session.id for session in self._sessions.values() if not session.is_alive(self._now)]
+        dead = self._snapshot.dead_sessions[self._batch.shard]
         if not dead:
             return
         rows = self._snapshot.dead_tickets[self._batch.shard]
-        if len(rows) == MOST_REAPED:
+        if len(rows) == _MOST_REAPED:
             self._operations.steps_left = 0  # Or a dead waiter that is still queued could be admitted.
-        for key_id, tickets in by_key(rows).items():
+        for key_id, tickets in _by_key(rows).items():
             self._reap(key_id, tickets)
-        if len(rows) < MOST_REAPED:
+        if len(rows) < _MOST_REAPED:
             for session_id in dead:
                 del self._sessions[session_id]
                 self._writes["dropped_sessions"].append((self._batch.shard, session_id))
