@@ -22,7 +22,7 @@ def postgres_url(host, ports):
 
 
 @contextlib.asynccontextmanager
-async def connect(address, routes, is_released):
+async def connect(address, routes):
     """`routes` maps each server's port to that of the proxy in front of it."""
     if address == ["postgres"]:
         from keyedlock.postgres import PostgresBackend
@@ -32,17 +32,16 @@ async def connect(address, routes, is_released):
     else:
         from keyedlock.redis import RedisBackend
 
-        async with _redis_client(address, routes, is_released) as client:
+        async with _redis_client(address, routes) as client:
             yield Servers(functools.partial(RedisBackend, client, prefix=rules.PREFIX, **_OPTIONS), client)
 
 
 @contextlib.asynccontextmanager
-async def _redis_client(address, routes, is_released):
+async def _redis_client(address, routes):
     from redis.asyncio import Redis, RedisCluster, Sentinel
     from redis.asyncio.cluster import ClusterNode
 
-    # The release borrows the client's pool and the loop's executor, so it gets a host that leaves them alone.
-    host, pool = (HOST, {}) if is_released else ("localhost", {"max_connections": POOL_SIZE})
+    host, pool = "localhost", {"max_connections": POOL_SIZE}
 
     def reroute(server):
         return host, routes.get(int(server[1]), server[1])

@@ -4,7 +4,6 @@ import contextlib
 import shutil
 import time
 
-from tests.chaos.fleet import SEATS
 from tests.chaos.rules import LEASE, PREFIX
 from tests.support.proxy import BOTH, REPLIES, REQUESTS
 
@@ -58,7 +57,7 @@ def stop_worker_for_long(fleet, random):
 
 
 def slow_the_loop(fleet, random):
-    seat = random.choice([seat for seat in fleet.seats if not SEATS[seat].is_released])
+    seat = random.choice(fleet.seats)
     with _recorded(fleet, "very slow loop turns", seat, hinders=False, slows=True):
         (signal := fleet.signal(f"{fleet.names[seat]}.slow")).touch()
         time.sleep(LEASE + _long(random))

@@ -28,7 +28,7 @@ class Fleet(contextlib.ExitStack):
         super().__init__()
         self.topology, self.folder, self.recorder = topology, folder, recorder
         # A plant changes today's code, and the release would undo some of its harm.
-        with_release = topology.runs_the_release and plant is None
+        with_release = plant is None
         self.seats = [number for number, seat in enumerate(SEATS) if with_release or not seat.is_released]
         self.operations = 0
         self.names, self.workers, self.proxies = {}, {}, {}

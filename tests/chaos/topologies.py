@@ -17,8 +17,6 @@ EXPIRY_PATIENCE = rules.RETENTION + 5 * rules.LEASE
 
 
 class _Redis(contextlib.ExitStack):
-    runs_the_release = True
-
     @property
     def masters(self):
         return [node for node in self.nodes if node.alive and node.call("ROLE")[0] == "master"]
@@ -69,8 +67,6 @@ class Cluster(_Redis):
 
 class Postgres(contextlib.ExitStack):
     """A primary and its synchronous standby. A standby that is made anew takes its forerunner's place."""
-
-    runs_the_release = False
 
     def start(self):
         self.primary = self.enter_context(PostgresServer())

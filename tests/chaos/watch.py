@@ -11,9 +11,12 @@ TICK = 0.05
 SLOW = 0.1
 
 
-def note_returned_grants(recorder):
+def note_returned_grants(recorder, is_released):
     """A waiter that gives a late grant back gets a later token, and nothing public says that it did."""
-    from keyedlock._remote.client.tickets import TicketTable
+    if is_released:
+        from keyedlock._remote.ledger import Ledger as TicketTable
+    else:
+        from keyedlock._remote.client.tickets import TicketTable
 
     give_back = TicketTable._give_back
 

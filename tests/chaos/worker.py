@@ -63,12 +63,12 @@ def show_what_hangs():
         task.print_stack()
 
 
-async def go_through_stages(workload, host, folder, is_released):
+async def go_through_stages(workload, host, folder):
     async def until(signal):
         await eventually((folder / signal).exists, None, interval=TICK)
 
     async with asyncio.TaskGroup() as group:
-        habits = group.create_task(asyncio.sleep(0) if is_released else host.misbehave())
+        habits = group.create_task(host.misbehave())
         services = group.create_task(workload.serve())
         asking = group.create_task(workload.run())
         reported = 0
@@ -105,18 +105,17 @@ async def work(name, seed, folder, address, routes, round_trip, plant):
     logging.basicConfig(format=f"%(relativeCreated)d {name} %(message)s", filename=folder / f"{name}.log")
     logging.warning("began at %.3f", time.monotonic())
     loop.set_exception_handler(lambda _, context: complain("answers", "an error that nobody heard", context))
-    if not is_released:
-        note_returned_grants(recorder)
+    note_returned_grants(recorder, is_released)
     if plant is not None:
         getattr(importlib.import_module("tests.chaos.plants"), plant)()
     async with contextlib.AsyncExitStack() as stack:
-        servers = await stack.enter_async_context(connect(address, routes, is_released))
+        servers = await stack.enter_async_context(connect(address, routes))
         backends = [await stack.enter_async_context(servers.new_backend()) for _ in range(2)]
         db = stack.enter_context(resource.connect(folder))
         host = BadHost(Random(f"{seed} {name}"), servers.client, folder / f"{name}.slow")
         workload = Workload(name, seed, folder, recorder, *backends, db, has_commands=bool(servers.client))
         with Watch(recorder, loop, host, address, list(routes.values()), round_trip):
-            await go_through_stages(workload, host, folder, is_released)
+            await go_through_stages(workload, host, folder)
         active = [each.active_keys for each in workload.context.primitives if each.active_count]
         complain("leftovers", "active keys", active)
         complain("leftovers", "holds on the server", await holds_on_the_server(workload))

@@ -15,9 +15,8 @@ QUOTA_LASTS = 2.0
 
 def loops(context):
     yield functools.partial(_audit, context, "budget", _spend_and_change_plans)
-    if not context.is_released:
-        yield functools.partial(_audit, context, "nested budget", _spend_within)
-        yield functools.partial(_share_quotas, context)
+    yield functools.partial(_audit, context, "nested budget", _spend_within)
+    yield functools.partial(_share_quotas, context)
 
 
 async def _draw(context, name, key, cost, timeout=0, real_cost=None):
@@ -48,7 +47,7 @@ async def _spend_and_change_plans(context, name, key, random):
     for turn in range(6):
         cost, real_cost = random.randint(1, 9), random.choice([None, random.randint(1, 9)])
         left -= real_cost or cost
-        if turn and not context.is_released:
+        if turn:
             # Once a reservoir is in use its `n` plays no part, even if that is just what it has left.
             context.plans[key] = random.choice([left, rules.BUDGET])
         await draw(cost, real_cost=real_cost)

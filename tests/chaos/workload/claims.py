@@ -18,8 +18,7 @@ class Claims:
         self._unique = UniqueJobs(name="claims", backend=context.backend)
 
     def loops(self):
-        # The release takes a connection for each claim.
-        return [self._run_jobs] * 2 + [self._send_bursts] * (not self._context.is_released)
+        return [self._run_jobs, self._run_jobs, self._send_bursts]
 
     async def reap(self):
         await Reaper(self._unique, self._is_alive, interval=0.5, grace=0.2).run()

@@ -21,11 +21,10 @@ class Commands:
             name="commands", backend=context.backend, max_attempts=100, retention=rules.RETENTION
         )
         self._queue.handler("work")(self._handle)
-        if not context.is_released:
-            self._queue.handler("step", retry=Retry(2, on=TryAgain, delay=0.05))(self._handle)
+        self._queue.handler("step", retry=Retry(2, on=TryAgain, delay=0.05))(self._handle)
 
     def loops(self):
-        kinds = ["work", "work"] + ["step", "step"] * (not self._context.is_released)
+        kinds = ["work", "work", "step", "step"]
         return [functools.partial(self._enqueue, kind) for kind in kinds]
 
     async def serve(self):

@@ -4,11 +4,19 @@ import contextlib
 import itertools
 import time
 
-import keyedlock
-from keyedlock import Bucket, HoldLost, KeyedLock, KeyedLockError, Limiter, Reservoir, Semaphore, Window
+from keyedlock import (
+    Bucket,
+    HoldLost,
+    KeyedLock,
+    KeyedLockError,
+    Limiter,
+    Quota,
+    ReadWriteLock,
+    Reservoir,
+    Semaphore,
+    Window,
+)
 from tests.chaos import rules
-
-NOT_IN_THE_RELEASE = {"reentrant", "read-write", "live", "tenants", "quota", "nested budget"}
 
 
 class Context:
@@ -16,7 +24,6 @@ class Context:
 
     def __init__(self, name, recorder, backend, quiet_backend):
         self.name, self.backend, self.note = name, backend, recorder.note
-        self.is_released = name.startswith("released")
         self.is_stopping = False
         self.operations = 0
         self.primitives = []
@@ -24,9 +31,6 @@ class Context:
         self.numbers = itertools.count()
         self._quiet_backend = quiet_backend
         self._shared = {}
-
-    def has(self, name):
-        return not (self.is_released and name in NOT_IN_THE_RELEASE)
 
     def new_id(self):
         return f"{self.name}-{next(self.numbers)}"
@@ -81,11 +85,11 @@ class Context:
             case "bucket":
                 return Limiter(Bucket(rules.BUCKET_PER_SECOND, per=1, burst=rules.BUCKET_BURST), **options)
             case "quota":
-                return Limiter(lambda key: keyedlock.Quota(rules.QUOTA, tz=key.split()[0]), **options)
+                return Limiter(lambda key: Quota(rules.QUOTA, tz=key.split()[0]), **options)
             case "budget" | "nested budget":
                 return Limiter(lambda key: Reservoir(self.plans.get(key, rules.BUDGET)), **options)
             case "read-write":
-                return keyedlock.ReadWriteLock(**options)
+                return ReadWriteLock(**options)
             case "reentrant":
                 return KeyedLock(reentrant=True, **options)
         return KeyedLock(max_hold=rules.MAX_HOLD.get(name), **options)

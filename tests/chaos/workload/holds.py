@@ -31,7 +31,7 @@ LAST_TIMEOUT = 3 * rules.LEASE
 
 def loops(context, db):
     for name, (tasks, _) in _SIZES.items():
-        for index in range(tasks if context.has(name) else 0):
+        for index in range(tasks):
             yield functools.partial(_take_turns, context, name, index)
     yield functools.partial(_send_bursts, context)
     yield functools.partial(_count, context, db)
@@ -40,7 +40,7 @@ def loops(context, db):
 async def try_every_key(context):
     """Take all the slots of each key, to show that none is wedged."""
     async with asyncio.TaskGroup() as group:
-        for name in filter(context.has, KEYS):
+        for name in KEYS:
             weight = rules.SLOTS.get(name, 1) if name != "live" else 1
             options = {"timeout": LAST_TIMEOUT} | ({"weight": weight} if weight > 1 else {})
             for key in range(KEYS[name]):
