@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Callable, Hashable, Iterator
 from dataclasses import asdict
 from typing import Annotated
 
-# Before `keyedlock.redis`, whose own error would name the wrong extra.
+# Import `redis` before `keyedlock.redis` does, whose error would name the wrong extra.
 import redis  # noqa: F401
 import typer
 from rich.console import Console, Group
@@ -190,7 +190,8 @@ def _end_hold(url: str, prefix: str, name: str, wanted: Hashable, fencing_token:
 
     async def evict() -> bool:
         async with inspect(url, prefix) as inspector:
-            # Looking first means that a mistake writes nothing, and tells it from a hold that has just ended.
+            # Read first, so that a wrong token writes nothing and is not mistaken for a hold that has just
+            # ended.
             view = await inspector.key(await inspector.name_in_use(name, wanted), wanted, _HOLDERS_TO_SEARCH)
             is_seen = any(holder.fencing_token == fencing_token for holder in view.holders)
             may_exist = is_seen or view.holder_count > len(view.holders)
@@ -250,7 +251,7 @@ async def listings(
                     listing = await inspector.listing(name, limit)
                     has_worked, took = True, time.monotonic() - started
                     yield listing
-                    # However many keys there are, the server is left alone for most of the time.
+                    # Sleep in proportion to the work, so that a large listing does not keep the server busy.
                     await asyncio.sleep(max(_INTERVAL, 3 * took))
         except BackendUnavailable as outage:
             if not has_worked:

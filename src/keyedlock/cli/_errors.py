@@ -3,7 +3,7 @@
 import re
 import sys
 
-# An argument in the wrong place is repeated in the message, and it may be a URL.
+# Error messages repeat a misplaced argument, which may be a URL with a password.
 _CREDENTIALS = re.compile(r"(?<=://).*(?=@)|(?<![^\s'\"(=])[^\s'\"(:]*:(?!//)\S*(?=@)|(?<=password=)[^&]*")
 _LONGEST_LINE = 1000
 

@@ -28,7 +28,7 @@ def main() -> NoReturn:
     try:
         sys.stdout.flush()
     except OSError:
-        # Python would try again as it exits, and report that at length.
+        # Discard the output, or Python would flush it again at exit and print a traceback.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     sys.exit(status)
 

@@ -68,13 +68,13 @@ def name_word(name: str) -> str:
 
 
 def refuse_url(what: str, word: str) -> None:
-    """Taken as text, it would be looked up on the wrong server, and printed with its password."""
+    """Refuse a server's URL given as an argument, or it would be printed back with its password."""
     if _SERVER_URL.match(word):
         raise UsageError(f"{what} looks like a server's URL. Give that with --url.")
 
 
 def lookalikes(key: Hashable) -> list[Hashable]:
-    """Return keys of other types that a log would show much as it shows `key`."""
+    """Return keys of other types that print like `key`, such as "42" for 42."""
     found = []
     for other in itertools.islice(_spellings(key), _MAX_LOOKALIKES):
         with contextlib.suppress(ValueError):
@@ -105,14 +105,14 @@ def _literal(word: str) -> Hashable:
 
 
 def _refuse_option(word: str) -> None:
-    """Unknown options are let through as arguments, so that a key can be a negative number."""
+    """Refuse an unknown option. The parser passes those on as arguments, so that a key can be negative."""
     if word.startswith("-"):
         option = word.partition("=")[0]
         raise UsageError(f"No such option: {option}. Text that starts with a dash is written \"'-text'\".")
 
 
 def _quoted(text: str) -> str:
-    """Double quotes where they are safe, as a literal has single ones of its own."""
+    """Quote for a shell. Prefer double quotes where they are safe, because a literal contains single ones."""
     if shlex.quote(text) == text or _SPECIAL_IN_DOUBLE_QUOTES.search(text):
         return shlex.quote(text)
     return f'"{text}"'

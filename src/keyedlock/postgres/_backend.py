@@ -93,7 +93,7 @@ class PostgresBackend(RemoteBackend):
         return PostgresClaims(self._links.get, name)
 
     def _new_driver(self, loop: asyncio.AbstractEventLoop) -> PostgresDriver:
-        # The server has few connections to give, so they cannot wait for the garbage collector.
+        # Close the connections of dead loops now: PostgreSQL has too few to wait for the garbage collector.
         for transport in self._transports:
             transport.close_if_orphaned()
         driver = PostgresDriver(loop, self._url, self._listen_url, self._schema, self._timing)

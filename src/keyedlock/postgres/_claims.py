@@ -135,7 +135,8 @@ def _apply_changes(database: Database, changes: list[_Change]) -> list[Any]:
             answers.append((now, answer))
         if not shards:
             return None, answers
-        # Even with nothing to change: this voids an earlier attempt whose write is still on its way.
+        # Write even if nothing changed. That raises the revision, so a delayed write from an earlier attempt
+        # fails.
         write = database.select(
             "write_claims",
             shards=revisions,

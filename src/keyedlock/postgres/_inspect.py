@@ -156,7 +156,7 @@ def _view_key(snapshot: Snapshot, summary: KeySummary, rows: int) -> KeyView:
         (host, pid, lapsed), terms = owner_of(ticket), ticket.terms
         amounts = terms.weight, terms.cost, terms.priority
         waiters.append(WaiterView(host, pid, *amounts, lapsed, terms.label, age_of(ticket)))
-    # Limits are stored only with requests. Those of the next in line are the ones that matter.
+    # Limits are stored only with tickets, so show those of the head waiter, or else of a holder.
     first, job_ids = key.waiters.head or key.holders.head, sorted(summary.job_ids or ())
     return KeyView(
         summary.name,

@@ -5,9 +5,10 @@ from importlib import resources
 
 from psycopg.sql import Identifier
 
-# Of the tables, and of what the functions take and return. A process refuses any other.
+# The version of the tables, and of what the functions take and return. A process refuses any other.
 VERSION = 1
-# Of the functions' bodies: raise it whenever one changes. A process works with any edition of its version.
+# The edition of the functions' bodies: raise it whenever one changes. A process works with any edition of its
+# version.
 EDITION = 2
 # Selects the edition of the schema on the search path. The first had no comment.
 STORED_EDITION = (
@@ -44,5 +45,5 @@ def schema_sql(schema: str, *, makes_schema: bool = True) -> str:
 
 
 def id_of(text: str) -> str:
-    """Return what stands for a key or a name in the indexes, whose entries could not hold the longest."""
+    """Return the hash that stands for a key or a name in the indexes, where a long text would not fit."""
     return hashlib.blake2b(text.encode("ascii"), digest_size=16).hexdigest()

@@ -35,8 +35,8 @@ _POOLED = (
 class Listener:
     """Listens on one channel, on a connection and a thread of its own.
 
-    It counts as live once it has heard an echo that was sent the way that other processes send. Whenever
-    it is not, it has the waiters ask for themselves.
+    It counts as live once it has received its own echo, which is published in the same way as other
+    processes' notices. While it is not live, it makes the shards with waiters poll.
 
     Args:
         send_echo: Publishes `ECHO` on the channel, and calls back once that is committed.
@@ -72,7 +72,7 @@ class Listener:
         self._watchdog = Watchdog(loop, timing.attempt_timeout, self._on_silence)
 
     def maintain(self) -> None:
-        """Do what is due. It goes on by itself for as long as anybody waits."""
+        """Connect or send an echo, if either is due. A timer repeats this for as long as anybody waits."""
         if self._is_closed:
             return
         now = self._loop.time()
@@ -100,13 +100,13 @@ class Listener:
 
     def _connect(self) -> None:
         connection = BlockingConnection(self._address)
-        with contextlib.suppress(RuntimeError):  # The system has no thread to give.
+        with contextlib.suppress(RuntimeError):  # No thread can be started. The timer tries again.
             start_thread(lambda: self._listen(connection), "keyedlock-postgres-listener")
             self._connection, self._ended = connection, self._loop.create_future()
             self._watchdog.expect_reply()
 
     def _listen(self, connection: BlockingConnection) -> None:
-        """Run on the thread, until the connection fails or is cut."""
+        """Run on the thread, until the connection fails or is aborted."""
         failure: Exception | None = None
         try:
             connection.open()
@@ -143,7 +143,7 @@ class Listener:
         self._watchdog.note_activity(expects_more=False)
         if self._connection is not None:
             if not self._is_listening:
-                self._watchdog.expect_reply()  # It cannot be cut until it has connected.
+                self._watchdog.expect_reply()  # It cannot be aborted until it has connected.
             elif not self._is_live:
                 self._warn(
                     f"{self._address.name} passes on no notifications. Is listen_url a direct address?"
@@ -239,7 +239,7 @@ class PostgresTransport:
         return None
 
     def describe_silence(self, sender: Sender, seconds: float) -> str | None:
-        # A server that is well is silent too, for as long as we may have to wait for our turn.
+        # A healthy server is also silent while we wait for the advisory locks, so allow for that.
         is_silent = self._thread_for(sender).is_silent_for(seconds + lock_timeout(self._timing))
         return f"{self._address.name} does not answer" if is_silent else None
 
@@ -266,11 +266,11 @@ class PostgresTransport:
 
     async def aclose(self) -> None:
         if threads := self._stop():
-            # A thread cannot be stopped while it connects, and then ends by itself.
+            # A thread that is still connecting cannot be stopped. It ends by itself, so do not wait long.
             await asyncio.wait(threads, timeout=0.5)
 
     def close_if_orphaned(self) -> None:
-        """Disconnect if the loop was closed with no chance for `aclose`. A fork leaves its parent's alone."""
+        """Disconnect if the loop was closed without `aclose`. A forked child leaves its parent's alone."""
         if not self._is_closed and self._loop.is_closed() and self._pid == os.getpid():
             self._stop()
 
@@ -283,7 +283,7 @@ class PostgresTransport:
         return self._leases if sender.renews_a_lease else self._stores
 
     def _renew_together(self, request: TransportRequest) -> None:
-        """Have every lease share a renewal's commit, so that an idle process makes one and not sixteen."""
+        """Renew all the leases with the first, so that an idle process makes one commit, not sixteen."""
         is_renewal = isinstance(request.payload, BatchRequest) and not request.payload.steps
         if is_renewal and (now := self._loop.time()) >= self._renew_all_at:
             self._renew_all_at = now + self._timing.renew_after / 2
@@ -297,7 +297,7 @@ def _probe_reading(database: Database) -> None:
 
 
 def _probe_writing(database: Database) -> None:
-    """Commit a write that changes no data. Like any other, it needs the synchronous standby, if any."""
+    """Commit a write that changes no data. Like a real one, it waits for any synchronous standby."""
 
     def write_back(revisions: list[list[int]]) -> tuple[str, None]:
         return database.select("write_claims", shards=revisions, as_of=0, most_forgotten=0), None

@@ -44,7 +44,7 @@ class RemoteBackend(ABC):
             raise TypeError(f"{kind}: confirm_release must be True or False.")
         self.__keyedlock_confirms_release__ = confirm_release
         self._links = PerLoop(kind, self._start_link, Link.end, is_shared=lambda link: True)
-        # Apart from the links, as a keyspace outlasts a link that is closed and opened again.
+        # Kept apart from the links, because a keyspace outlives a link that is closed and reopened.
         self._keyspaces: PerLoop[WeakSet[RemoteKeyspace]] = PerLoop(
             kind, lambda loop: WeakSet(), is_shared=lambda keyspaces: True
         )
@@ -55,7 +55,7 @@ class RemoteBackend(ABC):
 
     @abstractmethod
     def _constructor(self) -> Callable[..., Any]:
-        """Return what makes another backend on this server, given the options that are shared here."""
+        """Return a callable that makes another backend on this server from the result of `_options`."""
 
     async def __aenter__(self) -> Self:
         self._reopen()
@@ -110,14 +110,14 @@ class RemoteBackend(ABC):
 def _unpickle(
     backend_id: str, constructor: Callable[..., RemoteBackend], options: dict[str, Any]
 ) -> RemoteBackend:
-    """A worker is sent the same backend with every task, and must not open connections for each."""
+    """Reuse one backend for each id: a worker is sent it with every task, and must not reconnect."""
     return _unpickled.get(backend_id) or _unpickled.setdefault(backend_id, constructor(**options))
 
 
 def _report_reaped(keyspaces: WeakSet[RemoteKeyspace], text: str, holder: list[Any]) -> None:
     try:
         reaped = decode_key(text)
-    except ValueError:  # A later version wrote it.
+    except ValueError:  # A later version wrote a key that this one cannot decode.
         return
     match reaped:
         case (name, key):

@@ -18,22 +18,22 @@ MAX_KEY_BYTES = 100_000
 
 
 class Entry:
-    """A ticket's life on the server, and the awaitable that confirms its release.
+    """A ticket's state on the server. Awaiting it waits until its release is confirmed.
 
-    `key` is the key's text. Entries and operations with one `group` are sent in the order of asking.
+    `key` is the key's text. Entries and operations of one `group` are sent in the order that they were made.
     """
 
     __slots__ = (
+        "admitted_terms",
         "booking",
         "confirmation",
         "drawn_at",
         "first_delay",
         "first_token",
         "group",
-        "loop",
         "is_reported",
-        "admitted_terms",
         "key",
+        "loop",
         "number",
         "obstacle",
         "ready_at",
@@ -50,7 +50,8 @@ class Entry:
         self, loop: asyncio.AbstractEventLoop, ticket: Ticket, key: str, group: str, number: str, since: float
     ) -> None:
         self.loop = loop
-        # Dropped at the end, as the ticket keeps its entry for `settle` and a cycle would outlive both.
+        # Cleared when the entry ends. The ticket keeps its entry for `settle`, so this would be a reference
+        # cycle.
         self.ticket: Ticket | None = ticket
         self.key = key
         self.group = group
@@ -97,7 +98,7 @@ def _done() -> Generator[Any, None, None]:
 
 
 class Operation:
-    """Anything that a batch asks for besides entering and leaving. `terms`, if given, precede `arguments`."""
+    """A step of a batch other than entering or leaving. `terms`, if given, are sent before `arguments`."""
 
     __slots__ = ("answer", "arguments", "future", "is_dropped", "key", "name", "number", "since", "terms")
 
@@ -117,14 +118,14 @@ class Operation:
         return self.key
 
     @property
-    def is_safe_to_repeat(self) -> bool:
+    def is_idempotent(self) -> bool:
         return self.name not in ("settle", "add")
 
 
 class Outbox:
-    """In order of arrival while one batch can take it all. Beyond that, keys take turns.
+    """What waits for a batch: in arrival order if one batch can take it all, and else round-robin by key.
 
-    Otherwise a burst on one key would delay every other key of the shard by as many round trips as it needs.
+    In plain arrival order, a burst on one key would delay the shard's other keys until all of it was sent.
     """
 
     def __init__(self) -> None:
@@ -141,14 +142,14 @@ class Outbox:
         self._by_group.clear()
 
     def compact(self, at_most: int) -> None:
-        """Drop what was withdrawn, which piles up in an outage, if far more than `at_most` items wait."""
+        """Drop withdrawn items, which pile up in an outage. At most `at_most` items are still wanted."""
         if len(self._arrivals) > 2 * at_most + 100:
             wanted = [item for item in self._arrivals if not item.is_dropped]
             self._arrivals.clear()
             self._arrivals.extend(wanted)
 
     def take(self, room: int) -> Iterator[Entry | Operation]:
-        """Remove and yield items for as long as the caller wants them, which is expected to be `room`."""
+        """Remove and yield items until the caller stops. `room` is how many it expects to take."""
         arrivals, by_group = self._arrivals, self._by_group
         if not by_group and len(arrivals) <= room:
             while arrivals:
@@ -171,9 +172,10 @@ def shard_of(text: str) -> int:
 
 
 class Lease:
-    """Covers all of this process's tickets on one shard. The server knows it as a *session*.
+    """One lease covers all of this process's tickets on one shard. The server calls it a *session*.
 
-    The server applies a session's batches once each and in order. Any gap means that it has lost data.
+    The server applies a session's batches once each and in order, so a gap in their numbers means that the
+    server has lost data.
     """
 
     def __init__(self, session_id: str, clock: Callable[[], float]) -> None:
@@ -203,12 +205,12 @@ class Batch:
 
     def __init__(self, outbox: Outbox) -> None:
         self.attempts = 0
-        self.server_time = 0  # No later than when it was last sent, or 0 if that is not known.
+        self.server_time = 0  # A lower bound on the server's clock at the last send, or 0 if unknown.
         self.was_late = False
         self.steps: list[tuple[str, str, str, Terms | bool | Operation]] = []
         self.leaving: list[Entry] = []
         self.operations: list[Operation] = []
-        # Pushed notices that follow this batch's reply, and overtook it.
+        # Published notices that belong after this batch's reply, but arrived before it.
         self.early_pushes: list[tuple[int, str]] = []
         steps, size = self.steps, 0
         for item in outbox.take(MAX_OPERATIONS):
@@ -236,8 +238,8 @@ class BatchReply(NamedTuple):
     Attributes:
         outcome: "ok" if it was applied, now or before; "late" if it was past its deadline; or "gone" if the
             session has expired or has lost batches.
-        recheck_at: When to send the next batch at the latest, as another's lease may run out then; or 0.
-        notices: The session's mail and then this batch's own notices, each a comma and a JSON array.
+        recheck_at: The latest time for the next batch, because another session may expire then; or 0.
+        notices: The session's pending notices and then this batch's own, each a comma and a JSON array.
     """
 
     outcome: str
@@ -247,7 +249,7 @@ class BatchReply(NamedTuple):
 
 
 class BatchCodec(Protocol):
-    """One shard's batches in a backend's own terms."""
+    """Encodes one shard's batches for a backend's transport, and decodes the replies."""
 
     def encode(self, batch: Batch, lease: Lease, deadline: int, waiting: int) -> Any:
         """Return the request for the lease's next batch. `waiting` counts its tickets not yet granted."""

@@ -17,17 +17,17 @@ from collections.abc import Callable
 from keyedlock._remote.client.batches import Booking, Entry, Operation
 from keyedlock._remote.client.timing import MICROSECONDS, ServerClock
 
-# The server makes up for a shorter round trip by dating a grant back.
+# Below this round trip there is no need to book, because the server backdates grants by enough.
 _SLOW_ROUND_TRIP = 0.003
 _LONGEST_LEAD = 1.0
 
 _MAX_LATENESS = 0.1
-# A process that is always slow must still get to start its work.
+# After this many, a late grant is accepted, or a process that is always slow would never start its work.
 _MAX_GIVE_BACKS = 3
 
 
 def lead_for(server_clock: ServerClock) -> int:
-    """Return how far ahead to book, in microseconds. A request may have to wait for the one before it."""
+    """Return how far ahead to book, in microseconds: two round trips, as a batch may wait for another."""
     round_trip = server_clock.round_trip
     if round_trip < _SLOW_ROUND_TRIP:
         return 0
@@ -45,7 +45,8 @@ class Bookings:
     def add(self, entry: Entry, server_time: int, grant: Callable[[], None]) -> None:
         local_time = self._server_clock.latest(server_time)
         if queue := self.by_key.get(entry.key):
-            # Our idea of the server's clock moves a little with each reply, which must not close a gap.
+            # Our estimate of the server's clock shifts with each reply, so keep the server's spacing between
+            # bookings.
             gap = max(0, server_time - queue[-1].server_time) / MICROSECONDS
             local_time = max(local_time, queue[-1].local_time + gap)
         else:
@@ -55,7 +56,7 @@ class Bookings:
         queue.append(booking)
 
     def start_all(self, key: str) -> None:
-        """Act on the key's bookings ahead of their time, which is how they are given back."""
+        """Deliver the key's bookings now. Each then overtakes a late grant, and so is given back."""
         for booking in list(self.by_key.get(key, ())):
             if booking.entry.booking is booking:
                 booking.grant()
@@ -80,9 +81,9 @@ class Bookings:
 
 
 class LateGrants:
-    """`by_key` has the entries whose return the server has yet to confirm, each with its operation.
+    """Grants that are being given back, until the server confirms that.
 
-    An entry's `first_token` gives its place among the others.
+    `by_key` has each such entry with its "give_back" operation. Entries rank by their `first_token`.
     """
 
     def __init__(self, server_clock: ServerClock) -> None:
@@ -94,7 +95,7 @@ class LateGrants:
         return lateness > _MAX_LATENESS and entry.was_queued and entry.times_late < _MAX_GIVE_BACKS
 
     def is_overtaking(self, entry: Entry, token: int) -> bool:
-        """Say whether a grant was made while one ahead of it was on its way back."""
+        """Say whether this grant would start ahead of an earlier one that is being given back."""
         self.forget(entry)
         rank = entry.first_token or token
         return any(other.first_token < rank for other in self.by_key.get(entry.key, ()))

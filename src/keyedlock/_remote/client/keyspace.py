@@ -29,7 +29,8 @@ def read_holder(fields: list[Any]) -> Holder:
 class RemoteKeyspace:
     """Writes a key as `('name',key)`, and hands its requests to the shard that this text falls in."""
 
-    # The backend's own, which it sets here because a wrapping backend forwards only its keyspaces' members.
+    # The backend sets this on each keyspace, because a backend that wraps it forwards only the keyspaces'
+    # members.
     __keyedlock_disconnect__: Callable[[], Awaitable[None]]
 
     def __init__(
@@ -52,7 +53,7 @@ class RemoteKeyspace:
         if link.is_closed:
             ticket.fail(Closed(BACKEND_CLOSED))
         elif not ticket.terms.wait and (error := shard.down()) is not None and not outlasts(ticket, error):
-            # In the next turn, or a caller who tries again at once would keep the loop from reconnecting.
+            # Fail in the loop's next turn, or a caller that retries at once would starve the reconnection.
             shard.loop.call_soon(ticket.fail, error)
         else:
             ticket.receipt = shard, shard.tickets.enter(ticket, text, group)
@@ -132,7 +133,7 @@ class RemoteKeyspace:
     async def pause(self, key: Hashable, seconds: float) -> None:
         await self._refuse_if_down(key)
         await self._ask(key, "pause", round(seconds * MICROSECONDS))
-        # What was booked before the pause starts before the pause is said to be in force.
+        # Grants that were booked before the pause still start, so return only after the last of them.
         shard, text = self._locate(key)
         if (last_start := shard.tickets.bookings.last_start(text)) is not None:
             await asyncio.sleep(last_start - shard.loop.time() + 0.001)
@@ -159,14 +160,15 @@ class RemoteKeyspace:
         return ticket.terms.limits.rates.get(shard.tickets.obstacle(entry))
 
     def _texts(self, key: Any) -> tuple[str, str]:
-        """Return the text that picks the shard and orders the requests, and the key's own."""
+        """Return the group, which picks the shard and orders the requests, and the key's text."""
         text = f"{self._key_prefix}{encode_key(key)})"
         return text, text
 
     async def _refuse_if_down(self, key: Hashable) -> None:
-        """For what is asked on a request's way, which a fallback's slot would otherwise wait out."""
+        """Fail at once in an outage, so that a request with a fallback does not wait for the server here."""
         if (error := self._locate(key)[0].down()) is not None:
-            await asyncio.sleep(0)  # As in `enter`.
+            # Yield first, or a caller that retries at once would starve the reconnection.
+            await asyncio.sleep(0)
             raise copy_of(error)
 
     def _locate(self, key: Hashable) -> tuple[Shard, str]:
@@ -184,7 +186,7 @@ class RemoteKeyspace:
 
 
 class _JobIds(RemoteKeyspace):
-    """Writes `('name',key,job_id)`, and goes with the key's own requests so that answers come in order."""
+    """Writes `('name',key,job_id)`. It shares its key's shard and group, so that answers come in order."""
 
     def _texts(self, key: Any) -> tuple[str, str]:
         group, text = super()._texts(key[0])

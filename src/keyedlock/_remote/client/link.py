@@ -29,7 +29,7 @@ from keyedlock._remote.client.transport import Transport
 
 _LEASE_RAN_OUT = "its lease ran out before it could be renewed"
 _SESSION_GONE = "the server no longer has it, as after a restart or a failover"
-# The server rewrites a session's mail on each push, so collect it before it grows long.
+# The server rewrites all of a session's pending notices on each push, so collect them before they grow long.
 _MAX_PUSHED = 16_000
 _SUSPICIOUS_SILENCE = 0.2
 
@@ -82,7 +82,7 @@ class Shard(RetryingSender):
         return 0 if measured == math.inf else measured
 
     def outage(self) -> str | None:
-        """Return why the server seems out of reach, if it does, though no attempt may have failed yet."""
+        """Describe the outage if the server seems unreachable, even if no attempt has failed yet."""
         if isinstance(failure := self.known_failure(), BackendUnavailable):
             return str(failure)
         threshold = _SUSPICIOUS_SILENCE + 4 * self.round_trip
@@ -125,7 +125,8 @@ class Shard(RetryingSender):
             self._alarm.ring_by(lease.ends_at)
         batch.attempts += 1
         if not lease.confirmed:
-            # Without a reading of the clock, a batch takes an extra round trip to fetch one.
+            # Borrow another shard's reading of the server's clock, or this batch would need an extra round
+            # trip to fetch one.
             self._server_clock.catch_up_with(
                 self._connection_state.clocks.get(self._connection_state.transport.server_of(self.shard))
             )
@@ -142,7 +143,7 @@ class Shard(RetryingSender):
             self._connection_state.clocks[self._connection_state.transport.server_of(self.shard)] = (
                 self._server_clock
             )
-        if batch is None:  # It was for a lease that has ended since.
+        if batch is None:  # The reply is for a lease that has since ended.
             return None
         # A renewal that a slow loop reads late still counts, unless a holder was told that it is lost.
         ends_at = sent_at + self._timing.trusted_for if outcome == "ok" else lease.ends_at
@@ -158,7 +159,8 @@ class Shard(RetryingSender):
         else:
             self._confirm(batch, notices[len(lease.pushed) :], recheck_at, sent_at)
             if now - sent_at > self._timing.renew_after / 2:
-                self.catch_up()  # The next renewal may take as long, so it cannot wait for its time.
+                # Replies are slow, and the next may be too, so renew now and not when it is due.
+                self.catch_up()
         return None
 
     def _give_up(self, error: KeyedLockError, *, requests_before: float, releases_before: float) -> None:
@@ -179,7 +181,7 @@ class Shard(RetryingSender):
         lease.renew_at = sent_at + self._timing.renew_after
         self._batch = None
         if batch.attempts > 1:
-            self._wants_a_batch = True  # A repeated reply says nothing of what has happened since.
+            self._wants_a_batch = True  # A resend gets the stored reply, which lacks any newer notices.
         if recheck_at:
             self._recheck_at = min(self._recheck_at, self._server_clock.latest(recheck_at))
         self._alarm.ring_by(min(lease.renew_at, self._recheck_at))
@@ -237,7 +239,7 @@ class Shard(RetryingSender):
 
 
 def _disown_after_fork() -> None:
-    """Never collect the parent's connections: closing one would take it out of the parent's own epoll."""
+    """Keep the parent's links from being collected: closing their sockets would alter the parent's epoll."""
     for ref in _open_links.valuerefs():
         if (link := ref()) is not None and link.pid != os.getpid():
             never_collect(link)
@@ -261,9 +263,9 @@ class Driver(Protocol):
 
 
 class Link:
-    """The shards and the stores' batchers, on one connection_state. It connects on first use.
+    """One loop's shards and store batchers, which share a transport. It connects on first use.
 
-    It closes with its loop, or once its `owner` is collected, so an idle link must not refer to that.
+    It closes with its loop, or when `owner` is collected, so an idle link must not refer to `owner`.
     """
 
     def __init__(
@@ -287,7 +289,8 @@ class Link:
         ]
         self._batchers: WeakSet[StoreBatcher[Any]] = WeakSet()
         self._closing: asyncio.Task[None] | None = None
-        # A loop closes its async generators last of all, which is the only notice of its end that it gives.
+        # A loop has no shutdown hook, but it closes its async generators last of all, so one of those serves
+        # as a hook.
         self._shutdown_hook = self._close_with_loop()
         with contextlib.suppress(StopIteration):
             self._shutdown_hook.asend(None).send(None)
@@ -318,14 +321,14 @@ class Link:
         await asyncio.shield(self._close(reason))
 
     def end(self) -> None:
-        """End the requests of a link that the backend has dropped. At worst, their leases will free them."""
+        """End the requests of a link that the backend has dropped. If that is not sent, the leases expire."""
         self._finalizer.detach()
         _disown_after_fork()
         if self.pid == os.getpid() and not self.connection_state.loop.is_closed() and not self.is_closed:
             self._end_requests(LOOP_ENDED)
 
     def _close(self, reason: str) -> asyncio.Task[None]:
-        # `asyncio.run` cancels a closing that is under way, and then it is done again at the loop's end.
+        # `asyncio.run` cancels a close that is under way. The shutdown hook then starts it again.
         if self._closing is None or self._closing.cancelled():
             self._end_requests(reason)
             self._closing = self.connection_state.loop.create_task(self._disconnect())
@@ -375,7 +378,7 @@ class Link:
 
 
 class StoreBatchers(Generic[T]):
-    """A store's batcher for each shard that it uses. They start afresh whenever the link does."""
+    """A store's batcher for each shard that it uses. They are replaced whenever the link is."""
 
     def __init__(self, get_link: Callable[[], Link], new_codec: Callable[[int], StoreCodec[T]]) -> None:
         self._get_link = get_link

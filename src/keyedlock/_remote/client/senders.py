@@ -29,7 +29,7 @@ _MAX_PAYLOAD = 1 << 20
 
 
 class ConnectionState:
-    """What the senders of one backend on one loop share: each server's clock, and a probe if it fails."""
+    """What the senders of one link share: the transport, and each server's clock and outage probe."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, timing: Timing, transport: Transport) -> None:
         self.loop = loop
@@ -40,7 +40,7 @@ class ConnectionState:
 
 
 class RetryingSender(ABC):
-    """A conversation with one shard's server, one request at a time. It does no I/O; see `Sender`."""
+    """Sends to one shard's server, one request at a time, and retries. It does no I/O; see `Sender`."""
 
     renews_a_lease = False
 
@@ -67,10 +67,10 @@ class RetryingSender(ABC):
 
     @abstractmethod
     def _give_up(self, error: KeyedLockError, *, requests_before: float, releases_before: float) -> None:
-        """Fail the callers who asked before those times. Nobody is held up for long by a release."""
+        """Fail the callers who asked before those times. Releases have their own, shorter, limit."""
 
     def wake(self) -> None:
-        """Have the transport come for a request. During an outage, the next attempt will."""
+        """Ask the transport to collect a request. During an outage, the next retry does that."""
         if not self._is_in_flight and self.failure is None:
             self._submit()
 
@@ -94,7 +94,7 @@ class RetryingSender(ABC):
                 return sender.failure
         return None
 
-    # The transport's side.
+    # Called by the transport.
 
     def take_request(self, now: float) -> Any:
         self._sent_at = now
@@ -132,7 +132,8 @@ class RetryingSender(ABC):
         now = self._clock()
         self._is_in_flight = False
         if self.failure is None:
-            # Time for which this process stood still is no evidence against the server.
+            # Cap how far back the failure is dated, because a stall of this process is not the server's
+            # outage.
             self._failing_since = max(self._sent_at, now - self._timing.attempt_timeout)
         self.failure = error
         self._failures += 1
@@ -159,7 +160,7 @@ class RetryingSender(ABC):
             releases_before=now if self.down() else now - self._timing.attempt_timeout,
         )
         if not self._has_work() and not self._is_in_flight:
-            self._recover()  # Whatever comes next gets a fresh start.
+            self._recover()  # Nothing is left to retry, so the next request starts with no backoff.
             return
         if now >= self._retry_at and not self._is_in_flight:
             self._submit()
@@ -168,7 +169,7 @@ class RetryingSender(ABC):
         )
 
     def _has_failed_long(self) -> bool:
-        # Two attempts at least, as the first may have met a connection that was closed while idle.
+        # Require two failures, because the first may only be a connection that was closed while idle.
         return self._failures > 1 and self._clock() - self._failing_since >= self._timing.unavailable_after
 
     def _recover(self) -> None:
@@ -196,9 +197,9 @@ def _internal_error(text: str, cause: Exception) -> BackendError:
 
 
 class _Probe(RetryingSender):
-    """Keeps asking a server that has failed, so that its return is noticed though every caller has left."""
+    """Retries a server that has failed, so that its recovery is noticed even after every caller has left."""
 
-    renews_a_lease = True  # That connection is the one that matters.
+    renews_a_lease = True  # Probe over the leases' connection, since holds depend on that one.
 
     def __init__(self, connection_state: ConnectionState, shard: int) -> None:
         super().__init__(connection_state, shard)
@@ -227,13 +228,13 @@ class _Probe(RetryingSender):
 
 
 class StoreCodec(Protocol[T]):
-    """A store's operations in a backend's own terms. Each must be safe to send again."""
+    """Encodes a store's operations for a backend's transport. Each operation must be idempotent."""
 
     def encode(self, operations: list[T], now: float) -> Any:
-        """Return one request. If the one before it was not decoded, that may still reach the server."""
+        """Return one request. If the previous request got no reply, it may still reach the server."""
 
     def decode(self, reply: Any, now: float) -> list[Any]:
-        """Return an answer, or an exception, for each of the first few operations. The rest go again."""
+        """Return an answer, or an exception, for each of the first few operations. The rest are resent."""
 
 
 class _PendingOperation(NamedTuple):
@@ -244,7 +245,7 @@ class _PendingOperation(NamedTuple):
 
 
 class StoreBatcher(RetryingSender, Generic[T]):
-    """The sender of one store on one shard."""
+    """Sends one store's operations on one shard, putting all that are waiting into one request."""
 
     def __init__(self, connection_state: ConnectionState, shard: int, codec: StoreCodec[T]) -> None:
         super().__init__(connection_state, shard)
@@ -267,7 +268,7 @@ class StoreBatcher(RetryingSender, Generic[T]):
         return answer
 
     def close(self) -> list[asyncio.Future[Any]]:
-        """Refuse new operations, and return the answers that are still to come. An outage cuts them short."""
+        """Refuse new operations, and return the unanswered ones' futures. An outage fails those early."""
         self._closed_at = min(self._closed_at, self._clock())
         return [pending.answer for pending in (*self._sent, *self._queue)]
 

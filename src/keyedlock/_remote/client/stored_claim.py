@@ -22,7 +22,7 @@ class StoredClaim(NamedTuple):
     run: int
 
     def record(self, position: str, now: int, known: dict[str, Hashable]) -> Record:
-        """`known` has values by their text, as decoding one takes longer than all the rest."""
+        """Return the claim as a `Record`. `known` maps texts to their values, which saves a slow decoding."""
         try:
             key, job_id = (known[text] if text in known else decode_key(text) for text in self[:2])
         except ValueError:

@@ -29,7 +29,7 @@ from keyedlock._remote.client.timing import ServerClock
 Ts = TypeVarTuple("Ts")
 
 _LOSSES = {"expired": MAX_HOLD_PASSED, "evicted": "an operator released it"}
-# One behind the batch that is under way, one for itself, and one to spare.
+# One for the batch that is in flight, one for the withdrawal's own, and one to spare.
 _ROUND_TRIPS_TO_WITHDRAW = 3
 
 
@@ -69,7 +69,7 @@ class TicketTable:
         self._send = send
         self._outlasting_up_to = -math.inf
         self._numbers = map(str, itertools.count(1))
-        # Per key, the waiter that last heard when the rates let someone in.
+        # For each key, the waiter with the newest estimate of when the rates will admit someone.
         self._latest_estimates: dict[str, Entry] = {}
 
     @property
@@ -118,14 +118,15 @@ class TicketTable:
     def retry_after(self, entry: Entry) -> float | None:
         now, latest = self._clock(), self._latest_estimates.get(entry.key, entry)
         delay = max(entry.ready_at, latest.ready_at) - now
-        # Only a key's head is kept up to date. For the others, the delay that they first met is a fair guess.
+        # The server updates only the head's estimate. For other waiters, fall back on the delay that they
+        # were first told.
         return delay if delay > 0 else entry.first_delay or latest.first_delay or None
 
     def obstacle(self, entry: Entry) -> str:
         return entry.obstacle or self._latest_estimates.get(entry.key, entry).obstacle or ""
 
     def apply(self, notice: list[Any], lease: Lease) -> None:
-        """Act on a notice. One of a kind that a later version has added is passed over."""
+        """Act on a notice. Ignore an unknown kind, which a later version may have added."""
         kind, number = notice[0], notice[1]
         if (entry := self.waiting.get(number)) is not None and entry.ticket is not None:
             if kind == "granted" and not entry.was_queued and not self._has_early_or_late():
@@ -161,7 +162,7 @@ class TicketTable:
 
     def give_up(self, error: Exception, *, requests_before: float, releases_before: float) -> None:
         """Fail what has waited too long for the server. A release is still sent, but not waited for."""
-        # Waiters that outlast the outage are asked once, and not on each of the many calls that it brings.
+        # This is called many times in an outage, so skip the waiters that have already chosen to outlast it.
         asked_up_to = self._outlasting_up_to if isinstance(error, BackendUnavailable) else -math.inf
         self._outlasting_up_to = max(asked_up_to, requests_before)
         unasked = itertools.takewhile(lambda e: e.since > asked_up_to, reversed(self.waiting.values()))
@@ -191,9 +192,10 @@ class TicketTable:
     def restart_session(
         self, old: Lease, unanswered: list[Operation], reason: str, unconfirmed_error: Exception | None
     ) -> None:
-        """Follow the end of a lease: its holds are lost, and its waiters rejoin at the back.
+        """Handle the end of a lease: its holds are lost, and its waiters rejoin at the back.
 
-        `unconfirmed_error` is the error for what may or may not have been applied, and `None` if nothing was.
+        `unconfirmed_error` is given to releases and operations that the server may or may not have applied.
+        It is `None` if the server certainly applied none of them.
         """
         had_tickets = bool(self.waiting or self.held or self.leaving)
         waiting, held = list(self.waiting.values()), list(self.held.values())
@@ -211,13 +213,13 @@ class TicketTable:
             self._forget(entry)
         for ticket in [self._forget(entry) for entry in held]:
             _notify(ticket.lose, reason)
-        # After the losses, so that a job asks for its id again before its ticket rejoins.
+        # Requeue after reporting the losses, so that a job retakes its job id before its ticket rejoins.
         for entry in waiting:
             self.outbox.add(entry)
         for operation in operations:
-            if unconfirmed_error is not None and operation in unanswered and not operation.is_safe_to_repeat:
+            if unconfirmed_error is not None and operation in unanswered and not operation.is_idempotent:
                 self._drop(operation, unconfirmed_error)
-            elif operation.future is None and operation.is_safe_to_repeat:
+            elif operation.future is None and operation.is_idempotent:
                 self._unregister(operation)  # It was about the old session.
             else:
                 self.outbox.add(operation)
@@ -253,7 +255,8 @@ class TicketTable:
             case ["due", _, recheck_at, ready, *obstacle]:
                 entry.obstacle = obstacle[0] if obstacle else None
                 self._schedule_recheck(entry, recheck_at, ready)
-            case ["again" | "expired" | "evicted", *_]:  # Only a booking can be lost while it waits.
+            # Enter again. A waiter is expired or evicted only if it was booked.
+            case ["again" | "expired" | "evicted", *_]:
                 entry.state, entry.booking = "unsent", None
                 self.outbox.add(entry)
                 self._send()
@@ -317,8 +320,8 @@ class TicketTable:
     def _plan_withdrawal(self, entry: Entry, ticket: Ticket) -> None:
         """Have a waiter leave the server's queue while a grant could still reach it before its timeout.
 
-        In a flood, the head is always the waiter whose timeout is about to end. If it left only then, every
-        grant would cross a leaving waiter on the way, and nobody would be served.
+        In a flood, the head is always the waiter whose timeout is about to end. If it left only at the
+        timeout, every grant would go to a waiter that had just left, and nobody would be served.
         """
         if entry.withdrawal is None and (deadline := deadline_of(ticket)) is not None:
             lead = min(_ROUND_TRIPS_TO_WITHDRAW * self._server_clock.round_trip, (deadline - entry.since) / 2)
@@ -373,7 +376,7 @@ class TicketTable:
         self._unregister(operation)
         if operation.future is not None and not operation.future.done():
             operation.future.set_exception(copy_of(error))
-        elif operation.future is None and not operation.is_safe_to_repeat:
+        elif operation.future is None and not operation.is_idempotent:
             self._log.warn(
                 "settles that were not confirmed",
                 "A settle of %s was not confirmed: %s.",

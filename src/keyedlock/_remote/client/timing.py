@@ -25,7 +25,7 @@ class Timing:
 
     @cached_property
     def attempt_timeout(self) -> float:
-        """How long the server may stay silent, leaving time to try again before anything is given up."""
+        """How long one attempt may go unanswered. It leaves time for a retry before anything is given up."""
         return min(self.lease / 3, max(self.unavailable_after / 2, 0.5))
 
     def backoff(self, failures: int) -> float:
@@ -39,7 +39,8 @@ class ServerClock:
     def __init__(self, max_age: float) -> None:
         self._max_age = max_age
         self._reading = 0
-        self.round_trip = math.inf  # About the quickest of late, which leaves out the stalls of either side.
+        # Close to the recent minimum, so that a stall on either side does not count.
+        self.round_trip = math.inf
         self._sent_at = self._received_at = -math.inf
 
     def observe(self, reading: int, sent_at: float, received_at: float) -> None:
@@ -52,7 +53,7 @@ class ServerClock:
             self.observe(other._reading, other._sent_at, other._received_at)
 
     def deadline(self, local: float) -> int:
-        """Return a server time no later than `local`. Without a recent reading it is 0, which fetches one."""
+        """Return a server time no later than `local`, or 0 if the last reading is too old to trust."""
         if local - self._received_at > self._max_age:
             return 0
         return self._reading + int((local - self._received_at) * MICROSECONDS)

@@ -1,4 +1,4 @@
-"""What a backend implements to submit requests, and the watchdog with which it notices a silent server.
+"""What a backend implements to carry requests, and the watchdog with which it notices a silent server.
 
 The rest of this package decides what to send and when.
 """
@@ -10,17 +10,18 @@ from typing import Any, Protocol
 from keyedlock._api.errors import KeyedLockError
 from keyedlock._loop.timers import Alarm
 
-# Each look is a turn of the loop, in which whatever had arrived was read. No step of a connection needs more.
+# Silence must last this many turns of the loop, or a blocked loop would be taken for a silent server. Each
+# turn reads whatever has arrived, and no step of a connection needs more turns than this.
 _MIN_CHECKS = 8
 _MAX_CHECK_INTERVAL = 0.03
 
 
 class Sender(Protocol):
-    """A sender, as its transport sees it. Requests and replies are in the backend's own terms.
+    """A source of requests, as its transport sees it. Requests and replies are in the backend's own format.
 
     Attributes:
-        shard: Whose server the requests go to.
-        renews_a_lease: Whether they must never wait behind those of a sender that does not.
+        shard: The shard whose server gets the requests.
+        renews_a_lease: If so, its requests must never wait behind those of a sender that renews none.
     """
 
     shard: int
@@ -42,27 +43,27 @@ class Transport(Protocol):
     """A bounded number of connections, which nothing else in the application can use or hold up."""
 
     def submit(self, sender: Sender) -> None:
-        """Take the sender's request when it can go out, and then bring it a reply or a failure.
+        """Call `take_request` when a request can go out, and then `on_reply` or `on_failure`.
 
-        None of that happens before this returns, and all of it within a bounded time.
+        None of those is called before this returns, and all are called within a bounded time.
         """
 
     def send_now(self) -> None:
-        """Take the requests that can go out now, as the next turn of the loop may be a long time coming."""
+        """Send what is ready without waiting for the next turn of the loop, which may be slow to come."""
 
     def probe(self, shard: int) -> Any:
         """Return a request that changes nothing, and succeeds only where a write would."""
 
     def server_of(self, shard: int) -> Hashable:
-        """Return something that is equal for the shards that share an outage."""
+        """Return an id of the shard's server. Shards with equal ids share an outage."""
 
     def describe_silence(self, sender: Sender, seconds: float) -> str | None:
-        """Say so in words, if the sender's server has left a request unanswered for that long."""
+        """Return a message if the sender's server has left a request unanswered for `seconds`."""
 
     def subscribe(self, channel: str, on_message: Callable[[str], None], on_live: Callable[[], None]) -> None:
-        """Listen to `channel`, calling `on_live` whenever messages may have been missed until now.
+        """Listen to `channel`. Call `on_live` after each (re)subscription, as messages may have been missed.
 
-        It may be called again with the same arguments. Messages can be lost, so they must only save time.
+        This is idempotent. Messages can be lost, so correctness must not depend on them.
         """
 
     def unsubscribe(self, channel: str, on_message: Callable[[str], None]) -> None: ...

@@ -22,7 +22,7 @@ from keyedlock._unique.store import ClaimStore, Record
 
 _STRING_OR_MARK = re.compile(r"""'(?:\\.|[^\\'])*'|"(?:\\.|[^\\"])*"|[(),]""")
 
-# How the names of the locks that keyedlock takes for a user's object start. The object's name follows.
+# Prefixes of the names of the locks that keyedlock takes for a user's object. The object's name follows.
 _READ_WRITE = "$rw:"
 INNER_NAMES = ("$commands:", "$unique:", "$reaper:", _READ_WRITE)
 _ROWS_IN_A_LISTING = 10
@@ -119,7 +119,7 @@ class Inspector(ABC):
         return listing
 
     async def name_in_use(self, name: str, key: Hashable) -> str:
-        """Return the name of the `ReadWriteLock` called `name` if only that has the key, or else `name`."""
+        """Return `name`, unless the key is in use only under the `ReadWriteLock` of that name."""
         if name.startswith(INNER_NAMES) or not (await self.key(name, key, 1)).is_fresh:
             return name
         inner = _READ_WRITE + _users_name(name)
@@ -235,7 +235,7 @@ def _damage(text: str) -> str:
 
 @contextlib.contextmanager
 def _noting_warnings(notes: list[str]) -> Iterator[None]:
-    """The claim store tells of a damaged claim only by a warning."""
+    """Collect warnings in `notes`, because the claim store reports a damaged claim only by logging it."""
 
     def note(record: logging.LogRecord) -> bool:
         notes.append(record.getMessage())

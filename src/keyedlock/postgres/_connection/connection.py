@@ -17,18 +17,18 @@ from keyedlock._api.errors import BackendError, BackendUnavailable
 from keyedlock._loop.threads import unpatched
 
 _SCHEMES = ("postgresql://", "postgres://")
-# An "@" or a "/" in a password ends it early, and errors would show the rest as a host or a database.
+# An unescaped "@" or "/" ends a password early, and errors would show the rest as a host or a database.
 _STRAY_AT = re.compile(r"[^/@]*[/@][^?]*@")
-# Each with the variable by which libpq also takes it.
+# Parameter -> the environment variable that also sets it, and our default.
 _DEFAULTS = {
     "connect_timeout": ("PGCONNECT_TIMEOUT", "3"),
     "target_session_attrs": ("PGTARGETSESSIONATTRS", "read-write"),
 }
 
-# Connections, rollbacks, resources, shutdowns and I/O; a standby; a stall of ours; and a dropped schema,
-# which the next connection makes again.
+# The SQLSTATEs for which a retry may help: connection, rollback, resource, lock, shutdown and I/O errors; a
+# standby; a stall of ours; and a dropped schema, which the next connection makes again.
 _OUTAGE_STATES = ("08", "40", "53", "55P03", "57", "58", "25006", "25P03", "3F000")
-# libpq gives no code for a failure to connect.
+# libpq gives no SQLSTATE for a failure to connect, so the permanent ones are recognised by their text.
 _REFUSAL = re.compile(
     r"authentication failed|no password supplied|pg_hba\.conf|(role|database|file) \S+ does not exist"
     r"|permission denied for|not permitted to log in|no such (user|database)|certificate|invalid \S+ value"
@@ -76,7 +76,7 @@ def _parse(url: str) -> dict[str, Any] | None:
 
 
 class Refusal(Exception):
-    """The database is of no use as it is."""
+    """The database cannot be used until someone changes it, so a retry will not help."""
 
 
 def translate(server: str, error: Exception) -> BackendUnavailable | BackendError:
@@ -109,7 +109,7 @@ class BlockingConnection:
         self.is_waiting = False
         self._on_answer = on_answer
         self._opened: psycopg.Connection[Any] | None = None
-        # A second handle on the socket, as libpq may close its own while another thread cuts it.
+        # A duplicate of the socket for `abort`, because libpq may close its own while another thread uses it.
         self._socket: socket.socket | None = None
         self._socket_lock = unpatched("_thread", "allocate_lock")()
         self._warning: str | None = None
@@ -166,7 +166,7 @@ class BlockingConnection:
         return json.loads(value) if value else None
 
     def is_pooled(self) -> bool:
-        """Say whether a pooler is in between. It greets its clients with a process id that it makes up."""
+        """Say whether a pooler is in between. A pooler gives its clients a made-up process id."""
         return bool(self.run("SELECT pg_catalog.pg_backend_pid()") != self._psycopg.pgconn.backend_pid)
 
     def messages(self, seconds: float) -> Iterator[str]:

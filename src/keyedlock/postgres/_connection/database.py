@@ -1,9 +1,11 @@
 """Our schema, as one thread sees it through its connection.
 
-A transaction reads, decides here, and writes. Its write fails if any of its shards has changed since the
-read, and commits in the same message, so the server never waits for a client that holds a row lock. It first
-waits its turn on advisory locks, which keeps busy processes from retrying. If the turn does not come, its
-holder has stalled, and the transaction goes ahead without it.
+A transaction reads, decides here, and writes. The write is a compare-and-swap on its shards' revisions: it
+fails if any of them has changed since the read. It commits in the same message, so the server never waits for
+a client that holds a row lock.
+
+A transaction first takes its shards' advisory locks, which only saves busy processes from retrying. If that
+times out, the locks' holder has stalled, and the transaction goes ahead without them.
 """
 
 import functools
@@ -31,17 +33,17 @@ _CONFLICTS = (errors.NotNullViolation, errors.LockNotAvailable, errors.DeadlockD
 
 
 def lock_timeout(timing: Timing) -> float:
-    """Return how long to wait for a turn: little enough that a renewal still gets through."""
+    """Return how long to wait for the advisory locks. It is short enough for a renewal to get through."""
     return min(timing.lease / 6, 2.0)
 
 
 def silence_timeout(timing: Timing) -> float:
-    """Return how long the server may take to answer, which has to outlast a wait for a turn."""
+    """Return how long the server may take to answer. It must be longer than a wait for the locks."""
     return max(timing.attempt_timeout, 2 * lock_timeout(timing))
 
 
 class Database:
-    """All else needs `open` first."""
+    """The schema's functions and transactions. Call `open` before anything else."""
 
     def __init__(
         self, connection: BlockingConnection, schema: str, timing: Timing, *, is_read_only: bool
@@ -81,7 +83,7 @@ class Database:
         return f"SELECT {self.expression(function, **arguments)}"
 
     def call_together(self, expressions: list[str]) -> list[Any]:
-        """Return the value of each, in one round trip within a transaction, or in none if there are none."""
+        """Evaluate the expressions in one round trip, within a transaction. An empty list sends nothing."""
         if not expressions:
             return []
         return list(self.connection.run(f"SELECT pg_catalog.to_json(ARRAY[{', '.join(expressions)}])"))
@@ -95,14 +97,15 @@ class Database:
         return self.connection.run(f"{self.begin([])}; {self.select(function, **arguments)}")
 
     def begin(self, shards: list[int]) -> str:
-        """Return the first statement of a transaction, which waits for the turn on `shards`."""
+        """Return the first statement of a transaction, which takes the advisory locks of `shards`."""
         arguments = f"{VERSION}, ARRAY{shards}::integer[], {self._path}, {self._timeouts}"
         return f"SELECT {self.schema}.keyedlock_begin({arguments})"
 
     def transact(self, shards: list[int], read: str, decide: Callable[[Any], tuple[str | None, T]]) -> T:
-        """Give `decide` what `read` selects, and commit the statement that it returns beside the result.
+        """Run `read`, pass its rows to `decide`, and commit the statement that `decide` returns.
 
-        `decide` may read more, and is called again if another transaction comes in between.
+        `decide` returns that statement, or `None` to write nothing, and the result. It may read more, and is
+        called again if another transaction commits in between.
         """
         run, give_up_at = self.connection.run, time.monotonic() + self._conflict_timeout
         to_lock, undo = sorted(shards), ""
@@ -119,7 +122,8 @@ class Database:
             except _CONFLICTS as conflict:
                 if isinstance(conflict, errors.QueryCanceled) and (has_read or not to_lock):
                     raise
-                if isinstance(conflict, errors.NotNullViolation):  # Another has committed, so all is well.
+                # The compare-and-swap failed. Another transaction made progress, so the server is not stuck.
+                if isinstance(conflict, errors.NotNullViolation):
                     give_up_at = time.monotonic() + self._conflict_timeout
                 elif time.monotonic() > give_up_at:
                     raise psycopg.OperationalError("other transactions keep its rows locked") from conflict
@@ -128,7 +132,7 @@ class Database:
     def _begin_with_locks(self, shards: list[int]) -> str:
         if len(shards) < 2:
             return self.begin(shards)
-        # `lock_timeout` would start anew for each shard.
+        # Bound the whole statement, because PostgreSQL's own `lock_timeout` starts anew for each shard.
         bound = "SET LOCAL statement_timeout TO"
         return f"{bound} {self._lock_timeout_ms}; {self.begin(shards)}; {bound} DEFAULT"
 

@@ -25,14 +25,14 @@ T = TypeVar("T")
 Handler: TypeAlias = Callable[[Database, list[Any]], list[Any]]
 Query: TypeAlias = Callable[[Database], Any]
 
-# A round that is quicker than this does not wake the loop to say that it is getting on.
+# Seconds. A round that takes longer reports its progress to the watchdog, which wakes the loop.
 _QUICK = 0.02
 
 
 class TransportRequest(NamedTuple):
-    """`handler` runs on the connection's thread, once for all the payloads that have gathered for it.
+    """`handler` runs on the connection's thread, once for all the payloads that are waiting for it.
 
-    It returns a reply for each. A payload is plain data, as the event loop goes on meanwhile.
+    It returns a reply for each. A payload must be plain data, because the event loop runs meanwhile.
     """
 
     handler: Handler
@@ -54,7 +54,7 @@ class OperationCodec(Generic[T]):
 
 @dataclass(frozen=True)
 class _ForLists:
-    """Equal for one `handler`, so that all its senders share a call."""
+    """Applies `handler` to lists of operations. Those with one handler are equal, and share a call."""
 
     handler: Handler
 
@@ -64,7 +64,7 @@ class _ForLists:
 
 
 def run_queries(database: Database, queries: list[Query]) -> list[Any]:
-    """The handler of operations that have nothing to gain from being together."""
+    """Run each query on its own. This is the handler for operations that gain nothing from batching."""
     return [query(database) for query in queries]
 
 
@@ -75,7 +75,7 @@ def call_on(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *a
 
 
 class _Round:
-    """The requests that go to the thread together. The thread stops at a round that has no `owner` left."""
+    """The requests that go to the thread together. Clearing `owner` makes the thread skip the rest."""
 
     def __init__(self, owner: "ConnectionThread", sent_at: float) -> None:
         self.owner: ConnectionThread | None = owner
@@ -85,7 +85,7 @@ class _Round:
 
 
 class _Worker:
-    """The thread's side. While idle it does not refer to the owner, which can therefore be collected."""
+    """The thread's side. While idle it does not refer to its `ConnectionThread`, so that can be collected."""
 
     def __init__(
         self,
@@ -130,7 +130,7 @@ class _Worker:
 
 
 class ConnectionThread:
-    """Takes all the senders that are ready whenever the last round has ended.
+    """Runs one round at a time on the thread. Each round takes all the senders that are ready.
 
     `on_request` sees each request first, and the senders that it makes ready join the same round.
     """
@@ -186,7 +186,8 @@ class ConnectionThread:
             else:
                 self._fail(senders, outcome)
         finally:
-            # Only now, so that a sender in a send_now does not leave without the others.
+            # End the round only after all the replies, or one sender's `send_now` would start the next round
+            # without the others.
             if not round_.senders:
                 self._round = round_.owner = None
             self.on_progress()
@@ -212,7 +213,7 @@ class ConnectionThread:
         if self._is_closed:
             return
         round_ = self._round = _Round(self, self._clock())
-        for sender in self._ready:  # It may grow meanwhile.
+        for sender in self._ready:  # `on_request` may add to this list.
             if (request := sender.take_request(round_.sent_at)) is not None:
                 round_.senders.setdefault(request.handler, []).append(sender)
                 round_.payloads.setdefault(request.handler, []).append(request.payload)
@@ -224,18 +225,19 @@ class ConnectionThread:
         self._watchdog.expect_reply()
         self._worker.rounds.put(round_)
         if not self._has_thread:
-            # If the system has no thread to give, the watchdog fails this round and the next tries again.
+            # If no thread can be started, the watchdog fails this round, and the next round tries again.
             with contextlib.suppress(RuntimeError):
                 start_thread(self._worker.work, "keyedlock-postgres")
                 self._has_thread = True
 
     def _on_silence(self) -> None:
-        if self._has_thread and not self._worker.connection.is_waiting:  # The delay is this process's own.
+        # The thread is busy, not waiting, so the server is not to blame.
+        if self._has_thread and not self._worker.connection.is_waiting:
             self.on_progress()
             self._watchdog.expect_reply()
             return
         senders = self._abandon()
-        # Longer after timeouts in a row, as the link may only be slow.
+        # Lengthen the timeout after each one in a row, because the link may only be slow.
         self._watchdog.timeout = min(self._watchdog.timeout + self._timeout, 3 * self._timeout)
         self._fail(
             senders, translate(self._worker.connection.address.name, TimeoutError("it does not answer"))

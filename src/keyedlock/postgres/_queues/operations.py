@@ -13,7 +13,7 @@ from keyedlock.postgres._connection.connection import to_json
 from keyedlock.postgres._queues.codec import StepTerms
 from keyedlock.postgres._queues.rows import StoredKey, StoredSession, StoredTicket, moment
 
-# Bounds a transaction's length. What is left over is done when the head looks again, which is at once.
+# Bounds a transaction's length. If work is left over, the head is told to recheck at once.
 _STEPS = 600
 
 
@@ -22,15 +22,19 @@ class _OutOfSteps(Exception):
 
 
 class KeyOperations:
-    """One batch's work on its shard's keys. Each operation takes its key and its number, and then its own.
+    """One batch's work on its shard's keys.
+
+    Each operation is the method of its name. It takes its key, its number, and then its own arguments.
 
     Attributes:
-        last_token: The shard's.
-        steps_left: With none, no waiter is admitted, and a key may still count tickets that have lapsed.
+        last_token: The shard's last fencing token.
+        steps_left: The remaining budget. At 0, no waiter is admitted, and a key may still count lapsed
+            tickets.
         admitted_at_once: How many of the sender's tickets did not have to wait.
     """
 
-    # As in memory: a head's process looks a little after its time, and a fast bucket must not lose by that.
+    # Seconds, as in memory. A head rechecks a little after it is due, which would otherwise slow a fast
+    # bucket.
     max_backdate = 0.010
 
     def __init__(
@@ -70,7 +74,7 @@ class KeyOperations:
                 self.review(key)
 
     def look(self, key: StoredKey, number: str, lead: int) -> None:
-        key.told = None  # The sender's timer is spent, so it needs a new one even for the same time.
+        key.told = None  # The sender's timer has fired, so tell it the next time even if that is unchanged.
         self.review(key)
 
     def calendar(self, key: StoredKey, number: str, step_terms: StepTerms) -> None:
@@ -105,7 +109,7 @@ class KeyOperations:
             self.review(key)
 
     def withdraw(self, key: StoredKey, number: str, ticket_number: str) -> None:
-        """Remove a waiter whose timeout is too near for a grant to reach it. One on its way stands."""
+        """Remove a waiter whose timeout is too near for a grant to reach it, unless it is already granted."""
         if (ticket := key.find(self._sender.id, ticket_number)) is not None and not ticket.token:
             self.leave(key, ticket_number, has_started=False)
 
@@ -118,7 +122,7 @@ class KeyOperations:
         self.review(key)
 
     def status(self, key: StoredKey, number: str, cursor: object) -> None:
-        """Answer with the number waiting, all the holders, and the head's wait; or if empty, ask again."""
+        """Answer with the number waiting, the holders and the head's wait. An empty answer means retry."""
         self.review(key)
         if self._is_unsettled(key):
             self._answer(number)
@@ -135,7 +139,7 @@ class KeyOperations:
         self._answer(number, ticket is not None, False)
 
     def reap(self, key: StoredKey, tickets: list[StoredTicket]) -> None:
-        """Remove tickets of sessions that are not alive. The next in line hears of it, or else the sender."""
+        """Remove dead sessions' tickets. Report each holder to the head's session, or else to the sender."""
         for ticket in tickets:
             key.remove(ticket, self._seconds)
         head = key.waiters.head
@@ -148,7 +152,7 @@ class KeyOperations:
         self.review(key)
 
     def review(self, key: StoredKey) -> None:
-        """Act on a change to a key."""
+        """After a change to a key, remove holders past their `max_hold` and admit the waiters that fit."""
         while self.steps_left > 0 and (holder := self._lapsed_holder(key)):
             self.steps_left -= 1
             key.remove(holder, self._seconds)
@@ -159,7 +163,7 @@ class KeyOperations:
             self._defer(key)
 
     def tell_head(self, key: StoredKey) -> None:
-        """Tell the head's process when to look again, as nobody polls."""
+        """Tell the head's process when to recheck the key, because nobody polls."""
         told: list[Any] | None = None
         if (head := key.waiters.head) is not None:
             due, holder = moment(key.rules.head_due), key.first_to_expire
@@ -169,13 +173,13 @@ class KeyOperations:
                     self._tell(head, "due", *told[2:])
         key.told = told
 
-    # The decisions of `KeyState`.
+    # Called by `KeyState` with its decisions.
 
     def admitted(self, ticket: StoredTicket) -> None:
         # Following the clock keeps tokens rising even across a restore from a backup.
         token = self.last_token = max(self.last_token + 1, self._now)
         self._key.note_granted(ticket, token, self._now)
-        # A `settle` must go by the limits that admitted it, which need not be its own if they are live.
+        # Live limits may have replaced the ticket's own, and its `settle` must use those that admitted it.
         admitted_terms = () if ticket.terms.limits.answered_at is None else (dump_terms(ticket.terms),)
         self._tell(ticket, "granted", token, self._now, *admitted_terms)
         self._take_step()
@@ -214,7 +218,7 @@ class KeyOperations:
         return key.date_limits(limits, self._sender.id, step_terms.answered_at, step_terms.age, self._seconds)
 
     def _learn(self, key: StoredKey, limits: Limits) -> None:
-        """Take live limits as the key's newest, and admit nobody yet."""
+        """Record live limits as the key's newest. Hide the waiters meanwhile, so that none is admitted."""
         if limits.answered_at is not None:
             key.rules.waiters = Waiters()
             key.rules.refresh(limits, self._seconds, self)
@@ -224,14 +228,14 @@ class KeyOperations:
         rules, terms = key.rules, ticket.terms
         if not terms.wait:
             key.forget(ticket)
-        elif ticket.receipt is None:  # The steps ran out first.
+        elif ticket.receipt is None:  # The budget ran out before the rules queued it.
             ticket.receipt = self._seconds
             key.waiters.add(ticket)
             self._defer(key)
         if not terms.wait and self._is_unsettled(key):
             self._tell(ticket, "again")
         elif terms.wait and rules.head_due < NEVER and (head := key.waiters.head):
-            # Behind a head that waits for a rate, the head's time is estimate enough.
+            # The head is waiting for a rate, so its due time serves as this waiter's estimate.
             self._tell(ticket, "blocked", moment(rules.head_due), *self._obstacle(key, head.terms))
         else:
             delay = rules.retry_after(terms, self._seconds)

@@ -39,7 +39,7 @@ UNREADABLE = (ArithmeticError, AttributeError, LookupError, TypeError, ValueErro
 
 _NO_ROW: list[Any] = ["", "", 0, 0, 0, None, None]
 _LAST_MOMENT = 2**53
-# Turns a fencing token into a place that is ahead of all who were never granted.
+# Added to a fencing token, this gives a place ahead of every waiter that was never granted.
 _TO_THE_FRONT = -(2**62)
 
 # PostgreSQL refuses a payload of 8,000 bytes.
@@ -82,8 +82,8 @@ class StoredTicket:
 class TicketList:
     """A key's waiters or its holders, in order. It stands in for `Waiters`.
 
-    `read` takes a position and a count, and returns the stored rows that follow. It calls `add_stored` for those
-    that are new to this transaction, and `note_read_to`.
+    `read` takes a position and a count, and returns the stored rows that follow. It calls `add_stored` for
+    those that are new to this transaction, and `note_read_to`.
     """
 
     __slots__ = ("_page_size", "_read", "_read_to", "_tickets", "_unread")
@@ -128,7 +128,7 @@ class TicketList:
         self._read_to = order
 
     def close(self) -> None:
-        """Let go of the key, so that the two do not wait for the cycle collector."""
+        """Break the reference cycle with the key, so that neither waits for the garbage collector."""
         del self._read
 
     def _read_first(self, count: int) -> None:
@@ -178,7 +178,7 @@ class _WindowPages:
 
 
 class _ReadHolders(dict[StoredTicket, None]):
-    """For `KeyState.holders`: it has those that were read, and is true if there are any at all."""
+    """Stands in for `KeyState.holders`. It has only the holders that were read, but is true if any exist."""
 
     def __init__(self, everyone: TicketList) -> None:
         self._everyone = everyone
@@ -188,11 +188,13 @@ class _ReadHolders(dict[StoredTicket, None]):
 
 
 class StoredKey:
-    """`row` is an entry of `keyedlock_read_keys`, or `None` for a key that has none.
+    """One key: the rules' `KeyState`, loaded from rows and written back to them.
+
+    `row` is an entry of `keyedlock_read_keys`, or `None` for a key that has none.
 
     Attributes:
         rules: Its `KeyState`, which takes a `StoredTicket` for a `Ticket`.
-        told: The head that was last told when to look again, and those times.
+        told: The last "due" notice, and the head that it went to, so that it is not sent twice.
     """
 
     def __init__(self, call: Call, key_id: str, text: str, row: list[Any] | None, now: float) -> None:
@@ -259,7 +261,7 @@ class StoredKey:
         self.forget(ticket)
 
     def requeue(self, holder: StoredTicket, now: float) -> None:
-        """Refund a holder, and put it at the front of its priority, by the first token that it had."""
+        """Refund a holder, and put it at the front of its priority. Requeued holders rank by first token."""
         holder.started, place = False, holder.order[1]
         self.remove(holder, now)
         holder.mark_waiting(holder.since, place if place < 0 else holder.token + _TO_THE_FRONT)
@@ -267,7 +269,7 @@ class StoredKey:
         self.waiters.add(holder)
 
     def date_limits(self, limits: Limits, session: str, answered_at: float, age: float, now: float) -> Limits:
-        """Return live limits, date_limits on the server's clock. One session's answers keep their exact order."""
+        """Return live limits, dated on the server's clock. One session's answers keep their exact order."""
         live, (live_session, live_answered_at) = self.rules.live, self._live_source
         is_same_clock = live is not None and session == live_session
         date = live.answered_at + (answered_at - live_answered_at) if is_same_clock else now - age
@@ -333,7 +335,7 @@ class StoredKey:
         for rate_id, fields in state.get("meters", {}).items():
             meter = load_meter(fields, self._pages_of(rate_id))
             if "gap" in fields and meter.forgettable_at() <= now:
-                self._pages[rate_id].drop_all()  # There is no need to read them first.
+                self._pages[rate_id].drop_all()  # The whole window has expired, so delete its pages unread.
             else:
                 rules.meters[rate_id] = meter
 
@@ -367,10 +369,13 @@ class StoredKey:
 
 @dataclass(slots=True)
 class StoredSession:
-    """A row of `keyedlock_sessions`.
+    """A row of `keyedlock_sessions`: one process's lease on one shard.
+
+    A notice is a comma and a JSON array. The sender's notices go in its reply. Another session's are stored
+    as pending (the column `mail`) for its next reply, and are also published so that it need not wait.
 
     Attributes:
-        unsent: For the sender: its last answer if this batch is a resend, and else its mail.
+        unsent: For the sender: its last answer if this batch is a resend, and otherwise its pending notices.
         notices: The notices of this transaction.
     """
 
@@ -392,7 +397,8 @@ class StoredSession:
         notices = "".join(self.notices)
         writes["mails"].append((self.shard, self.id, notices, self.is_abandoned))
         if notices:
-            # The batch and the offset put this in order with its replies. One that is out of order has the
-            # session collect its mail.
+            # The batch number and the offset let the session order this among its replies. Notices that are
+            # too long to publish are replaced by the offset -1, which makes the session fetch them with a
+            # batch.
             position = f"{self.pending_length} {notices}" if len(notices) <= _MAX_NOTIFY_LENGTH else "-1 "
             writes["messages"].append((self.channel, f"{self.id} {self.batch} {position}"))

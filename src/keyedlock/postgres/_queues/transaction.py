@@ -15,10 +15,10 @@ from keyedlock.postgres._queues.operations import KeyOperations
 from keyedlock.postgres._queues.rows import UNREADABLE, StoredKey, StoredSession, Writes
 
 _MOST_REAPED = 400
-# Besides one for each ticket that may leave, which may admit one.
+# Waiters to read for each key, besides one for each step, since each step may admit one.
 _SPARE_WAITERS = 3
 _HOLDERS_AT_FIRST = 100
-_HOLDER_COUNT, _FIRST_HOLDERS = 2, 5  # In an entry of `keyedlock_read_keys`.
+_HOLDER_COUNT, _FIRST_HOLDERS = 2, 5  # Indexes into an entry of `keyedlock_read_keys`.
 
 _DAMAGED = "what PostgreSQL has stored for it is damaged, or is of a later version"
 
@@ -35,10 +35,14 @@ def _first_read(database: Database, batches: list[BatchRequest]) -> str:
 
 
 class Snapshot:
-    """The rows of `_first_read`, and what they show that the batches will need too.
+    """What a transaction reads before it decides.
+
+    Other processes wait for the advisory locks meanwhile, so the number of round trips must not grow with the
+    number of shards or keys. It is one, and up to two more if there are dead sessions to sweep or holders to
+    list.
 
     Attributes:
-        call: Reads what a decision reaches beyond all that.
+        call: Reads any further rows that a decision needs.
         dead_sessions: By shard, the ids of the sessions that have ended or that this batch abandons.
         dead_tickets: By shard, up to `_MOST_REAPED` rows of those sessions' tickets.
     """
@@ -114,8 +118,8 @@ def apply_batches(database: Database, batches: list[BatchRequest]) -> list[Batch
         try:
             replies = [_ShardUpdate(snapshot, batch, writes).apply() for batch in batches]
         except UNREADABLE:
-            # Rows that were read at different times disagree if another transaction came in between. Then
-            # this raises a conflict, and the batches are decided again.
+            # The rows may only be inconsistent because another transaction committed between two reads. If
+            # so, this call raises a conflict, and the batches are decided again.
             database.call("advance", shards=rows[1])
             raise
         if not writes:
@@ -165,7 +169,7 @@ class _ShardUpdate:
         return BatchReply("ok", now, self._recheck_at(), answer)
 
     def _open_session(self) -> None:
-        # Sessions with longer leases would not look in time to notice this one's death.
+        # A session with a longer lease would recheck too late to notice this one's death, so tell it when to.
         for other in self._sessions.values():
             if other.expires_at > self._sender.expires_at:
                 other.notices.append(f',["look","",{self._sender.expires_at}]')
@@ -194,13 +198,14 @@ class _ShardUpdate:
 
     def _sweep(self) -> None:
         for session_id in self._sessions.keys() & _abandoned_by(self._batch):
-            self._sessions[session_id].is_abandoned = True  # So nobody need wait for its lease.
+            # So that nobody has to wait for its lease to expire.
+            self._sessions[session_id].is_abandoned = True
         dead = self._snapshot.dead_sessions[self._batch.shard]
         if not dead:
             return
         rows = self._snapshot.dead_tickets[self._batch.shard]
         if len(rows) == _MOST_REAPED:
-            self._operations.steps_left = 0  # Or a dead waiter that is still queued could be admitted.
+            self._operations.steps_left = 0  # Some dead waiters may still be queued, so admit nobody yet.
         for key_id, tickets in _by_key(rows).items():
             self._reap(key_id, tickets)
         if len(rows) < _MOST_REAPED:
@@ -223,7 +228,7 @@ class _ShardUpdate:
         self._writes["dropped_tickets"] += [row[:2] for row in rows]
 
     def _save(self) -> list[str]:
-        """Write the keys and the others' mail, and return the sender's notices."""
+        """Write the keys and the other sessions' notices, and return the sender's."""
         for key in self._keys.values():
             if key is not None:
                 self._operations.tell_head(key)
@@ -235,7 +240,7 @@ class _ShardUpdate:
         return self._sender.notices
 
     def _recheck_at(self) -> int:
-        """Whoever waits watches the other leases, so a dead holder is noticed without polling."""
+        """Return when the first other lease expires, if the sender has waiters and so must notice a death."""
         if self._batch.waiting <= self._operations.admitted_at_once:
             return 0
         others = (each for each in self._sessions.values() if each is not self._sender)

@@ -41,7 +41,7 @@ class ClaimCodec:
         names = {operation[0] for operation in operations}
         attempt, earlier = secrets.token_urlsafe(9), list(self._unanswered)
         if "take" in names:
-            # Keep the first ones, which a cut connection is likeliest to have left on their way.
+            # When the list is full, keep the oldest attempts: those are the likeliest to be still in flight.
             self._unanswered[_ATTEMPTS_TO_VOID - 1 :] = [attempt]
         self._checks_rights = not self._has_rights and not names.isdisjoint(("take", "remove"))
         # While a slot migrates, a call can run only if all the keys that it names exist.

@@ -13,7 +13,8 @@ from keyedlock.redis._connection.scripts import Script, UnbatchedCalls
 _LISTED, _UNLISTED, _DETAILS = (Script(__package__, name) for name in ("listed", "unlisted", "details"))
 _PAGE = 200
 _STATES = get_args(State)
-# The lists of records.lua. A command that version 0.1 ended is in "u" until a replica moves it to "o".
+# State -> the lists to read; see records.lua. A command that version 0.1 ended is in "u" until a replica
+# moves it to "o".
 _LISTS = {
     None: "usfco",
     "queued": "u",
@@ -65,7 +66,8 @@ class Finder:
         after = ""
         while True:
             _, entries = await self._run(_LISTED, [self._layout.order], lists, after, _PAGE)
-            # A list may go on past the entries that came from it, so only this many are sure to be the next.
+            # Each list gave at most a page, so only the first page of the merged entries is sure to have no
+            # gap.
             page = sorted({each for each in entries if each.isascii() and each[:16] <= newest})[:_PAGE]
             async for details in self._read([(each[:16], each[17:]) for each in page], search):
                 yield details
@@ -80,7 +82,7 @@ class Finder:
             keys = [self._layout.places, *(self._layout.record(escaped) for _, escaped in entries)]
             now, *records = await self._run(_DETAILS, keys, *wanted)
             for (since, escaped), record in zip(entries, records, strict=False):
-                # With another `since` it was enqueued anew, and this entry is from its earlier life.
+                # A different `since` means that the command was enqueued again, and this list entry is stale.
                 is_current = record and (since is None or (record.get("since") or since) == since)
                 if is_current and (command_id := unescape(escaped)) is not None:
                     details = _details_of(command_id, record, now)

@@ -12,7 +12,8 @@ from keyedlock._remote.client.link import Link
 from keyedlock.commands._store import Watcher
 from keyedlock.redis._commands.layout import unescape
 
-# Seconds. The least covers a round trip, and the spread lets the first who steps in be heard by the others.
+# Seconds that a follower waits for the leader. The minimum covers a round trip, and the random spread lets
+# the first follower's `take` be heard by the others.
 _TAKEOVER_DELAY = (0.05, 0.3)
 
 _random = random.SystemRandom()  # Forked workers share the usual generator's state.
@@ -21,7 +22,13 @@ _LONGEST_TICK = 0.5
 
 
 class WakeupElection:
-    """One store's view of who is on call for each type. `announce` passes a hint on to its replicas."""
+    """Decides which idle replica acts on a hint, or all of them would ask Redis for the same command.
+
+    For each type, the *leader* is the replica that last asked for work and still had room. It acts at once.
+    The followers wait a moment, and take over unless they hear by then that nothing is left.
+
+    This is one store's view of the leaders. `announce` passes a hint on to that store's replicas.
+    """
 
     def __init__(
         self, loop: asyncio.AbstractEventLoop, announce: Callable[[str | None, float], None]
@@ -43,7 +50,7 @@ class WakeupElection:
             self._schedule_takeover(command_type, delay)
 
     def on_taken(self, command_type: str | None, due_in: float | None, leader: str) -> None:
-        """Hear of a `take`: when more is due, and who is on call now. `leader` is empty if nobody is."""
+        """Note any replica's `take`: when more is due, and the new `leader`, or "" if there is none."""
         self._takeover_at.pop(command_type, None)
         if leader:
             self._leaders[command_type] = leader
@@ -52,7 +59,8 @@ class WakeupElection:
         if due_in == 0:
             self._announce(command_type, 0)
         elif not leader:
-            self._schedule_takeover(command_type, 0)  # Whoever looks first takes the post.
+            # There is no leader, so the first replica to ask becomes it.
+            self._schedule_takeover(command_type, 0)
         elif due_in is not None:
             self.on_ready(command_type, due_in)
 
@@ -72,16 +80,17 @@ class WakeupElection:
             if when > now:
                 self._alarm.ring_by(when)
             else:
-                # Whoever was on call did not answer, so this look says what it finds.
+                # The leader did not act. Forget it, so that our `take` publishes its result and elects a new
+                # one.
                 del self._takeover_at[command_type]
                 self._leaders.pop(command_type, None)
                 self._announce(command_type, 0)
 
 
 class CommandNotifications:
-    """A subscription that lasts a little longer than its watchers, so that the next one finds it open.
+    """A subscription to one queue's hints. It outlasts its watchers a little, so the next finds it open.
 
-    Pub/sub can lose a message, so watchers are also told to look for themselves three times a lease.
+    Pub/sub can lose a message, so watchers are also told to poll, three times a lease.
     """
 
     def __init__(self, link: Link, channel: str) -> None:

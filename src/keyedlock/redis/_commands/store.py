@@ -47,7 +47,7 @@ class CommandOperation:
     name: str
     keys: list[str]
     arguments: list[Any]
-    # When it was first sent: on our clock, and no later than that on the server's (0 if that is unknown).
+    # When it was first sent: on our clock, and as a lower bound on the server's (0 if that is unknown).
     sent_at: float | None = None
     server_sent_at: int = 0
 
@@ -78,7 +78,8 @@ class CommandCodec:
         server_time, *answers = json.loads(reply.decode("latin-1"))
         self._clock_offset = server_time - now * 1000
         if self._sent_without_clock and [True, ["late"]] in answers:
-            # They only lacked the server's time. Left unanswered, they go again ahead of later commands.
+            # These were "late" only because we did not know the server's time. Dropping their answers has
+            # them resent ahead of later commands.
             del answers[answers.index([True, ["late"]]) :]
             for each in self._sent_without_clock:
                 each.sent_at = None
@@ -97,11 +98,11 @@ class RedisCommandStore:
     def __init__(self, get_link: Callable[[], Link], prefix: str, name: str) -> None:
         self._get_link = get_link
         self._layout = QueueLayout(prefix, name)
-        # Two, so that a burst of new commands does not keep the running ones from ending.
+        # Separate batchers, so that a burst of new commands does not keep the running ones from ending.
         self._adds, self._others = (StoreBatchers(get_link, self._new_codec) for _ in range(2))
         self._finder = Finder(get_link, self._layout)
         self._latest_notifications: CommandNotifications | None = None
-        self._cleanup_cursor: str | Literal[False] = ""  # See `heal` in take.lua.
+        self._cleanup_cursor: str | Literal[False] = ""  # See `remove_stale_places` in take.lua.
 
     def watch(self, watcher: Watcher) -> Callable[[], None]:
         return self._notifications().watch(watcher)
@@ -125,7 +126,7 @@ class RedisCommandStore:
                 await self._record_as_cancelled(command, replaced)
             if verdict in ("accepted", "duplicate", "full"):
                 return cast(Admission, verdict)
-            # Unless a record could have come and gone by now, only our idea of the time was wrong.
+            # Within `retention`, "late" only means that our estimate of the server's clock was off, so retry.
             waited = asyncio.get_running_loop().time() - (operation.sent_at or 0)
             if verdict == "late" and waited >= retention:
                 raise BackendUnavailable(
@@ -152,7 +153,7 @@ class RedisCommandStore:
         return self._finder.find(search)
 
     async def cancel(self, command_id: str) -> State | None:
-        # The type comes first, as the script must be given the keys that are named after it.
+        # Read the type first, because the script must be given the Redis keys that are named after it.
         found = await self._read(command_id)
         if found is None:
             return None
@@ -169,7 +170,8 @@ class RedisCommandStore:
         found, more_in, damage, unplaced, self._cleanup_cursor = await self._ask(operation)
         taken = Taken([], 0 if more_in is not False and not more_in else None, list(damage))
         for each in known if more_in else ():
-            election.on_ready(each, more_in / 1000)  # Or every replica that has looked would come back then.
+            # Through the election, or every replica would ask again at that time.
+            election.on_ready(each, more_in / 1000)
         for number, escaped, *key in found:
             if (command_id := unescape(escaped)) is not None:
                 taken.deliveries.append(Delivery(known[number - 1], command_id, *map(unescape, key)))
@@ -224,7 +226,7 @@ class RedisCommandStore:
         return self._latest_notifications
 
     async def _record_as_cancelled(self, replacement: Delivery, replaced: list[str]) -> None:
-        """This may fail unnoticed: they never run, and a replica will bring their records up to date."""
+        """Update the records of replaced commands. If this fails, a replica will do it later."""
         commands = [replacement._replace(id=unescape(each) or "") for each in replaced]
         answers = [self._ask(self._operation("cancel", each, True)) for each in commands]
         await asyncio.gather(*answers, return_exceptions=True)

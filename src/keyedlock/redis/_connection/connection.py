@@ -1,4 +1,4 @@
-"""One connection: commands go out without waiting for one another, and replies come back in order."""
+"""One pipelined connection: commands go out without waiting for replies, which come back in order."""
 
 import asyncio
 from collections import deque
@@ -101,7 +101,9 @@ class Connection(asyncio.Protocol):
                 self.on_message(reply[1], reply[2])
             elif self._callbacks:
                 self._callbacks.popleft()(reply)
-            else:  # Redis says why before it hangs up on one client too many.
+            # An unrequested reply is the error that Redis sends before it closes a connection, as at
+            # `maxclients`.
+            else:
                 self.abort(reply if isinstance(reply, Exception) else ConnectionError("a reply to nothing"))
         self.watchdog.note_activity(expects_more=bool(self._callbacks))
         if self._is_retiring:

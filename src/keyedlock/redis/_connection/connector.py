@@ -45,7 +45,7 @@ class Credentials:
                     parts = await self._provider.get_credentials_async()
             except Exception as error:
                 parts = f"the credential provider raised {type(error).__name__}"
-            # Outside the `except`, as that error's message could quote a secret.
+            # Raise outside the `except`, so as not to chain an error whose message could quote a secret.
             if isinstance(parts, str):
                 return self._last_accepted(parts)
         if not any(parts):
@@ -57,7 +57,7 @@ class Credentials:
         if not isinstance(reply, Exception):
             self._accepted = command
         elif self._provider is not None and self._accepted is not None:
-            # The server and the provider need not turn to a new token at the same moment.
+            # The server and the provider may rotate tokens at different moments, so treat this as an outage.
             raise ConnectionError("the provider's credentials were not accepted")
         else:
             raise reply
@@ -70,23 +70,24 @@ class Credentials:
 
 
 class Connector:
-    """All the connections that share one spec."""
+    """Opens and tracks all the connections that share one `ConnectionSpec`."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, spec: ConnectionSpec, timing: Timing) -> None:
         self._loop = loop
         self._spec = spec
         self._timing = timing
         self._credentials = Credentials(spec)
-        # Each open connection, and the AUTH that it last had accepted.
+        # Each open connection, and the last AUTH that the server accepted on it.
         self._connections: dict[Connection, bytes | None] = {}
         self._refreshing: asyncio.Task[None] | None = None
 
     async def connect(
         self, address: Address | None, timeout: float, *also: bytes
     ) -> tuple[Connection, list[Any]]:
-        """Return a connection that is logged in, and the replies to `also`, which save a round trip here.
+        """Return an authenticated connection, and the replies to `also`, which are pipelined with the login.
 
-        `None` is the spec's own address. `timeout` bounds each silence of the server, not the whole.
+        An `address` of `None` means the one in the spec. `timeout` bounds each wait for the server, not the
+        total.
         """
         connection = Connection(self._loop, timeout)
         self._connections[connection] = None
@@ -165,7 +166,7 @@ class Connector:
         try:
             await self._loop.create_connection(lambda: connection, sock=opened, **tls)
         except asyncio.CancelledError:
-            # uvloop closes the transport without saying so, even one that it has announced.
+            # uvloop closes the transport without calling `connection_lost`, even after `connection_made`.
             connection.connection_lost(ConnectionError("the connection could not be opened"))
             raise
 

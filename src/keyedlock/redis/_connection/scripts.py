@@ -13,11 +13,12 @@ from keyedlock.redis._connection import resp
 
 to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
-# Every script has three forms. A full Redis refuses the usual one, and is then sent the form in which
-# `is_full` is true, which turns away new work and finishes the old. The inspector's cannot write.
+# Every script has three forms. "usual" is tried first. A Redis at maxmemory refuses it, and is then sent
+# "full", in which `is_full` is true, so that the script rejects new work and finishes the old. "read-only" is
+# the inspector's.
 Form: TypeAlias = Literal["usual", "full", "read-only"]
 
-# Without `no-writes`, a first line of this kind also makes a replica refuse at once.
+# A shebang without `no-writes` also makes a replica refuse the script before it runs.
 _HEADERS: dict[Form, str] = {
     "usual": "#!lua\nlocal is_full = false\n",
     "full": "#!lua flags=allow-oom\nlocal is_full = true\n",
@@ -61,7 +62,7 @@ class ScriptCall(NamedTuple):
 
     def pack(self, form: Form, *, with_source: bool) -> bytes:
         script, keys, arguments = self
-        # Only a few lists of keys are short, and those come again and again.
+        # Cache only short lists of keys: there are few of them, and they recur.
         start = (_cached_command_start if len(keys) <= 5 else _command_start)(script, form, with_source, keys)
         rest = "".join([f"${len(argument)}\r\n{argument}\r\n" for argument in arguments])
         return b"*%d\r\n%b%b" % (3 + len(keys) + len(arguments), start, rest.encode("ascii"))
@@ -77,7 +78,7 @@ _sha_of = functools.cache(Script.sha)
 
 
 class UnbatchedCalls:
-    """Has batchers of its own, so that its calls hold up no others."""
+    """Runs one script call for each request, on batchers of its own, so that it holds up no others."""
 
     def __init__(self, get_link: Callable[[], Link]) -> None:
         self._batchers = StoreBatchers(get_link, lambda shard: _OneAtATime())

@@ -20,10 +20,10 @@ _ASK_EVERY = 0.5
 
 
 class Sentinels:
-    """Asks one Sentinel at a time, and keeps to it for as long as it answers.
+    """Asks one Sentinel at a time, and stays with it for as long as it answers.
 
-    A master that was replaced goes on taking writes for some seconds, and they are lost. So once a master was
-    found, this keeps asking, and calls `on_change` when the answer is another.
+    After a failover, the old master goes on taking writes for some seconds, and they are lost. So this keeps
+    polling once it has found a master, and calls `on_change` when Sentinel names a different one.
     """
 
     def __init__(
@@ -92,7 +92,7 @@ class Sentinels:
             raise
 
     async def _ask_with_own_discovery(self, manager: Sentinel) -> Address:
-        """Let it see one Sentinel at a time, as it would wait too long for a silent one."""
+        """Run the user's discovery on one Sentinel at a time, as it would wait too long for a silent one."""
         only = copy.copy(manager)
         only.sentinels = [manager.sentinels[self._failures % len(manager.sentinels)]]
         task = asyncio.current_task()

@@ -31,18 +31,18 @@ _OUTAGE_CODES = {
     "TRYAGAIN",
     "UNBLOCKED",
 }
-# These follow redirections that did not end.
+# These reach `translate` only if the redirections did not end.
 _OUTAGE_CODES |= {"ASK", "MOVED"}
 _REFUSALS = (ssl.SSLCertVerificationError, exceptions.AuthenticationError, exceptions.AuthorizationError)
 _OUTAGES = (OSError, exceptions.ConnectionError, exceptions.TimeoutError)
-# A server that does not know a command repeats its arguments. Nothing else could show a password, and hiding
-# the password itself wherever it occurs would give a short one away.
+# The error for an unknown command repeats its arguments, which may be a password, so those are masked.
+# Masking the password wherever it occurs would give a short one away.
 _ECHOED_ARGUMENTS = re.compile("(?<=with args beginning with: ).+", re.DOTALL)
 
 # `None` is wherever the URL, the client or Sentinel points.
 Node: TypeAlias = Address | None
 
-# Unlike INFO, this needs no right.
+# HELLO tells the server's mode and, unlike INFO, needs no ACL right.
 _HELLO = resp.command("HELLO", "2")
 _READ_MEMORY = resp.command("EVAL", Script(__package__, "memory").source("full"), "0")
 _FIELD = re.compile(r"^(\w+):(\S*)", re.MULTILINE)
@@ -67,7 +67,7 @@ def translate(server: str, error: Exception) -> BackendUnavailable | BackendErro
 
 
 class Routes:
-    """A single server is a cluster of one node that never redirects."""
+    """Which node has which shard, as learnt from MOVED. A single server is a cluster that never redirects."""
 
     def __init__(self, settings: ServerSettings) -> None:
         self.is_cluster = bool(settings.cluster_nodes)
@@ -94,7 +94,7 @@ class Routes:
         self._suspect.discard(shard)
 
     def mark_suspect(self, node: Node) -> None:
-        """Have another node asked about the shards of one that has failed."""
+        """Note that a node has failed, so that its shards' requests go to another and are redirected."""
         self._suspect.update(shard for shard, owner in self._owners.items() if owner == node)
         if self._rotation[0] == node:
             self._rotation.rotate(-1)
@@ -198,7 +198,7 @@ class Server:
 
     def _read_memory(self, reply: object) -> None:
         if isinstance(reply, resp.ErrorReply) and isinstance(self.translate(reply), BackendUnavailable):
-            return  # The outage will have us connect, and so ask, again.
+            return  # We reconnect after the outage, and read the policy then.
         fields = dict(_FIELD.findall(reply.decode(errors="replace") if isinstance(reply, bytes) else ""))
         policy = fields.get("maxmemory_policy")
         evicts = policy != "noeviction" and (policy is None or fields.get("maxmemory") != "0")

@@ -23,8 +23,9 @@ class ConnectionSpec:
     options: dict[str, Any]
 
     def template(self, **changes: Any) -> Any:
-        """Return a connection of redis-py's that is not open, which has checked and filled in the options."""
-        # Notices of maintenance need protocol 3, and would be acted on in the user's pool.
+        """Return an unopened redis-py connection, which has checked the options and added the defaults."""
+        # Drop redis-py's options for maintenance notifications: they need protocol 3, and act on the user's
+        # pool.
         options = {name: value for name, value in self.options.items() if "maint" not in name}
         return self.connection_class(**options | {"protocol": 2} | changes)
 

@@ -21,9 +21,10 @@ from keyedlock.redis._connection.settings import ServerSettings
 _PROBE = Script(__package__, "probe")
 _ASKING = resp.command("ASKING")
 _MAX_RESENDS = 8
-# Bytes. Under load, Redis then works on one part of the requests while we work on the replies to another.
+# Write as soon as this many bytes are ready, so that Redis works on them while we encode the rest.
 _ENOUGH_TO_WRITE = 4096
-# A short lease makes the backend impatient, but no lease hangs on a store's calls, and they can be large.
+# Seconds. A store's calls can be large, and no lease depends on them, so a short lease must not shorten their
+# timeout.
 _LEAST_STORE_TIMEOUT = 1.0
 
 
@@ -89,7 +90,8 @@ class Subscriber:
     async def _listen(self, connection: Connection) -> None:
         connection.on_message = self._on_message
         while connection.failure is None:
-            # Subscribing again demands a sign of life, as a half-open connection is silent for ever.
+            # Subscribe again as a heartbeat, because a half-open connection would otherwise stay silent for
+            # ever.
             for channel in self._channels:
                 self._send_subscribe(channel)
             await asyncio.wait([connection.ended], timeout=self._timing.renew_after)
@@ -117,7 +119,7 @@ class Subscriber:
 
     def _on_unsubscribed(self, reply: Any) -> None:
         if isinstance(reply, resp.ErrorReply) and self.connection is not None:
-            self.connection.retire()  # A user who lacks that right can still subscribe afresh.
+            self.connection.retire()  # The user may not run UNSUBSCRIBE, so drop the channel by reconnecting.
 
     def _on_message(self, channel: bytes, message: bytes) -> None:
         for on_message in list(self._channels.get(channel.decode("latin-1"), ())):
@@ -139,7 +141,7 @@ class _Pipeline:
 
     @property
     def timeout(self) -> float:
-        """Longer after timeouts in a row, as the link may only be slow."""
+        """The timeout grows with each one in a row, because the link may only be slow."""
         return self._timeout * min(max(self.timeouts, 1), 3)
 
     def retire(self) -> None:
@@ -153,10 +155,10 @@ class _Request:
 
     __slots__ = (
         "call",
-        "resends",
         "form",
         "is_asking",
         "pipeline",
+        "resends",
         "sender",
         "sent_at",
         "transport",
@@ -179,7 +181,7 @@ class _Request:
 
 
 class RedisTransport:
-    """See `Transport`. All that was asked during one turn of the loop goes out together.
+    """See `Transport`. All the requests of one turn of the loop are pipelined together.
 
     Leases have connections of their own, so that a renewal never waits behind a large command.
     """
@@ -316,7 +318,8 @@ class RedisTransport:
 
     def _on_opened(self, pipeline: _Pipeline, opening: asyncio.Task[Connection]) -> None:
         pipeline.opening = None
-        # `asyncio.run` cancels every task on its way out, and the releases still have to be sent.
+        # `asyncio.run` cancels every task as it ends. Releases must still be sent, so a cancelled connect is
+        # retried.
         error = None if opening.cancelled() else opening.exception()
         if isinstance(error, Exception):
             pipeline.timeouts += isinstance(error, TimeoutError)
@@ -330,13 +333,13 @@ class RedisTransport:
             self._write(pipeline)
 
     def _reconnect(self, pipeline: _Pipeline, ended: Connection) -> None:
-        """Reconnect ahead of the next renewal, since on a busy loop that takes much of a lease."""
+        """Reconnect ahead of the next renewal, because on a busy loop connecting takes much of a lease."""
         is_in_use, pipeline.answered_at = self._clock() - pipeline.answered_at < self._timing.lease, -math.inf
         if is_in_use and pipeline.connection is ended and pipeline.opening is None and not self._is_closed:
             self._open(pipeline)
 
     def _send_again(self, request: _Request, reply: resp.ErrorReply) -> bool:
-        """Repeat a call that did not run, if the reply says how it could."""
+        """Resend a call that did not run, if the error says how: with source, in full form or elsewhere."""
         code, node = reply.code, request.pipeline.node
         request.resends += 1
         if request.resends > _MAX_RESENDS:
@@ -361,14 +364,15 @@ class RedisTransport:
             return
         node, code = request.pipeline.node, error.code if isinstance(error, resp.ErrorReply) else None
         failure = self.server.translate(error)
-        # These three are about one slot that is on its way elsewhere, and the rest are about the node.
+        # These three codes concern one migrating slot. The other outages concern the whole node.
         is_node_failing = isinstance(failure, BackendUnavailable) and code not in ("ASK", "MOVED", "TRYAGAIN")
         if is_node_failing or code is None:
             self._routes.mark_suspect(node)
         if code is not None and (is_node_failing or code == "NOAUTH"):
-            self._retire_connections(node)  # The address may lead to a new master by now.
+            self._retire_connections(node)  # After a failover, the same address may lead to the new master.
         elif code is None and node is not None and self._clock() >= self._next_entry_reconnect:
-            # The user's address may lead to a new master, though the old one names an unreachable node.
+            # The node that we were redirected to is unreachable. After a failover, the user's own address may
+            # lead to a server that knows better, so reconnect to that.
             self._next_entry_reconnect = self._clock() + self._timing.attempt_timeout
             self._retire_connections(None)
         request.sender.on_failure(failure)

@@ -95,7 +95,7 @@ def view_key(name: str, key: str, answer: Any, now: int) -> KeyView | None:
     """Return the view of one answer of `keys.lua`, or `None` if its records are damaged."""
     try:
         state, tickets = answer["state"], [*answer["waiters"], *answer["holders"]]
-        # Limits are stored only with requests. Those of the next in line are the ones that matter.
+        # Limits are stored only with tickets, so show those of the head waiter, or else of a holder.
         terms = json.loads(tickets[0]["terms"]) if tickets else {"rates": []}
         limits = {rate["id"]: rate for rate in [*terms["rates"], *terms.get("quotas", ())]}
         return KeyView(
@@ -166,7 +166,7 @@ def _view_rate(rate_id: str, meter: Any, limits: dict[str, Any], now: int) -> Ra
     elif rate.kind == "window":
         rate.used, rate.stale = int(meter["used"]), meter.get("is_stale", False)
     elif rate.kind == "bucket":
-        # What is owed falls evenly from `at` to `fresh`, which spares us the rate's amounts.
+        # What is owed falls evenly from `at` to `fresh`, so the rate's own numbers are not needed.
         fresh, at = float(meter["fresh"]), float(meter["at"])
         rate.used = round(float(meter["owed"]) * (fresh - max(now, at)) / (fresh - at or 1), 6)
     else:

@@ -39,7 +39,7 @@ def encode_terms(terms: Terms, server_time: int = 0) -> str:
 @functools.lru_cache(maxsize=64)
 def _encode_terms(terms: Terms, step: int) -> str:
     limits, moment = terms.limits, step * _CALENDAR_STEP // MICROSECONDS
-    # All that a live answer replaces comes before "weight", where the script cuts the text.
+    # The fields that live limits replace must all come before "weight", where the script splits the text.
     rates = [_encode_rate(*each, moment) for each in limits.rates.items()]
     fields: dict[str, object] = {"rates": [rate for rate in rates if rate["kind"] != "quota"]}
     if quotas := [rate | {"position": at} for at, rate in enumerate(rates, 1) if rate["kind"] == "quota"]:
@@ -58,7 +58,7 @@ def _encode_terms(terms: Terms, step: int) -> str:
     if limits.max_hold is not None:
         fields["max_hold"] = round(limits.max_hold * MICROSECONDS)
     if terms.label is not None:
-        fields["label"] = to_json(terms.label)  # Twice, so that the script hands it back as it came.
+        fields["label"] = to_json(terms.label)  # Encoded twice, so that the script can return it unchanged.
     return to_json(fields)
 
 
@@ -133,7 +133,7 @@ class QueueCodec:
         return ScriptCall(BATCH_SCRIPT, self._keys, arguments)
 
     def decode(self, reply: bytes) -> BatchReply:
-        # A byte is a character, as Redis counts a session's mail in bytes.
+        # Decode as Latin-1, so that our offsets into the pending notices match Redis's, which count bytes.
         outcome, now, recheck_at, notices = reply.decode("latin-1").split(" ", 3)
         if notices.startswith(',["evictable"'):
             self._server.warn_of_expiry()

@@ -1,5 +1,5 @@
 -- Apply a list of operations to one shard's claims. A claim's id is "<name> <CRC32 of the key, in hex> <key>".
--- Safe to resend: a job keeps what it has, and a removal names the very claim that its sender saw. An attempt
+-- Idempotent: a job keeps what it has, and a removal names the very claim that its sender saw. An attempt
 -- that arrives after a later one does nothing, or it could bring back a claim that has been released since.
 -- KEYS[1]  claims     hash: id -> "<version> <claimed at> <expires at, or 0> <run, or 0> <job id>", times in µs
 -- KEYS[2]  index      sorted set, by member: every id
@@ -29,7 +29,7 @@ if void_key and redis.call("ZSCORE", void_key, attempt) then
   return "[0]"
 end
 
--- What can be done to claims. Each returns its answer, or nil and what went wrong, and writes nothing yet.
+-- The operations. Each returns its answer, or nil and an error's text. They only record changes in `changed`.
 
 local operations = {}
 -- Id -> the claim to write, or false to drop it.
@@ -60,9 +60,9 @@ local function read_claim(id)
   }
 end
 
--- Gives the job the claim unless another has it, and answers with the claim, whoever's it is.
--- `ttl` is in µs; with 0, a run keeps the ttl that there was. `run` is the fencing token of the hold that the job
--- starts to run under, and `ended_run` is one whose hold is known to have ended. Each may be 0.
+-- Gives the job the claim unless another job has it. Either way, answers with the current claim.
+-- `ttl` is in µs; if it is 0, a run keeps the existing ttl. `run` is the fencing token of the hold that the job starts
+-- to run under, and `ended_run` is that of a hold known to have ended. Each may be 0.
 function operations.take(id, job_id, ttl, run, ended_run)
   ttl, run, ended_run = tonumber(ttl), tonumber(run), tonumber(ended_run)
   local claim, problem = read_claim(id)
@@ -91,7 +91,7 @@ function operations.take(id, job_id, ttl, run, ended_run)
   return claim.text
 end
 
--- Removes the job's claim if it has that version or that run, and answers whether it had.
+-- Compare-and-delete: removes the job's claim if it has that version or that run, and answers whether it did.
 function operations.remove(id, job_id, version, run)
   version, run = tonumber(version), tonumber(run)
   local claim, problem = read_claim(id)
@@ -128,8 +128,8 @@ for _, operation in ipairs(batch) do
   end
 end
 
--- Nothing was written until here, and each key is written last by what may empty it: in a migrating slot, Redis
--- aborts a script that touches a key which it has just emptied.
+-- All writes happen from here on. For each key, the command that may empty it comes last, because in a migrating slot
+-- Redis aborts a script that touches a key which it has just emptied.
 local written, listed, expiring, lasting, dropped = {}, {}, {}, {}, {}
 
 local function append(list, first, second)
@@ -138,7 +138,7 @@ local function append(list, first, second)
 end
 
 if next(changed) then
-  redis.call("ZRANGE", index_key, 0, 0) -- Fails now if something else is in its place.
+  redis.call("ZRANGE", index_key, 0, 0) -- Fails before any write if the key has the wrong type.
   -- Each call drops more than it can add, so lapsed claims need no sweeper.
   for _, id in ipairs(redis.call("ZRANGE", expiries_key, 0, digits(now), "BYSCORE", "LIMIT", 0, 20 + 2 * #batch)) do
     changed[id] = changed[id] or false

@@ -1,5 +1,5 @@
 -- Apply a list of operations to one command queue. One that fails does not stop the rest.
--- Safe to resend: each operation in operations.lua says why.
+-- Idempotent: each operation in operations.lua says why.
 -- KEYS[1]  index    sorted set: the shard's queues -> when to forget each in ms, or inf while it has a backlog
 -- KEYS[2]  pending  set: the ids of the queue's unfinished commands
 -- KEYS[3]  order    sorted set, and
@@ -9,7 +9,7 @@
 -- ARGV[2]  JSON: operations, each [name, when it was first sent in ms or 0, positions in KEYS, arguments]
 -- Returns  JSON: [now in ms, [ok, answer or error], …]. It may stop early, as when the answers are long, and the
 --          caller then sends the remaining operations again.
--- Publishes JSON: {"left": {type: [ms until more is due or false, who is on call or ""]},
+-- Publishes JSON: {"left": {type: [ms until more is due or false, the leader or ""]},
 --          "ready": {type: delay in ms}, "ended": [id]}, where any part may be missing.
 -- include: clock
 
@@ -20,7 +20,7 @@ local LONG_REPLY = 1048576
 -- How many commands one operation may visit besides its own. The call ends once it has visited as many in all.
 local PAGE = 200
 local visited = 0
--- What an operation returns to end the call and be sent again.
+-- An operation returns this to end the call. The client then sends that operation again.
 local UNFINISHED = {}
 
 if checks_rights then
@@ -36,15 +36,15 @@ if checks_rights then
   end
 end
 
--- In a migrating slot, Redis aborts a script that touches a key which it has just emptied. So no operation does,
--- and the call ends after one that has emptied a key there.
+-- In a migrating slot, Redis aborts a script that touches a key which it has just emptied. So no operation touches a
+-- key after emptying it, and in such a slot the call ends after an operation that emptied one.
 local function has_left_this_node(...)
   return type(redis.pcall("EXISTS", ...)) == "table"
 end
 
 local checked_types = {}
 
--- Raises, before anything is written, if something else is in a key's place.
+-- Raises if the key has the wrong type. Call it before writing anything.
 local function check_type(key, expected)
   checked_types[key] = checked_types[key] or redis.call("TYPE", key).ok
   if checked_types[key] ~= "none" and checked_types[key] ~= expected then
@@ -107,7 +107,7 @@ for _, operation in ipairs(cjson.decode(ARGV[2])) do
   may_have_emptied = false
 end
 save_places()
--- Both are only aids, so neither may turn work that is done into an error.
+-- The index and the notification are best effort: their failure must not turn finished work into an error.
 if has_grown or kept_until then
   pcall(update_index)
 end

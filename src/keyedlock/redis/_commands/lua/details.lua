@@ -26,7 +26,7 @@ local function read(record_key)
     record.state = string.find(place or "", '"replaced":true', 1, true) and "cancelled" or "queued"
   end
   if state ~= "" and state ~= "failed" and record.state ~= state then
-    return false -- Only the client knows which records are damaged, and so failed.
+    return false -- The client reports damaged records as failed, so it applies that filter itself.
   end
   for _, field in ipairs({ "attempt", "since", "params" }) do
     record[field] = redis.call("HGET", record_key, field)

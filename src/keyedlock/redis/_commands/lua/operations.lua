@@ -1,4 +1,4 @@
--- What can be done to a command. Times are in ms, fencing tokens come as text, and no key is `false`.
+-- The operations on a command. Times are in ms, fencing tokens come as text, and `key` is false if it has none.
 
 local operations = { take = take }
 
@@ -16,7 +16,7 @@ local function has_room(max_pending, leaving)
   return not max_pending or backlog - totals.replaced - leaving < max_pending
 end
 
--- Writes all of a record but what is given to a command once.
+-- Queues the command, and writes the fields that each queueing resets. `...` is further fields and values.
 local function put_in_queue(keys, kind, id, key, retention, delay, ...)
   local at = delay > 0 and now_ms + 1 + delay or 0 -- `now_ms` is rounded down.
   if not key then
@@ -44,8 +44,8 @@ local function put_in_queue(keys, kind, id, key, retention, delay, ...)
   has_grown = true
 end
 
--- From here on these commands count as cancelled. Their records are not among this call's keys, so the caller
--- cancels them next. Should it die first, they are offered, and `begin` does so.
+-- Marks these commands as replaced, so that they count as cancelled. Their records are not among this call's keys, so
+-- the caller cancels them in its next call. If it dies first, they are offered, and `begin` cancels them.
 local function take_out_of_line(members)
   local ids = {}
   for _, member in ipairs(members) do
@@ -65,9 +65,9 @@ local function take_out_of_line(members)
   return ids
 end
 
--- Returns the verdict, and the ids that it has replaced. After "again" there are more to replace, and at least one
--- is left. A resend finds its own nonce. After `retention` it might not, as the command could have run and been
--- forgotten, so it is turned away as "late".
+-- Returns the verdict, and the ids that it has replaced. "again" means that more are left to replace.
+-- Idempotent: a resend finds its own nonce. After `retention` the command could have run and been forgotten, so a
+-- resend that old is refused as "late".
 function operations.add(keys, sent_at, kind, id, key, params, nonce, retention, max_pending, delay, replaces)
   if redis.call("EXISTS", keys[1]) == 1 then
     return { redis.pcall("HMGET", keys[1], "nonce")[1] == nonce and "accepted" or "duplicate" }
@@ -92,7 +92,7 @@ function operations.add(keys, sent_at, kind, id, key, params, nonce, retention, 
   return { "accepted", unpack(replaced) }
 end
 
--- `since` is what the caller read. Queueing changes it, so a resend does nothing, and finds its own nonce.
+-- A compare-and-swap on `since`, which queueing changes. A resend finds its own nonce, and does nothing.
 function operations.add_again(keys, _, kind, id, key, since, nonce, max_pending)
   local record = read_record(keys[1])
   if not is_record_of(record, kind, key) then
@@ -158,7 +158,7 @@ local function fail_as_damaged(keys, kind, id, key, retention, is_stored)
   check_type(keys[3] or order_key, "zset")
   check_type(pending_key, "set")
   if is_stored then
-    redis.call("SADD", pending_key, id) -- So that it is still known, should the call have to end here.
+    redis.call("SADD", pending_key, id) -- Keeps the command on record in case the call has to end below.
     redis.call("DEL", keys[1])
     if has_left_this_node(keys[1]) then
       return UNFINISHED
@@ -230,7 +230,7 @@ local function is_turn_of(record, token)
   return record and not record.has_ended and record.turn and record.token == tonumber(token)
 end
 
--- A resend finds the turn over.
+-- Idempotent: a resend finds that the turn has ended.
 function operations.finish(keys, _, _, id, _, token, state, outcome)
   local record = read_record(keys[1])
   if is_turn_of(record, token) then
@@ -238,7 +238,7 @@ function operations.finish(keys, _, _, id, _, token, state, outcome)
   end
 end
 
--- A resend finds the turn over, and at most has the command offered once more.
+-- Idempotent: a resend finds that the turn has ended, and at most has the command offered once more.
 function operations.pause(keys, _, kind, id, key, token, why, delay, note)
   local record = read_record(keys[1])
   if not is_record_of(record, kind, key) or record.has_ended then
@@ -248,9 +248,9 @@ function operations.pause(keys, _, kind, id, key, token, why, delay, note)
   check_type(keys[3] or order_key, "zset")
   if not is_turn_of(record, token) then
     if record.turn then
-      return -- It is another's, whose crash the schedule already provides for.
+      return -- Another runner has the turn. If it crashes, the schedule offers the command again.
     elseif tonumber(token) > record.token then
-      redis.call("HSET", keys[1], "token", token) -- Its `begin` may still be on the way.
+      redis.call("HSET", keys[1], "token", token) -- Fences off this runner's `begin`, which may still be in flight.
     end
   elseif why == "waiting" then
     redis.call("HDEL", keys[1], "turn")
@@ -275,8 +275,8 @@ function operations.pause(keys, _, kind, id, key, token, why, delay, note)
   offer_later(keys, kind, id, place, record.check_at > now_ms and record.check_at - now_ms or delay)
 end
 
--- Takes only the record's key, and writes anew a place that cannot be read. A command with a key then fails, as its
--- line may have gone on without it, or it may have been replaced. Says whether it failed. A resend finds nothing to do.
+-- Rewrites a place that cannot be read. It takes only the record's key. A command with a key is then failed, because
+-- its line may have gone on without it, or it may have been replaced. Returns whether it was failed. Idempotent.
 function operations.mend(keys, _, id)
   local record = read_record(keys[1])
   if not record or record.has_ended or not is_since(record.since) or read_place(id) then

@@ -1,7 +1,7 @@
--- Where each command stands: in its key's line, and in the lists that `find` reads.
--- docs/storage/commands.md gives the members and the fields.
--- All of it is in two Redis keys, so that ending a command can offer the next without being told which that is.
--- Neither is ever emptied: `order` keeps the member "!", and `places` keeps its totals.
+-- How commands are stored: first their places, and then their records. docs/storage/commands.md has the format.
+-- A command's place is its position in its key's line, and in the lists that `find` reads. All places are in two Redis
+-- keys, so that ending a command can offer the next one without the caller naming that one's record.
+-- Neither key is ever emptied: `order` keeps the member "!", and `places` keeps its totals.
 
 local LISTS = { succeeded = "s", failed = "f", cancelled = "c", unknown = "o" }
 
@@ -96,7 +96,7 @@ local function offer_head(key)
     local place = read_place(id)
     if place and place.key and line_member(id, place) == member then
       if not place.due then
-        -- Not from when it was enqueued, or a key with a backlog would go before every newer key.
+        -- Due from now, not from when it was enqueued, or a key with a backlog would go before every newer key.
         offer(id, place, math.max(now_ms, place.at))
         announce_ready(place.type, place.due - now_ms)
       end
@@ -159,7 +159,7 @@ local function remove_place_if_stale(id)
   end
 end
 
--- Says whether there may be more.
+-- Removes expired members from the lists of ended commands. Returns whether there may be more.
 local function forget_expired(limit)
   local members = redis.call("ZRANGE", order_key, "[x ", "(x " .. sortable(now_ms), "BYLEX", "LIMIT", 0, limit)
   local count = #members
@@ -212,7 +212,7 @@ end
 
 local UNREADABLE = failure("DamagedCommand", "its record is missing or cannot be read")
 
--- Returns the record, or nil and whether something else is in its place.
+-- Returns the record, or else nil and whether the Redis key exists, which means that it is damaged.
 local function read_record(key)
   local values = redis.pcall("HMGET", key, unpack(FIELDS))
   local record = {}
@@ -241,7 +241,7 @@ local function remove_entries(stream, entry_ids)
   end
 end
 
--- A stream that was deleted can give out the same entry id again, so look at whose the entry is.
+-- A stream that was deleted can reuse an entry id, so check that the entry is this command's.
 local function leave_stream(stream, id, entry_id)
   local entry = entry_id and redis.pcall("XRANGE", stream, entry_id, entry_id)[1]
   if entry and entry[2][2] == id then
@@ -264,7 +264,7 @@ local function end_command(keys, id, record, state, outcome)
   end
   redis.call("SREM", pending_key, id)
   redis.call("HSET", keys[1], "state", state, "outcome", outcome)
-  -- The others keep their parameters, so that they can be queued again.
+  -- A failed or cancelled command keeps its parameters, so that it can be queued again.
   redis.call("HDEL", keys[1], "handle", "entry", "turn", state == "succeeded" and "params" or "turn")
   local expires = now_ms + record.retention
   local since = place and place.since or (is_since(record.since) and record.since) or since_of_entry(record.entry)

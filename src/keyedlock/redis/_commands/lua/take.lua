@@ -1,4 +1,4 @@
--- Checking the places of the unfinished commands, a page at a time.
+-- The `take` operation, and the audit of places that each `take` advances by a page.
 
 local AUDIT_INTERVAL = math.min(1000, offer_again / 2)
 
@@ -80,7 +80,7 @@ local function gather_heads(found, kind, name, limit)
   end
 end
 
--- Returns the head's key, or nil if the offer is not one that a place accounts for.
+-- Returns the head's key, or nil if the offer matches no place, in which case it is removed.
 local function renew_offer(id, member)
   local place = id and read_place(id)
   if place and place.due and offer_member(id, place) == member then
@@ -95,7 +95,7 @@ local function is_older(a, b)
   return a.due < b.due or (a.due == b.due and a.rank < b.rank)
 end
 
--- Tells the idle replicas what is left for them, and who is on call; see notifications.py.
+-- Tells the idle replicas when more is due, and which of them is the leader; see notifications.py.
 local function announce_left(names, more_in, leader)
   notification.left = notification.left or {}
   for _, name in ipairs(names) do
@@ -129,7 +129,7 @@ local function take(keys, _, limit, names, leader, is_candidate, cleanup_cursor)
   table.sort(found, is_older)
   for i, each in ipairs(found) do
     if i > limit or each.due > now_ms then
-      -- Every replica looks by itself more often than that.
+      -- A later time need not be reported, because every replica polls before then.
       more_in = each.due - now_ms <= offer_again and math.max(0, each.due - now_ms)
       break
     end

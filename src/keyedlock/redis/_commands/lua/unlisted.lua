@@ -12,7 +12,7 @@ local may_scan = redis.acl_check_cmd("SSCAN", pending_key, "0")
 if surplus > 0 and not may_scan then
   return redis.error_reply("NOPERM this user may not run SSCAN on " .. pending_key)
 end
--- Places that it left behind can hide a surplus, so a small backlog is always read.
+-- Places that version 0.1 left behind can hide a surplus, so a small backlog is always scanned.
 if not may_scan or (cursor == "0" and surplus == 0 and backlog > count) then
   return '["0",[]]'
 end

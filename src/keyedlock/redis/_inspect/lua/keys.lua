@@ -11,7 +11,7 @@ local state_key, order_key, kept_key, rows = KEYS[1], KEYS[2], KEYS[3], tonumber
 local MAX_EXPIRED_DRAWS = 2000
 local reads_left, refusal = 1000, nil
 
--- A missing right must not pass for damage.
+-- Records a refused command, so that a missing ACL right is not reported as damaged data.
 local function ask(...)
   local reply = redis.pcall(...)
   if type(reply) == "table" and reply.err then
@@ -47,7 +47,7 @@ local function read_tickets(prefix, name_starts_at, after)
   return tickets
 end
 
--- A window's log keeps what has expired until the next request.
+-- A window's log keeps expired entries until the next request, so subtract them from what is used.
 local function discount_expired(meter, per)
   local last = string.format("(%s%016d", meter.log, math.max(0, now - per + 1))
   local entries = ask("ZRANGE", order_key, "[" .. meter.log, last, "BYLEX", "LIMIT", 0, MAX_EXPIRED_DRAWS)

@@ -1,6 +1,6 @@
 -- Apply one session's numbered batch of operations to one shard, and renew that session's lease.
--- Safe to resend: the same number gets the same notices back, and only renews the lease.
--- KEYS[1]  state    hash of MessagePack records: the shard, keys, tickets, sessions, their pending and answers
+-- Idempotent: the same number gets the same notices back, and only renews the lease.
+-- KEYS[1]  state    hash of MessagePack records: the shard, keys, tickets, sessions, their pending notices and answers
 -- KEYS[2]  order    sorted set, by member: waiters, holders, each session's tickets, window logs
 -- KEYS[3]  leases   sorted set: session id -> when to check its lease, in µs
 -- KEYS[4]  idle     sorted set: an idle key or a finished window log -> when to drop it, in µs
@@ -37,7 +37,7 @@ for _, operation in ipairs(batch) do
   end
 end
 local packed = redis.call("HMGET", state_key, unpack(wanted))
--- Eviction takes one Redis key at a time. What is left would wedge the queues, so it counts as lost too.
+-- Redis evicts one key at a time. A shard that lacks one would wedge its queues, so the rest count as lost too.
 local ttl = redis.call("PTTL", order_key)
 local is_intact = packed[1] and ttl ~= -2 and redis.call("PTTL", leases_key) ~= -2
 
@@ -57,7 +57,8 @@ remember(wanted, is_intact and packed or {})
 local shard = read("shard") or { serial = 0, sweep_at = 0, expires = 0 }
 local session = read("s" .. me)
 
--- Making every function on every call would take a third of a small batch's time, so some wait until needed.
+-- Defining every function on every call would take a third of a small batch's time, so rare ones are defined on first
+-- use.
 local function lazily(load)
   local loaded
   return function()
@@ -99,14 +100,14 @@ local function open_session()
   session, has_new_key = { owner = owner, channel = channel, check_at = 0 }, true
   shard.is_lasting = evicts or nil
   if evicts and is_intact and ttl >= 0 and not redis.acl_check_cmd("PERSIST", state_key) then
-    notify(me, ',["evictable",""]') -- The first notice of the reply, which is where the caller looks for it.
+    notify(me, ',["evictable",""]') -- This must be the reply's first notice, as the client checks only that one.
   end
   anchor_idle()
   if not redis.call("HGET", kept_key, "token") then
     redis.call("HSET", kept_key, "token", "0") -- Keeps `kept` from emptying, as the anchor does for `idle`.
   end
   index["s" .. me] = true -- Keeps the index from emptying, which would take its expiry with it.
-  -- Sessions with longer leases would not look in time to notice this one's death.
+  -- A session with a longer lease would recheck too late to notice this one's death, so tell it when to.
   for _, other in ipairs(redis.call("ZRANGE", leases_key, "(" .. digits(now + lease), "+inf", "BYSCORE", "LIMIT", 0, 500)) do
     notify(other, ',["look","",' .. digits(now + lease) .. "]")
   end
@@ -115,7 +116,7 @@ end
 local function reply(outcome, text)
   local recheck_at = "0"
   if outcome == "ok" and waiting > 0 then
-    -- Whoever waits watches the other leases, so a dead holder is noticed without polling or a sweeper.
+    -- A session with waiters rechecks when the first other lease expires, so a dead holder is noticed without polling.
     local first = redis.call("ZRANGE", leases_key, "(0", "+inf", "BYSCORE", "LIMIT", 0, 2, "WITHSCORES")
     recheck_at = notice_time(tonumber(first[1] == me and first[4] or first[1] ~= me and first[2] or nil))
   end
@@ -139,7 +140,8 @@ end
 session.batch, session.expires = number, now + lease
 write("s" .. me, session)
 keep_until(session.expires)
--- The sweep reads the record, so the sorted set may lag behind it, which saves most batches a write.
+-- The score in `leases` may lag behind the record, because the sweep checks the record. That saves most batches a
+-- write.
 if session.check_at < session.expires - lease / 6 then
   session.check_at = session.expires
   schedule(leases_key, me, session.expires)

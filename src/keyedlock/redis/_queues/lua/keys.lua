@@ -27,7 +27,8 @@ local function open_key_if_room(key)
   return open_key(key)
 end
 
--- When the pause and all the rates allow `terms`; whether a reservoir's refills never will; and the slowest rate's id.
+-- Returns when the pause and all the rates allow `terms`; whether the cost exceeds a reservoir's refill, so that they
+-- never will; and the slowest rate's id.
 local function ready_at(state, terms, is_estimate)
   if terms.rates[1] then
     return rates().ready_at(state, terms, is_estimate)
@@ -45,7 +46,7 @@ local function save_key(key, state)
     state.live = nil
   end
   if fresh > now then
-    -- A debt can put this further off than Redis can count.
+    -- A large debt can put this beyond the times that Redis can store.
     fresh = math.min(fresh, NEVER - 1)
     keep_until(fresh)
     if is_idle and not state.scheduled then
@@ -67,8 +68,8 @@ local function save_keys()
   end
 end
 
--- A ticket's terms, and the live limits that replace the first part of them.
--- A key's `live` is its newest answer: that part of the text, and when and by whom it was answered.
+-- A ticket's terms are JSON. Live limits, which come from the user's function, replace the part before "weight".
+-- A key's `live` is the newest such part, with when the function answered and in which session.
 
 local parsed_terms = {}
 
@@ -89,10 +90,10 @@ local function split_terms(text)
   return string.sub(text, 1, cut - 1), string.sub(text, cut)
 end
 
--- Takes an answer as the key's, unless it has a newer one. Returns whether that changed the limits.
+-- Stores live limits as the key's, unless it has newer ones. Returns whether the limits changed.
 local function learn_limits(state, reference)
   local live, stamp, at = state.live, reference[2], now - reference[3]
-  -- Time on the way blurs `at`, so one sender's answers are ordered by its own clock.
+  -- Network delay makes `at` imprecise, so one session's answers are ordered by its own clock.
   if live and (live.by == me and stamp < live.stamp or live.by ~= me and at < live.at) then
     return false
   end

@@ -1,11 +1,12 @@
--- What a batch can ask for. Each operation is a JSON array: its name, a number, a key's text, and the rest.
--- The number, a string, is the ticket's in the caller's session, or identifies a question.
+-- The operations of a batch. Each is a JSON array: its name, a number, a key's text, and its arguments.
+-- The number, a string, identifies the ticket or the operation within the caller's session.
 
 local operations = {}
 
 function operations.enter(number, key, reference)
   local state, name = open_key_if_room(key), me .. ":" .. number
-  local ticket = { key = key, terms = text_at(reference), place = nil, token = nil, at = nil } -- Sized once, for speed.
+  -- The nils presize the table, for speed.
+  local ticket = { key = key, terms = text_at(reference), place = nil, token = nil, at = nil }
   if state.holders == 0 and state.waiting == 0 then
     state.live = nil
   elseif type(reference) == "table" and learn_limits(state, reference) and state.head then
@@ -19,14 +20,14 @@ function operations.enter(number, key, reference)
   end
   local seems_full = terms.slots and state.used + terms.weight > terms.slots
   if seems_full and is_sweep_stuck then
-    drop_lapsed_holders(state) -- Raises if that session holds this key, so that nobody waits for ever.
+    drop_lapsed_holders(state) -- Raises if the unreadable session holds this key, so that nobody waits for ever.
     review(state)
   elseif (state.due and state.due <= now) or may_have_lapsed(state) or (seems_full and is_recount_due(state)) then
     review(state)
   end
   local is_first = not state.head or terms.priority < state.priority
   local has_room = not terms.slots or state.used + terms.weight <= terms.slots
-  -- Behind a head that waits for a rate, the head's time is estimate enough for `retry_after`.
+  -- If the head is waiting for a rate, its due time serves as this ticket's `retry_after`.
   local ready, obstacle, _ = state.due, state.obstacle, nil
   if is_first or not terms.wait or not ready then
     ready, _, obstacle = ready_at(state, terms, not (is_first and has_room))
@@ -76,15 +77,15 @@ end
 local other_operations = lazily(function()
   local others = {}
 
-  -- `lead` is how far ahead the caller wants its waiters booked, in µs.
+  -- Rechecks a key at the time that a "due" notice gave. `lead` is how far ahead to book the caller's waiters, in µs.
   function others.look(_, key, lead)
     local state = open_key(key)
     session.lead = lead > 0 and lead or nil
-    state.told = nil -- The caller's timer is spent, so it needs a new one even for the same time.
+    state.told = nil -- The caller's timer has fired, so tell it the next time even if that is unchanged.
     review(state, state.due and state.due - lead > now and not may_have_lapsed(state))
   end
 
-  -- Brings the bounds of the quotas' periods, for a waiter whose own have run out.
+  -- Supplies new bounds of the quotas' periods, for a waiter whose own bounds have all passed.
   function others.calendar(_, _, reference)
     rates().learn_calendars(terms_of(text_at(reference)))
   end
@@ -108,7 +109,7 @@ local other_operations = lazily(function()
     notify(me, ',["answer","' .. number .. '"' .. rates().allowances(open_key(key), terms_of(text_at(reference))) .. "]")
   end
 
-  -- The caller cannot use a grant, as it came too late. The ticket goes ahead of all that were never granted.
+  -- Takes back a grant that came too late to use. The ticket is requeued ahead of all that were never granted.
   function others.give_back(_, key, number)
     local name = me .. ":" .. number
     local ticket = read("t" .. name)
@@ -127,7 +128,7 @@ local other_operations = lazily(function()
     review(state)
   end
 
-  -- The waiter's timeout is too near for a grant to reach it. One that is on its way already stands.
+  -- Removes a waiter whose timeout is too near for a grant to reach it, unless it is already granted.
   function others.withdraw(_, key, number)
     local ticket = read("t" .. me .. ":" .. number)
     if ticket and not ticket.token then

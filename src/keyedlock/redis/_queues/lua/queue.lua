@@ -6,7 +6,7 @@
 local MAX_BACKDATE = 10000
 local MOST_TO_RECOUNT = 200
 
--- Bounds a script's running time. What is left over is done when the head looks again, which is at once.
+-- Bounds a script's running time. If work is left over, the head is told to recheck at once.
 local steps_left = 400
 -- Whether dead sessions still have tickets that the sweep has not reached.
 local is_sweep_behind = false
@@ -82,7 +82,7 @@ local function describe_holder(name, ticket, more)
   return string.format("[%d,%d,%s,%d", ticket.token, terms_of(ticket.terms).weight, owner, now - ticket.at) .. more .. "]"
 end
 
--- Removes a ticket of a session that is not alive. The next in line hears of it, or else the caller does.
+-- Removes a dead session's ticket. A holder is reported to the head's session, or else to the caller.
 local function reap(state, name, ticket)
   remove(state, name, ticket)
   local session = read("s" .. owner_of(name))
@@ -96,7 +96,7 @@ end
 local function drop_lapsed_holders(state)
   local limit = math.max(1, math.min(steps_left, 32))
   local places = members("h" .. state.id, limit)
-  -- If a whole page has lapsed there may be more, so the head is to look again now.
+  -- If a whole page has lapsed there may be more, so have the head recheck now.
   local expires = #places == limit and now or nil
   local found_live = false
   for _, place in ipairs(places) do
@@ -146,7 +146,8 @@ local function admit(state)
     elseif is_dead then
       reap(state, name, ticket)
     elseif terms.rates[1] and not rates().knows(terms) then
-      notify_ticket(name, "due", "," .. digits(now) .. ",0") -- Its own process can judge it.
+      -- We lack its kind of rate or its quota's bounds, so have its own process recheck.
+      notify_ticket(name, "due", "," .. digits(now) .. ",0")
       return
     else
       local ready, exceeds_refill, obstacle = ready_at(state, terms)
@@ -171,7 +172,7 @@ local function notice_time(at)
   return at and at < NEVER and digits(math.ceil(at)) or "0"
 end
 
--- The end of a notice that names the rate in the way, if one is.
+-- Returns a notice's last field, the id of the rate in the way, or "" if there is none.
 local function obstacle_field(rate_id)
   return rate_id and ',"' .. rate_id .. '"' or ""
 end
@@ -191,14 +192,15 @@ local recount = lazily(function()
   -- Version 0.1 could be aborted half-way through a sweep, which left holders that no sweep would ever find.
 
   return function(state)
-    state.recount_at, state.is_in_doubt = NEVER, nil -- Both are fields of version 0.2, which then recounts no more.
+    -- Version 0.2 reads both fields, and with these values it does not recount again.
+    state.recount_at, state.is_in_doubt = NEVER, nil
     local places, holders, used = members("h" .. state.id, 2 * MOST_TO_RECOUNT), 0, 0
     steps_left = steps_left - #places
     for _, place in ipairs(places) do
       local name = holder_name(place)
       local ticket = read("t" .. name)
       if not ticket or ticket.place ~= place then
-        -- A grant that reached only the index. Its ticket goes back to where its record says that it is.
+        -- An aborted grant changed the index but not the ticket, so restore the place that the ticket records.
         index[place] = false
         if ticket then
           index[ticket.place] = true
@@ -215,12 +217,13 @@ local recount = lazily(function()
   end
 end)
 
--- Only a key that an earlier version made needs one, and only once. A key with more holders waits until it has fewer.
+-- Only a key that an earlier version made needs a recount, and only once. It is put off while the key has too many
+-- holders.
 local function is_recount_due(state)
   return state.recount_at ~= NEVER and state.holders <= MOST_TO_RECOUNT
 end
 
--- Acts on a change to a key, and tells its head's process when to look again, as nobody polls.
+-- After a change to a key: drops lapsed holders, admits waiters, and tells the head when to recheck, as nobody polls.
 local function review(state, is_early)
   if is_recount_due(state) and steps_left > 0 then
     recount()(state)
@@ -232,7 +235,7 @@ local function review(state, is_early)
   if not is_early then
     admit(state)
   end
-  -- A recount that the budget put off is done when the head looks again, which is at once.
+  -- If the budget put off a recount, have the head recheck at once.
   local recheck_at = state.head and (is_recount_due(state) and now or state.due or state.expires)
   if recheck_at then
     if recheck_at == state.due and recheck_at - booking_lead_of(state.head) > now then

@@ -52,7 +52,8 @@ local function walk_log(meter, rate, excess)
     after, log_reads_left = page[#page], log_reads_left - #page
     if log_reads_left <= 0 then
       is_log_behind = is_log_behind or at + rate.per <= now
-      return math.max(at + rate.per, now + 1) -- Too early, so the head only looks once more.
+      -- Out of budget. This estimate is too early, which only costs the head another recheck.
+      return math.max(at + rate.per, now + 1)
     end
   end
 end
@@ -112,7 +113,7 @@ function window.refund(meter, _, amount, drawn_at)
   end
 end
 
--- If more has expired than one call may drop, the rest still counts.
+-- If more entries have expired than one call may drop, the rest still count as used.
 function window.allowance(meter, rate)
   reset_if_expired(meter, rate)
   local limit = 8
@@ -143,7 +144,8 @@ function window.fresh_at(meter, rate)
 end
 
 -- A Bucket's meter: how far it was from full (`owed`, in units of cost) at one instant (`at`).
--- `lows` has the time of a draw and what was owed just before it, if that is less than before every later draw.
+-- `lows` bounds refunds. Each is the time of a draw and what was owed just before it, and is kept only while every
+-- later draw found more owed.
 
 local bucket = {}
 local MAX_LOWS = 8
@@ -152,12 +154,12 @@ function bucket.new(rate)
   return { owed = 0, at = 0, lows = {}, n = rate.n }
 end
 
--- By the `n` of the last draw, or merely asking under a quicker rate would have a slow bucket forgotten early.
+-- Uses the `n` of the last draw. Otherwise a mere query under a faster rate would have a slow bucket forgotten early.
 function bucket.fresh_at(meter, rate)
   return meter.at + meter.owed * rate.per / meter.n
 end
 
--- A bucket that has filled under its old rate may have been dropped, so it is full under any other.
+-- A bucket that has refilled under its old rate may already have been dropped, so it counts as full under any rate.
 function bucket.ready_at(meter, rate, cost)
   return math.min(meter.at + (meter.owed - (rate.burst - cost)) * rate.per / rate.n, bucket.fresh_at(meter, rate))
 end
@@ -168,7 +170,8 @@ local function note_low(lows, at, owed)
   end
   lows[#lows + 1] = { at, owed }
   if #lows > MAX_LOWS then
-    -- Taking the lower level for the later time can only shrink a refund, and by no more than the gap.
+    -- Merge the two closest lows, keeping the lower level and the later time. That can only shrink a refund, and by no
+    -- more than their difference.
     local closest = 1
     for i = 2, MAX_LOWS do
       if lows[i + 1][2] - lows[i][2] < lows[closest + 1][2] - lows[closest][2] then
@@ -186,7 +189,8 @@ function bucket.draw(meter, rate, cost, due)
   meter.owed, meter.at, meter.n = owed + cost, due, rate.n
 end
 
--- Had the draw been smaller, the bucket would have overflowed at its fullest since. That much is gone.
+-- A refund is capped at the least that was owed since the draw. Had the draw been smaller, the rest would have
+-- overflowed.
 function bucket.refund(meter, _, amount, drawn_at)
   local lows, later = meter.lows, {}
   while #lows > 0 and lows[#lows][1] > drawn_at do
@@ -224,7 +228,8 @@ end
 
 function reservoir.fresh_at(meter, rate)
   if not rate.every then
-    return meter.began and math.huge or 0 -- Even at a level of `n`, since the next request may come with another.
+    -- Keep it even at a level of `n`, because the next request may have a different `n`.
+    return meter.began and math.huge or 0
   end
   return rate.refill == rate.n and reaches(meter, rate, rate.n) or math.huge
 end
@@ -258,7 +263,7 @@ end
 
 function reservoir.draw(meter, rate, cost, due)
   catch_up(meter, rate)
-  -- A period that had already ended would refill it again at once, and so on without end.
+  -- Backdate the period to `due` only if it has not already ended, or it would refill again at once, without end.
   meter.began = meter.began or (due + (rate.every or 0) > now and math.min(due, now) or now)
   meter.level = meter.level - cost
 end
@@ -280,7 +285,7 @@ end
 -- Lua knows no time zones, so a request brings the `bounds` of a few periods.
 
 local quota = {}
--- Rate id -> bounds that came with this batch, for a waiter whose own have run out.
+-- Rate id -> bounds that came with this batch, for a waiter whose own bounds have all passed.
 local newer_bounds = {}
 
 local function period_in(bounds)
@@ -366,7 +371,7 @@ local function find_meter(state, rate)
     meter = packed and cmsgpack.unpack(packed) or kinds[rate.kind].new(rate)
     state.meters[rate.id], persistent[meter], meter.fresh = meter, packed, not packed and 0 or nil
   elseif rate.kind == "reservoir" and rates_used[meter] ~= rate and fresh_at(meter) <= now then
-    -- A reservoir at rest is new to other amounts, whether or not it has been dropped yet.
+    -- A reservoir at rest may be dropped at any time, so start a new one whether or not it has been.
     local old = meter
     meter = kinds[rate.kind].new(rate)
     state.meters[rate.id], persistent[meter], meter.fresh = meter, persistent[old], 0
@@ -380,7 +385,8 @@ local function meter_of(state, rate)
   return meter
 end
 
--- For an estimate, which must neither start a reservoir's period nor change whose amounts a meter goes by.
+-- Returns a meter for an estimate. Unlike `meter_of`, it neither starts a reservoir's period nor records the rate as
+-- used.
 local function peek_meter(state, rate)
   local meter = find_meter(state, rate)
   local is_reservoir = rate.kind == "reservoir" or rate.kind == "quota"
@@ -437,8 +443,8 @@ function all.knows(terms)
   return true
 end
 
--- Whether the cost can be drawn as of a later time. Reservoirs and quotas count only in the present, and a
--- window's time is a guess once too much of the logs has been read.
+-- Whether the cost can be drawn as of a later time. Reservoirs and quotas must allow it now, as they cannot be drawn in
+-- the future. A window's time is only a guess once the budget for reading logs is spent.
 function all.may_book(state, terms)
   for _, rate in ipairs(terms.rates) do
     local is_present_only = rate.kind == "reservoir" or rate.kind == "quota"
@@ -481,7 +487,7 @@ function all.add(state, terms, amount)
   end
 end
 
--- Returns when the key's meters will equal a fresh key's. One that never will moves to the hash that is kept.
+-- Returns when the key's meters will equal a fresh key's. A meter that never will is persistent, and moves to `kept`.
 function all.save(state)
   local fresh = 0
   for rate_id, meter in pairs(state.meters) do

@@ -32,8 +32,8 @@ local function schedule(key, member, moment)
   has_new_key = has_new_key or (key == idle_key and redis.call("PTTL", key) == -1)
 end
 
--- In a migrating slot, Redis aborts a script that touches a key which it has just emptied. The other keys
--- have the caller's session in them, and this gives `idle` a member that is never due.
+-- In a migrating slot, Redis aborts a script that touches a key which it has just emptied. So `idle` gets a member that
+-- is never due. The caller's session keeps the other keys from emptying.
 local function anchor_idle()
   has_new_key = redis.call("ZADD", idle_key, digits(NEVER), "anchor") == 1 or has_new_key
 end
@@ -44,8 +44,8 @@ local function expire_shard(moment)
   end
 end
 
--- A `volatile-*` policy evicts only keys that have an expiry, so where Redis evicts, the shard has none.
--- Returns whether that is so. It may have one from before, which not every user may remove.
+-- Removes the shard's expiry, because a `volatile-*` policy evicts only keys that have one.
+-- Returns whether the shard now has none. It may keep an earlier expiry if this user may not run PERSIST.
 local function remove_expiry()
   if redis.acl_check_cmd("PERSIST", state_key) then
     for _, key in ipairs({ state_key, order_key, leases_key, idle_key }) do
@@ -55,7 +55,8 @@ local function remove_expiry()
   return redis.call("PTTL", state_key) == -1
 end
 
--- The slack saves most batches these calls, and lets a bounded sweep get there before one large expiry.
+-- The expiry is set `slack` later than needed. Most batches then need not extend it, and the bounded sweep can empty
+-- the shard before Redis has to expire it all at once.
 local function save_shard(slack)
   if last_token then
     redis.call("HSET", kept_key, "token", digits(last_token))
@@ -73,9 +74,9 @@ local function save_shard(slack)
   end
 end
 
--- Telling sessions what was decided. A session is one process's lease on one shard.
--- A notice is a comma and a JSON array. The caller's go in its reply. Another session's are added to its
--- pending, which its next reply carries, and are published so that it need not wait for that.
+-- Notices tell sessions what was decided. A session is one process's lease on one shard.
+-- A notice is a comma and a JSON array. The caller's go in its reply. Another session's are stored as pending for its
+-- next reply, and are also published so that it need not wait for that.
 -- Needs `me`, the caller's session id.
 
 local notices = { [me] = {} }

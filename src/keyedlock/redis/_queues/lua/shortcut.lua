@@ -1,7 +1,9 @@
--- Most batches only take free keys, with no rate, and give back keys that nobody waits for.
--- This writes what the rest of the script would for those, without making its functions and tables, which
--- are half of a small batch's cost. It returns what writes the batch and gives the reply, or else nothing.
--- Needs `packed`, the records that `wanted` names: the shard, the session, its pending, and then the operations'.
+-- The fast path, for a batch that only takes free keys with no rate, and releases keys that nobody waits for.
+-- It writes what the rest of the script would, but skips defining its functions and tables, which are half of a small
+-- batch's cost. Returns a function that writes the batch and returns the reply, or nothing if the batch does not
+-- qualify.
+-- Needs `packed`, the records that `wanted` names: the shard, the session, its pending notices, and then the
+-- operations'.
 
 if waiting > #batch or now > deadline or not packed[2] or packed[3] then
   return
@@ -54,7 +56,7 @@ for _, operation in ipairs(batch) do
   end
 end
 if waiting > #granted then
-  return -- Whoever is left waiting needs a time to look again.
+  return -- Other waiters need a time to recheck, which only the full path works out.
 end
 
 local answer = table.concat(granted)

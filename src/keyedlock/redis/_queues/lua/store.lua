@@ -10,7 +10,7 @@ end
 
 local records, changed = {}, {}
 
--- Records are unpacked when they are read, so that one which cannot be only stops what needs it.
+-- Records are unpacked on first read, so that a damaged one fails only the operations that need it.
 local unread = {}
 
 local function remember(fields, packed)

@@ -75,7 +75,7 @@ local function sweep_sessions(budget)
       budget = budget - spent
     end
   end
-  -- A session whose records cannot be read is put at 0. There it holds up no other, and every batch learns of it.
+  -- A session whose records cannot be read gets the score 0, where it blocks no other and every sweep finds it.
   local unreadable = redis.call("ZRANGE", leases_key, 0, 0, "BYSCORE", "LIMIT", 0, 1)[1]
   is_sweep_stuck = unreadable and not pcall(sweep_session, unreadable, 50)
   for _, state in ipairs(in_order) do
@@ -88,7 +88,7 @@ local function sweep_idle(budget)
   for _, member in ipairs(due_members(idle_key, "-inf", budget)) do
     local kind = string.sub(member, 1, 1)
     if kind == "k" and pcall(open_key, string.sub(member, 2)) then
-      open_key(string.sub(member, 2)).scheduled = nil -- Saving it drops it, or schedules it again.
+      open_key(string.sub(member, 2)).scheduled = nil -- `save_key` then drops it, or schedules it again.
       finished[#finished + 1] = member
     elseif kind ~= "w" then
       schedule(idle_key, member, now + lease)
