@@ -81,12 +81,12 @@ async def test_a_hold_outlives_a_primary_that_falls_silent(pair, new_lock):
             assert tried is None
 
 
-async def test_nothing_is_granted_that_the_standby_does_not_have(pair, new_lock):
+async def test_nothing_is_granted_that_the_standby_does_not_have(pair, new_lock, start):
     primary, standby, url = pair
     lock = new_lock(f"{url}?options=-c%20synchronous_commit%3Doff", unavailable_after=1, lease=6)
     await lock.status("k")
     standby.crash()
-    job = lock.submit("k", echo)
+    job = start(lock.run("k", echo))
     # A commit whose wait is cancelled is reported as a success, with only a warning.
     cancel = "SELECT pg_cancel_backend(pid) FROM pg_stat_activity WHERE wait_event = 'SyncRep'"
     await eventually(lambda: primary.sql(cancel))
