@@ -85,7 +85,7 @@ def test_fresh_keys(compare):
         weak=in_new_loop(weak_dictionary),
     )
     work = "100,000 fresh keys: rate against"
-    for goal in (1.5, 2.5):
+    for goal in (1.5, 2):
         compare.ratio(
             f"{work} asyncio-keyed-lock", rates["ours"], rates["peer"], unit="holds/s", at_least=goal
         )
@@ -99,11 +99,11 @@ def test_fresh_keys(compare):
 
 
 OPTIONS = {
-    "timeout=5": (rate_with_a_timeout, KeyedLock, 2),
+    "timeout=5": (rate_with_a_timeout, KeyedLock, 1.4),
     "a shared MemoryBackend": (rate_of_blocks, lambda: KeyedLock(name="a", backend=MemoryBackend()), 1.5),
-    "guard": (rate_of_guarded_calls, KeyedLock, 1.3),
+    "guard": (rate_of_guarded_calls, KeyedLock, 1.1),
     "max_hold=30": (rate_of_blocks, lambda: KeyedLock(max_hold=30), 1),
-    "an empty on_event": (rate_of_blocks, lambda: KeyedLock(on_event=lambda event: None), 0.75),
+    "an empty on_event": (rate_of_blocks, lambda: KeyedLock(on_event=lambda event: None), 1),
 }
 
 

@@ -9,7 +9,7 @@ import uuid
 import pytest
 
 from benchmarks.test_blocking import delay_replies
-from keyedlock import Bucket, Limiter, Semaphore
+from keyedlock import Bucket, KeyedLock, Limiter, Semaphore
 from keyedlock.redis import RedisBackend
 from tests.support import children
 
@@ -148,6 +148,30 @@ def test_uncontended_against_nesting_by_hand(compare, place, with_plans):
     )
     work = f"uncontended{', with plans and costs' * with_plans}, {place[0]}, against nesting by hand"
     compare.ratio(work, figures["ours"], figures["by_hand"], unit="holds/s", at_least=1)
+
+
+def test_beside_another_holder_of_the_outer(compare):
+    keys = [f"user-{number}" for number in range(20_000)]
+
+    async def holds_per_second(is_by_hand):
+        outer = Semaphore(1000)
+        lock = KeyedLock(within=None if is_by_hand else outer)
+        await outer.acquire()
+        began = time.perf_counter()
+        for key in keys:
+            if is_by_hand:
+                async with lock(key), outer():
+                    pass
+            else:
+                async with lock(key):
+                    pass
+        return len(keys) / (time.perf_counter() - began)
+
+    figures = compare.run(
+        ours=lambda: asyncio.run(holds_per_second(False)), by_hand=lambda: asyncio.run(holds_per_second(True))
+    )
+    work = "beside one other holder of a 1,000-slot outer, in memory, against nesting by hand"
+    compare.ratio(work, figures["ours"], figures["by_hand"], unit="holds/s", at_least=0.67)
 
 
 def test_ten_times_the_waiting_tenants(compare, place):
