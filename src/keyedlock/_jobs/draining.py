@@ -8,6 +8,9 @@ from keyedlock._kernel.deadlock import still_deadlocked
 from keyedlock._kernel.factory import RequestFactory
 from keyedlock._kernel.request import LoopState, Work, enclosing_requests
 
+# Once `aclose` is out of time, it waits only this long for a backend to hear of the withdrawals.
+_LAST_FLUSH_SECONDS = 0.5
+
 
 async def wait_all(factory: RequestFactory[Any], timeout: float | None) -> None:
     here = factory.states.get()
@@ -33,7 +36,7 @@ async def close(factory: RequestFactory[Any], timeout: float | None) -> None:
     await _wait_for(
         here, {w for w in work if w.abort(Closed("it was closed while this request waited"))}, None
     )
-    await factory.flush()
+    await _flush(factory, here.clock() + _LAST_FLUSH_SECONDS)
     raise _out_of_time(here)
 
 

@@ -466,7 +466,8 @@ class Reservation:
             job.refuse(job.loop_state.subject.error(Duplicate, key, _taken(job_id), job_id=job_id))
 
     def outlast(self, error: Exception) -> bool:
-        return self._job is not None and self._job.is_patient and not self._job.has_fallback
+        # A job at a fallback needs its id on the backend when it goes back there.
+        return self._job is not None and (self._job.is_patient or self._job.has_fallback)
 
     def lose(self, reason: str) -> None:
         # A job that rejoins the queue after an outage needs its id again.

@@ -20,6 +20,7 @@ from typing import Any, TypeAlias, final
 from keyedlock._api.capabilities import is_down
 from keyedlock._api.errors import (
     MAX_HOLD_PASSED,
+    AcquireTimeout,
     BackendUnavailable,
     HoldLost,
     KeyedLockError,
@@ -202,6 +203,13 @@ class Chain(Acquisition[K], Observer):
             has_moved = True
         return has_moved
 
+    def timeout_error(self, text: str) -> AcquireTimeout:
+        # It may wait for its own key only because a chain ahead has that, and is stuck in an outage.
+        for ahead in () if self._queue is None else self._queue.sent_up_to(self)[:1]:
+            if (obstacle := ahead.obstacle()) is not None and obstacle.outage() is not None:
+                return obstacle.timeout_error(text)
+        return super().timeout_error(text)
+
     def time_out(self) -> None:
         queue, had = self._queue, self.request.loop_state.clock() - self._sent_at
         if queue is not None and self in queue.sent and had * _MORE_TIME < (self.terms.timeout or 0):
@@ -231,7 +239,8 @@ class Chain(Acquisition[K], Observer):
             self._note_blocked(source)
 
     def on_outage(self, source: object, error: Exception) -> None:
-        if (queue := self._queue) is not None and queue.outage is None:
+        others_fall_back = len(self._parts) == 1 and self.terms.fallback is not None
+        if (queue := self._queue) is not None and queue.outage is None and not others_fall_back:
             queue.outage = self._parts[-1].obstacle()
             queue.run(partial(queue.refuse_impatient, self.destination, error))
         if self.observer is not None:
@@ -265,7 +274,8 @@ class Chain(Acquisition[K], Observer):
         request, fallback = self.request, self.terms.fallback
         here = request.loop_state
         self._sent_at = here.clock()
-        if fallback is None:
+        # Patient work that the fallback could never admit waits for the backend instead.
+        if fallback is None or (isinstance(fallback, Exception) and self.is_patient):
             self._parts.append(part := OwnTicket(request))
             part.enter(here, self, True)
         else:

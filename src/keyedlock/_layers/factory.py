@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from keyedlock._api import checks
-from keyedlock._api.errors import NO_KEY, NeverFits, copy_of
+from keyedlock._api.errors import NO_KEY, NeverFits
 from keyedlock._api.keys import GLOBAL, K, check_key
 from keyedlock._api.options import Options, apply_options
 from keyedlock._api.protocols import Backend
@@ -108,7 +108,8 @@ class ChainFactory(RequestFactory[K]):
                 terms.fallback = _step(fallback, key, options)
             except NeverFits as error:
                 # Too much for the fallback is no reason to refuse it now.
-                terms.fallback = copy_of(error)  # Its traceback would keep the caller alive.
+                text = f"its backend cannot be reached, and it is too much for the fallback ({error})"
+                terms.fallback = self.subject.error(NeverFits, key, text)
 
     def _checked_share(self, key: Hashable, share: object) -> int:
         if type(share) is int and share > 0:

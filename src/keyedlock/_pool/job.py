@@ -18,6 +18,7 @@ class PoolJob:
         number: Its sequence number, in order of arrival.
         task: Its task, from when it first has a worker.
         followers: The key's next jobs, if this job handles them in one batch with its own work.
+        has_run: Whether any attempt has called the user's function.
         was_called: Whether the current attempt got as far as calling the user's function.
         is_waiting: Whether it is waiting to begin an attempt, be that the first or a retry.
         waiting_since: When that wait began. It is kept only for `on_event`.
@@ -31,6 +32,7 @@ class PoolJob:
         "confirmations",
         "context",
         "followers",
+        "has_run",
         "has_worker",
         "is_waiting",
         "key",
@@ -48,7 +50,7 @@ class PoolJob:
         self.number = 0
         self.task: asyncio.Task[Any] | None = None
         self.followers: Sequence[PoolJob] = ()
-        self.has_worker = self.cancelled = self.was_called = False
+        self.has_run = self.has_worker = self.cancelled = self.was_called = False
         self.is_waiting = self.may_retry = True
         self.waiting_since: float | None = None
         self.confirmations: tuple[Awaitable[None], ...] = ()

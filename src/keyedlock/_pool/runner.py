@@ -132,10 +132,15 @@ class Runner:
                     factory.states.get().report.outlasting(error)
                     await asyncio.sleep(_LOCK_RETRY_SECONDS)
             except HoldLost:
-                if began or not may_wait:
+                loss = hold.request.error
+                if job.has_run or not isinstance(loss, HoldLost):
                     raise
-                # The hold was lost while the job waited for a worker. Nothing has run, so get a worker
-                # first, and then try the lock again.
+                # A hold that ran out at once, or while the job had its turn, would only run out again.
+                would_recur = loss.max_hold is not None if began else not may_wait
+                if would_recur:
+                    raise
+                # Nothing has run, so get a worker first, and then try the lock again.
+                began = False
                 await self.scheduler.reacquire_worker(job)
 
     async def _attempts(self, job: PoolJob, fn: Function, hold: Hold[Any] | None) -> Any:
@@ -162,7 +167,8 @@ class Runner:
         if hold is not None and hold.lost:
             raise self._lost_before_start(job)
         args, events = job.arguments(), self.scheduler.events
-        job.is_waiting, job.was_called = False, True
+        job.is_waiting = False
+        job.was_called = job.has_run = True
         acquired_at = 0.0 if events is None else events.acquired(job)
         try:
             work = fn(*args)
