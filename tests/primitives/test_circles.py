@@ -21,13 +21,14 @@ async def nest(first, second, after=1):
             return now()
 
 
-async def test_a_circle_is_logged_once_after_a_second_with_each_task_key_and_line(lock, caplog, start):
+async def test_a_circle_is_logged_once_after_a_second_with_each_task_key_and_line(options, caplog, start):
+    lock = KeyedLock(on_deadlock="log", **options)
     for delay, (first, second) in enumerate(["ab", "bc", "ca"], 1):
         start(nest(lock(first), lock(second), delay)).set_name(f"has-{first}")
     start(nest(lock("d"), lock("a"), 3.5)).set_name("bystander")
     await asyncio.sleep(3.9)
     assert not caplog.records
-    await asyncio.sleep(60)
+    await asyncio.sleep(25)
     (record,) = caplog.records
     lines = re.findall(
         r"task 'has-(.)' waits at (.+):(\d+) for .*key '(.)'.* task 'has-(.)'", record.getMessage()
@@ -39,8 +40,8 @@ async def test_a_circle_is_logged_once_after_a_second_with_each_task_key_and_lin
     assert "bystander" not in record.getMessage()
 
 
-async def test_the_request_that_closed_the_circle_can_raise_instead(options, caplog):
-    users, orders = KeyedLock(on_deadlock="raise", **options), Semaphore(1, on_deadlock="raise")
+async def test_the_request_that_closed_the_circle_raises(options, caplog):
+    users, orders = KeyedLock(**options), Semaphore(1)
     asks = nest(users("a"), orders("b")), nest(orders("b"), users("a"))
     first, second = await asyncio.gather(*asks, return_exceptions=True)
     assert (first, type(second), second.key) == (2, Deadlock, "a")
@@ -49,17 +50,17 @@ async def test_the_request_that_closed_the_circle_can_raise_instead(options, cap
 
 
 async def test_a_long_wait_that_somebody_can_end_is_no_circle(caplog):
-    slots, lock = Semaphore(2, on_deadlock="raise"), KeyedLock(on_deadlock="raise")
+    slots, lock = Semaphore(2), KeyedLock()
     asks = hold_for(slots(), 30), nest(slots(), lock("k")), nest(lock("k"), slots())
     assert await asyncio.gather(*asks) == [0, 30, 30]
     assert not caplog.records
 
 
 async def test_a_circle_through_a_waiting_writer_or_an_outer_is_found():
-    rw, lock = ReadWriteLock(on_deadlock="raise"), KeyedLock()
+    rw, lock = ReadWriteLock(), KeyedLock()
     asks = nest(rw.read("k"), lock("k")), hold_for(rw.write("k"), 0), nest(lock("k"), rw.read("k"), 2)
     assert type((await asyncio.gather(*asks, return_exceptions=True))[2]) is Deadlock
-    inner = KeyedLock(within=Semaphore(1), on_deadlock="raise")
+    inner = KeyedLock(within=Semaphore(1))
     asks = nest(inner("a"), lock("k")), nest(lock("k"), inner("b"), 2)
     assert type((await asyncio.gather(*asks, return_exceptions=True))[1]) is Deadlock
 

@@ -154,7 +154,7 @@ class HoldLost(KeyedLockError):
 
 
 class Deadlock(KeyedLockError):
-    """A task would wait for something that only it could free."""
+    """A task would wait for ever: for what only it could free, or in a circle with others."""
 
 
 class Closed(KeyedLockError):

@@ -4,7 +4,7 @@ import asyncio
 from typing import Any
 
 from keyedlock._api.errors import Closed, Deadlock
-from keyedlock._kernel.deadlock import still_deadlocked
+from keyedlock._kernel.blocks import still_deadlocked
 from keyedlock._kernel.factory import RequestFactory
 from keyedlock._kernel.request import LoopState, Work, enclosing_requests
 

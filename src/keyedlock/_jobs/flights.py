@@ -8,7 +8,8 @@ from typing import Any
 from keyedlock._api.errors import AcquireTimeout, Deadlock, ExecutionCancelled
 from keyedlock._jobs.equal_calls import signature_of_call
 from keyedlock._jobs.jobs import JobSpec, Submission
-from keyedlock._kernel.deadlock import still_deadlocked
+from keyedlock._kernel.awaits import DependentFuture
+from keyedlock._kernel.blocks import still_deadlocked
 from keyedlock._kernel.factory import RequestFactory
 from keyedlock._kernel.request import Table
 
@@ -47,7 +48,7 @@ class Flight:
             self._submission.check_awaitable()
             if not terms.wait:
                 raise here.report.reject(AcquireTimeout, spec.key, "a flight is under way")
-        caller = here.loop.create_future()
+        caller = DependentFuture(here.loop, (self.future,))
         self._callers[caller] = None
         timer = (
             here.loop.call_later(terms.timeout, self._time_out, caller, is_first) if terms.timeout else None

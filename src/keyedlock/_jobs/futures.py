@@ -1,11 +1,12 @@
 """The future that stands for work which was handed in."""
 
 import asyncio
-from collections.abc import Awaitable, Generator
+from collections.abc import Awaitable, Collection, Generator
 from contextvars import Context
 from typing import Any, Protocol, TypeVar
 
 from keyedlock._api.events import logger
+from keyedlock._kernel.awaits import Awaited, Dependent
 from keyedlock._loop.burst_log import BurstLog
 
 T = TypeVar("T")
@@ -20,8 +21,11 @@ class FutureWork(Protocol):
     def before_wait(self) -> Awaitable[object] | None:
         """Check that the running task can wait for the work. Return what to await first, if anything."""
 
+    def depends_on(self) -> Collection[Awaited]:
+        """See `Dependent`."""
 
-class WorkFuture(asyncio.Future[T]):
+
+class WorkFuture(asyncio.Future[T], Dependent):
     """Cancelling it withdraws the work on the spot. By the time of a done callback, it may have started.
 
     Attributes:
@@ -51,6 +55,9 @@ class WorkFuture(asyncio.Future[T]):
         if self._log_traceback:  # asyncio's own note that nobody has retrieved the exception.
             message = "%s: a job failed, and nobody is awaiting it."
             log.warn("failed jobs that nobody awaits", message, about, error=self.exception())
+
+    def depends_on(self) -> Collection[Awaited]:
+        return () if self.work is None else self.work.depends_on()
 
     def __await__(self) -> Generator[Any, None, T]:
         if self.work is not None and not self.done() and (first := self.work.before_wait()) is not None:

@@ -1,7 +1,7 @@
 """One call of `run` or `submit`, across its attempts and with its `job_id`."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable, Collection, Hashable
 from contextvars import copy_context
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -13,6 +13,8 @@ from keyedlock._api.retry import Retry, check_retry
 from keyedlock._api.terms import Limits, Terms
 from keyedlock._jobs.calls import call_holding, retrying
 from keyedlock._jobs.futures import WorkFuture, log_dropped
+from keyedlock._kernel.awaits import Awaited
+from keyedlock._kernel.blocks import still_deadlocked
 from keyedlock._kernel.deadlock import still_deadlocked
 from keyedlock._kernel.factory import RequestFactory
 from keyedlock._kernel.request import HELD, WAITING, Acquisition, Confirmation, LoopState, Observer
@@ -348,7 +350,14 @@ class Submission(Job):
     def before_wait(self) -> Awaitable[None] | None:
         return self._raise_if_deadlocked() if self._needs_caller() else None
 
+    def depends_on(self) -> Collection[Awaited]:
+        return () if self._task is None else (self._task,)
+
     # The first hold's side: see `Observer`.
+
+    @property
+    def caller(self) -> asyncio.Future[Any]:
+        return self.future
 
     def on_granted(self, source: object) -> None:
         self._is_spawning = True

@@ -6,7 +6,7 @@ list as it is at that moment, so it is inside the blocks that were open when it 
 
 import asyncio
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, TypeAlias
 
@@ -14,8 +14,11 @@ from keyedlock._api.hold import Hold
 
 # How many blocks are looked at on each entry. Looking at all would make holding many keys quadratic.
 NEAREST_BLOCKS = 64
+TURNS_TO_CLOSE = 16  # Two for each generator in a chain.
 
 Owner: TypeAlias = "asyncio.Task[Any] | ThreadBlocks | None"
+# Who waits for a key. A submitted job has no task until it is admitted, so its future stands for it.
+Waiting: TypeAlias = "Owner | asyncio.Future[Any]"
 
 
 class OpenBlock:
@@ -103,6 +106,18 @@ def is_in_own_block(task: asyncio.Task[Any] | None) -> bool:
     while block is not None and block.hold is None:
         block = block.outer
     return block is not None and (block.owner is task or block.owner is front)
+
+
+async def still_deadlocked(is_deadlocked: Callable[[], object]) -> bool:
+    """Say whether what looks like a deadlock is still there a few loop turns later.
+
+    After a `break`, a task seems to be inside a dropped async generator's block until the loop closes it.
+    """
+    for _ in range(TURNS_TO_CLOSE):
+        if not is_deadlocked():
+            return False
+        await asyncio.sleep(0)
+    return bool(is_deadlocked())
 
 
 def caller() -> Owner:

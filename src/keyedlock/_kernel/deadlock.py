@@ -1,275 +1,182 @@
-"""Finding tasks, or threads, of one loop that wait for one another's keys in a circle.
+"""Ending waits that are certain to last for ever.
 
-Only a caller that waits while it is inside a block can be part of a circle, so no other wait is recorded.
-Each is looked at once, after a second. Waits that fall due together share one search of the wait-for graph,
-which visits each key once and so takes time linear in the waits.
+Only waits that are made inside a block are watched. Each is looked at after a second, and then ever less
+often, as a holder may begin to await its child at any time. Waits that fall due together share one search.
 """
 
 import asyncio
-import itertools
-import sys
-import threading
-from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable, Iterator
-from types import FrameType
-from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
+import math
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any
+from weakref import WeakSet, WeakValueDictionary
 
-from keyedlock._api.errors import Subject
-from keyedlock._api.events import logger
-from keyedlock._api.protocols import Ticket
-from keyedlock._kernel.blocks import Owner, ThreadBlocks
-from keyedlock._kernel.local_queue import LocalQueue
-from keyedlock._loop.timers import Alarm
+from keyedlock._api.errors import Deadlock
+from keyedlock._kernel.blocks import ThreadBlocks, Waiting
+from keyedlock._kernel.request import Acquisition, LoopState
+from keyedlock._kernel.slices import Slices, Steps
+from keyedlock._kernel.wait_graph import Key, Node, WaitForGraph
+from keyedlock._kernel.waits import NestedWait, name_of, names_of, place_of
+from keyedlock._loop.burst_log import BurstLog
+from keyedlock._loop.timers import Alarm, Deadlines
 
-_SEARCH_AFTER = 1.0
+_AGES = (1.0, 2.0, 4.0, 8.0, 16.0, 30.0)
+_THEN_EVERY = 60.0
 _SEARCH_INTERVAL = 0.1
-_WAITS_PER_TURN = 2000
-_TURNS_TO_CLOSE = 16  # Two for each generator in a chain.
-_NOT_THE_USERS = ("keyedlock", "asyncio", "contextlib", "threading")
-
-_numbers = itertools.count()
+_LINES_SHOWN = 10
 
 
-async def still_deadlocked(is_deadlocked: Callable[[], object]) -> bool:
-    """Say whether what looks like a deadlock is still there a few loop turns later.
-
-    After a `break`, a task seems to be inside a dropped async generator's block until the loop closes it.
-    """
-    for _ in range(_TURNS_TO_CLOSE):
-        if not is_deadlocked():
-            return False
-        await asyncio.sleep(0)
-    return bool(is_deadlocked())
-
-
-class Position(NamedTuple):
-    """Where a wait stands: the primitive, the key's queue, and the waiter in it."""
-
-    subject: Subject
-    queue: LocalQueue[Any]
-    waiter: Ticket
-
-
-class NestedWait:
-    """A wait of a caller that holds something.
+class Detector:
+    """The nested waits of one loop.
 
     Attributes:
-        locate: Returns where it stands now, or `None` if it no longer waits for a key.
-        fail: Ends it with `Deadlock` and the given text. It is `None` if a circle is only to be logged.
+        states: Those of the loop's primitives.
     """
 
-    __slots__ = ("_detector", "fail", "locate", "number", "owner")
-
-    def __init__(
-        self,
-        loop: asyncio.AbstractEventLoop,
-        owner: Owner,
-        locate: Callable[[], Position | None],
-        fail: Callable[[str], None] | None,
-    ) -> None:
-        self.owner = owner
-        self.locate = locate
-        self.fail = fail
-        self.number = next(_numbers)
-        self._detector = _detectors.get(id(loop)) or _detectors.setdefault(id(loop), _Detector(loop))
-        self._detector.add(self)
-
-    def end(self) -> None:
-        self._detector.remove(self)
-
-
-class _Detector:
-    """The nested waits of one loop."""
-
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.states: WeakSet[LoopState] = WeakSet()
         self._loop = loop
-        self._by_owner: dict[Owner, NestedWait] = {}
-        self._unsearched: OrderedDict[NestedWait, float] = OrderedDict()  # Each with when it is due.
-        self._alarm = Alarm(loop, self._search)
+        self._by_owner: dict[Waiting, NestedWait] = {}
+        self._deadlines = Deadlines(loop)
+        self._due: dict[NestedWait, None] = {}
+        self._slices = Slices(loop)
+        self._alarm = Alarm(loop, self._begin_search)
+        self._next_search = -math.inf  # It is infinite during a search.
+        self._log = BurstLog("keyedlock", loop)
 
-    def add(self, wait: NestedWait) -> None:
-        self._by_owner[wait.owner] = wait
-        self._unsearched[wait] = due_at = self._loop.time() + _SEARCH_AFTER
-        self._alarm.ring_by(due_at)
+    def watch(self, acquisition: Acquisition[Any], owner: Waiting) -> Callable[[], None]:
+        """Watch a wait of the running code. Return what to call when it is over."""
+        wait = self._by_owner[owner] = NestedWait(acquisition, owner, self._deadlines.clock())
+        wait.timer = self._deadlines.add(wait.began + _AGES[0], self._fall_due, wait)
+        return partial(self._forget, wait)
 
-    def remove(self, wait: NestedWait) -> None:
-        self._unsearched.pop(wait, None)
+    def _forget(self, wait: NestedWait) -> None:
+        if wait.timer is not None:
+            self._deadlines.cancel(wait.timer)
+        wait.timer = None
+        self._due.pop(wait, None)
         if self._by_owner.get(wait.owner) is wait:
             del self._by_owner[wait.owner]
 
-    def _search(self) -> None:
-        now, unsearched = self._loop.time(), self._unsearched
-        due = {
-            wait for wait, due_at in itertools.islice(unsearched.items(), _WAITS_PER_TURN) if due_at <= now
-        }
-        for wait in due:
-            del unsearched[wait]
-        if (next_due := next(iter(unsearched.values()), None)) is not None:
-            self._alarm.ring_by(now if next_due <= now else max(next_due, now + _SEARCH_INTERVAL))
-        graph = _WaitForGraph(due, self._by_owner)
-        # A circle that a later wait has closed is reported when that one is due.
-        circles = [circle for circle in graph.circles() if circle[-1] in due]
-        for circle, lines in [(circle, "".join(map(graph.describe, circle))) for circle in circles]:
-            text = f"tasks wait for one another in a circle:{lines}"
-            if willing := [wait.fail for wait in circle if wait.fail is not None]:
-                willing[-1](text)
-            else:
-                logger.warning("Deadlock: %s", text)
+    def _fall_due(self, wait: NestedWait) -> None:
+        if not self._due:
+            self._alarm.ring_by(max(self._deadlines.clock(), self._next_search))
+        self._due[wait] = None
+
+    def _begin_search(self) -> None:
+        due, self._due, self._next_search = self._due, {}, math.inf
+        self._slices.run(self._search(due))
+
+    def _search(self, due: Collection[NestedWait]) -> Steps[None]:
+        try:
+            now = self._deadlines.clock()
+            for wait in due:
+                yield None
+                if wait.timer is not None:
+                    wait.age = max(now - wait.began, _next_age(wait.age))  # Rounding must not repeat an age.
+                    wait.timer = self._deadlines.add(wait.began + _next_age(wait.age), self._fall_due, wait)
+            graph = WaitForGraph(self._loop, self.states, self._by_owner)
+            for circle in (yield from graph.circles(due)):
+                yield from self._break(graph, circle)
+        finally:
+            self._next_search = self._deadlines.clock() + _SEARCH_INTERVAL
+        if self._due:
+            self._alarm.ring_by(self._next_search)
+
+    def _break(self, graph: WaitForGraph, circle: set[Node]) -> Steps[None]:
+        waits: list[NestedWait] = []
+        for node in circle:
+            yield None
+            if (wait := graph.waits.get(node)) is not None:
+                if not wait.age or wait.timer is None:
+                    return  # It is over, or was closed by a later wait and is found when that falls due.
+                waits.append(wait)
+        waits.sort(key=lambda wait: wait.number)
+        if (last := next((wait for wait in reversed(waits) if _may_fail(wait)), None)) is None:
+            if not all(wait.is_reported for wait in waits):
+                self._log.warn("deadlocks", "Deadlock: %s", (yield from _describe(graph, circle, waits)))
+            for wait in waits:
+                wait.is_reported = True
+            return
+        text = yield from _describe(graph, circle, waits)
+        holder = yield from _holder_above(graph, circle, last)
+        # All that the holder awaits, or a `gather` that collects its errors would need a search for each.
+        awaited = yield from _below(graph, circle, holder)
+        for wait in reversed(waits):
+            yield None
+            if wait is last or (wait.acquisition in awaited and _may_fail(wait)):
+                if wait is not last and isinstance(holder, asyncio.Task) and graph.has_gone_on(holder):
+                    return
+                request = wait.acquisition.request
+                request.refuse(request.loop_state.subject.error(Deadlock, request.key, text))
 
 
 # By the id of the loop. The values are weak, so that a loop that was abandoned leaves nothing here.
-_detectors: WeakValueDictionary[int, _Detector] = WeakValueDictionary()
+_detectors: WeakValueDictionary[int, Detector] = WeakValueDictionary()
 
 
-class _Key:
-    """A key in the graph.
-
-    Attributes:
-        holders: The weight that each waiting holder has. Holders that do not wait are left out.
-        waits: Those that wait for the key.
-    """
-
-    __slots__ = ("holders", "queue", "waits")
-
-    def __init__(self, queue: LocalQueue[Any], waits_by_owner: dict[Owner, NestedWait]) -> None:
-        self.queue = queue
-        self.waits: list[NestedWait] = []
-        self.holders: dict[NestedWait, int] = {}
-        for holder, block in queue.holders.items():
-            if block is not None and (wait := waits_by_owner.get(block.owner)) is not None:
-                self.holders[wait] = self.holders.get(wait, 0) + holder.terms.weight
+def detector_of(loop: asyncio.AbstractEventLoop) -> Detector:
+    return _detectors.get(id(loop)) or _detectors.setdefault(id(loop), Detector(loop))
 
 
-class _WaitForGraph:
-    """Some waits, the keys that they wait for, the waits of those keys' holders, and so on."""
-
-    def __init__(self, roots: Iterable[NestedWait], waits_by_owner: dict[Owner, NestedWait]) -> None:
-        self._positions: dict[NestedWait, Position] = {}
-        self._keys: dict[LocalQueue[Any], _Key] = {}
-        self._held_by: dict[NestedWait, list[_Key]] = {}
-        pending = list(roots)
-        while pending:
-            wait = pending.pop()
-            if wait in self._positions or (position := wait.locate()) is None:
-                continue
-            self._positions[wait] = position
-            if (key := self._keys.get(position.queue)) is None:
-                key = self._keys[position.queue] = _Key(position.queue, waits_by_owner)
-                for holder in key.holders:
-                    self._held_by.setdefault(holder, []).append(key)
-                    pending.append(holder)
-            key.waits.append(wait)
-
-    def circles(self) -> Iterator[list[NestedWait]]:
-        """Yield each circle of waits that can never end, oldest first."""
-        suspects = self._without_bystanders(self._stuck())
-        while suspects:
-            first = next(iter(suspects))
-            waits_for = self._reach(first, suspects, lambda w: [self._key_of(w)], lambda key: key.holders)
-            circle = self._reach(first, waits_for, self._held_by.__getitem__, lambda key: key.waits)
-            suspects -= {first, *circle}
-            if circle:
-                yield sorted(circle, key=lambda wait: wait.number)
-
-    def describe(self, wait: NestedWait) -> str:
-        subject, _, waiter = self._positions[wait]
-        holders = " and ".join(_name(other.owner) for other in self._key_of(wait).holders)
-        frames = (
-            f
-            for f in _frames(wait.owner)
-            if f.f_globals.get("__name__", "").split(".")[0] not in _NOT_THE_USERS
-        )
-        place = next((f" at {frame.f_code.co_filename}:{frame.f_lineno}" for frame in frames), "")
-        key = subject.about(waiter.key)
-        return f"\n  {_name(wait.owner)} waits{place} for {key}, which is held by {holders}"
-
-    def _key_of(self, wait: NestedWait) -> _Key:
-        return self._keys[self._positions[wait].queue]
-
-    def _stuck(self) -> set[NestedWait]:
-        """Return the waiting holders that get no room even if all that can end do end."""
-        stuck = self._held_by.keys() & self._positions.keys()
-        taken = {key: sum(n for w, n in key.holders.items() if w in stuck) for key in self._keys.values()}
-        waits = {key: self._by_tolerance(key, stuck) for key in taken}
-        pending = list(taken)
-        while pending:
-            key = pending.pop()
-            while waits[key] and waits[key][-1][0] >= taken[key]:
-                freed = waits[key].pop()[1]
-                stuck.remove(freed)
-                for held in self._held_by[freed]:
-                    taken[held] -= held.holders[freed]
-                    pending.append(held)
-        return stuck
-
-    def _by_tolerance(self, key: _Key, among: set[NestedWait]) -> list[tuple[float, NestedWait]]:
-        """Return the key's waits, each with how much weight may stay held for it to go in, least first."""
-        waiters = {wait: self._positions[wait].waiter for wait in key.waits if wait in among}
-        heaviest: dict[Ticket, int] = {}
-        if waiters and key.holders:
-            # Nobody overtakes, so a waiter needs as much room as the heaviest one ahead of it.
-            in_order = sorted(key.queue.waiters, key=lambda waiter: waiter.terms.priority)
-            weights = itertools.accumulate((waiter.terms.weight for waiter in in_order), max)
-            heaviest = dict(zip(in_order, weights, strict=True))
-        tolerances = [
-            (max(0, (waiter.terms.limits.slots or float("inf")) - heaviest.get(waiter, 0)), wait)
-            for wait, waiter in waiters.items()
-        ]
-        return sorted(tolerances, key=lambda pair: pair[0])
-
-    def _without_bystanders(self, stuck: set[NestedWait]) -> set[NestedWait]:
-        """Remove the waits that are only behind a circle, as no stuck wait needs what they hold."""
-        wanted = Counter(map(self._key_of, stuck))
-        needed = {wait: sum(key in wanted for key in self._held_by[wait]) for wait in stuck}
-        pending = [wait for wait, count in needed.items() if not count]
-        while pending:
-            stuck.remove(wait := pending.pop())
-            wanted[key := self._key_of(wait)] -= 1
-            for holder in () if wanted[key] else key.holders.keys() & needed.keys():
-                needed[holder] -= 1
-                if not needed[holder]:
-                    pending.append(holder)
-        return stuck
-
-    @staticmethod
-    def _reach(
-        first: NestedWait,
-        among: set[NestedWait],
-        keys_of: Callable[[NestedWait], Iterable[_Key]],
-        waits_of: Callable[[_Key], Iterable[NestedWait]],
-    ) -> set[NestedWait]:
-        """Return the waits that one or more steps lead to."""
-        found: set[NestedWait] = set()
-        seen: set[_Key] = set()
-        pending = [first]
-        while pending:
-            for key in set(keys_of(pending.pop())) - seen:
-                seen.add(key)
-                new = [wait for wait in waits_of(key) if wait in among and wait not in found]
-                found.update(new)
-                pending += new
-        return found
+def _next_age(age: float) -> float:
+    for later in _AGES:
+        if later > age:
+            return later
+    return age + _THEN_EVERY
 
 
-def _name(owner: Owner) -> str:
-    if isinstance(owner, ThreadBlocks):
-        names = (repr(thread.name) for thread in threading.enumerate() if thread.ident == owner.thread_id)
-        return f"thread {next(names, owner.thread_id)}"
-    return "a callback" if owner is None else f"task {owner.get_name()!r}"
+def _may_fail(wait: NestedWait) -> bool:
+    return wait.acquisition.request.loop_state.raises_on_deadlock
 
 
-def _frames(owner: Owner) -> Iterator[FrameType]:
-    """Yield the frames that a task or a thread is waiting in, innermost first."""
-    if isinstance(owner, ThreadBlocks):
-        frame = sys._current_frames().get(owner.thread_id)
-        while frame is not None:
-            yield frame
-            frame = frame.f_back
-    elif owner is not None:
-        frames: list[FrameType] = []
-        awaited: Any = owner.get_coro()
-        while (frame := getattr(awaited, "cr_frame", None)) is not None:
-            frames.append(frame)
-            awaited = awaited.cr_await
-        yield from reversed(frames)
+def _holder_above(graph: WaitForGraph, circle: set[Node], wait: NestedWait) -> Steps[Node]:
+    """Return the nearest task or thread of the circle that holds a key and needs `wait` to end."""
+    found: list[Node] = [wait.acquisition]
+    seen = set(found)
+    for node in found:
+        for other in graph.needed_by(node):
+            yield None
+            if other in circle and other not in seen:
+                if isinstance(other, Key):
+                    return node
+                seen.add(other)
+                found.append(other)
+    return wait.acquisition
+
+
+def _below(graph: WaitForGraph, circle: set[Node], holder: Node) -> Steps[set[Node]]:
+    """Return what the holder awaits, itself or through others, up to the waits for keys."""
+    found = [holder]
+    seen = set(found)
+    for node in found:
+        for other in () if isinstance(node, Acquisition) else graph.needs(node):
+            yield None
+            if other in circle and other not in seen:
+                seen.add(other)
+                found.append(other)
+    return seen
+
+
+def _describe(graph: WaitForGraph, circle: set[Node], waits: list[NestedWait]) -> Steps[str]:
+    lines: list[str] = []
+    parents: dict[Node, None] = {}
+    for wait in waits[-_LINES_SHOWN:]:
+        yield None
+        if (obstacle := wait.acquisition.obstacle()) is None:
+            continue
+        request = obstacle.request
+        line = f"{name_of(wait.owner)} waits{place_of(wait.owner)} for "
+        line += request.loop_state.subject.about(request.key)
+        held_by = [holder for holder in graph.holders_before(request) if holder in circle]
+        owners = [holder for holder in held_by if isinstance(holder, asyncio.Task | ThreadBlocks)]
+        lines.append(f"{line}, which is held by {names_of(owners)}" if owners else line)
+        parents.update(dict.fromkeys(owners[:_LINES_SHOWN]))
+    if len(waits) > _LINES_SHOWN:
+        lines.append(f"and {len(waits) - _LINES_SHOWN} more wait for keys")
+    for parent in list(parents)[:_LINES_SHOWN]:
+        if isinstance(parent, asyncio.Task) and graph.waits.keys().isdisjoint(graph.needs(parent)):
+            below = yield from _below(graph, circle, parent)
+            children = [wait.owner for wait in waits if wait.acquisition in below]
+            lines.append(f"{name_of(parent)} waits{place_of(parent)} for {names_of(children)}")
+    return "\n  ".join(["tasks wait for one another in a circle:", *lines])

@@ -17,6 +17,7 @@ from keyedlock._api.rates import Reservoir
 from keyedlock._api.status import Status
 from keyedlock._api.terms import Limits, OnLost, Terms
 from keyedlock._api.usage import Usage, usage_of
+from keyedlock._kernel.deadlock import detector_of
 from keyedlock._kernel.request import Acquisition, LoopState, Settings, enclosing_requests, request_maker
 from keyedlock._loop import overrides
 from keyedlock._loop.per_loop import USE_A_SERVER_OR_BLOCKING, PerLoop
@@ -150,7 +151,10 @@ class RequestFactory(Generic[K]):
             raise self.subject.relabel(error, key) from None
 
     def _start(self, loop: asyncio.AbstractEventLoop) -> LoopState:
-        return LoopState(self.settings, overrides.resolve(self.backend, self.states), loop)
+        detector = detector_of(loop)
+        state = LoopState(self.settings, overrides.resolve(self.backend, self.states), loop, detector.watch)
+        detector.states.add(state)
+        return state
 
     def _is_shared(self, state: LoopState) -> bool:
         return serves_many_loops(state.keyspace)

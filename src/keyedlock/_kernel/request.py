@@ -41,14 +41,15 @@ from keyedlock._api.terms import Limits, Terms
 from keyedlock._kernel.blocks import (
     NEAREST_BLOCKS,
     OpenBlock,
+    Waiting,
     caller,
     enclosing_blocks,
     get_front,
     is_in_own_block,
     open_block,
     set_front,
+    still_deadlocked,
 )
-from keyedlock._kernel.deadlock import NestedWait, Position, still_deadlocked
 from keyedlock._kernel.engine import Engine, tokens
 from keyedlock._kernel.local_queue import LocalQueue
 from keyedlock._kernel.reporter import Reporter
@@ -80,6 +81,16 @@ class Observer:
         """Whether the source keeps its place in an outage that turns other waiters away."""
         return False
 
+    @property
+    def caller(self) -> Future[Any] | None:
+        """The task or future whose cancellation would withdraw a source that waits, if there is just one."""
+        return None
+
+    @property
+    def is_detached(self) -> bool:
+        """Whether any task may release a source that is held, though it has a block."""
+        return False
+
     def on_blocked(self, source: object) -> None:
         """It has to wait."""
 
@@ -99,8 +110,9 @@ class Observer:
 class _Waiter(Observer):
     """Wakes the task that waits."""
 
-    __slots__ = ("future", "is_patient")
+    __slots__ = ("caller", "future", "is_patient")
 
+    caller: Future[Any] | None
     future: Future[None]
     is_patient: bool
 
@@ -233,6 +245,7 @@ class Acquisition(Hold[K]):
                 self.observer = waiter = _Waiter()
                 waiter.future = Future(loop=here.loop)
                 waiter.is_patient = is_patient
+                waiter.caller = task
                 if here.events is not None:
                     here.events.deliver()
                 await (self._wait_nested(waiter.future) if is_nested else waiter.future)
@@ -314,23 +327,11 @@ class Acquisition(Hold[K]):
             )
 
     async def _wait_nested(self, woken: Future[None]) -> None:
-        here = self.request.loop_state
-        wait = NestedWait(
-            here.loop, caller(), self._position, self._break_circle if here.raises_on_deadlock else None
-        )
+        forget = self.request.loop_state.watch_wait(self, caller())
         try:
             await woken
         finally:
-            wait.end()
-
-    def _position(self) -> Position | None:
-        if (obstacle := self.obstacle()) is None:
-            return None
-        waiter, there = obstacle.request, obstacle.request.loop_state
-        return Position(there.subject, there.queue(waiter.key), waiter)
-
-    def _break_circle(self, text: str) -> None:
-        self.request.refuse(self.request.loop_state.subject.error(Deadlock, self.key, text))
+            forget()
 
 
 @final
@@ -821,9 +822,17 @@ class LoopState:
         watchers: For some of the work, who is told when it ends, and with what error.
         interruptions: The cancellations that lost holds have sent to their blocks.
         scope: Equal for primitives that share their keys.
+        watch_wait: Has a wait searched for deadlock, and returns what to call when the wait is over.
     """
 
-    def __init__(self, settings: Settings, backend: Backend, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        backend: Backend,
+        loop: asyncio.AbstractEventLoop,
+        watch_wait: Callable[[Acquisition[Any], Waiting], Callable[[], None]],
+    ) -> None:
+        self.watch_wait = watch_wait
         self.subject = settings.subject
         self.max_waiters = settings.max_waiters
         self.raises_on_deadlock = settings.raises_on_deadlock
@@ -868,6 +877,13 @@ class LoopState:
         if found is None:
             return LocalQueue()
         return found if isinstance(found, LocalQueue) else found._new_queue()
+
+    def holders(self, key: Hashable) -> list[tuple[Request[Any], OpenBlock | None]]:
+        """Return the holders of `key` with their blocks. Unlike `queue`, it leaves a lone holder alone."""
+        found = self.queues.get(key)
+        if isinstance(found, LocalQueue):
+            return list(found.holders.items())
+        return [] if found is None or found.state is WAITING else [(found, found._block)]
 
     def all_work(self) -> list[Work]:
         work = list(self.other_work)

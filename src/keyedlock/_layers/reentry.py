@@ -70,6 +70,10 @@ class ReentrantHold(Acquisition[K], Observer):
     def is_fallback(self) -> bool:
         return (self._root or self)._own.is_fallback
 
+    @property
+    def is_detached(self) -> bool:
+        return all(hold._entered_by is None for hold in (self, *self._inner))
+
     async def settle(self, cost: int) -> None:
         await (self._root or self)._own.settle(cost)
 

@@ -7,10 +7,11 @@ from typing import Any
 
 from keyedlock._api.events import Event, EventKind, EventQueue, new_event
 from keyedlock._jobs.calls import call_holding
+from keyedlock._kernel.awaits import Dependent
 from keyedlock._kernel.request import Acquisition
 
 
-class PoolJob:
+class PoolJob(Dependent):
     """One piece of work. If its key is `None`, it waits for no other job.
 
     Attributes:

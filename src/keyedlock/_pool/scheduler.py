@@ -16,6 +16,7 @@ from typing import Any
 from keyedlock._api.errors import NO_KEY, Closed, Deadlock, Subject
 from keyedlock._api.events import EventQueue, Hooks
 from keyedlock._jobs.futures import log_dropped
+from keyedlock._kernel.awaits import Awaited, Dependent
 from keyedlock._loop.burst_log import BurstLog
 from keyedlock._loop.cancellation import ShutdownSentinel
 from keyedlock._pool.job import JobEvents, PoolJob
@@ -83,7 +84,7 @@ class _Drain:
     done: asyncio.Future[None]
 
 
-class Scheduler:
+class Scheduler(Dependent):
     """The jobs of one pool on one loop.
 
     A worker is not a task, but one unit of `concurrency`. A job gets a task when it first has a worker.
@@ -153,6 +154,10 @@ class Scheduler:
         """Return whether the current task is, or was spawned by, a job that still runs."""
         job = _enclosing_job.get()
         return job is not None and job.task in self._started
+
+    def depends_on(self) -> Collection[Awaited]:
+        """A job that has not started can do so only after one that has goes on."""
+        return [task for task in self._started if task is not None]
 
     # Adding and cancelling
 

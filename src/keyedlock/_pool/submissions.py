@@ -12,6 +12,7 @@ from collections.abc import (
     AsyncIterator,
     Awaitable,
     Callable,
+    Collection,
     Coroutine,
     Hashable,
 )
@@ -23,6 +24,7 @@ from keyedlock._api.errors import NO_KEY, Closed, ExecutionCancelled
 from keyedlock._api.events import logger
 from keyedlock._api.keys import check_key
 from keyedlock._jobs.futures import WorkFuture
+from keyedlock._kernel.awaits import Awaited, DependentFuture
 from keyedlock._loop.cancellation import unwinding
 from keyedlock._pool.job import PoolJob
 from keyedlock._pool.outcomes import BatchFailed, Done, Failed, raise_skipped
@@ -105,13 +107,16 @@ class SingleJob(PoolJob):
     def withdraw(self) -> None:
         self.runner.scheduler.cancel([self])
 
+    def depends_on(self) -> Collection[Awaited]:
+        return (self.task or self.runner.scheduler,)
+
     def before_wait(self) -> Awaitable[None] | None:
         scheduler = self.runner.scheduler
         self.runner.check_can_wait_for((self.key,))
         if scheduler.current_job() is None:
             return None
         # Wait on a second future. A `Deadlock` is set on that one, so `self.future` still gets the result.
-        ended = scheduler.loop.create_future()
+        ended = DependentFuture(scheduler.loop, (self.future,))
         self.future.add_done_callback(lambda _: None if ended.done() else ended.set_result(None))
         return scheduler.wait_for(ended, cause=self.future)
 
@@ -130,7 +135,7 @@ class ItemBatch:
         self._outcomes: list[Any] = [None] * len(items)
         self._failures: dict[Hashable, Exception] = {}
         self._unfinished = dict.fromkeys(_ItemJob(self, index, key) for index, key in enumerate(keys))
-        self._finished: asyncio.Future[None] = runner.scheduler.loop.create_future()
+        self._finished: asyncio.Future[None] = DependentFuture(runner.scheduler.loop, self._unfinished)
         self._has_cancelled_jobs = False
 
     async def run(self) -> list[Done[Any, Any] | Failed[Any]]:
@@ -196,6 +201,9 @@ class _ItemJob(PoolJob):
 
     def arguments(self) -> tuple[Any, ...]:
         return (self.batch.items[self.index],)
+
+    def depends_on(self) -> Collection[Awaited]:
+        return (self.task or self.batch.runner.scheduler,)
 
     def end(self, value: Any, error: BaseException | None) -> None:
         self.batch.record(self, value, error)

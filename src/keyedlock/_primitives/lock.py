@@ -28,8 +28,8 @@ class KeyedLock(Primitive[K]):
         on_lost: `"cancel"` interrupts the work, which raises `HoldLost`. `"continue"` only sets `hold.lost`.
         on_event: A function, or a sequence of them, that is given each `Event`. If one raises,
             that is logged and nothing else changes.
-        on_deadlock: What happens when tasks have waited for one another's keys in a circle for a second.
-            `"log"` logs it once. With `"raise"`, the request that closed the circle gets `Deadlock`.
+        on_deadlock: What happens when tasks wait for one another in a circle that no timeout or `max_hold`
+            will end. With `"raise"`, the request that closed it gets `Deadlock`. `"log"` only logs it, once.
         within: A `Semaphore` or `Limiter` that every request takes as well, after its own key. Keys take
             turns at it, and a request that is turned away at either level has spent nothing.
         outer_key: A function from a key to the key that it takes of `within`. The default is `GLOBAL`.
@@ -49,7 +49,7 @@ class KeyedLock(Primitive[K]):
         max_hold: Duration | None = None,
         on_lost: OnLost = "cancel",
         on_event: OnEvent[K] = None,
-        on_deadlock: OnDeadlock = "log",
+        on_deadlock: OnDeadlock = "raise",
         within: Counted[Any] | None = None,
         outer_key: Callable[[K], Hashable] | None = None,
         share: int | Callable[[K], int] = 1,

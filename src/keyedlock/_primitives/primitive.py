@@ -42,7 +42,7 @@ class Primitive(Keyed[K]):
         Raises:
             AcquireTimeout: The key was not granted within `timeout`.
             QueueFull: `max_waiters` is reached.
-            Deadlock: The calling task is inside a block that holds what it would wait for.
+            Deadlock: The calling task holds what it would wait for, or the wait closed a circle.
             Closed: `aclose` was called.
         """
         return await self._factory.acquire(key, self._factory.terms(key, options))

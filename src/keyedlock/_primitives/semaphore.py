@@ -43,7 +43,7 @@ class Semaphore(Counted[K]):
         max_hold: Duration | None = None,
         on_lost: OnLost = "cancel",
         on_event: OnEvent[K] = None,
-        on_deadlock: OnDeadlock = "log",
+        on_deadlock: OnDeadlock = "raise",
         within: Counted[Any] | None = None,
         outer_key: Callable[[K], Hashable] | None = None,
         share: int | Callable[[K], int] = 1,

@@ -1,0 +1,186 @@
+"""What a task awaits, and which tasks a timer is going to cancel.
+
+asyncio has no public way to ask, so every use of its private attributes, and of anyio's, is in this file.
+Whatever is not recognised counts as something that may end by itself.
+"""
+
+import asyncio
+import gc
+import operator
+import sys
+from collections.abc import Collection, Iterator
+from contextvars import Context
+from types import AsyncGeneratorType, CoroutineType, FrameType, FunctionType, GeneratorType, ModuleType
+from typing import Any, NamedTuple, TypeAlias, cast
+
+Awaited: TypeAlias = "asyncio.Future[Any] | Dependent"
+
+# A timer's method, its object, that object's dict, and the task in it.
+_STEPS_FROM_A_TIMER = 4
+_OBJECTS_PER_STEP = 64
+_LEADS_EVERYWHERE = (type, ModuleType, Context, asyncio.AbstractEventLoop)
+_CALLBACK_AND_ARGS = operator.attrgetter("_callback", "_args")
+_FRAME_AND_AWAITED: dict[type, tuple[str, str]] = {
+    CoroutineType: ("cr_frame", "cr_await"),
+    GeneratorType: ("gi_frame", "gi_yieldfrom"),
+    AsyncGeneratorType: ("ag_frame", "ag_await"),
+}
+
+
+class Dependent:
+    """Work of ours that can say what it is waiting for."""
+
+    __slots__ = ()
+
+    def depends_on(self) -> Collection[Awaited]:
+        """Return work of which some must go on before this can. Return nothing if that is not known."""
+        return ()
+
+
+class DependentFuture(asyncio.Future[None], Dependent):
+    """A future that only the end of some other work completes."""
+
+    __slots__ = ("_work",)
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, work: Collection[Awaited]) -> None:
+        super().__init__(loop=loop)
+        self._work = work
+
+    def depends_on(self) -> Collection[Awaited]:
+        return self._work
+
+
+class Suspension(NamedTuple):
+    """Why something does not go on.
+
+    Attributes:
+        on: It goes on only after one of these has. One is enough even for a `gather`, as that one may fail.
+        future: What a task is suspended on. While this stays the same, the task has not run.
+        passes_on_cancel: Whether cancelling it cancels those that it waits for.
+    """
+
+    on: Collection[Awaited] = ()
+    future: object = None
+    passes_on_cancel: bool = True
+
+
+def suspension_of(work: Awaited) -> Suspension:
+    if isinstance(work, asyncio.Future) and work.done():
+        return Suspension()
+    if isinstance(work, Dependent):
+        return Suspension(list(work.depends_on()))
+    if not isinstance(work, asyncio.Task):
+        is_gather = type(work).__name__ == "_GatheringFuture"
+        return Suspension(_unfinished(getattr(work, "_children", ())) if is_gather else ())
+    future = getattr(work, "_fut_waiter", None)
+    if future is None or future.done():
+        return Suspension()
+    if type(future) is asyncio.Future and (frames := frames_of(work)):
+        return _suspension_in(frames[-1], future)
+    return Suspension([future], future)
+
+
+def _suspension_in(frame: FrameType, future: asyncio.Future[Any]) -> Suspension:
+    """Recognise the functions that wait for other tasks through a plain future."""
+    module, function = frame.f_globals.get("__name__"), frame.f_code.co_qualname
+    if module in ("asyncio.taskgroups", "anyio._backends._asyncio") and function.startswith("TaskGroup."):
+        group = frame.f_locals.get("self")
+        if getattr(group, "_on_completed_fut", None) is future:
+            return Suspension(_unfinished(getattr(group, "_tasks", ())), future)
+    elif module == "asyncio.tasks" and function in ("_wait", "wait_for"):
+        names = frame.f_locals
+        if names.get("waiter") is future:
+            if function == "wait_for":
+                return Suspension([future, names["fut"]], future)
+            timer = [] if names.get("timeout") is None else [future]
+            return Suspension(timer + _unfinished(names.get("fs", ())), future, passes_on_cancel=False)
+    return Suspension([future], future)
+
+
+def _unfinished(futures: Collection[asyncio.Future[Any]]) -> list[asyncio.Future[Any]]:
+    return [future for future in futures if not future.done()]
+
+
+def frames_of(task: asyncio.Task[Any]) -> list[FrameType]:
+    """Return the frames that a task is suspended in, outermost first."""
+    frames: list[FrameType] = []
+    awaited: object = task.get_coro()
+    while awaited is not None:
+        if (names := _FRAME_AND_AWAITED.get(type(awaited))) is None:
+            # What `__await__` and `asend` return has no attribute for the coroutine that it wraps.
+            awaited = next((o for o in gc.get_referents(awaited) if type(o) in _FRAME_AND_AWAITED), None)
+        elif (frame := getattr(awaited, names[0])) is None:
+            break
+        else:
+            frames.append(frame)
+            awaited = getattr(awaited, names[1])
+    return frames
+
+
+def timers_of(loop: asyncio.AbstractEventLoop) -> list[object] | None:
+    """Return the callbacks and arguments of the loop's timers, or `None` if it does not show them."""
+    if (handles := getattr(loop, "_scheduled", None)) is not None:
+        return [part for parts in map(_CALLBACK_AND_ARGS, handles) for part in parts if part is not None]
+    if not any(kind.__module__.startswith("uvloop") for kind in type(loop).__mro__):
+        return None
+    # uvloop shows its timers only to the garbage collector. One of our own marks the set that has them.
+    marker = loop.call_later(60, int)
+    try:
+        sets = (found for found in gc.get_referents(loop) if type(found) is set and marker in found)
+        return next((gc.get_referents(*handles) for handles in sets), None)
+    finally:
+        marker.cancel()
+
+
+def futures_near(timer: object) -> Iterator[asyncio.Future[Any]]:
+    """Yield the tasks and futures that a timer's callback or arguments have at hand, and so may cancel.
+
+    That covers `asyncio.timeout`, `wait_for`, anyio's scopes, and timeouts that others have written.
+    """
+    objects = [timer]
+    for _ in range(_STEPS_FROM_A_TIMER):
+        further: list[object] = []
+        for each in objects[:_OBJECTS_PER_STEP]:
+            kind = type(each)  # Not `isinstance`, which a proxy answers with code of its own.
+            if issubclass(kind, asyncio.Future):
+                future = cast("asyncio.Future[Any]", each)
+                yield future
+                # Before Python 3.12, `wait_for` has its timer wake it, and then does the cancelling itself.
+                yield from (task for task in _woken_by(future) if not _only_waits(task))
+            elif type(each) is FunctionType:
+                further += (*(each.__closure__ or ()), *(each.__defaults__ or ()))
+            elif not issubclass(kind, _LEADS_EVERYWHERE):
+                further += gc.get_referents(each)
+        objects = further
+
+
+def _woken_by(future: asyncio.Future[Any]) -> Iterator[asyncio.Task[Any]]:
+    for callback, _ in _callbacks(future):
+        if isinstance(task := getattr(callback, "__self__", None), asyncio.Task):
+            yield task
+
+
+def _only_waits(task: asyncio.Task[Any]) -> bool:
+    """Say whether the task is in `asyncio.sleep` or `asyncio.wait`, whose timers cancel nothing."""
+    return any(
+        frame.f_globals.get("__name__") == "asyncio.tasks" and frame.f_code.co_name in ("sleep", "_wait")
+        for frame in frames_of(task)[-1:]
+    )
+
+
+def _callbacks(future: asyncio.Future[Any]) -> list[tuple[object, Context]]:
+    return getattr(future, "_callbacks", None) or []
+
+
+def group_hosts(task: asyncio.Task[Any]) -> Iterator[asyncio.Task[Any]]:
+    """Yield the tasks whose task groups `task` is in. Cancelling one of those cancels it."""
+    for callback, _ in _callbacks(task):
+        group = getattr(callback, "__self__", None)
+        if isinstance(group, asyncio.TaskGroup) and (host := getattr(group, "_parent_task", None)):
+            yield host
+    states = getattr(sys.modules.get("anyio._backends._asyncio"), "_task_states", {})
+    scope = getattr(states.get(task), "cancel_scope", None)
+    while scope is not None:
+        if (host := getattr(scope, "_host_task", None)) is not None:
+            yield host
+        scope = getattr(scope, "_parent_scope", None)
