@@ -3,6 +3,8 @@ import contextlib
 
 import anyio
 
+from keyedlock import BatchFailed, Deadlock, KeyedLock, KeyedPool
+
 
 async def enter(request):
     async with request:
@@ -87,3 +89,78 @@ TIME_LIMITS = [
     timeout_around_a_task_group,
     timeout_around_an_anyio_group,
 ]
+
+
+# Ways to start children and wait for them all. Each takes functions, and returns their results.
+
+
+async def await_tasks(*children):
+    return [await asyncio.create_task(child()) for child in children]
+
+
+async def gather(*children):
+    return await asyncio.gather(*(child() for child in children))
+
+
+async def task_group(*children):
+    async with asyncio.TaskGroup() as group:
+        tasks = [group.create_task(child()) for child in children]
+    return [task.result() for task in tasks]
+
+
+async def anyio_group(*children):
+    async with anyio.create_task_group() as group:
+        for child in children:
+            group.start_soon(child)
+
+
+async def wait_for_ever(*children):
+    return await asyncio.wait_for(asyncio.gather(*(child() for child in children)), None)
+
+
+async def wait(*children):
+    tasks = [asyncio.create_task(child()) for child in children]
+    await asyncio.wait(tasks)
+    return await asyncio.gather(*tasks)
+
+
+async def submit(*children):
+    lock = KeyedLock()
+    return await asyncio.gather(*(lock.submit(key, child) for key, child in enumerate(children)))
+
+
+async def single_flight(*children):
+    return [await KeyedLock().single_flight("k", child) for child in children]
+
+
+async def pool_submit(*children):
+    pool = KeyedPool(concurrency=2)
+    return await asyncio.gather(*(pool.submit(key, child) for key, child in enumerate(children)))
+
+
+async def pool_process(*children):
+    done = await KeyedPool(concurrency=2).process(children, lambda child: child(), key=lambda child: None)
+    return [each.value for each in done]
+
+
+JOINS = [
+    await_tasks,
+    gather,
+    task_group,
+    anyio_group,
+    wait_for_ever,
+    wait,
+    submit,
+    single_flight,
+    pool_submit,
+    pool_process,
+]
+
+
+def is_deadlock(outcome):
+    """Say whether it is `Deadlock`, or the error in which a task group or a batch wraps that."""
+    if isinstance(outcome, BaseExceptionGroup):
+        return any(map(is_deadlock, outcome.exceptions))
+    return isinstance(outcome, Deadlock) or (
+        isinstance(outcome, BatchFailed) and is_deadlock(outcome.__cause__)
+    )

@@ -14,7 +14,7 @@ from keyedlock._api.terms import Limits, Terms
 from keyedlock._jobs.calls import call_holding, retrying
 from keyedlock._jobs.futures import WorkFuture, log_dropped
 from keyedlock._kernel.awaits import Awaited
-from keyedlock._kernel.blocks import still_deadlocked
+from keyedlock._kernel.blocks import is_in_block, still_deadlocked
 from keyedlock._kernel.deadlock import still_deadlocked
 from keyedlock._kernel.factory import RequestFactory
 from keyedlock._kernel.request import HELD, WAITING, Acquisition, Confirmation, LoopState, Observer
@@ -286,7 +286,7 @@ class InlineJob(Job):
 class Submission(Job):
     """A job with a task of its own, which it starts only once its first hold is granted."""
 
-    __slots__ = ("_context", "_is_in_backlog", "_is_spawning", "future")
+    __slots__ = ("_context", "_forget_wait", "_is_in_backlog", "_is_spawning", "future")
 
     awaits_release = False
 
@@ -308,6 +308,7 @@ class Submission(Job):
             if hold.request.state is WAITING:
                 self._is_in_backlog = True
                 here.extension(Jobs).add_queued(self.future)
+                self._forget_wait = here.watch_wait(hold, self.future) if is_in_block() else None
             elif isinstance(hold.request.error, QueueFull):
                 self.future.result()  # Raises it at the call, where a producer can slow down.
         except BaseException:
@@ -413,6 +414,9 @@ class Submission(Job):
 
     def _leave_backlog(self) -> bool:
         self._is_in_backlog = False
+        if self._forget_wait is not None:
+            self._forget_wait()
+            self._forget_wait = None
         return self.loop_state.extension(Jobs).remove_queued(self.future)
 
     def _end(self, result: Any = None, error: BaseException | None = None) -> None:

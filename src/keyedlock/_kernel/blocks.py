@@ -108,6 +108,14 @@ def is_in_own_block(task: asyncio.Task[Any] | None) -> bool:
     return block is not None and (block.owner is task or block.owner is front)
 
 
+def is_in_block() -> bool:
+    """Say whether the running code is inside an open block, be it its own or one that it inherited."""
+    block: OpenBlock | None = get_front()
+    while block is not None and block.hold is None:
+        block = block.outer
+    return block is not None
+
+
 async def still_deadlocked(is_deadlocked: Callable[[], object]) -> bool:
     """Say whether what looks like a deadlock is still there a few loop turns later.
 

@@ -138,10 +138,11 @@ def _holder_above(graph: WaitForGraph, circle: set[Node], wait: NestedWait) -> S
         for other in graph.needed_by(node):
             yield None
             if other in circle and other not in seen:
-                if isinstance(other, Key):
+                if not isinstance(other, Key):
+                    seen.add(other)
+                    found.append(other)
+                elif not isinstance(node, Acquisition):
                     return node
-                seen.add(other)
-                found.append(other)
     return wait.acquisition
 
 

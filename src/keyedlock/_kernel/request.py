@@ -45,6 +45,7 @@ from keyedlock._kernel.blocks import (
     caller,
     enclosing_blocks,
     get_front,
+    is_in_block,
     is_in_own_block,
     open_block,
     set_front,
@@ -236,8 +237,7 @@ class Acquisition(Hold[K]):
             raise RuntimeError("A request can be entered once. Call the primitive again for each block.")
         here = here or request.states.get()
         task = task_running_on(here.loop)
-        is_nested = is_in_own_block(task)
-        if is_nested and self.caller_in_the_way(here):
+        if is_in_own_block(task) and self.caller_in_the_way(here):
             await self._refuse_deadlock(here)
         self.enter(here, None, is_accepted)
         try:
@@ -248,7 +248,7 @@ class Acquisition(Hold[K]):
                 waiter.caller = task
                 if here.events is not None:
                     here.events.deliver()
-                await (self._wait_nested(waiter.future) if is_nested else waiter.future)
+                await (self._wait_nested(waiter.future) if is_in_block() else waiter.future)
                 self.observer = None
             elif request._queue is not None and request._queue.waking > 1:
                 await asyncio.sleep(0)  # Those admitted earlier are already scheduled: let them start first.

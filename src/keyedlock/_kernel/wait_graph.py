@@ -12,6 +12,7 @@ import math
 import operator
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from itertools import islice
 from typing import Any, NamedTuple, TypeAlias
 
 from keyedlock._kernel import awaits
@@ -34,7 +35,7 @@ class Key:
     """A key of a backend, through whichever objects it is used.
 
     Attributes:
-        weights: What each task or thread has, and keeps for as long as it does not go on.
+        weights: What each task, thread or waiter has, and keeps for as long as it does not go on.
         waiters: Those in the graph, each with its request for this key.
         orders: The waiters of each of their objects, in the order of admission.
     """
@@ -169,6 +170,12 @@ class WaitForGraph:
                 yield None
                 if block is not None and block.owner is not None and _is_kept_by_its_owner(request):
                     weights[block.owner] = weights.get(block.owner, 0) + request.terms.weight
+            waiters = state.queue(key.key).waiters
+            # Under `within`, a waiter has this key already while it waits for the next level.
+            for request in list(waiters) if any(map(_layer_of, islice(waiters, 1))) else ():
+                yield None
+                if _waits_further_out(request):
+                    weights[whole_of(request)] = request.terms.weight
         return weights
 
     def _objects_with(self, key: Key) -> Steps[list[LoopState]]:
@@ -324,11 +331,22 @@ def _having_their_turn(queue: Queue) -> Steps[list[Node]]:
     return found
 
 
+def _layer_of(request: Request[Any]) -> Acquisition[Any] | None:
+    """Return the layer that answers `request` in place of a backend, if one does."""
+    layer = request.observer
+    return layer if isinstance(layer, Acquisition) and layer.request is request else None
+
+
+def _waits_further_out(request: Request[Any]) -> bool:
+    if (layer := _layer_of(request)) is None or layer.is_fallback or (obstacle := layer.obstacle()) is None:
+        return False
+    return obstacle.request is not request and whole_of(obstacle.request) is whole_of(request)
+
+
 def _is_kept_by_its_owner(request: Request[Any]) -> bool:
     if request.lost or request.terms.limits.max_hold is not None:
         return False
-    layer = request.observer
-    if isinstance(layer, Acquisition) and layer.request is request and layer.is_fallback:
+    if (layer := _layer_of(request)) is not None and layer.is_fallback:
         return False  # It has the fallback's key in place of this one.
     return not any(observer.is_detached for observer in observers_of(request))
 
