@@ -15,7 +15,6 @@ from keyedlock._jobs.calls import call_holding, retrying
 from keyedlock._jobs.futures import WorkFuture, log_dropped
 from keyedlock._kernel.awaits import Awaited
 from keyedlock._kernel.blocks import is_in_block, still_deadlocked
-from keyedlock._kernel.deadlock import still_deadlocked
 from keyedlock._kernel.factory import RequestFactory
 from keyedlock._kernel.request import HELD, WAITING, Acquisition, Confirmation, LoopState, Observer
 from keyedlock._layers.parts import ChainTerms, outer_steps

@@ -65,7 +65,7 @@ class ThreadBlocks(OpenBlock):
 
     def __bool__(self) -> bool:
         """Say whether the thread is in a block. Any thread may ask."""
-        return next(_open_from(self), None) is not None
+        return next(open_from(self), None) is not None
 
     def act(self) -> None:
         """Have the running context act as this thread from now on."""
@@ -136,10 +136,11 @@ def caller() -> Owner:
 
 def enclosing_blocks() -> Iterator[OpenBlock]:
     """Yield the open blocks around the running code, innermost first."""
-    return _open_from(get_front())
+    return open_from(get_front())
 
 
-def _open_from(block: OpenBlock | None) -> Iterator[OpenBlock]:
+def open_from(block: OpenBlock | None) -> Iterator[OpenBlock]:
+    """Yield the blocks of a list that are still open."""
     while block is not None:
         if block.hold is not None:
             yield block

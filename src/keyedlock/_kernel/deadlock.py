@@ -1,4 +1,4 @@
-"""Ending waits that are certain to last for ever.
+"""Ending waits that are certain to last for ever, and warning of those that may.
 
 Only waits that are made inside a block are watched. Each is looked at after a second, and then ever less
 often, as a holder may begin to await its child at any time. Waits that fall due together share one search.
@@ -12,7 +12,8 @@ from typing import Any
 from weakref import WeakSet, WeakValueDictionary
 
 from keyedlock._api.errors import Deadlock
-from keyedlock._kernel.blocks import ThreadBlocks, Waiting
+from keyedlock._kernel.blocks import ThreadBlocks, Waiting, open_from
+from keyedlock._kernel.long_waits import LONG_NESTED_WAIT, LongWaits
 from keyedlock._kernel.request import Acquisition, LoopState
 from keyedlock._kernel.slices import Slices, Steps
 from keyedlock._kernel.wait_graph import Key, Node, WaitForGraph
@@ -20,7 +21,7 @@ from keyedlock._kernel.waits import NestedWait, name_of, names_of, place_of
 from keyedlock._loop.burst_log import BurstLog
 from keyedlock._loop.timers import Alarm, Deadlines
 
-_AGES = (1.0, 2.0, 4.0, 8.0, 16.0, 30.0)
+_AGES = (1.0, 2.0, 4.0, 8.0, 16.0, LONG_NESTED_WAIT)
 _THEN_EVERY = 60.0
 _SEARCH_INTERVAL = 0.1
 _LINES_SHOWN = 10
@@ -43,6 +44,7 @@ class Detector:
         self._alarm = Alarm(loop, self._begin_search)
         self._next_search = -math.inf  # It is infinite during a search.
         self._log = BurstLog("keyedlock", loop)
+        self.long_waits = LongWaits(loop, self.states, self._slices, self._log)
 
     def watch(self, acquisition: Acquisition[Any], owner: Waiting) -> Callable[[], None]:
         """Watch a wait of the running code. Return what to call when it is over."""
@@ -78,10 +80,23 @@ class Detector:
             graph = WaitForGraph(self._loop, self.states, self._by_owner)
             for circle in (yield from graph.circles(due)):
                 yield from self._break(graph, circle)
+            yield from self._warn(due)
         finally:
             self._next_search = self._deadlines.clock() + _SEARCH_INTERVAL
         if self._due:
             self._alarm.ring_by(self._next_search)
+
+    def _warn(self, due: Collection[NestedWait]) -> Steps[None]:
+        waits = []
+        for wait in due:
+            yield None
+            if wait.timer is not None and wait.age >= LONG_NESTED_WAIT and not wait.is_warned_of:
+                wait.is_warned_of = True
+                # A task that has outlived the blocks that it inherited keeps nobody waiting.
+                if not wait.is_reported and any(open_from(wait.blocks)):
+                    waits.append(wait)
+        if waits:
+            self.long_waits.warn_of_nested(waits)
 
     def _break(self, graph: WaitForGraph, circle: set[Node]) -> Steps[None]:
         waits: list[NestedWait] = []

@@ -152,7 +152,8 @@ class RequestFactory(Generic[K]):
 
     def _start(self, loop: asyncio.AbstractEventLoop) -> LoopState:
         detector = detector_of(loop)
-        state = LoopState(self.settings, overrides.resolve(self.backend, self.states), loop, detector.watch)
+        backend = overrides.resolve(self.backend, self.states)
+        state = LoopState(self.settings, backend, loop, detector.watch, detector.long_waits.watch_rates)
         detector.states.add(state)
         return state
 

@@ -17,15 +17,17 @@ class LocalQueue(Generic[T]):
         waiters: In order of arrival.
         queued: How many of the waiters the backend has told to wait. The others are not answered yet.
         waking: How many of the holders have not started their work.
+        is_reported: Whether the log has been told that the waiters have long to wait for a rate.
     """
 
-    __slots__ = ("holders", "queued", "waiters", "waking")
+    __slots__ = ("holders", "is_reported", "queued", "waiters", "waking")
 
     def __init__(self) -> None:
         self.holders: dict[T, OpenBlock | None] = {}
         self.waiters: dict[T, None] = {}
         self.queued = 0
         self.waking = 0
+        self.is_reported = False
 
     def ahead_of(self, ticket: T) -> Iterator[T]:
         """Yield the waiters that go before `ticket`, which may be one of them or a newcomer."""

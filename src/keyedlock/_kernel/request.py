@@ -540,6 +540,8 @@ class Request(Acquisition[K]):
                 queue.queued += 1
             if self._asked is not None:
                 here.report.post(self._asked[1], "queued", self.key)
+            if self.terms.limits.rates:
+                here.watch_rates(self)
 
     def start(self, task: asyncio.Task[Any] | None) -> None:
         if self.error is None and self.expired is None and self._asked is None:
@@ -823,6 +825,7 @@ class LoopState:
         interruptions: The cancellations that lost holds have sent to their blocks.
         scope: Equal for primitives that share their keys.
         watch_wait: Has a wait searched for deadlock, and returns what to call when the wait is over.
+        watch_rates: Has the log warned if a waiter's rates turn out to take very long.
     """
 
     def __init__(
@@ -831,8 +834,10 @@ class LoopState:
         backend: Backend,
         loop: asyncio.AbstractEventLoop,
         watch_wait: Callable[[Acquisition[Any], Waiting], Callable[[], None]],
+        watch_rates: Callable[[Request[Any]], None],
     ) -> None:
         self.watch_wait = watch_wait
+        self.watch_rates = watch_rates
         self.subject = settings.subject
         self.max_waiters = settings.max_waiters
         self.raises_on_deadlock = settings.raises_on_deadlock

@@ -21,7 +21,7 @@ from keyedlock._kernel.blocks import TURNS_TO_CLOSE, Owner, ThreadBlocks, Waitin
 from keyedlock._kernel.local_queue import LocalQueue
 from keyedlock._kernel.request import WAITING, Acquisition, LoopState, Request
 from keyedlock._kernel.slices import END_TURN, Steps
-from keyedlock._kernel.waits import NestedWait, observers_of, whole_of
+from keyedlock._kernel.waits import NestedWait, layer_of, observers_of, whole_of
 
 # With more objects of one name than this, listing all their keys once beats asking each for every key.
 _FEW_OBJECTS = 8
@@ -172,7 +172,7 @@ class WaitForGraph:
                     weights[block.owner] = weights.get(block.owner, 0) + request.terms.weight
             waiters = state.queue(key.key).waiters
             # Under `within`, a waiter has this key already while it waits for the next level.
-            for request in list(waiters) if any(map(_layer_of, islice(waiters, 1))) else ():
+            for request in list(waiters) if any(map(layer_of, islice(waiters, 1))) else ():
                 yield None
                 if _waits_further_out(request):
                     weights[whole_of(request)] = request.terms.weight
@@ -331,14 +331,8 @@ def _having_their_turn(queue: Queue) -> Steps[list[Node]]:
     return found
 
 
-def _layer_of(request: Request[Any]) -> Acquisition[Any] | None:
-    """Return the layer that answers `request` in place of a backend, if one does."""
-    layer = request.observer
-    return layer if isinstance(layer, Acquisition) and layer.request is request else None
-
-
 def _waits_further_out(request: Request[Any]) -> bool:
-    if (layer := _layer_of(request)) is None or layer.is_fallback or (obstacle := layer.obstacle()) is None:
+    if (layer := layer_of(request)) is None or layer.is_fallback or (obstacle := layer.obstacle()) is None:
         return False
     return obstacle.request is not request and whole_of(obstacle.request) is whole_of(request)
 
@@ -346,7 +340,7 @@ def _waits_further_out(request: Request[Any]) -> bool:
 def _is_kept_by_its_owner(request: Request[Any]) -> bool:
     if request.lost or request.terms.limits.max_hold is not None:
         return False
-    if (layer := _layer_of(request)) is not None and layer.is_fallback:
+    if (layer := layer_of(request)) is not None and layer.is_fallback:
         return False  # It has the fallback's key in place of this one.
     return not any(observer.is_detached for observer in observers_of(request))
 

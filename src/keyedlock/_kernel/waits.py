@@ -25,10 +25,21 @@ class NestedWait:
     Attributes:
         blocks: The front of the list of those blocks.
         age: How old it was when it last fell due.
-        is_reported: Whether the log has heard of it.
+        is_reported: Whether it was logged as part of a circle.
+        is_warned_of: Whether it was old enough for a warning.
     """
 
-    __slots__ = ("acquisition", "age", "began", "blocks", "is_reported", "number", "owner", "timer")
+    __slots__ = (
+        "acquisition",
+        "age",
+        "began",
+        "blocks",
+        "is_reported",
+        "is_warned_of",
+        "number",
+        "owner",
+        "timer",
+    )
 
     timer: Deadline | None  # `None` once the wait is over.
 
@@ -39,7 +50,7 @@ class NestedWait:
         self.blocks = get_front()
         self.number = next(_numbers)
         self.age = 0.0
-        self.is_reported = False
+        self.is_reported = self.is_warned_of = False
 
 
 def observers_of(request: Request[Any]) -> Iterator[Observer]:
@@ -48,6 +59,12 @@ def observers_of(request: Request[Any]) -> Iterator[Observer]:
     while observer is not None:
         yield observer
         observer = getattr(observer, "observer", None)
+
+
+def layer_of(request: Request[Any]) -> Acquisition[Any] | None:
+    """Return the layer that answers `request` in place of a backend, if one does."""
+    layer = request.observer
+    return layer if isinstance(layer, Acquisition) and layer.request is request else None
 
 
 def whole_of(request: Request[Any]) -> Acquisition[Any]:

@@ -19,6 +19,10 @@ class BurstLog:
         self._loop = loop
         self._counts: Counter[str] = Counter()
 
+    def would_show(self, topic: str) -> bool:
+        """Say whether the next warning is logged, and so worth the work of wording it."""
+        return self._counts[topic] < _LINES_PER_BURST
+
     def warn(self, topic: str, message: str, *args: object, error: BaseException | None = None) -> None:
         """Log `message % args`, as an error if there is one. `topic` is a plural, such as "lost holds"."""
         self._counts[topic] += 1
