@@ -10,6 +10,7 @@ import operator
 import sys
 from collections.abc import Collection, Iterator
 from contextvars import Context
+from functools import partial
 from types import AsyncGeneratorType, CoroutineType, FrameType, FunctionType, GeneratorType, ModuleType
 from typing import Any, NamedTuple, TypeAlias, cast
 
@@ -152,6 +153,16 @@ def futures_near(timer: object) -> Iterator[asyncio.Future[Any]]:
             elif not issubclass(kind, _LEADS_EVERYWHERE):
                 further += gc.get_referents(each)
         objects = further
+
+
+def caller_of_wait_for(task: asyncio.Task[Any]) -> tuple[asyncio.Task[Any], Context] | None:
+    """Return the task, with its context, whose `wait_for` waits for `task`. Only Python 3.11 has that."""
+    for callback, _ in _callbacks(task):
+        if type(callback) is partial and callback.func is getattr(asyncio.tasks, "_release_waiter", None):
+            for wakeup, context in _callbacks(callback.args[0]):
+                if isinstance(caller := getattr(wakeup, "__self__", None), asyncio.Task):
+                    return caller, context
+    return None
 
 
 def _woken_by(future: asyncio.Future[Any]) -> Iterator[asyncio.Task[Any]]:

@@ -93,7 +93,7 @@ class Detector:
             if wait.timer is not None and wait.age >= LONG_NESTED_WAIT and not wait.is_warned_of:
                 wait.is_warned_of = True
                 # A task that has outlived the blocks that it inherited keeps nobody waiting.
-                if not wait.is_reported and any(open_from(wait.blocks)):
+                if not wait.is_reported and (wait.blocks is None or any(open_from(wait.blocks))):
                     waits.append(wait)
         if waits:
             self.long_waits.warn_of_nested(waits)

@@ -144,8 +144,13 @@ def _describe(
     else:
         reason = f", which is held by {' and '.join(holders)}" if holders else ""
     inside = next((block.hold for block in open_from(wait.blocks)), None)
-    around = inside.loop_state.subject.about(inside.key) if isinstance(inside, Request) else "a block"
+    if isinstance(inside, Request):
+        hint = f" It waits inside {inside.loop_state.subject.about(inside.key)}, so this may be a deadlock."
+    elif wait.blocks is None:
+        hint = " Only the task that acquired a hold can enter it again, and that task has ended."
+    else:
+        hint = ""
     return (
         f"{name_of(wait.owner)} has waited {LONG_NESTED_WAIT:g} seconds{place_of(wait.owner)} "
-        f"for {there.subject.about(key)}{reason}. It waits inside {around}, so this may be a deadlock."
+        f"for {there.subject.about(key)}{reason}.{hint}"
     )

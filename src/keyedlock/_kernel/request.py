@@ -569,6 +569,13 @@ class Request(Acquisition[K]):
         if (block := self._block) is not None:
             self._block = block.hold = block.owner = None
 
+    def move_block(self, task: asyncio.Task[Any]) -> None:
+        """Make the hold a block of `task`, in whose context this must run."""
+        self.detach()
+        self._block = block = open_block(self, task)
+        if self._queue is not None and self in self._queue.holders:
+            self._queue.holders[self] = block
+
     def finish(self, error: BaseException | None) -> Confirmation:
         state = self.state
         if state is DONE or state is NEW:

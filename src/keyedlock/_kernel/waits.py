@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Any
 
 from keyedlock._kernel.awaits import frames_of
-from keyedlock._kernel.blocks import ThreadBlocks, Waiting, get_front
+from keyedlock._kernel.blocks import ThreadBlocks, Waiting, get_front, is_in_block
 from keyedlock._kernel.request import Acquisition, Observer, Request
 from keyedlock._loop.timers import Deadline
 
@@ -23,7 +23,8 @@ class NestedWait:
     """A wait that was made inside a block, be that the caller's own or one that it inherited.
 
     Attributes:
-        blocks: The front of the list of those blocks.
+        blocks: The front of the list of those blocks. It is `None` for the one wait that is watched outside
+            any: that for a re-entrant hold whose task has ended.
         age: How old it was when it last fell due.
         is_reported: Whether it was logged as part of a circle.
         is_warned_of: Whether it was old enough for a warning.
@@ -47,7 +48,7 @@ class NestedWait:
         self.acquisition = acquisition
         self.owner = owner
         self.began = began
-        self.blocks = get_front()
+        self.blocks = get_front() if is_in_block() else None
         self.number = next(_numbers)
         self.age = 0.0
         self.is_reported = self.is_warned_of = False

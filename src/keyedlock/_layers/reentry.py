@@ -5,15 +5,30 @@ inner holds have ended, in any order.
 """
 
 import asyncio
+import sys
 from collections.abc import Callable, Hashable
 from typing import Any, final
 
 from keyedlock._api.hold import Hold
 from keyedlock._api.keys import K
 from keyedlock._api.terms import Terms
-from keyedlock._kernel.blocks import is_in_own_block
-from keyedlock._kernel.request import NEW, Acquisition, Confirmation, LoopState, Observer, Obstacle, Request
+from keyedlock._kernel.awaits import caller_of_wait_for
+from keyedlock._kernel.blocks import is_in_block, is_in_own_block
+from keyedlock._kernel.request import (
+    HELD,
+    NEW,
+    Acquisition,
+    Confirmation,
+    LoopState,
+    Observer,
+    Obstacle,
+    Request,
+    enclosing_requests,
+)
+from keyedlock._kernel.waits import whole_of
 from keyedlock._loop.cancellation import Interruption
+
+_WAIT_FOR_MAKES_A_TASK = sys.version_info < (3, 12)
 
 
 def reentrant(
@@ -90,7 +105,13 @@ class ReentrantHold(Acquisition[K], Observer):
         task = asyncio.current_task()
         may_reenter = self._may_reenter and self.request.state is NEW and is_in_own_block(task)
         if not may_reenter or (root := self._find_root()) is None:
-            await self._own.acquire(here, is_accepted=is_accepted, is_patient=is_patient, check=check)
+            here = here or self.request.states.get()
+            forget = self._watch_if_orphaned(here, task) if self.key in here.queues else None
+            try:
+                await self._own.acquire(here, is_accepted=is_accepted, is_patient=is_patient, check=check)
+            finally:
+                if forget is not None:
+                    forget()
             self._become_root(task)
             return self
         if root.lost:
@@ -121,7 +142,9 @@ class ReentrantHold(Acquisition[K], Observer):
 
     def detach(self) -> None:
         """Keep the block, by which the task is known when it asks again, but let a loss interrupt nobody."""
-        self._entered_by = None
+        entered_by, self._entered_by = self._entered_by, None
+        if _WAIT_FOR_MAKES_A_TASK and entered_by is not None:
+            self._pass_to_caller(entered_by[0])
 
     def exit(self, error: BaseException | None) -> tuple[Exception | None, Confirmation]:
         interruption, self._interruption = self._interruption, None
@@ -157,6 +180,37 @@ class ReentrantHold(Acquisition[K], Observer):
         self.fencing_token = self._own.fencing_token
         self._entered_by = None if task is None else (task, task.cancelling())
         self._own.observer = self
+
+    def _pass_to_caller(self, task: asyncio.Task[Any]) -> None:
+        """If `wait_for` waits for the running `task`, make the hold its caller's once it is returned."""
+        if (found := caller_of_wait_for(task)) is None:
+            return
+        caller, context = found
+        levels = [r for r in enclosing_requests(own=False) if whole_of(r) is self]
+
+        def move(_: object) -> None:
+            if task.cancelled() or task.exception() is not None or task.result() is not self:
+                return  # The task may have given the hold to somebody else.
+            for request in reversed(levels):
+                if request.state is HELD:
+                    request.move_block(caller)
+            self._pass_to_caller(caller)
+
+        task.add_done_callback(move, context=context)
+
+    def _watch_if_orphaned(
+        self, here: LoopState, task: asyncio.Task[Any] | None
+    ) -> Callable[[], None] | None:
+        """Watch the wait if a task took the key and ended, as the caller may take that hold for its own."""
+        block = next(iter(here.queue(self.key).holders.values()), None)
+        if (
+            block is not None
+            and isinstance(block.owner, asyncio.Task)
+            and block.owner.done()
+            and not is_in_block()
+        ):
+            return here.watch_wait(self._own, task)
+        return None
 
     def _find_root(self) -> "ReentrantHold[K] | None":
         request = self.request
