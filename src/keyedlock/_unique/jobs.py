@@ -12,7 +12,7 @@ import asyncio
 import contextvars
 import functools
 import weakref
-from collections.abc import Callable, Coroutine, Hashable
+from collections.abc import Awaitable, Callable, Coroutine, Hashable
 from contextlib import AbstractAsyncContextManager
 from types import TracebackType
 from typing import Any, Generic, Self, TypeAlias
@@ -39,7 +39,7 @@ from keyedlock._api.protocols import Backend
 from keyedlock._api.terms import OnLost
 from keyedlock._kernel.memory_backend import MemoryBackend
 from keyedlock._loop import overrides
-from keyedlock._loop.cancellation import is_being_cancelled
+from keyedlock._loop.cancellation import is_being_cancelled, unwinding
 from keyedlock._loop.per_loop import USE_A_SERVER_OR_BLOCKING, PerLoop
 from keyedlock._primitives.lock import KeyedLock
 from keyedlock._primitives.primitive import factory_of
@@ -50,6 +50,8 @@ from keyedlock._unique.store import ClaimStore, KeepsClaims, Record
 _MIN_TTL = 1e-6
 
 _REMOVAL_RETRY_SECONDS = 1.0
+# How long a cancelled `claim` waits to be undone. Its caller may close the backend next.
+_UNDO_WAIT_SECONDS = 1.0
 
 ErrorTypes: TypeAlias = type[BaseException] | tuple[type[BaseException], ...]
 
@@ -97,6 +99,7 @@ class Claims:
         )
         self._hooks = hooks
         self._background: set[asyncio.Task[Any]] = set()
+        self._undoing: dict[tuple[asyncio.AbstractEventLoop, Hashable], asyncio.Task[None]] = {}
         self._open(backend)  # A backend that cannot keep claims is refused now, not at the first job.
 
     def check(self, key: Hashable, job_id: Hashable) -> None:
@@ -108,8 +111,66 @@ class Claims:
         except (TypeError, ValueError) as error:
             raise type(error)(f"{self.subject.about(key)}, or its job_id: {error}") from None
 
+    def checked_ttl(self, key: Hashable, ttl: Duration | None) -> float | None:
+        return None if ttl is None else checks.seconds(f"{describe(self.label, key)}: ttl", ttl)
+
+    async def claim(self, key: Hashable, job_id: Hashable, ttl: Duration | None) -> Record:
+        """As `UniqueJobs.claim`. Return the claim, for `undo`."""
+        self.check(key, job_id)
+        seconds, here = self.checked_ttl(key, ttl), (asyncio.get_running_loop(), key)
+        # Otherwise this call could take over a claim that is being undone, and not know it for a new one.
+        while (undoing := self._undoing.get(here)) is not None:
+            await asyncio.wait([undoing])
+        # Only the store's answer says what there is to undo, so a cancellation must not withdraw the request.
+        taking = self.in_background(self._take(key, job_id, seconds))
+        try:
+            await asyncio.wait([taking])
+        except asyncio.CancelledError:
+            undoing = self._undoing[here] = self.in_background(self._undo_when_taken(taking, key, job_id))
+            undoing.add_done_callback(lambda _: self._undoing.pop(here, None))
+            with unwinding():
+                await asyncio.wait([undoing], timeout=_UNDO_WAIT_SECONDS)
+            raise
+        return self._own(taking.result(), key, job_id)
+
+    async def undo(self, made: Record) -> None:
+        """Free a claim whose caller has gone. One that the job already had stays: it may be queued."""
+        if made.is_new:
+            await self.free(self.stores.get(), made.key, made.job_id, version=made.version)
+
     async def take(self, key: Hashable, job_id: Hashable, ttl: float | None, run: int = 0) -> None:
         """Give the job the claim, or raise `Duplicate`. `run` is the fencing token of a job that starts."""
+        self._own(await self._take(key, job_id, ttl, run), key, job_id)
+
+    async def free(
+        self, store: ClaimStore, key: Hashable, job_id: Hashable, *, version: int = 0, run: int = 0
+    ) -> None:
+        """Remove a claim, with no caller to raise to. The `version` or `run` protects any later claim."""
+        remove = functools.partial(store.remove, key, job_id, version=version, run=run)
+        try:
+            with self.subject.labelling(key):
+                await remove()
+        except Exception as error:
+            self.report(key, "the job has ended, and its claim may remain", error)
+            if isinstance(error, BackendUnavailable):
+                self.in_background(_retry_through_outage(remove))
+
+    async def _undo_when_taken(self, taking: asyncio.Task[Record], key: Hashable, job_id: Hashable) -> None:
+        try:
+            found = await taking
+        except Exception as error:
+            self.report(key, "a claim was cancelled, and may remain", error)
+        else:
+            if found.job_id == job_id:
+                await self.undo(found)
+
+    def _own(self, found: Record, key: Hashable, job_id: Hashable) -> Record:
+        if found.job_id != job_id:
+            raise self.duplicate(key, found.job_id, "has the claim")
+        return found
+
+    async def _take(self, key: Hashable, job_id: Hashable, ttl: float | None, run: int = 0) -> Record:
+        """Give the job the claim unless another has it, and return the claim, whichever job has it."""
         store, ended_run = self.stores.get(), 0
         with self.subject.labelling(key):
             while True:
@@ -120,10 +181,8 @@ class Claims:
                 # new claim.
                 run_matters = not run if found.job_id == job_id else found.is_overdue
                 if not (found.run and run_matters) or await self.is_running(found):
-                    break
+                    return found
                 ended_run = found.run
-        if found.job_id != job_id:
-            raise self.duplicate(key, found.job_id, "has the claim")
 
     async def release(self, key: Hashable, job_id: Hashable) -> None:
         # Remove by version. A removal by job id alone could arrive late, and free the job's next claim.
@@ -190,6 +249,23 @@ class Claims:
             self.emit(event.kind, event.key[0], self.subject.relabel(event.error, event.key[0]))
 
 
+async def _retry_through_outage(remove: Callable[[], Awaitable[bool]]) -> None:
+    while True:
+        await asyncio.sleep(_REMOVAL_RETRY_SECONDS)
+        try:
+            await remove()
+        except BackendUnavailable:
+            continue
+        except KeyedLockError:
+            pass  # The backend is closed or refuses. `free` has reported that the claim may remain.
+        return
+
+
+def _is_or_contains(error: BaseException, kinds: tuple[type[BaseException], ...]) -> bool:
+    inner = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+    return isinstance(error, kinds) or any(_is_or_contains(each, kinds) for each in inner)
+
+
 class Running(Generic[K]):
     """One run of a job.
 
@@ -252,7 +328,8 @@ class Running(Generic[K]):
             return
         freeing = None
         if error is None or self._is_final(error):
-            freeing = self._claims.in_background(self._free(store, self._hold.fencing_token))
+            removal = self._claims.free(store, self.key, self.job_id, run=self._hold.fencing_token)
+            freeing = self._claims.in_background(removal)
         # Release the hold before waiting for the removal, or its loss could interrupt a finished job.
         await self._release_hold(error)
         if freeing is not None:
@@ -263,34 +340,13 @@ class Running(Generic[K]):
 
         A job that was cancelled or lost its hold has not, even if its clean-up raised some other error.
         """
-        if not isinstance(error, Exception) or isinstance(error, self._keep_on):
+        if not isinstance(error, Exception) or _is_or_contains(error, self._keep_on):
             return False
         return not is_being_cancelled(self._task(), self._cancelling, error)
 
     async def _release_hold(self, error: BaseException | None) -> None:
         with self._claims.subject.labelling(self.key):
             await self._request.__aexit__(None if error is None else type(error), error, None)
-
-    async def _free(self, store: ClaimStore, run: int) -> None:
-        try:
-            with self._claims.subject.labelling(self.key):
-                await store.remove(self.key, self.job_id, run=run)
-        except Exception as error:
-            self._claims.report(self.key, "the job has ended, and its claim may remain", error)
-            if isinstance(error, BackendUnavailable):
-                self._claims.in_background(self._free_after_outage(store, run))
-
-    async def _free_after_outage(self, store: ClaimStore, run: int) -> None:
-        """Retry the removal until the backend answers. It names the `run`, so it frees no later claim."""
-        while True:
-            await asyncio.sleep(_REMOVAL_RETRY_SECONDS)
-            try:
-                await store.remove(self.key, self.job_id, run=run)
-            except BackendUnavailable:
-                continue
-            except KeyedLockError:
-                pass  # The backend is closed or refuses. `_free` has reported that the claim may remain.
-            return
 
 
 class UniqueJobs(PickledAsArguments, Generic[K]):
@@ -336,14 +392,14 @@ class UniqueJobs(PickledAsArguments, Generic[K]):
             ttl: The claim lapses this long from now, though never while its job is in a `running` block.
 
         Cancellation:
-            The claim may have been made. Claim again, or release it; otherwise it is an orphan.
+            A claim that this call made is freed, and one that the job already had stays. The caller waits up
+            to a second for that, and it then goes on in the background.
 
         Raises:
             Duplicate: Another job has the claim. The error's `job_id` says which.
-            BackendUnavailable: As with cancellation, the claim may have been made.
+            BackendUnavailable: The claim may have been made. Claim again, or release it.
         """
-        self._claims.check(key, job_id)
-        await self._claims.take(key, job_id, self._ttl(key, ttl))
+        await self._claims.claim(key, job_id, ttl)
 
     def running(
         self, key: K, job_id: Hashable, *, keep_on: ErrorTypes = (), ttl: Duration | None = None
@@ -354,7 +410,8 @@ class UniqueJobs(PickledAsArguments, Generic[K]):
         If the claim cannot be freed, that is logged and the job keeps its result.
 
         Args:
-            keep_on: The errors after which the job will be retried, and so keeps its claim.
+            keep_on: The errors after which the job will be retried, and so keeps its claim. One of
+                them anywhere in an `ExceptionGroup` is enough.
             ttl: Sets the claim's ttl anew. Without it the ttl stays, and a claim taken here has none.
 
         Cancellation:
@@ -374,7 +431,7 @@ class UniqueJobs(PickledAsArguments, Generic[K]):
             raise TypeError(
                 f"{about}: keep_on must be an exception type or a tuple of them, not {keep_on!r}."
             )
-        return Running(self._claims, key, job_id, kinds, self._ttl(key, ttl))
+        return Running(self._claims, key, job_id, kinds, self._claims.checked_ttl(key, ttl))
 
     async def release(self, key: K, job_id: Hashable) -> None:
         """Free the claim if that job has it, as when it could not be enqueued or was deleted from the queue.
@@ -390,9 +447,6 @@ class UniqueJobs(PickledAsArguments, Generic[K]):
             releasing.add_done_callback(functools.partial(self._report_failed_release, key))
             raise
         releasing.result()
-
-    def _ttl(self, key: K, ttl: Duration | None) -> float | None:
-        return None if ttl is None else checks.seconds(f"{describe(self._claims.label, key)}: ttl", ttl)
 
     def _report_failed_release(self, key: K, releasing: asyncio.Task[None]) -> None:
         if not releasing.cancelled() and (error := releasing.exception()) is not None:

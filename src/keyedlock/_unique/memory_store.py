@@ -23,12 +23,21 @@ class _Claim:
     version: int = 0
     run: int = 0
     expires_at: float | None = None
+    is_new: bool = False
 
     def record(self, now: float) -> Record:
         age, unchanged_for = max(0.0, now - self.claimed_at), max(0.0, now - self.changed_at)
         ttl_left = None if self.expires_at is None else self.expires_at - now
         return Record(
-            self.key, self.job_id, self.version, self.run, age, unchanged_for, ttl_left, self.position
+            self.key,
+            self.job_id,
+            self.version,
+            self.run,
+            age,
+            unchanged_for,
+            ttl_left,
+            self.position,
+            self.is_new,
         )
 
 
@@ -59,6 +68,7 @@ class MemoryClaims:
             claim = self._by_key[key] = self._by_position[position] = _Claim(key, job_id, position, now)
             self.anchor.add(self)
         self._forget_expiry(claim)
+        claim.is_new = not claim.version
         claim.version, claim.changed_at = next(tokens), now
         claim.run = max(run, 0 if claim.run == ended_run else claim.run)
         if ttl is not None or not run:

@@ -18,6 +18,7 @@ class Record:
         unchanged_for: Seconds since `version` changed.
         ttl_left: Seconds until its ttl ends, which is negative afterwards, or `None` without a ttl.
         position: Its sort key in `ClaimStore.page`, which also serves as a cursor.
+        is_new: Whether it still has the `version` that it was made with.
     """
 
     key: Any
@@ -28,6 +29,7 @@ class Record:
     unchanged_for: float
     ttl_left: float | None
     position: str
+    is_new: bool
 
     @property
     def is_overdue(self) -> bool:

@@ -43,11 +43,13 @@ class UniqueJobs(SyncWrapper[keyedlock.UniqueJobs[K]], Generic[K]):
         return f"<blocking {self._label}>"
 
     def claim(self, key: K, job_id: Hashable, *, ttl: Duration | None = None) -> None:
-        """Claim `key` for the job, or raise `Duplicate`. If it is interrupted, it may have made the claim.
+        """Claim `key` for the job, or raise `Duplicate`. If it is interrupted, it undoes itself.
 
         See [keyedlock.UniqueJobs.claim][].
         """
-        call(self._label, lambda: self._inner.claim(key, job_id, ttl=ttl))
+        claims = claims_of(self._inner)
+        claiming = PortalCall(portal_for(self._label), lambda: claims.claim(key, job_id, ttl), claims.undo)
+        claiming.result(self._label)
 
     def running(
         self, key: K, job_id: Hashable, *, keep_on: ErrorTypes = (), ttl: Duration | None = None

@@ -29,4 +29,5 @@ class StoredClaim(NamedTuple):
             raise BackendError(DAMAGED_CLAIM) from None
         age, unchanged_for = (max(0, now - then) / MICROSECONDS for then in (self.claimed_at, self.version))
         ttl_left = (self.expires_at - now) / MICROSECONDS if self.expires_at else None
-        return Record(key, job_id, self.version, self.run, age, unchanged_for, ttl_left, position)
+        is_new = self.version == self.claimed_at
+        return Record(key, job_id, self.version, self.run, age, unchanged_for, ttl_left, position, is_new)
