@@ -195,6 +195,7 @@ class MemoryCommandStore:
             found.in_turn = False
             if why == "waiting":
                 found.handle, found.crashes = note, 0
+                found.not_before = self._loop.time() + delay
             elif why == "retrying":
                 found.state, found.outcome, found.crashes = "queued", note, 0
                 found.failures += 1
@@ -210,8 +211,16 @@ class MemoryCommandStore:
     def _details_of(self, found: _Command) -> Details:
         kind, command_id, key = found.delivery
         failure = None if found.state == "succeeded" else found.outcome
-        age = self._loop.time() - found.enqueued_at
-        return Details(command_id, kind, key, found.state, found.attempt, age, failure, found.params)
+        now, due_in, behind = self._loop.time(), None, None
+        if found.state in UNFINISHED:
+            if found.not_before > now + _TIMER_SLACK:
+                due_in = found.not_before - now
+            if key is not None and (head := self._key_queues[key].head) is not found:
+                behind = head.delivery.id
+        age = now - found.enqueued_at
+        return Details(
+            command_id, kind, key, found.state, found.attempt, age, failure, found.params, due_in, behind
+        )
 
     def _runnable(self, command: Delivery) -> _Command | None:
         """Return the command, unless it has ended or waits for its key."""

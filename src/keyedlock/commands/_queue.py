@@ -305,7 +305,7 @@ class CommandQueue:
             ExecutionCancelled: The command was cancelled.
             KeyError: No such command is on record.
             TimeoutError: `timeout` passed.
-            Closed: `aclose` has finished, and the command has not.
+            Closed: The command has not ended, and `aclose` has, or a shutdown has cancelled the caller.
             Deadlock: The caller is the command's own handler, or is ahead of it on its key.
         """
         settings = self._settings
@@ -387,8 +387,8 @@ class CommandQueue:
     async def aclose(self, timeout: Duration | None = None) -> None:
         """Stop taking and accepting commands, and wait for the running handlers. It may be called again.
 
-        Queued commands stay for other replicas. `state`, `cancel` and finished results remain available.
-        Other event loops are not affected.
+        The commands that those handlers wait for are still run. The rest stay for other replicas. `state`,
+        `cancel` and finished results remain available. Other event loops are not affected.
 
         Cancellation:
             The queue stays closed, and the handlers are untouched.
@@ -487,7 +487,7 @@ class CommandQueue:
             async with asyncio.timeout(seconds):
                 with queue_state.context.completions.watching(command_id, hint.set):
                     while True:
-                        was_closed = queue_state.is_closed
+                        was_closed = queue_state.is_closed or (run is not None and run.is_forced_to_stop)
                         hint.clear()
                         record = await self._read(queue_state, command_id)
                         if record.state not in UNFINISHED:

@@ -9,6 +9,7 @@ from keyedlock._api.errors import LOOP_ENDED, BackendError, BackendUnavailable, 
 from keyedlock._loop.timers import Alarm
 from keyedlock.commands._command import Registration
 from keyedlock.commands._context import QueueContext
+from keyedlock.commands._drain import Drain
 from keyedlock.commands._run import Run, live_run
 from keyedlock.commands._store import Delivery
 from keyedlock.commands._workers import Quarantine, WorkerCounter, WorkerSlot
@@ -33,7 +34,10 @@ class Replica:
         self._loop = asyncio.get_running_loop()
         self._contextvars = contextvars.copy_context()
         self._wake = asyncio.Event()
-        self._workers = WorkerCounter(concurrency, self._wake.set)
+        self._workers = WorkerCounter(concurrency, self._on_worker_free)
+        self._drain = Drain(
+            context, registrations, self._workers, self.runs.values(), self._start_awaited, self._note_end
+        )
         self._quarantine = Quarantine()
         self._quarantine_alarm = Alarm(self._loop, self._wake.set)
         self._may_have_work = True
@@ -45,7 +49,7 @@ class Replica:
         self._dispatcher.add_done_callback(self._on_dispatcher_done)
 
     def stop(self) -> None:
-        """Take no more commands, and let the running ones end."""
+        """Let the running commands end, and start no more but those that they wait for."""
         if not self.is_stopping:
             self.is_stopping = True
             self._wake.set()
@@ -54,9 +58,11 @@ class Replica:
             for run in self.runs.values():
                 run.is_shutting_down = True
             self._requeue_suspects()
+            self._drain.wake()
 
     def interrupt(self) -> int:
         """Stop, and cancel the running handlers. Return how many there were."""
+        self._drain.close()
         self.stop()
         return sum(run.stop() for run in self.runs.values())
 
@@ -71,6 +77,11 @@ class Replica:
 
     def on_ended(self, command_id: str | None) -> None:
         """Do nothing: each run watches its own command."""
+
+    def _on_worker_free(self) -> None:
+        self._wake.set()
+        if self.is_stopping:
+            self._drain.wake()
 
     async def _dispatch(self) -> None:
         unwatch = self._context.store.watch(self)
@@ -98,9 +109,15 @@ class Replica:
         while self._quarantine.waiting:
             self._start(self._quarantine.waiting.popitem()[0], WorkerSlot(self._workers))
 
-    def _start(self, delivery: Delivery, slot: WorkerSlot, *, may_be_suspect: bool = False) -> None:
+    def _start_awaited(self, delivery: Delivery) -> None:
+        self._start(delivery, WorkerSlot(self._workers), may_be_suspect=True, is_awaited=True)
+
+    def _start(
+        self, delivery: Delivery, slot: WorkerSlot, *, may_be_suspect: bool = False, is_awaited: bool = False
+    ) -> None:
+        registration = self._registrations[delivery.type]
         run = Run(
-            self._context, delivery, self._registrations[delivery.type], slot, may_be_suspect=may_be_suspect
+            self._context, delivery, registration, slot, may_be_suspect=may_be_suspect, is_awaited=is_awaited
         )
         run.is_shutting_down = self.is_stopping
         # An earlier run here may have lost its hold, and still be in its handler or writing its result. The
@@ -151,6 +168,8 @@ class Replica:
         if not self._by_lock_key[run.lock_key]:
             del self._by_lock_key[run.lock_key]
         self._quarantine.remove(run.slot)
+        if run.is_awaited and run.handler is None:
+            self._drain.put_off(run.delivery)
         run.slot.close()
         if run.suspect is not None:
             self._quarantine.waiting[run.delivery] = run.suspect
@@ -171,7 +190,9 @@ class Replica:
             self.error = self.error or error
             self.stop()
         if self._dispatcher.done() and not self.runs:
-            self.finished.set()
+            self._drain.close()
+            if self._drain.task is None or self._drain.task.done():
+                self.finished.set()
 
 
 class QueueState:

@@ -53,6 +53,7 @@ class Run:
         slot: WorkerSlot,
         *,
         may_be_suspect: bool,
+        is_awaited: bool,
     ) -> None:
         self.context = context
         self.delivery = delivery
@@ -63,6 +64,8 @@ class Run:
         self.handler: asyncio.Task[None] | None = None
         # Set once the replica is closing. A write that fails is then not retried.
         self.is_shutting_down = False
+        # Whether a closing replica's handler waits for it, so that it begins all the same.
+        self.is_awaited = is_awaited
         self._registration = registration
         self._may_be_suspect = may_be_suspect
         self._token = 0
@@ -76,6 +79,11 @@ class Run:
     def is_under_way(self) -> bool:
         """Whether the user's function has begun, and how it went is not yet on record."""
         return self.handler is not None and self._pending_write is not None
+
+    @property
+    def is_forced_to_stop(self) -> bool:
+        """Whether the replica is closing, and has cancelled the user's function."""
+        return self.is_shutting_down and self._is_stopped
 
     def decline(self) -> None:
         """Make `work` requeue the command without running it."""
@@ -92,7 +100,7 @@ class Run:
     async def work(self) -> None:
         context, self._task = self.context, asyncio.current_task()
         try:
-            if not self._is_stopped and not self.is_shutting_down:
+            if not self._is_stopped and (self.is_awaited or not self.is_shutting_down):
                 async with context.lock(self.lock_key, timeout=0) as hold:
                     self._token = hold.fencing_token
                     with context.completions.watching(self.delivery.id, self._on_hint):

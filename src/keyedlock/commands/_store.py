@@ -59,7 +59,11 @@ class CommandRecord(NamedTuple):
 
 
 class Details(NamedTuple):
-    """All that is on record. `failure` is the latest one, and `age` is `None` if it was not stored."""
+    """All that is on record. `failure` is the latest one, and `age` is `None` if it was not stored.
+
+    `due_in` is the seconds until its delay ends or its next retry or check is due, if that is still to come.
+    `behind` is the id of its key's first command, if it has to wait for that.
+    """
 
     id: str
     type: str
@@ -69,6 +73,8 @@ class Details(NamedTuple):
     age: float | None
     failure: str | None
     params: str | None
+    due_in: float | None
+    behind: str | None
 
 
 class Search(NamedTuple):

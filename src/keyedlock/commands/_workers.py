@@ -72,8 +72,8 @@ class WorkerSlot:
 
     def begin_wait(self, command_id: str) -> None:
         self.awaited.append(command_id)
-        if len(self.awaited) == 1 and not self._is_closed:
-            self._workers.release()
+        if not self._is_closed:
+            self._workers.release(1 if len(self.awaited) == 1 else 0)  # Even 0 tells the replica of the wait.
 
     async def wait_for_free_worker(self) -> None:
         if len(self.awaited) == 1 and not self._is_closed:

@@ -77,9 +77,10 @@ class Finder:
 
     async def _read(self, entries: list[tuple[str | None, str]], search: Search) -> AsyncIterator[Details]:
         """Each entry is a `since`, if one is expected, and an escaped id."""
+        layout = self._layout
         wanted = [escape(each or "") for each in (search.type, search.key, search.state)]
         while entries:
-            keys = [self._layout.places, *(self._layout.record(escaped) for _, escaped in entries)]
+            keys = [layout.places, layout.order, *(layout.record(escaped) for _, escaped in entries)]
             now, *records = await self._run(_DETAILS, keys, *wanted)
             for (since, escaped), record in zip(entries, records, strict=False):
                 # A different `since` means that the command was enqueued again, and this list entry is stale.
@@ -100,6 +101,8 @@ def _details_of(command_id: str, record: dict[str, Any], now: int) -> Details:
 
     is_sound = record["state"] in _STATES and text("type")
     since = _number(text("since")) or _number(text("entry").partition("-")[0]) * 1000
+    due_in = (_number(text("check_at")) * 1000 - now) / MICROSECONDS
+    head = unescape(text("head")) or command_id
     return Details(
         command_id,
         unescape(text("type")) or "",
@@ -109,6 +112,8 @@ def _details_of(command_id: str, record: dict[str, Any], now: int) -> Details:
         max(0, now - since) / MICROSECONDS if since else None,
         (None if text("outcome") in ("", "null") else text("outcome")) if is_sound else _UNREADABLE,
         text("params") or None,
+        due_in if due_in > 0 and record["state"] in UNFINISHED else None,
+        None if head == command_id else head,
     )
 
 
