@@ -194,10 +194,11 @@ class MemoryCommandStore:
         if found.in_turn and found.token == token and why != "lost":
             found.in_turn = False
             if why == "waiting":
-                found.handle, found.crashes = note, 0
+                found.handle, found.outcome, found.crashes, found.failures = note, None, 0, 0
                 found.not_before = self._loop.time() + delay
             elif why == "retrying":
-                found.state, found.outcome, found.crashes = "queued", note, 0
+                found.state = "queued" if found.handle is None else "running"
+                found.outcome, found.crashes = note, 0
                 found.failures += 1
                 found.not_before = self._loop.time() + delay
             elif found.handle is None:

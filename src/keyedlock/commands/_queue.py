@@ -160,7 +160,8 @@ class CommandQueue:
             start: Starts the job and returns a JSON handle. After a crash it may be called again, so make
                 `command.id` the job's idempotency key.
             check: Given the command and the handle, on any replica. Returns `RUNNING`, or else the result.
-            every: The pause before each check.
+                If it raises it is called again, and the command fails at the fifth error in a row.
+            every: The pause before each check. It doubles after each error, up to a minute.
         """
         label = self._settings.label
         command_type = self._text("a command's type", command_type)

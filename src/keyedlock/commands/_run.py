@@ -9,7 +9,7 @@ from functools import partial
 
 from keyedlock._api.errors import AcquireTimeout, BackendError, BackendUnavailable, HoldLost, KeyedLockError
 from keyedlock._api.events import Event, logger
-from keyedlock._api.retry import delay_after
+from keyedlock._api.retry import Retry, delay_after
 from keyedlock._loop.cancellation import is_cancelling
 from keyedlock.commands import _codec
 from keyedlock.commands._command import RUNNING, Command, Registration
@@ -34,6 +34,10 @@ _FAILED_DELAY = 1.0
 
 # The seconds between tries to write a run's outcome.
 _OUTAGE_DELAY = 0.1
+
+# An external job fails once this many checks in a row have raised. The pause doubles after each.
+_CHECK_ATTEMPTS = 5
+_LONGEST_CHECK_BACKOFF = 60.0
 
 current_run: ContextVar["Run | None"] = ContextVar("keyedlock_command", default=None)
 
@@ -228,8 +232,10 @@ class Run:
 
     def _retry_or_fail(self, error: BaseException, turn: Turn) -> None:
         settings, command_id, record = self.context.settings, self.delivery.id, _codec.failure_of(error)
+        # A check that raises says nothing of its job, which may be running and must keep its key.
+        retry = self._registration.retry if turn.handle is None else _check_retry(self._registration.every)
         try:
-            delay = delay_after(self._registration.retry, turn.failures + 1, error)
+            delay = delay_after(retry, turn.failures + 1, error)
         except Exception:
             logger.exception("%s: its Retry raised, so it is not retried.", settings.about(command_id))
             delay = None
@@ -282,6 +288,11 @@ class Run:
                 record = await self.context.store.read(self.delivery.id)
                 if record is None or record.state != "running":
                     self.stop()
+
+
+def _check_retry(every: float) -> Retry:
+    longest = max(every, _LONGEST_CHECK_BACKOFF)
+    return Retry(_CHECK_ATTEMPTS, delay=lambda failures, _: min(every * 2.0**failures, longest))
 
 
 async def _value_of(answer: object) -> object:

@@ -253,13 +253,14 @@ function operations.pause(keys, _, kind, id, key, token, why, delay, note)
       redis.call("HSET", keys[1], "token", token) -- Fences off this runner's `begin`, which may still be in flight.
     end
   elseif why == "waiting" then
-    redis.call("HDEL", keys[1], "turn")
+    redis.call("HDEL", keys[1], "turn", "outcome", "failures")
     redis.call("HSET", keys[1], "handle", note, "crashes", "0", "check_at", digits(now_ms + delay))
   elseif why == "retrying" then
     record.check_at = delay > 0 and now_ms + 1 + delay or 0
+    local state = redis.call("HMGET", keys[1], "handle")[1] and "running" or "queued"
     redis.call("HDEL", keys[1], "turn")
     redis.call(
-      "HSET", keys[1], "state", "queued", "outcome", note, "crashes", "0",
+      "HSET", keys[1], "state", state, "outcome", note, "crashes", "0",
       "failures", digits(record.failures + 1), "check_at", digits(record.check_at)
     )
   elseif why ~= "lost" then
