@@ -165,7 +165,7 @@ async def test_replacing_cancels_only_that_keys_unstarted_commands_of_that_type(
         ("c", "queued"),
         ("new", "queued"),
     ]
-    assert (await queue.info("a")).params == "a"
+    assert (await queue.info("a")).params is None
 
 
 async def test_a_command_that_waits_to_retry_is_not_replaced(replica, serve):

@@ -40,13 +40,15 @@ async def exercise(queue, serve):
 
     await queue.enqueue("job", id="replaced", key="k", delay=600)
     await queue.enqueue("job", id="flaky", key="k", replace=True)
+    await queue.enqueue("job", id="cancelled", key="k")
     await queue.enqueue("job", id="next", key="k")
-    assert await queue.retry("replaced")
+    assert await queue.cancel("cancelled")
+    assert await queue.retry("cancelled")
     serve(queue)
-    await queue.result("replaced", PATIENCE)
+    await queue.result("cancelled", PATIENCE)
     await queue.result(await queue.enqueue("job", id="delayed", delay=0.01), PATIENCE)
     assert [each.id for each in await found(queue, state="failed")] == ["flaky"]
-    assert runs == ["flaky", "flaky", "next", "replaced", "delayed"]
+    assert runs == ["flaky", "flaky", "next", "cancelled", "delayed"]
 
 
 @pytest.mark.parametrize(
@@ -84,16 +86,18 @@ async def test_replaced_commands_never_run_though_their_replacer_dies(on_redis, 
     gate = Gate(queue)
     gate.opened.set()
     for command_id in "abc":
-        await queue.enqueue("job", id=command_id, key="k", replace=True)
+        await queue.enqueue("job", 1, id=command_id, key="k", replace=True)
     assert await queue.state("a") == (await queue.info("a")).state == "cancelled"
-    assert await queue.retry("b")
+    assert (await queue.info("a")).params is None
+    with pytest.raises(ValueError, match="not kept"):
+        await queue.retry("b")
     serve(queue)
 
     async def is_all_forgotten():
         return not await found(queue)
 
     await eventually(is_all_forgotten, interval=0.1)
-    assert [command.id for command in gate.started] == ["c", "b"]
+    assert [command.id for command in gate.started] == ["c"]
 
 
 @pytest.mark.parametrize(
@@ -239,7 +243,7 @@ async def test_a_keys_last_command_ends_whole_in_a_migrating_slot(
         await eventually(lambda: calls()["calls"] > before["calls"] + (last in ("cancel", "add_again")))
         assert calls()["failed_calls"] == before["failed_calls"]
     await step
-    is_unfinished = last in ("retrying", "add_again")
+    is_unfinished = last == "retrying"
     assert (await store.take(["job"], 5)).deliveries == [command] * is_unfinished
     members = redis_cluster.owner(slot).call("ZRANGE", key_of(prefix, "order"), 0, -1)
     assert any(member.startswith("k ") for member in members) == is_unfinished

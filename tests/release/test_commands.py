@@ -64,9 +64,10 @@ async def test_the_others_keyed_commands_are_cancelled_replaced_and_retried(side
     assert await second.cancel("head")
     await second.result("new")
     assert await first.found(state="cancelled") == ["head", "old"]
-    assert await first.retry("old")
-    await second.result("old")
-    assert [command_id for command_id, _ in await first.runs()] == ["new", "old"]
+    assert await first.retry("head")
+    await second.serve("unknown")
+    await first.result("head")
+    assert [command_id for command_id, _ in await first.runs()] == ["new"]
 
 
 async def test_the_others_retry_and_delay_are_waited_out(sides):

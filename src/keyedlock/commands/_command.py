@@ -2,10 +2,10 @@
 
 import enum
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Final
 
-from keyedlock._api.errors import KeyedLockError
+from keyedlock._api.errors import KeyedLockError, repr_with_key
 from keyedlock._api.retry import Retry
 
 
@@ -15,7 +15,7 @@ class Command:
 
     Attributes:
         id: What `enqueue` returned. It is the same in every run, so it serves as an idempotency key.
-        params: The parameters, as read back from JSON.
+        params: The parameters, as read back from JSON. `repr` leaves them out.
         attempt: How many times the handler, or an external job's `start`, has been run, counting this one.
         fencing_token: Greater than in every earlier run. A resource that refuses a token lower than the last
             one it saw is safe even from a replica that stalled. It rises across a key's commands too.
@@ -23,11 +23,13 @@ class Command:
     """
 
     id: str
-    params: Any
+    params: Any = field(repr=False)
     attempt: int
     _: KW_ONLY
     fencing_token: int = 0
     key: Any = None
+
+    __repr__ = repr_with_key
 
 
 class _Running(enum.Enum):

@@ -1,9 +1,10 @@
 """What `info` and `find` say of a command."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from keyedlock._api.errors import repr_with_key
 from keyedlock.commands import _codec
 from keyedlock.commands._store import Details, State
 
@@ -20,7 +21,7 @@ class CommandInfo:
         attempt: How many times it has been run.
         age: Seconds since `enqueue` or `retry` queued it. `None` if version 0.1 queued and ended it.
         error: Why it failed, or why it is being retried, as in `"OSError: disk full"`. Otherwise `None`.
-        params: Its parameters. They are dropped when it succeeds, and this is then `None`.
+        params: Its parameters, or `None` once it has succeeded or been replaced. `repr` leaves them out.
     """
 
     id: str
@@ -30,7 +31,9 @@ class CommandInfo:
     attempt: int
     age: float | None
     error: str | None
-    params: Any
+    params: Any = field(repr=False)
+
+    __repr__ = repr_with_key
 
 
 def info_of(details: Details) -> CommandInfo:

@@ -103,6 +103,7 @@ class MemoryCommandStore:
         if max_pending is not None and self._backlog - len(replaced) >= max_pending:
             return "full"
         for each in reversed(replaced):  # From the back, so that none of them becomes the head.
+            each.params = None
             self._end(each, "cancelled")
         self._enqueue(_Command(command, params, retention), delay)
         return "accepted"
@@ -113,6 +114,8 @@ class MemoryCommandStore:
             return None
         if found.state not in ("failed", "cancelled"):
             return "needless"
+        if found.params is None:
+            return "stripped"
         if max_pending is not None and self._backlog >= max_pending:
             return "full"
         del self._by_serial[found.serial]

@@ -19,6 +19,7 @@ from keyedlock._api.errors import (
     ExecutionCancelled,
     KeyedLockError,
     QueueFull,
+    show_key,
 )
 from keyedlock._api.events import OnEvent, hooks_of
 from keyedlock._api.keys import MAX_NAME_LENGTH, InnerName
@@ -235,7 +236,7 @@ class CommandQueue:
 
         Raises:
             KeyError: No such command is on record.
-            ValueError: Its parameters were not kept: it is damaged, or version 0.1 ended it.
+            ValueError: Its parameters were not kept: it was replaced, is damaged, or version 0.1 ended it.
             QueueFull: `max_pending` is reached.
             Closed: As for `enqueue`.
         """
@@ -518,9 +519,8 @@ class CommandQueue:
             record.key is not None and record.key == run.delivery.key and command_id != run.delivery.id
         )
         if is_behind and live_run() is run:
-            text = (
-                f"it is behind the caller, {run.delivery.id!r}, on the key {record.key}, so it cannot start"
-            )
+            key = show_key(_codec.key_of(record.key))
+            text = f"it is behind the caller, {run.delivery.id!r}, on the key {key}, so it cannot start"
             raise self._settings.error(Deadlock, command_id, text)
 
     def _full(self, command_id: str) -> QueueFull:

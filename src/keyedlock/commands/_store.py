@@ -6,7 +6,7 @@ command's handler, or of an external job's `start` or `check`. It lasts from `be
 
 import json
 from collections.abc import AsyncIterator, Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 from keyedlock._api.errors import BackendError
@@ -99,7 +99,7 @@ class Suspect(NamedTuple):
 class Turn:
     """Permission to call a command's handler, or its external job's `start` or `check`, once."""
 
-    params: str
+    params: str = field(repr=False)
     attempt: int
     handle: str | None
     follows_crash: bool

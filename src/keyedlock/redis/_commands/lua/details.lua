@@ -22,16 +22,19 @@ local function read(record_key)
   if not (record.state or record.type) or (kind ~= "" and record.type ~= kind) or (key ~= "" and record.key ~= key) then
     return false
   end
+  local is_replaced = false
   if record.key and record.state == "queued" then
     local place = redis.call("HGET", places_key, string.match(record_key, "[^:]*$"))
-    record.state = string.find(place or "", '"replaced":true', 1, true) and "cancelled" or "queued"
+    is_replaced = string.find(place or "", '"replaced":true', 1, true)
+    record.state = is_replaced and "cancelled" or "queued"
   end
   if state ~= "" and state ~= "failed" and record.state ~= state then
     return false -- The client reports damaged records as failed, so it applies that filter itself.
   end
-  for _, field in ipairs({ "attempt", "since", "params", "check_at" }) do
+  for _, field in ipairs({ "attempt", "since", "check_at" }) do
     record[field] = redis.call("HGET", record_key, field)
   end
+  record.params = not is_replaced and redis.call("HGET", record_key, "params")
   if record.key and record.state == "queued" then
     local line = "k " .. record.key
     local head = redis.call("ZRANGE", order_key, "[" .. line .. " ", "(" .. line .. "!", "BYLEX", "LIMIT", 0, 1)[1]

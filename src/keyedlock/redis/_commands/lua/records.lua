@@ -264,8 +264,10 @@ local function end_command(keys, id, record, state, outcome)
   end
   redis.call("SREM", pending_key, id)
   redis.call("HSET", keys[1], "state", state, "outcome", outcome)
-  -- A failed or cancelled command keeps its parameters, so that it can be queued again.
-  redis.call("HDEL", keys[1], "handle", "entry", "turn", state == "succeeded" and "params" or "turn")
+  -- A failed or cancelled command keeps its parameters, so that it can be queued again. A replaced one does not, or a
+  -- debounce would store every version.
+  local is_obsolete = state == "succeeded" or (place and place.replaced)
+  redis.call("HDEL", keys[1], "handle", "entry", "turn", is_obsolete and "params" or "turn")
   local expires = now_ms + record.retention
   local since = place and place.since or (is_since(record.since) and record.since) or since_of_entry(record.entry)
   if since ~= record.since then
