@@ -161,9 +161,9 @@ async def test_replacing_cancels_only_that_keys_unstarted_commands_of_that_type(
     assert [(each.id, each.state) for each in await found(queue)] == [
         ("running", "running"),
         ("a", "cancelled"),
+        ("new", "queued"),
         ("b", "queued"),
         ("c", "queued"),
-        ("new", "queued"),
     ]
     assert (await queue.info("a")).params is None
 

@@ -84,3 +84,18 @@ async def test_the_others_retry_and_delay_are_waited_out(sides):
     runs = (await first.runs())[1:] + await second.runs()
     assert sorted(command_id for command_id, _ in runs) == sorted(due)
     assert all(moment >= due[command_id] for command_id, moment in runs)
+
+
+async def test_the_release_runs_our_replacement_in_the_place_that_it_took(versions):
+    release, ours = (versions[name].puppet(Commands) for name in ("release", "ours"))
+    await release.enqueue("deploy", id="v1", key="k", delay=600)
+    await release.enqueue("smoke", id="smoke", key="k")
+    await ours.enqueue("deploy", id="v2", key="k", delay=600, replace=True, max_delay=0.1)
+    assert await release.found(state="queued") == ["v2", "smoke"]
+    assert await release.found(state="cancelled") == ["v1"]
+    await ours.serve("smoke")
+    await release.serve("deploy")
+    await release.result("smoke")
+    [[_, deployed_at]], [[_, tested_at]] = await release.runs(), await ours.runs()
+    assert deployed_at < tested_at
+    assert await release.found(state="succeeded") == ["v2", "smoke"]

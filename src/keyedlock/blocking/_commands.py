@@ -43,6 +43,7 @@ class CommandQueue(SyncWrapper[commands.CommandQueue]):
         key: Hashable = None,
         delay: Duration | datetime | None = None,
         replace: bool = False,
+        max_delay: Duration | None = None,
     ) -> str:
         """Add a command and return its id. If it is interrupted, it may have added the command.
 
@@ -50,7 +51,9 @@ class CommandQueue(SyncWrapper[commands.CommandQueue]):
         """
         return call(
             self._label,
-            lambda: self._inner.enqueue(command_type, params, id=id, key=key, delay=delay, replace=replace),
+            lambda: self._inner.enqueue(
+                command_type, params, id=id, key=key, delay=delay, replace=replace, max_delay=max_delay
+            ),
         )
 
     def state(self, command_id: str) -> State:

@@ -28,6 +28,7 @@ Id = Annotated[str, typer.Argument(metavar="ID", help="The command's id.")]
 
 _STATES = get_args(State)
 _LONGEST_ERROR = 100
+_COLUMNS = ["ID", "STATE", "TYPE", "KEY", "ATTEMPT", "AGE", "DUE IN", "WAITS FOR", "ERROR"]
 
 
 @app.command()
@@ -136,11 +137,13 @@ def command_lines(report: dict[str, Any]) -> list[Text]:
         "key": report["key"] and key_word(report["key"]),
         "attempt": report["attempt"],
         "age": _age(report["age"]),
+        "due in": None if report["due_in"] is None else duration(report["due_in"]),
+        "waits for": _obstacle(report),
         "error": report["error"],
         "params": None if report["params"] is None else json.dumps(report["params"]),
     }
     title = line(f"{name_word(report['name'])}: command {report['id']}", "bold")
-    return [title, *(line(f"{fact:<8} {value}") for fact, value in facts.items() if value is not None)]
+    return [title, *(line(f"{fact:<9} {value}") for fact, value in facts.items() if value is not None)]
 
 
 @contextlib.asynccontextmanager
@@ -179,7 +182,7 @@ def _listing_lines(console: Console, report: dict[str, Any], prefix: str, limit:
     ]
     lines = [*table(console, ["QUEUE", "BACKLOG", "OLDEST"], rows)]
     if rows := [*map(_row, report["commands"])]:
-        lines += [line(), *table(console, ["ID", "STATE", "TYPE", "KEY", "ATTEMPT", "AGE", "ERROR"], rows)]
+        lines += [line(), *table(console, _COLUMNS, rows)]
     for cut in report["truncated"]:
         lines += [line(), cut_line(cut, limit)]
     return lines
@@ -194,16 +197,37 @@ def _row(command: dict[str, Any]) -> list[str]:
         key_word(command["key"]) if command["key"] else "-",
         str(command["attempt"]),
         _age(command["age"]),
+        _age(command["due_in"]),
+        _obstacle(command) or "-",
         error[:_LONGEST_ERROR] + "..." * (len(error) > _LONGEST_ERROR),
     ]
 
 
 def _report(name: str, details: Details) -> dict[str, Any]:
     info = info_of(details)
-    plain = {
-        field: getattr(info, field) for field in ("id", "type", "state", "attempt", "age", "error", "params")
+    fields = "id", "type", "state", "attempt", "age", "due_in", "error", "params"
+    plain = {field: getattr(info, field) for field in fields}
+    return {
+        "name": name,
+        "key": details.key,
+        **plain,
+        "waits_for": _waits_for(details),
+        "behind": details.behind,
     }
-    return {"name": name, "key": details.key, **plain}
+
+
+def _waits_for(details: Details) -> str | None:
+    if details.state != "queued":
+        return None
+    if details.behind is not None:
+        return "key"
+    if details.due_in is None:
+        return "worker"
+    return "delay" if details.failure is None else "retry"
+
+
+def _obstacle(report: dict[str, Any]) -> str | None:
+    return report["waits_for"] if report["behind"] is None else f"command {report['behind']}"
 
 
 def _age(seconds: float | None) -> str:

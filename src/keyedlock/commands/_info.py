@@ -19,9 +19,11 @@ class CommandInfo:
         key: Its key, or `None`.
         state: As `CommandQueue.state` gives it. One that waits for its key, a delay or a retry is `"queued"`.
         attempt: How many times it has been run.
-        age: Seconds since `enqueue` or `retry` queued it. `None` if version 0.1 queued and ended it.
+        age: Seconds since `enqueue` or `retry` queued it, or the first command that it replaced. `None` if
+            version 0.1 queued and ended it.
         error: Why it failed, or why it is being retried, as in `"OSError: disk full"`. Otherwise `None`.
         params: Its parameters, or `None` once it has succeeded or been replaced. `repr` leaves them out.
+        due_in: Seconds until its delay ends or its retry is due, or `None` if it waits for neither.
     """
 
     id: str
@@ -32,6 +34,7 @@ class CommandInfo:
     age: float | None
     error: str | None
     params: Any = field(repr=False)
+    due_in: float | None = None
 
     __repr__ = repr_with_key
 
@@ -43,6 +46,7 @@ def info_of(details: Details) -> CommandInfo:
     with contextlib.suppress(ValueError):
         params = _codec.decode(details.params)
     key = _codec.key_of(details.key)
+    due_in = details.due_in if details.state == "queued" else None
     return CommandInfo(
-        details.id, details.type, key, details.state, details.attempt, details.age, error, params
+        details.id, details.type, key, details.state, details.attempt, details.age, error, params, due_in
     )

@@ -40,7 +40,7 @@ class _Command:
     retention: float
     state: State = "queued"
     outcome: str | None = None
-    serial: int = 0
+    serial: int = 0  # Its place in the order, which a replacement inherits.
     enqueued_at: float = 0
     not_before: float = 0
     attempt: int = 0
@@ -51,12 +51,16 @@ class _Command:
     handle: str | None = None
     due_entry: tuple[float, int, str] | None = None
 
+    @property
+    def position(self) -> tuple[int, str]:
+        return self.serial, self.delivery.id
+
 
 @dataclass(slots=True)
 class _KeyQueue:
-    """A key's unfinished commands, in order. `by_type` lets `replace` find its own without a scan."""
+    """A key's unfinished commands, by serial. `by_type` lets `replace` find its own without a scan."""
 
-    commands: OrderedDict[str, _Command] = field(default_factory=OrderedDict)
+    commands: OrderedDict[int, _Command] = field(default_factory=OrderedDict)
     by_type: dict[str, dict[str, _Command]] = field(default_factory=dict)
 
     @property
@@ -70,11 +74,11 @@ class MemoryCommandStore:
     def __init__(self) -> None:
         self.loops = PerLoop("CommandQueue", self._move_to)
         self._commands: dict[str, _Command] = {}
-        self._by_serial: SortedDict[int, _Command] = SortedDict()
+        self._by_position: SortedDict[tuple[int, str], _Command] = SortedDict()
         self._backlog = 0
         self._key_queues: dict[str, _KeyQueue] = {}
         self._due: dict[str, SortedList[tuple[float, int, str]]] = {}
-        self._expiries: list[tuple[float, int]] = []
+        self._expiries: list[tuple[float, tuple[int, str]]] = []
         self._timer: asyncio.TimerHandle | None = None
         self._watchers: dict[Watcher, None] = {}
         self._serials = itertools.count(1)
@@ -94,6 +98,7 @@ class MemoryCommandStore:
         *,
         delay: float = 0,
         replace: bool = False,
+        max_delay: float | None = None,
     ) -> Admission:
         if command.id in self._commands:
             return "duplicate"
@@ -102,10 +107,13 @@ class MemoryCommandStore:
         replaced = [each for each in same_type if not each.attempt]
         if max_pending is not None and self._backlog - len(replaced) >= max_pending:
             return "full"
-        for each in reversed(replaced):  # From the back, so that none of them becomes the head.
+        # First, so that the key's queue never closes up over the place that the new command takes.
+        self._enqueue(
+            _Command(command, params, retention), delay, max_delay, replaced[0] if replaced else None
+        )
+        for each in replaced:
             each.params = None
             self._end(each, "cancelled")
-        self._enqueue(_Command(command, params, retention), delay)
         return "accepted"
 
     async def add_again(self, command_id: str, max_pending: int | None) -> Readmission | None:
@@ -118,10 +126,9 @@ class MemoryCommandStore:
             return "stripped"
         if max_pending is not None and self._backlog >= max_pending:
             return "full"
-        del self._by_serial[found.serial]
+        del self._by_position[found.position]
         self._enqueue(
-            _Command(found.delivery, found.params, found.retention, attempt=found.attempt, token=found.token),
-            0,
+            _Command(found.delivery, found.params, found.retention, attempt=found.attempt, token=found.token)
         )
         return "accepted"
 
@@ -134,10 +141,10 @@ class MemoryCommandStore:
         return None if found is None else self._details_of(found)
 
     async def find(self, search: Search) -> AsyncIterator[Details]:
-        after, newest = 0, next(self._serials)
-        while page := list(itertools.islice(self._by_serial.irange(after + 1, newest), _PAGE)):
+        after, end = (0, ""), (next(self._serials), "")
+        while page := list(itertools.islice(self._by_position.irange(after, end, (False, False)), _PAGE)):
             for after in page:
-                found = self._by_serial.get(after)
+                found = self._by_position.get(after)
                 if found is not None and search.matches(details := self._details_of(found)):
                     yield details
             await asyncio.sleep(0)
@@ -233,26 +240,40 @@ class MemoryCommandStore:
             return None
         return found if command.key is None or self._key_queues[command.key].head is found else None
 
-    def _enqueue(self, found: _Command, delay: float) -> None:
+    def _enqueue(
+        self,
+        found: _Command,
+        delay: float = 0,
+        max_delay: float | None = None,
+        replaced: _Command | None = None,
+    ) -> None:
         kind, command_id, key = found.delivery
-        found.serial, found.enqueued_at = next(self._serials), self._loop.time()
-        found.not_before = found.enqueued_at + delay
-        self._commands[command_id] = self._by_serial[found.serial] = found
+        now = self._loop.time()
+        found.serial = next(self._serials) if replaced is None else replaced.serial
+        found.enqueued_at = now if replaced is None else replaced.enqueued_at
+        found.not_before = now + delay if delay else found.enqueued_at
+        if max_delay is not None:
+            found.not_before = min(found.not_before, found.enqueued_at + max_delay)
+        self._commands[command_id] = self._by_position[found.position] = found
         self._backlog += 1
         self.anchor.add(self)
         if key is None:
             self._schedule(found)
         else:
             key_queue = self._key_queues.get(key) or self._key_queues.setdefault(key, _KeyQueue())
-            key_queue.commands[command_id] = key_queue.by_type.setdefault(kind, {})[command_id] = found
+            key_queue.commands[found.serial] = key_queue.by_type.setdefault(kind, {})[command_id] = found
             if key_queue.head is found:
-                self._schedule(found)
+                # Keep the time already waited for a worker, or replacements could keep it last for ever.
+                was_due = replaced.due_entry[0] if replaced and replaced.due_entry else now
+                self._schedule(found, min(0, was_due - now))
 
     def _leave_key_queue(self, found: _Command, key: str) -> None:
         kind, command_id, _ = found.delivery
         key_queue = self._key_queues[key]
         was_head = key_queue.head is found
-        del key_queue.commands[command_id], key_queue.by_type[kind][command_id]
+        del key_queue.by_type[kind][command_id]
+        if key_queue.commands.get(found.serial) is found:  # Otherwise it was replaced.
+            del key_queue.commands[found.serial]
         if not key_queue.commands:
             del self._key_queues[key]
         elif was_head:
@@ -269,7 +290,7 @@ class MemoryCommandStore:
             self._due[kind] = SortedList()
         self._due[kind].add(found.due_entry)
         for watcher in list(self._watchers):
-            watcher.on_ready(kind, due - now)
+            watcher.on_ready(kind, max(0, due - now))
 
     def _unschedule(self, found: _Command) -> None:
         if found.due_entry is not None:
@@ -287,8 +308,8 @@ class MemoryCommandStore:
         self._backlog -= 1
         if found.delivery.key is not None:
             self._leave_key_queue(found, found.delivery.key)
-        heapq.heappush(self._expiries, (self._loop.time() + found.retention, found.serial))
-        if self._expiries[0][1] == found.serial:
+        heapq.heappush(self._expiries, (self._loop.time() + found.retention, found.position))
+        if self._expiries[0][1] == found.position:
             self._forget_expired()
         for watcher in list(self._watchers):
             watcher.on_ended(found.delivery.id)
@@ -296,7 +317,7 @@ class MemoryCommandStore:
     def _forget_expired(self) -> None:
         while self._expiries and self._expiries[0][0] <= self._loop.time() + _TIMER_SLACK:
             # A command that was queued again has a new serial, so its old expiry finds nothing.
-            if (found := self._by_serial.pop(heapq.heappop(self._expiries)[1], None)) is not None:
+            if (found := self._by_position.pop(heapq.heappop(self._expiries)[1], None)) is not None:
                 del self._commands[found.delivery.id]
         if self._timer is not None:
             self._timer.cancel()
@@ -311,11 +332,11 @@ class MemoryCommandStore:
         self._loop = loop
         self._watchers.clear()
         self._due.clear()
-        for found in self._by_serial.values():
+        for found in self._by_position.values():
             found.enqueued_at += shift
             found.not_before += shift
             found.due_entry = None
             if self._runnable(found.delivery) is not None:
                 self._schedule(found)
-        self._expiries = [(moment + shift, serial) for moment, serial in self._expiries]
+        self._expiries = [(moment + shift, position) for moment, position in self._expiries]
         self._forget_expired()

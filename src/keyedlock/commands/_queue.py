@@ -179,6 +179,7 @@ class CommandQueue:
         key: Hashable = None,
         delay: Duration | datetime | None = None,
         replace: bool = False,
+        max_delay: Duration | None = None,
     ) -> str:
         """Add a command and return its id. It waits in the queue for a replica that knows its type.
 
@@ -190,7 +191,10 @@ class CommandQueue:
                 It is a `str`, `bytes`, `int`, `UUID` or a tuple of these.
             delay: It does not start before this long from now, or this aware `datetime`. Its key's later
                 commands wait behind it.
-            replace: Cancels this key's commands of this type that have not started, in the same step.
+            replace: Cancels this key's commands of this type that have not started, in the same step, and
+                takes the place of the first of them.
+            max_delay: With `replace`, it is due at most this long after the first that it replaces was
+                enqueued, however many replacements came between.
 
         Cancellation:
             The command may have been added. Give it an `id` to be able to find out, or to try again.
@@ -213,11 +217,21 @@ class CommandQueue:
         seconds = 0 if delay is None else _seconds_until(f"{settings.label}: delay", delay)
         if replace is not False and checks.flag(f"{settings.label}: replace", replace) and key is None:
             raise ValueError(f"{settings.label}: replace=True needs a key=, which says what to replace.")
+        if max_delay is not None:
+            max_delay = checks.seconds(f"{settings.label}: max_delay", max_delay, allow_zero=True)
+            if not replace:
+                raise ValueError(f"{settings.label}: max_delay= needs replace=True. Use delay= without it.")
         store = self._open_state(command_id).context.store
         admission = await self._call_store(
             command_id,
             store.add(
-                command, text, settings.retention, settings.max_pending, delay=seconds, replace=replace
+                command,
+                text,
+                settings.retention,
+                settings.max_pending,
+                delay=seconds,
+                replace=replace,
+                max_delay=max_delay,
             ),
         )
         if admission == "duplicate":
@@ -272,7 +286,8 @@ class CommandQueue:
     ) -> AsyncIterator[CommandInfo]:
         """Iterate over the commands on record that match all that is given, oldest first.
 
-        It reads a page at a time, and leaves out what is enqueued or retried after it has begun.
+        It reads a page at a time, and leaves out what is enqueued or retried after it has begun. A
+        replacement counts as being as old as what it replaced.
 
         Cancellation:
             Nothing changes.

@@ -135,8 +135,12 @@ class CommandStore(Protocol):
         *,
         delay: float = 0,
         replace: bool = False,
+        max_delay: float | None = None,
     ) -> Admission:
-        """Add a command. If it is accepted, `replace` cancels the unstarted ones of its key and type."""
+        """Add a command. If it is accepted, `replace` cancels the unstarted ones of its key and type.
+
+        It then has the place and the age of the first of those. Its delay ends by the age of `max_delay`.
+        """
 
     async def add_again(self, command_id: str, max_pending: int | None) -> Readmission | None:
         """Queue a failed or cancelled command anew. `None` means that there is no such command."""
@@ -146,7 +150,7 @@ class CommandStore(Protocol):
     async def details(self, command_id: str) -> Details | None: ...
 
     def find(self, search: Search) -> AsyncIterator[Details]:
-        """Yield the matches, oldest first, leaving out those that are enqueued after the first step."""
+        """Yield the matches, oldest first, leaving out those whose place is newer than the first step."""
 
     async def cancel(self, command_id: str) -> State | None:
         """Cancel the command unless it has ended, and return its state after that."""

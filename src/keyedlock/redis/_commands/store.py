@@ -116,8 +116,10 @@ class RedisCommandStore:
         *,
         delay: float = 0,
         replace: bool = False,
+        max_delay: float | None = None,
     ) -> Admission:
-        terms = milliseconds(retention), max_pending or False, milliseconds(delay), replace
+        longest = max_delay is not None and milliseconds(max_delay)
+        terms = milliseconds(retention), max_pending or False, longest, milliseconds(delay), replace
         arguments = params, secrets.token_urlsafe(9), *terms
         while True:
             operation = self._operation("add", command, *arguments)

@@ -16,9 +16,9 @@ local function has_room(max_pending, leaving)
   return not max_pending or backlog - totals.replaced - leaving < max_pending
 end
 
--- Queues the command, and writes the fields that each queueing resets. `...` is further fields and values.
-local function put_in_queue(keys, kind, id, key, retention, delay, ...)
-  local at = delay > 0 and now_ms + 1 + delay or 0 -- `now_ms` is rounded down.
+-- Queues the command, not to start before `at`, and writes the fields that each queueing resets. `inherits` is as for
+-- `add_place`, and `...` is further fields and values.
+local function put_in_queue(keys, kind, id, key, retention, at, inherits, ...)
   if not key then
     check_type(keys[2], "stream")
     check_type(keys[3], "zset")
@@ -38,7 +38,7 @@ local function put_in_queue(keys, kind, id, key, retention, delay, ...)
     set("entry", redis.call("XADD", keys[2], "*", "id", id))
     announce_ready(kind, 0)
   end
-  set("since", add_place(id, kind, key, retention, at))
+  set("since", add_place(id, kind, key, retention, at, inherits))
   redis.call("HSET", keys[1], unpack(fields))
   redis.call("SADD", pending_key, id)
   has_grown = true
@@ -46,13 +46,16 @@ end
 
 -- Marks these commands as replaced, so that they count as cancelled. Their records are not among this call's keys, so
 -- the caller cancels them in its next call. If it dies first, they are offered, and `begin` cancels them.
+-- Returns their ids, and what a replacement inherits from the last of `members`.
 local function take_out_of_line(members)
-  local ids = {}
+  local ids, inherits = {}, nil
   for _, member in ipairs(members) do
     local id = string.match(member, "%S*$")
     local place = read_place(id)
     redis.call("ZREM", order_key, member)
     if place and place.key and unstarted_member(id, place) == member then
+      -- It keeps the time already waited for a worker, or replacements could keep it last for ever.
+      inherits = { since = place.since, waiting_from = math.min(place.due or now_ms, now_ms) }
       leave_line(id, place)
       place.replaced = true
       offer(id, place, now_ms + offer_again)
@@ -62,31 +65,35 @@ local function take_out_of_line(members)
     end
   end
   visited = visited + #members
-  return ids
+  return ids, inherits
 end
 
 -- Returns the verdict, and the ids that it has replaced. "again" means that more are left to replace.
 -- Idempotent: a resend finds its own nonce. After `retention` the command could have run and been forgotten, so a
 -- resend that old is refused as "late".
-function operations.add(keys, sent_at, kind, id, key, params, nonce, retention, max_pending, delay, replaces)
+function operations.add(keys, sent_at, kind, id, key, params, nonce, retention, max_pending, max_delay, delay, replaces)
   if redis.call("EXISTS", keys[1]) == 1 then
     return { redis.pcall("HMGET", keys[1], "nonce")[1] == nonce and "accepted" or "duplicate" }
   elseif now_ms >= sent_at + retention then
     return { "late" }
   end
   refuse_if_memory_is_full()
-  local unstarted = replaces and members_under("w " .. key .. " " .. kind, PAGE + 1) or {}
+  -- From the back, so that the first one keeps its place until the step that adds the new command.
+  local unstarted = replaces and last_members_under("w " .. key .. " " .. kind, PAGE + 1) or {}
   if not has_room(max_pending, #unstarted) then
     return { "full" }
   elseif #unstarted > PAGE then
     unstarted[#unstarted] = nil
     local replaced = take_out_of_line(unstarted)
-    offer_head(key)
     return { "again", unpack(replaced) }
   end
-  local replaced = take_out_of_line(unstarted)
+  local replaced, inherits = take_out_of_line(unstarted)
+  local at = delay > 0 and now_ms + 1 + delay or 0 -- `now_ms` is rounded down.
+  if max_delay then
+    at = math.min(at, (inherits and math.floor(tonumber(inherits.since) / 1000) or now_ms) + max_delay)
+  end
   put_in_queue(
-    keys, kind, id, key, retention, delay,
+    keys, kind, id, key, retention, at, inherits,
     "type", kind, "params", params, "nonce", nonce, "retention", digits(retention), "attempt", "0", "token", "0"
   )
   return { "accepted", unpack(replaced) }
@@ -115,7 +122,7 @@ function operations.add_again(keys, _, kind, id, key, since, nonce, max_pending)
   if not has_room(max_pending, 0) then
     return "full"
   end
-  put_in_queue(keys, kind, id, key, tonumber(retention), 0, "requeued", nonce)
+  put_in_queue(keys, kind, id, key, tonumber(retention), 0, nil, "requeued", nonce)
   redis.call("HDEL", keys[1], "outcome", "failures")
   redis.call("PERSIST", keys[1])
   redis.call("ZREM", order_key, LISTS[record.state] .. " " .. (since or "") .. " " .. id)

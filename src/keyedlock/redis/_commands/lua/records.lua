@@ -42,6 +42,10 @@ local function members_under(prefix, limit)
   return redis.call("ZRANGE", order_key, "[" .. prefix .. " ", "(" .. prefix .. "!", "BYLEX", "LIMIT", 0, limit)
 end
 
+local function last_members_under(prefix, limit)
+  return redis.call("ZRANGE", order_key, "(" .. prefix .. "!", "[" .. prefix .. " ", "BYLEX", "REV", "LIMIT", 0, limit)
+end
+
 local function read_place(id)
   open_places()
   local text = redis.call("HMGET", places_key, id)[1]
@@ -86,7 +90,8 @@ local function is_head(place)
   return place and place.due and not place.replaced
 end
 
-local function offer_head(key)
+-- `waiting_from` is when the head began to wait for a worker, if that was before now.
+local function offer_head(key, waiting_from)
   for _ = 1, PAGE do
     local member = members_under("k " .. key, 1)[1]
     if not member then
@@ -97,8 +102,8 @@ local function offer_head(key)
     if place and place.key and line_member(id, place) == member then
       if not place.due then
         -- Due from now, not from when it was enqueued, or a key with a backlog would go before every newer key.
-        offer(id, place, math.max(now_ms, place.at))
-        announce_ready(place.type, place.due - now_ms)
+        offer(id, place, math.max(waiting_from or now_ms, place.at))
+        announce_ready(place.type, math.max(0, place.due - now_ms))
       end
       return
     end
@@ -107,16 +112,16 @@ local function offer_head(key)
   end
 end
 
--- Puts a command at the back, not to start before `at`, and returns its `since`.
-local function add_place(id, kind, key, retention, at)
-  local place = { since = next_since(), retention = retention }
+-- Puts a command at the back, or in the place that it `inherits`, not to start before `at`. Returns its `since`.
+local function add_place(id, kind, key, retention, at, inherits)
+  local place = { since = inherits and inherits.since or next_since(), retention = retention }
   local listed = "u " .. place.since .. " " .. id
-  totals.count = totals.count + 1
+  totals.count, has_changed_places = totals.count + 1, true
   if key then
     place.key, place.type, place.at = key, kind, at
     redis.call("ZADD", order_key, 0, "!", 0, listed, 0, line_member(id, place), 0, unstarted_member(id, place))
     write_place(id, place)
-    offer_head(key)
+    offer_head(key, inherits and inherits.waiting_from)
   else
     redis.call("ZADD", order_key, 0, "!", 0, listed)
     write_place(id, place)
@@ -186,7 +191,7 @@ local function save_places()
     ":count", is_idle and "0" or digits(totals.count), ":replaced", is_idle and "0" or digits(totals.replaced)
   )
   if is_idle then
-    local last = redis.call("ZRANGE", order_key, "(x!", "[x ", "BYLEX", "REV", "LIMIT", 0, 1)[1]
+    local last = last_members_under("x", 1)[1]
     local expires = string.match(last or "", "^x (%d+) ")
     expires = digits(is_number(expires) and tonumber(expires) or now_ms)
     redis.call("PEXPIREAT", order_key, expires)
