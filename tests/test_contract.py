@@ -8,7 +8,7 @@ import pytest
 
 from keyedlock import MemoryBackend
 from keyedlock.testing import BackendContract, override_backend
-from tests.primitives.distant import DistantBackend
+from tests.support.distant import DistantBackend
 from tests.support.loops import on_every_loop
 
 

@@ -10,8 +10,8 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from keyedlock import AcquireTimeout, Event, HoldLost, KeyedLock, Limiter, QueueFull, Retry
 from keyedlock._api.errors import TimeoutInOutage
 from keyedlock.otel import _error_type, metrics, traces
-from tests.primitives.distant import DistantBackend
 from tests.support.clock import until_blocked
+from tests.support.distant import DistantBackend
 from tests.support.docs import run_block
 from tests.support.loops import on_virtual_clock
 

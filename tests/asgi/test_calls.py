@@ -7,27 +7,9 @@ import pytest
 from keyedlock import AcquireTimeout, HoldLost, KeyedLock, Limiter, NeverFits, Semaphore, Window, blocking
 from keyedlock.asgi import LimitMiddleware
 from keyedlock.asgi._middleware import MAX_READ_AHEAD
-from tests.asgi.helpers import App, tenant
+from tests.support.asgi import App, Connection, tenant
 from tests.support.clock import until_blocked
 from tests.support.loops import on_virtual_clock
-
-
-class Connection:
-    def __init__(self, kind="http"):
-        self.scope = {"type": kind, "path": "/", "query_string": b"", "headers": []}
-        self.inbox = asyncio.Queue()
-        self.sent = []
-
-    async def to(self, app):
-        await app(self.scope, self.inbox.get, self._send)
-        return self.sent
-
-    def upload(self, body=b"", more=False):
-        self.inbox.put_nowait({"type": "http.request", "body": body, "more_body": more})
-        return self
-
-    async def _send(self, message):
-        self.sent.append(message)
 
 
 async def async_key(scope):

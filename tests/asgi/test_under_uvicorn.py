@@ -14,7 +14,7 @@ from websockets.exceptions import InvalidStatus
 from keyedlock import HoldLost, KeyedLock, Limiter, Quota, Reservoir, Semaphore, Window
 from keyedlock.asgi import LimitMiddleware
 from keyedlock.redis import RedisBackend
-from tests.asgi.helpers import App, parameter, raw_request, tenant, until_waiting
+from tests.support.asgi import App, parameter, raw_request, tenant, until_waiting
 from tests.support.waiting import eventually
 
 UPGRADE = (

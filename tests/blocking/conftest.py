@@ -1,5 +1,3 @@
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 
 from keyedlock.redis import RedisBackend
@@ -11,10 +9,3 @@ def where(request, prefix):
     if request.param == "memory":
         return {"name": "users"}
     return {"name": "users", "backend": RedisBackend(request.getfixturevalue("redis_url"), prefix=prefix)}
-
-
-@pytest.fixture
-def threads():
-    pool = ThreadPoolExecutor(16)
-    yield pool
-    pool.shutdown(wait=False)  # A failed test may have left a thread waiting.

@@ -17,7 +17,7 @@ from keyedlock import Duplicate, Retry
 from keyedlock.blocking import KeyedLock, Limiter, UniqueJobs
 from keyedlock.blocking._portal import existing_portal
 from keyedlock.redis import RedisBackend
-from tests.blocking.helpers import until_waiting
+from tests.support.threads import until_waiting
 
 NAME, URL, PREFIX = sys.argv[1:]
 backend = RedisBackend(URL, prefix=PREFIX, lease=600)

@@ -10,7 +10,7 @@ from freezegun import freeze_time
 
 from keyedlock import AcquireTimeout, Closed, Window
 from keyedlock.blocking import KeyedLock, Limiter, Semaphore
-from tests.blocking.helpers import until_waiting
+from tests.support.threads import until_waiting
 from tests.support.waiting import PATIENCE, eventually_sync
 
 

@@ -25,7 +25,7 @@ from keyedlock import (
     blocking,
 )
 from keyedlock.blocking import KeyedLock, Limiter, Semaphore, UniqueJobs
-from tests.blocking.helpers import until_waiting
+from tests.support.threads import until_waiting
 from tests.support.waiting import eventually_sync
 
 

@@ -12,7 +12,7 @@ import keyedlock
 from keyedlock import BackendUnavailable, Closed, Duplicate, MemoryBackend, blocking
 from keyedlock.redis import RedisBackend
 from keyedlock.testing import override_backend
-from tests.blocking.helpers import until_waiting
+from tests.support.threads import until_waiting
 from tests.support.waiting import PATIENCE, eventually_sync
 
 

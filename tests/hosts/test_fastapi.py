@@ -13,8 +13,8 @@ from fastapi import Depends, FastAPI
 from keyedlock import Deadlock
 from keyedlock.blocking import Hold, KeyedLock
 from keyedlock.redis import RedisBackend
-from tests.blocking.helpers import until_waiting
 from tests.support.redis_servers import HOST
+from tests.support.threads import until_waiting
 from tests.support.waiting import eventually
 
 

@@ -4,8 +4,8 @@ import pytest
 
 from keyedlock.blocking import KeyedLock
 from keyedlock.redis import RedisBackend
-from tests.blocking.helpers import until_waiting
 from tests.hosts.running import CeleryWorker, WebServer
+from tests.support.threads import until_waiting
 from tests.support.waiting import eventually_sync
 
 GUNICORN = "gunicorn tests.hosts.application:wsgi --bind {address} --no-control-socket"

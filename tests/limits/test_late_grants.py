@@ -6,7 +6,7 @@ import time
 
 from keyedlock import Limiter, Window
 from keyedlock.redis import RedisBackend
-from tests.redis.helpers import soon, until_waiting
+from tests.support.remote import soon, until_waiting
 
 RATE = Window(2, per=0.3)
 

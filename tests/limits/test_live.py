@@ -6,7 +6,8 @@ import time
 import pytest
 
 from keyedlock import Bucket, Limiter, NeverFits, Quota, Reservoir, Retry, Semaphore, Window, blocking
-from tests.redis.helpers import echo, soon, until_waiting
+from tests.support.calls import echo
+from tests.support.remote import soon, until_waiting
 
 
 @pytest.mark.parametrize("bring", ["request", "refresh"])

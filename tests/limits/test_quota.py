@@ -9,7 +9,7 @@ import pytest
 
 from keyedlock import Limiter, Quota
 from keyedlock._api.calendar import LONGEST, period_around
-from tests.redis.helpers import echo
+from tests.support.calls import echo
 from tests.support.clock import VirtualLoop
 
 

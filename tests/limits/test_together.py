@@ -3,7 +3,8 @@
 import asyncio
 
 from keyedlock import KeyedLock, Limiter, Quota, ReadWriteLock, Semaphore, Window
-from tests.redis.helpers import echo, soon, until_waiting
+from tests.support.calls import echo
+from tests.support.remote import soon, until_waiting
 
 
 async def test_a_request_within_another_limiter_spends_at_both_levels_or_at_neither(connect):

@@ -19,7 +19,8 @@ from keyedlock import (
 )
 from keyedlock._admission import window
 from keyedlock.redis import RedisBackend
-from tests.redis.helpers import echo, until_waiting
+from tests.support.calls import echo
+from tests.support.remote import until_waiting
 
 HOUR = 3600
 RATES = (

@@ -7,7 +7,8 @@ import pytest
 
 from keyedlock import Bucket, KeyedLock, Limiter, Quota, Reservoir, UniqueJobs, Window
 from tests.cli.conftest import cli  # noqa: F401
-from tests.redis.helpers import NO_RENEWAL, echo, soon, until_waiting
+from tests.support.calls import echo
+from tests.support.remote import NO_RENEWAL, soon, until_waiting
 from tests.support.waiting import eventually
 
 

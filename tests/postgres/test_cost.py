@@ -8,8 +8,9 @@ from keyedlock import KeyedLock, Limiter, UniqueJobs, Window
 from keyedlock._admission.paged_window import PAGE_LENGTH
 from keyedlock.postgres._inspect import inspect
 from keyedlock.postgres._schema import schema_sql
-from tests.redis.helpers import NO_RENEWAL, echo, soon, until_waiting
+from tests.support.calls import echo
 from tests.support.postgres_servers import PostgresServer
+from tests.support.remote import NO_RENEWAL, soon, until_waiting
 from tests.support.waiting import eventually
 
 # Row number `i` of each table, which no request has a reason to read.

@@ -6,9 +6,10 @@ import itertools
 import pytest
 
 from keyedlock import BackendUnavailable, Duplicate, Limiter, Reservoir, UniqueJobs
-from tests.redis.helpers import echo, soon, until_waiting
+from tests.support.calls import echo
 from tests.support.postgres_servers import PostgresServer
 from tests.support.proxy import Proxy
+from tests.support.remote import soon, until_waiting
 from tests.support.waiting import eventually, eventually_sync
 
 PATIENT = {"lease": 60, "unavailable_after": 60}

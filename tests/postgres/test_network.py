@@ -10,18 +10,18 @@ import pytest
 from keyedlock import BackendUnavailable, Duplicate, HoldLost, Limiter, Reservoir, UniqueJobs
 from keyedlock.postgres._connection import database
 from tests.postgres.helpers import until_listening
-from tests.redis.helpers import (
+from tests.support.calls import echo
+from tests.support.proxy import REPLIES, REQUESTS
+from tests.support.remote import (
     LEASE,
     NO_RENEWAL,
     SLACK,
-    echo,
     hand_over,
     served_late_in_a_flood,
     soon,
     until_free,
     until_waiting,
 )
-from tests.support.proxy import REPLIES, REQUESTS
 from tests.support.waiting import eventually
 
 

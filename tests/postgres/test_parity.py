@@ -20,7 +20,7 @@ from keyedlock.postgres import PostgresBackend
 from keyedlock.postgres._queues import rows, transaction
 from keyedlock.postgres._queues.rows import moment
 from keyedlock.postgres._schema import schema_sql
-from tests.property.test_parity import EPOCH, SECOND, Player, ScriptedLoop, draw_plans, draw_script, shrink
+from tests.support.parity import EPOCH, SECOND, Player, ScriptedLoop, draw_plans, draw_script, shrink
 
 SEEDS = int(os.environ.get("KEYEDLOCK_PARITY_SEEDS", 40))
 

@@ -4,8 +4,9 @@ import pytest
 
 from keyedlock.testing import BackendContract
 from tests.postgres.helpers import until_listening
-from tests.redis.helpers import NO_RENEWAL, echo, hand_over, soon
+from tests.support.calls import echo
 from tests.support.postgres_servers import PgBouncer
+from tests.support.remote import NO_RENEWAL, hand_over, soon
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,8 @@ from keyedlock import KeyedLock, Limiter, Reservoir, Semaphore, Window
 from keyedlock.postgres import PostgresBackend
 from keyedlock.postgres._connection.database import Database
 from tests.postgres import programs
-from tests.redis.helpers import LEASE, NO_RENEWAL, SLACK, echo, kinds, soon, until_waiting
+from tests.support.calls import echo
+from tests.support.remote import LEASE, NO_RENEWAL, SLACK, kinds, soon, until_waiting
 from tests.support.waiting import eventually
 
 

@@ -12,7 +12,8 @@ from keyedlock.commands import CommandQueue
 from keyedlock.postgres import PostgresBackend
 from keyedlock.postgres._connection.database import Database
 from keyedlock.postgres._schema import schema_sql
-from tests.redis.helpers import all_text_of, echo, hand_over, soon
+from tests.support.calls import echo
+from tests.support.remote import all_text_of, hand_over, soon
 from tests.support.waiting import eventually, eventually_sync
 
 SECRET = "hunter2"

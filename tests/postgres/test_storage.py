@@ -22,7 +22,8 @@ from keyedlock import (
 )
 from keyedlock.postgres._schema import schema_sql
 from tests.postgres.helpers import restore_version_1
-from tests.redis.helpers import LEASE, echo, kinds
+from tests.support.calls import echo
+from tests.support.remote import LEASE, kinds
 
 YEARS = 90 * 365 * 86_400
 FAR_TOKEN = 8 * 10**15

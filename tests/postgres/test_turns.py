@@ -9,7 +9,8 @@ from keyedlock import AcquireTimeout, BackendUnavailable
 from keyedlock.postgres._connection import database
 from keyedlock.postgres._connection.connection import BlockingConnection
 from keyedlock.postgres._queues.operations import KeyOperations
-from tests.redis.helpers import LEASE, NO_RENEWAL, echo, soon
+from tests.support.calls import echo
+from tests.support.remote import LEASE, NO_RENEWAL, soon
 from tests.support.waiting import eventually
 
 KEYS = range(200)

@@ -10,7 +10,8 @@ from keyedlock import KeyedLock, UniqueJobs
 from keyedlock.postgres._inspect import inspect
 from keyedlock.postgres._schema import EDITION, schema_sql
 from tests.postgres.helpers import restore_version_1
-from tests.redis.helpers import NO_RENEWAL, echo, hand_over, soon, until_waiting
+from tests.support.calls import echo
+from tests.support.remote import NO_RENEWAL, hand_over, soon, until_waiting
 
 
 def functions_of(postgres, schema):

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from keyedlock import BackendUnavailable, KeyedLock, KeyedPool, Limiter
-from tests.redis.helpers import LEASE, soon
+from tests.support.remote import LEASE, soon
 
 pytestmark = pytest.mark.anyio
 

@@ -11,7 +11,8 @@ import redis.asyncio
 
 from keyedlock import AcquireTimeout, BackendUnavailable, KeyedLock, Limiter, UniqueJobs
 from keyedlock.commands import CommandQueue
-from tests.redis.helpers import LEASE, echo, soon, until_waiting
+from tests.support.calls import echo
+from tests.support.remote import LEASE, soon, until_waiting
 from tests.support.waiting import eventually
 
 

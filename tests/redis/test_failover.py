@@ -8,8 +8,9 @@ import redis.asyncio
 
 from keyedlock import KeyedLock
 from keyedlock.redis import RedisBackend
-from tests.redis.helpers import echo, hand_over, soon, until_waiting
+from tests.support.calls import echo
 from tests.support.redis_servers import RedisCluster, RedisSentinel
+from tests.support.remote import hand_over, soon, until_waiting
 from tests.support.waiting import eventually
 
 

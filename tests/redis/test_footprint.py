@@ -6,7 +6,9 @@ import pytest
 
 from keyedlock import Bucket, KeyedLock, Limiter, Reservoir, Window
 from tests.redis import programs
-from tests.redis.helpers import LEASE, NO_RENEWAL, SLACK, echo, until_subscribed, until_waiting
+from tests.redis.helpers import until_subscribed
+from tests.support.calls import echo
+from tests.support.remote import LEASE, NO_RENEWAL, SLACK, until_waiting
 from tests.support.waiting import eventually
 
 

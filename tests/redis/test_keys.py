@@ -7,7 +7,8 @@ import uuid
 import pytest
 
 from keyedlock import KeyedLock, Limiter, Reservoir
-from tests.redis.helpers import LEASE, echo, soon
+from tests.support.calls import echo
+from tests.support.remote import LEASE, soon
 from tests.support.waiting import eventually
 
 ODD_KEYS = [

@@ -12,9 +12,11 @@ from keyedlock import Closed, HoldLost, KeyedLock, Limiter
 from keyedlock.commands import CommandQueue
 from keyedlock.redis import RedisBackend
 from tests.redis import programs
-from tests.redis.helpers import NO_RENEWAL, SLACK, echo, hand_over, soon, until_subscribed, until_waiting
+from tests.redis.helpers import until_subscribed
+from tests.support.calls import echo
 from tests.support.clock import until_blocked
 from tests.support.loops import on_every_loop
+from tests.support.remote import NO_RENEWAL, SLACK, hand_over, soon, until_waiting
 from tests.support.waiting import eventually, eventually_sync
 
 

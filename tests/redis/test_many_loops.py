@@ -14,7 +14,7 @@ from keyedlock import Closed, Duplicate, KeyedLock, MemoryBackend, Semaphore, Un
 from keyedlock.commands import CommandQueue
 from keyedlock.redis import RedisBackend
 from keyedlock.testing import override_backend
-from tests.blocking.helpers import until_waiting
+from tests.support.threads import until_waiting
 from tests.support.waiting import PATIENCE, eventually, eventually_sync
 
 

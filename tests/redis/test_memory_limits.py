@@ -8,9 +8,10 @@ import pytest
 
 from keyedlock import BackendError, KeyedLock, Limiter, UniqueJobs, Window
 from keyedlock.redis._connection import resp
-from tests.redis.helpers import NO_RENEWAL, echo, soon
+from tests.support.calls import echo
 from tests.support.docs import ROOT
 from tests.support.redis_servers import HOST, RedisServer
+from tests.support.remote import NO_RENEWAL, soon
 from tests.support.waiting import eventually
 
 LEAST_RIGHTS = " ".join(re.search(r"```text\n(~[^`]+)", (ROOT / "docs/redis.md").read_text())[1].split())

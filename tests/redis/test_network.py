@@ -6,18 +6,10 @@ import time
 import pytest
 
 from keyedlock import BackendUnavailable, Duplicate, HoldLost, Limiter, Reservoir, Retry, Semaphore
-from tests.redis.helpers import (
-    LEASE,
-    NO_RENEWAL,
-    SLACK,
-    echo,
-    kinds,
-    soon,
-    until_free,
-    until_subscribed,
-    until_waiting,
-)
+from tests.redis.helpers import until_subscribed
+from tests.support.calls import echo
 from tests.support.proxy import BOTH, REPLIES, REQUESTS
+from tests.support.remote import LEASE, NO_RENEWAL, SLACK, kinds, soon, until_free, until_waiting
 from tests.support.waiting import eventually
 
 

@@ -14,10 +14,12 @@ from keyedlock import AcquireTimeout, BackendUnavailable, KeyedLock, Limiter, Re
 from keyedlock._remote.client.batches import Entry
 from keyedlock.commands import CommandQueue
 from keyedlock.redis import RedisBackend
-from tests.redis.helpers import LEASE, NO_RENEWAL, all_text_of, echo, hand_over, soon, until_subscribed
+from tests.redis.helpers import until_subscribed
+from tests.support.calls import echo
 from tests.support.clock import until_blocked
 from tests.support.proxy import REPLIES, REQUESTS, Proxy
 from tests.support.redis_servers import HOST, RedisCluster, RedisServer
+from tests.support.remote import LEASE, NO_RENEWAL, all_text_of, hand_over, soon
 from tests.support.waiting import PATIENCE, eventually
 
 

@@ -8,7 +8,8 @@ import pytest
 
 from keyedlock import Duplicate, HoldLost, Limiter, Reservoir, Semaphore, Window
 from tests.redis import programs
-from tests.redis.helpers import LEASE, NO_RENEWAL, SLACK, echo, kinds, soon, until_waiting
+from tests.support.calls import echo
+from tests.support.remote import LEASE, NO_RENEWAL, SLACK, kinds, soon, until_waiting
 from tests.support.waiting import eventually
 
 

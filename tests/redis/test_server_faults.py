@@ -15,8 +15,9 @@ from keyedlock import (
     Window,
 )
 from keyedlock.backend import Limits, Terms
-from tests.redis.helpers import LEASE, NO_RENEWAL, echo, hand_over, kinds, soon, until_free, until_waiting
+from tests.support.calls import echo
 from tests.support.redis_servers import HOST, RedisServer
+from tests.support.remote import LEASE, NO_RENEWAL, hand_over, kinds, soon, until_free, until_waiting
 from tests.support.waiting import eventually
 
 

@@ -14,7 +14,8 @@ from keyedlock.redis import RedisBackend
 from keyedlock.redis._commands.layout import QueueLayout
 from keyedlock.redis._connection.scripts import redis_key
 from tests.redis import programs
-from tests.redis.helpers import LEASE, SLACK, echo, hand_over, soon
+from tests.support.calls import echo
+from tests.support.remote import LEASE, SLACK, hand_over, soon
 from tests.support.waiting import eventually
 
 SHARD = shard_of("('n','k')")

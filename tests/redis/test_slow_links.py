@@ -6,7 +6,8 @@ import itertools
 import pytest
 
 from keyedlock import Bucket, Limiter, Reservoir, Window
-from tests.redis.helpers import echo, served_late_in_a_flood, soon, until_free
+from tests.support.calls import echo
+from tests.support.remote import served_late_in_a_flood, soon, until_free
 from tests.support.waiting import eventually
 
 

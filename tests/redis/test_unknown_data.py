@@ -10,8 +10,9 @@ import pytest
 from keyedlock import BackendError, BackendUnavailable, Bucket, KeyedLock, Limiter
 from keyedlock._primitives.primitive import factory_of
 from tests.redis import programs
-from tests.redis.helpers import LEASE, NO_RENEWAL, echo, hand_over, soon, until_waiting
+from tests.support.calls import echo
 from tests.support.redis_servers import HOST
+from tests.support.remote import LEASE, NO_RENEWAL, hand_over, soon, until_waiting
 from tests.support.waiting import eventually
 
 SHARD = zlib.crc32(b"('n','k')") % 16

@@ -15,7 +15,8 @@ from keyedlock import (
     Semaphore,
     Window,
 )
-from tests.redis.helpers import echo, soon, until_free, until_waiting
+from tests.support.calls import echo
+from tests.support.remote import soon, until_free, until_waiting
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.anyio

@@ -10,11 +10,12 @@ from keyedlock.commands import CommandQueue
 from keyedlock.redis import RedisBackend
 from keyedlock.redis._connection.scripts import redis_key
 from tests.commands.support import command_keys, echoing, found
-from tests.redis.helpers import echo, soon
 from tests.release import programs
 from tests.release.conftest import only_on_redis
 from tests.release.programs import Commands
 from tests.release.test_together import SHORT_LEASE
+from tests.support.calls import echo
+from tests.support.remote import soon
 from tests.support.waiting import PATIENCE
 
 pytestmark = only_on_redis
