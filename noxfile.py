@@ -11,8 +11,10 @@ PROJECT = nox.project.load_toml("pyproject.toml")
 EVERYTHING = ".[redis,kafka,confluent,postgres,celery,otel,cli,testing]"
 # Most tests wait for a server or a lease, so there can be more workers than cores.
 PARALLEL = ("-n", "4", "--dist", "worksteal")
-OWN_FOLDERS = "celery", "chaos", "hosts", "kafka", "package", "postgres", "rabbitmq", "release", "saq"
+OWN_FOLDERS = "celery", "chaos", "hosts", "kafka", "package", "rabbitmq", "release", "saq"
 OWN_SESSION = [f"--ignore=tests/{name}" for name in OWN_FOLDERS]
+WITHOUT_POSTGRES = (*OWN_SESSION, "--ignore=tests/postgres", "-m", "not postgres")
+ONLY_POSTGRES = (*OWN_SESSION, "-m", "postgres")
 
 
 def install(session, *groups, project=EVERYTHING, also=()):
@@ -27,9 +29,9 @@ def pytest(session, *arguments, server="redis"):
 
 def pytest_on_postgres(session, *arguments, version=""):
     env = {"KEYEDLOCK_TEST_POSTGRES": version}
-    install(session, "test")
+    install(session, "test", "guides")
     session.run("python", "-m", "tests.support.postgres_servers", env=env)
-    session.run("pytest", "-q", *PARALLEL, *arguments, *session.posargs, env=env)
+    session.run("pytest", "-q", *PARALLEL, *ONLY_POSTGRES, *arguments, *session.posargs, env=env)
 
 
 @nox.session
@@ -53,20 +55,20 @@ def docs(session):
 def tests(session):
     """The tests and the code in the docs, against a real Redis, Cluster and Sentinel."""
     install(session, "test", "guides")
-    pytest(session, *PARALLEL, *OWN_SESSION)
+    pytest(session, *PARALLEL, *WITHOUT_POSTGRES)
 
 
 @nox.session
 def postgres(session):
-    """PostgresBackend on real servers: the contract, parity, faults and a failover."""
-    pytest_on_postgres(session, "tests/postgres", "--ignore=tests/postgres/test_pgbouncer.py")
+    """Every feature on a real PostgreSQL, and its contract, parity, faults and a failover."""
+    pytest_on_postgres(session, "--ignore=tests/postgres/test_pgbouncer.py")
 
 
 @nox.session(default=False)
 @nox.parametrize("version", ["14", "18"], ids=["14", "18"])
 def postgres_versions(session, version):
     """The same on the oldest and the newest PostgreSQL, and behind PgBouncer, which must be installed."""
-    pytest_on_postgres(session, "tests/postgres", version=version)
+    pytest_on_postgres(session, version=version)
 
 
 @nox.session
@@ -161,20 +163,15 @@ def free_threaded(session):
     unfit = {"hiredis", "psycopg[binary]", "py-rattler"}
     needed = [each for each in nox.project.dependency_groups(PROJECT, "test", "guides") if each not in unfit]
     install(session, project=EVERYTHING.replace("kafka,", ""), also=needed)
-    pytest(session, *PARALLEL, *OWN_SESSION)
+    pytest(session, *PARALLEL, *WITHOUT_POSTGRES)
 
 
 @nox.session(default=False)
 @nox.parametrize("server", ["redis-7.0", "valkey"], ids=["redis-7.0", "valkey"])
 def servers(session, server):
-    """Everything that talks to Redis, on the other servers that we support."""
-    install(session, "test")
-    pytest(
-        session,
-        *PARALLEL,
-        *(f"tests/{each}" for each in ("redis", "limits", "unique", "commands")),
-        server=server,
-    )
+    """The `tests` session on the other servers that we support in place of Redis."""
+    install(session, "test", "guides")
+    pytest(session, *PARALLEL, *WITHOUT_POSTGRES, server=server)
 
 
 @nox.session(default=False)
@@ -183,7 +180,7 @@ def oldest(session):
     extras = PROJECT["project"]["optional-dependencies"].values()
     declared = [*PROJECT["project"]["dependencies"], *(each for extra in extras for each in extra)]
     install(session, "test", "guides", also=[requirement.replace(">=", "==") for requirement in declared])
-    pytest(session, *PARALLEL, *OWN_SESSION)
+    pytest(session, *PARALLEL, *WITHOUT_POSTGRES)
     session.run("python", "-m", "tests.support.kafka_broker")
     session.run("pytest", "-q", *PARALLEL, "tests/kafka", "--ignore=tests/kafka/slow")
 

@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.harness import Comparison, render
 
-pytest_plugins = ["tests.support.redis_fixtures"]
+pytest_plugins = ["tests.support.backends", "tests.support.redis_fixtures"]
 
 _ROWS = pytest.StashKey[list]()
 

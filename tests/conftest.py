@@ -6,7 +6,11 @@ import sysconfig
 import pytest
 from hypothesis import HealthCheck, settings
 
-pytest_plugins = ["tests.support.primitive_fixtures", "tests.support.redis_fixtures"]
+pytest_plugins = [
+    "tests.support.backends",
+    "tests.support.primitive_fixtures",
+    "tests.support.redis_fixtures",
+]
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]

@@ -32,6 +32,7 @@ async def test_threads_enqueue_and_await_what_async_code_serves(redis_url, prefi
         await serving
 
 
+@pytest.mark.parametrize("store_kind", ["memory", "redis"])  # PostgreSQL has no command queue.
 def test_commands_are_found_cancelled_and_retried(where):
     queue = blocking.CommandQueue(**where)
     ids = [queue.enqueue("job", number, key="k") for number in range(120)]

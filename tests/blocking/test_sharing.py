@@ -12,12 +12,14 @@ import keyedlock
 from keyedlock import BackendUnavailable, Closed, Duplicate, MemoryBackend, blocking
 from keyedlock.redis import RedisBackend
 from keyedlock.testing import override_backend
+from tests.support.backends import on_servers
 from tests.support.threads import until_waiting
 from tests.support.waiting import PATIENCE, eventually_sync
 
 
-async def test_one_backend_from_a_url_serves_async_code_and_threads(redis_url, prefix):
-    async with RedisBackend(redis_url, prefix=prefix) as backend:
+@on_servers
+async def test_one_backend_from_a_url_serves_async_code_and_threads(store):
+    async with store.backend() as backend:
         where = {"name": "users", "backend": backend}
         lock, sync_lock = keyedlock.KeyedLock(**where), blocking.KeyedLock(**where)
         async with lock("k") as hold:
@@ -83,19 +85,18 @@ async def test_on_a_running_loop_it_says_what_to_use():
         pytest.fail("It ran.")
 
 
-def test_a_hold_renews_while_its_thread_blocks(redis_url, prefix):
-    lock, rival = (
-        blocking.KeyedLock(name="users", backend=RedisBackend(redis_url, prefix=prefix, lease=1.5))
-        for _ in "ab"
-    )
+@on_servers
+def test_a_hold_renews_while_its_thread_blocks(store):
+    lock, rival = (blocking.KeyedLock(name="users", backend=store.backend(lease=1.5)) for _ in "ab")
     with lock("k") as hold:
         time.sleep(2)
         assert rival.try_acquire("k") is None
         assert not hold.lost
 
 
-def test_an_outage_sets_lost_and_the_block_keeps_its_result(proxy, prefix):
-    backend = RedisBackend(proxy.url, prefix=prefix, lease=1, unavailable_after=0.05)
+@on_servers
+def test_an_outage_sets_lost_and_the_block_keeps_its_result(store, proxy):
+    backend = store.backend(proxy.url, lease=1, unavailable_after=0.05)
     lock = blocking.KeyedLock(name="users", backend=backend)
     with lock("k") as hold:
         proxy.refuse()
@@ -105,8 +106,9 @@ def test_an_outage_sets_lost_and_the_block_keeps_its_result(proxy, prefix):
         lock.acquire("k")
 
 
-def test_a_dropped_backend_disconnects(proxy, prefix):
-    blocking.KeyedLock(name="users", backend=RedisBackend(proxy.url, prefix=prefix)).run("k", str)
+@on_servers
+def test_a_dropped_backend_disconnects(store, proxy):
+    blocking.KeyedLock(name="users", backend=store.backend(proxy.url)).run("k", str)
     eventually_sync(lambda: gc.collect() is not None and not proxy.connections())
 
 
@@ -125,14 +127,15 @@ def test_an_override_applies_to_threads_and_turns_their_waiters_away(proxy, thre
     assert not proxy.connections()
 
 
-def test_an_unconfirmed_release_waits_for_nothing_and_stays_in_order(redis_url, prefix):
+@on_servers
+def test_an_unconfirmed_release_waits_for_nothing_and_stays_in_order(store):
     may_go_on, waited = threading.Event(), []
 
     def hold_up_the_loop(event):
         if event.kind == "released":
             waited.append(may_go_on.wait(PATIENCE))
 
-    backend = RedisBackend(redis_url, prefix=prefix, confirm_release=False)
+    backend = store.backend(confirm_release=False)
     lock = blocking.KeyedLock(name="users", backend=backend, on_event=hold_up_the_loop)
     lock.run("k", int)
     may_go_on.set()

@@ -2,18 +2,9 @@ import asyncio
 import contextlib
 
 import pytest
-import redis.asyncio
 
-from keyedlock import MemoryBackend
 from keyedlock.commands import CommandQueue
 from keyedlock.redis import RedisBackend
-
-
-@pytest.fixture
-def servers_first(request):
-    """Start the test's servers before its backends, so that they are still there when those close."""
-    for name in {"proxy", "own_redis"}.intersection(request.fixturenames):
-        request.getfixturevalue(name)
 
 
 @pytest.fixture
@@ -35,23 +26,18 @@ def on_redis(stack, redis_url, prefix):
     return on_redis
 
 
-@pytest.fixture(params=["memory", "redis", "resp2-decoded", "cluster"])
-def replica(request, stack, on_redis, redis_url):
+@pytest.fixture(params=["memory", "redis", "resp2-decoded", "resp3-cluster"])
+def store_kind(request):
+    """PostgreSQL has no command queue."""
+    return request.param
+
+
+@pytest.fixture
+def replica(store, stack):
     """`replica(**options)` gives another replica's view of one queue, on each kind of backend."""
-    shared = MemoryBackend()
-    cluster_url = request.getfixturevalue("redis_cluster").url if request.param == "cluster" else None
 
     def replica(name="q", **options):
-        if request.param == "memory":
-            return CommandQueue(name=name, backend=shared, **options)
-        if request.param == "redis":
-            return on_redis(name=name, **options)
-        if request.param == "cluster":
-            client = redis.asyncio.RedisCluster.from_url(cluster_url, protocol=3, decode_responses=True)
-        else:
-            client = redis.asyncio.Redis.from_url(redis_url, protocol=2, decode_responses=True)
-        stack.push_async_callback(client.aclose)
-        return on_redis(client, name=name, **options)
+        return CommandQueue(name=name, backend=store.connect(stack, lease=600), **options)
 
     return replica
 

@@ -5,17 +5,18 @@ import threading
 import time
 
 from keyedlock import Limiter, Window
-from keyedlock.redis import RedisBackend
+from tests.support.backends import on_servers
 from tests.support.remote import soon, until_waiting
 
 RATE = Window(2, per=0.3)
 
 
-async def test_its_starts_keep_to_the_rate_and_to_their_order(redis_url, prefix):
+@on_servers
+async def test_its_starts_keep_to_the_rate_and_to_their_order(store):
     done, starts = threading.Event(), []
 
     async def keep_the_key_busy():
-        async with RedisBackend(redis_url, prefix=prefix) as backend:
+        async with store.backend() as backend:
             while not done.is_set():
                 await Limiter(RATE, name="n", backend=backend).status("k")
                 await asyncio.sleep(0.01)
@@ -24,7 +25,7 @@ async def test_its_starts_keep_to_the_rate_and_to_their_order(redis_url, prefix)
         starts.append((number, time.monotonic()))
 
     other = asyncio.ensure_future(asyncio.to_thread(asyncio.run, keep_the_key_busy()))
-    async with RedisBackend(redis_url, prefix=prefix) as backend:
+    async with store.backend() as backend:
         limiter = Limiter(RATE, name="n", backend=backend)
         await limiter.pause("k", 0.5)
         jobs = [limiter.submit("k", job, number) for number in range(12)]

@@ -5,7 +5,7 @@ import uuid
 import pytest
 
 from keyedlock import Bucket, KeyedLock, Limiter, MemoryBackend, ReadWriteLock, Semaphore
-from keyedlock.redis import RedisBackend
+from tests.support.backends import on_servers
 from tests.support.calls import echo
 
 pytestmark = pytest.mark.usefixtures("no_errors_logged")
@@ -42,8 +42,9 @@ async def test_a_coroutine_as_a_key():
     key.close()
 
 
-async def test_none_can_be_part_of_a_key_on_a_server(redis_url, prefix):
-    async with RedisBackend(redis_url, prefix=prefix) as backend:
+@on_servers
+async def test_none_can_be_part_of_a_key_on_a_server(store):
+    async with store.backend() as backend:
         lock = KeyedLock(name="n", backend=backend)
         async with lock(("eu", None)), lock(("eu", "None")):
             assert await lock.try_acquire(("eu", None)) is None

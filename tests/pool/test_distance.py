@@ -6,7 +6,7 @@ import random
 import pytest
 
 from keyedlock import Bucket, KeyedLock, KeyedPool, Limiter, Semaphore
-from keyedlock.redis import RedisBackend
+from tests.support.backends import on_servers
 from tests.support.clock import until_blocked
 from tests.support.waiting import eventually
 
@@ -21,7 +21,8 @@ def guarded_by(guards, backend):
 
 @pytest.mark.parametrize("guards", ["lock", "limiter", "lock limiter"])
 @pytest.mark.parametrize("fails", [False, True], ids=["returns", "raises"])
-async def test_closing_keeps_the_outcome_of_a_job_whose_release_is_unconfirmed(proxy, prefix, guards, fails):
+@on_servers
+async def test_closing_keeps_the_outcome_of_a_job_whose_release_is_unconfirmed(store, proxy, guards, fails):
     ended, failure = asyncio.Event(), OSError()
 
     async def job():
@@ -31,7 +32,7 @@ async def test_closing_keeps_the_outcome_of_a_job_whose_release_is_unconfirmed(p
             raise failure
         return "done"
 
-    async with RedisBackend(proxy.url, prefix=prefix) as backend:
+    async with store.backend(proxy.url) as backend:
         pool = KeyedPool(**guarded_by(guards, backend))
         future = pool.submit("k", job)
         await ended.wait()
@@ -45,12 +46,13 @@ async def test_closing_keeps_the_outcome_of_a_job_whose_release_is_unconfirmed(p
     assert (future.exception() or future.result()) == (failure if fails else "done")
 
 
-async def test_a_lock_that_runs_out_after_the_job_has_returned_does_not_fail_it(proxy, prefix):
+@on_servers
+async def test_a_lock_that_runs_out_after_the_job_has_returned_does_not_fail_it(store, proxy):
     async def job():
         proxy.delay(0.5)
         return "done"
 
-    async with RedisBackend(proxy.url, prefix=prefix) as backend:
+    async with store.backend(proxy.url) as backend:
         limiter = Semaphore(1, name="calls", backend=backend)
         await limiter.run("connect first", asyncio.sleep, 0)
         assert await KeyedPool(lock=KeyedLock(max_hold=0.5), limiter=limiter).submit("k", job) == "done"
@@ -74,7 +76,8 @@ async def test_a_job_that_returned_in_this_turn_of_the_loop_is_not_cancelled():
 
 @pytest.mark.parametrize("confirm_release", [True, False])
 @pytest.mark.parametrize("slow_from", [0, 20], ids=["slow", "turns slow"])
-async def test_a_slow_link_does_not_lower_the_rate(proxy, prefix, slow_from, confirm_release):
+@pytest.mark.parametrize("store_kind", ["redis"])  # Only Redis books a rate's waiters ahead.
+async def test_a_slow_link_does_not_lower_the_rate(store, proxy, slow_from, confirm_release):
     clock, starts = asyncio.get_running_loop().time, []
 
     async def work(_):
@@ -82,21 +85,22 @@ async def test_a_slow_link_does_not_lower_the_rate(proxy, prefix, slow_from, con
             proxy.delay(0.05)
         starts.append(clock())
 
-    async with RedisBackend(proxy.url, prefix=prefix, confirm_release=confirm_release) as backend:
+    async with store.backend(proxy.url, confirm_release=confirm_release) as backend:
         limiter = Limiter(Bucket(100, per=1), name="calls", backend=backend)
         async with asyncio.timeout(12):
             await KeyedPool(limiter=limiter).process(range(300), work, key=int)
     assert 150 / (starts[-1] - starts[-151]) > 70
 
 
-async def test_a_hot_key_gets_its_share_of_a_limiter_that_is_near(redis_url, prefix):
+@on_servers
+async def test_a_hot_key_gets_its_share_of_a_limiter_that_is_near(store):
     choose, starts = random.Random(1), []
     keys = ["hot" if choose.random() < 0.2 else choose.randrange(1000) + 1 for _ in range(300)]
 
     async def work(key):
         starts.append(key)
 
-    async with RedisBackend(redis_url, prefix=prefix) as backend:
+    async with store.backend() as backend:
         limiter = Limiter(Bucket(50, per=1), name="calls", backend=backend)
         pool = KeyedPool(limiter=limiter)
         batch = asyncio.create_task(pool.process(keys, work, key=lambda key: key))

@@ -17,7 +17,6 @@ from tests.support.remote import (
     NO_RENEWAL,
     SLACK,
     hand_over,
-    served_late_in_a_flood,
     soon,
     until_free,
     until_waiting,
@@ -25,8 +24,8 @@ from tests.support.remote import (
 from tests.support.waiting import eventually
 
 
-async def test_cut_connections_lose_no_hold_and_no_waiter(new_lock, proxy, proxied_url):
-    holder, rival = (new_lock(proxied_url, lease=2 * LEASE) for _ in range(2))
+async def test_cut_connections_lose_no_hold_and_no_waiter(new_lock, proxy):
+    holder, rival = (new_lock(proxy.url, lease=2 * LEASE) for _ in range(2))
     async with holder("k") as hold:
         heir = rival.submit("k", echo)
         for _ in range(6):
@@ -37,8 +36,8 @@ async def test_cut_connections_lose_no_hold_and_no_waiter(new_lock, proxy, proxi
     await soon(heir)
 
 
-async def test_a_batch_whose_answer_is_lost_counts_once(connect, proxy, proxied_url):
-    limiter = Limiter(Reservoir(5), name="n", backend=connect(proxied_url))
+async def test_a_batch_whose_answer_is_lost_counts_once(connect, proxy):
+    limiter = Limiter(Reservoir(5), name="n", backend=connect(proxy.url))
     await limiter.status("k")
     lost = proxy.drop_next_reply(b"COMMIT\0")
     await limiter.run("k", echo, cost=2)
@@ -47,11 +46,11 @@ async def test_a_batch_whose_answer_is_lost_counts_once(connect, proxy, proxied_
 
 
 async def test_a_write_that_arrives_after_its_claim_was_released_does_nothing(
-    connect, proxy, proxied_url, postgres, monkeypatch
+    connect, proxy, postgres, monkeypatch
 ):
     # The server is to keep the first attempt's transaction open, and the later ones are to go ahead of it.
     monkeypatch.setattr(database, "lock_timeout", lambda timing: 0.05)
-    unique = UniqueJobs(name="n", backend=connect(proxied_url, unavailable_after=2, lease=NO_RENEWAL))
+    unique = UniqueJobs(name="n", backend=connect(proxy.url, unavailable_after=2, lease=NO_RENEWAL))
     await unique.claim("other", "job")
     proxy.hold(REQUESTS, matching=b"late-job", existing_only=True)
     await soon(unique.claim("k", "late-job"))
@@ -67,10 +66,8 @@ async def test_a_write_that_arrives_after_its_claim_was_released_does_nothing(
 
 
 @pytest.mark.parametrize("direction", [REQUESTS, REPLIES])
-async def test_a_silent_server_costs_the_hold_first_and_all_works_again_after(
-    new_lock, proxy, proxied_url, direction
-):
-    lock, rival = new_lock(proxied_url, lease=LEASE, unavailable_after=0.5), new_lock()
+async def test_a_silent_server_costs_the_hold_first_and_all_works_again_after(new_lock, proxy, direction):
+    lock, rival = new_lock(proxy.url, lease=LEASE, unavailable_after=0.5), new_lock()
     is_holding = asyncio.Event()
 
     async def work():
@@ -113,8 +110,8 @@ async def test_a_waiter_is_woken_without_asking(new_lock, postgres, schema):
     await soon(heir)
 
 
-async def test_a_listener_that_has_gone_deaf_is_replaced(new_lock, proxy, proxied_url):
-    holder, rival = new_lock(), new_lock(listen_url=proxied_url, lease=3 * LEASE, unavailable_after=1)
+async def test_a_listener_that_has_gone_deaf_is_replaced(new_lock, proxy):
+    holder, rival = new_lock(), new_lock(listen_url=proxy.url, lease=3 * LEASE, unavailable_after=1)
     async with holder("k"):
         heir = rival.submit("k", echo)
         await until_listening(rival)
@@ -164,10 +161,3 @@ async def test_a_full_executor_delays_nothing_and_names_are_resolved_off_the_loo
         done.set()
     assert threads
     assert threading.current_thread() not in threads
-
-
-async def test_a_flooded_key_is_not_granted_only_to_waiters_that_have_timed_out(new_lock, proxy, proxied_url):
-    proxy.delay(0.01)
-    lock = new_lock(proxied_url)
-    assert await served_late_in_a_flood(lock) > 5
-    await until_free(lock)

@@ -133,10 +133,10 @@ async def test_a_wrong_password_or_database_is_refused_at_once_and_no_password_s
         assert SECRET not in all_text_of(caught.value) + repr(backend)
 
 
-async def test_a_closed_port_is_an_outage(new_lock, proxy, proxied_url):
+async def test_a_closed_port_is_an_outage(new_lock, proxy):
     proxy.refuse()
     with pytest.raises(BackendUnavailable, match=f"PostgreSQL at 127.0.0.1:{proxy.port}") as caught:
-        await new_lock(proxied_url.replace("@", f":{SECRET}@"), unavailable_after=0.1).acquire("k")
+        await new_lock(proxy.url.replace("@", f":{SECRET}@"), unavailable_after=0.1).acquire("k")
     assert SECRET not in all_text_of(caught.value)
 
 

@@ -32,10 +32,8 @@ def turns(monkeypatch):
     return lambda: [count for each in counts.values() for count in each]
 
 
-async def test_sweeping_every_shard_takes_two_more_messages(
-    new_lock, proxy, proxied_url, postgres, schema, turns
-):
-    dying, heir = new_lock(proxied_url, lease=2 * LEASE, unavailable_after=0.1), new_lock(lease=NO_RENEWAL)
+async def test_sweeping_every_shard_takes_two_more_messages(new_lock, proxy, postgres, schema, turns):
+    dying, heir = new_lock(proxy.url, lease=2 * LEASE, unavailable_after=0.1), new_lock(lease=NO_RENEWAL)
     await asyncio.gather(*(dying.acquire(key) for key in KEYS))
     proxy.refuse()
     proxy.cut()
@@ -68,9 +66,9 @@ async def test_a_timeout_while_another_has_the_turn_is_not_blamed_on_an_outage(n
 
 
 async def test_losing_races_to_other_transactions_is_no_outage(
-    new_lock, proxy, proxied_url, postgres, schema, monkeypatch
+    new_lock, proxy, postgres, schema, monkeypatch
 ):
-    lock, admitted = new_lock(proxied_url, unavailable_after=0.5), KeyOperations.admitted
+    lock, admitted = new_lock(proxy.url, unavailable_after=0.5), KeyOperations.admitted
     monkeypatch.setattr(database, "lock_timeout", lambda timing: 0.05)
     await lock.status("k")
     until = time.monotonic() + 1
@@ -86,10 +84,10 @@ async def test_losing_races_to_other_transactions_is_no_outage(
 
 
 async def test_the_wait_for_a_turn_is_bounded_over_all_its_shards(
-    new_lock, proxy, proxied_url, postgres, schema, monkeypatch
+    new_lock, proxy, postgres, schema, monkeypatch
 ):
     monkeypatch.setattr(database, "lock_timeout", lambda timing: 0.4)
-    lock = new_lock(proxied_url, unavailable_after=2)
+    lock = new_lock(proxy.url, unavailable_after=2)
     await asyncio.gather(*(lock.status(key) for key in KEYS))
     table = f"'{schema}.keyedlock_shards'::regclass::oid::integer"
     with postgres.connect() as others:

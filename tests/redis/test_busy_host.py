@@ -124,16 +124,6 @@ async def test_a_burst_on_one_key_costs_the_others_a_few_round_trips(connect, pr
             job.cancel()
 
 
-async def test_a_burst_keeps_each_keys_order(connect):
-    limiter, ran = Limiter(concurrency=1, name="n", backend=connect()), {key: [] for key in range(20)}
-
-    async def job(key, number):
-        ran[key].append(number)
-
-    await asyncio.gather(*(limiter.submit(key, job, key, n, job_id=n) for n in range(120) for key in ran))
-    assert all(numbers == list(range(120)) for numbers in ran.values())
-
-
 async def test_an_exit_need_not_wait_for_its_release(connect, new_lock, proxy):
     backend, other = connect(proxy.url, confirm_release=False, lease=600), new_lock()
     async with KeyedLock(name="n", backend=backend)("k"):

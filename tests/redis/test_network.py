@@ -1,31 +1,21 @@
 """Traffic that is cut, delayed, swallowed or delivered late."""
 
 import asyncio
-import time
 
 import pytest
 
-from keyedlock import BackendUnavailable, Duplicate, HoldLost, Limiter, Reservoir, Retry, Semaphore
+from keyedlock import BackendUnavailable, Limiter, Reservoir, Semaphore
 from tests.redis.helpers import until_subscribed
 from tests.support.calls import echo
 from tests.support.proxy import BOTH, REPLIES, REQUESTS
-from tests.support.remote import LEASE, NO_RENEWAL, SLACK, kinds, soon, until_free, until_waiting
+from tests.support.remote import (
+    LEASE,
+    NO_RENEWAL,
+    SLACK,
+    soon,
+    until_free,
+)
 from tests.support.waiting import eventually
-
-
-def unplug(proxy):
-    proxy.refuse()
-    proxy.cut()
-
-
-OUTAGES = {
-    "refused": unplug,
-    "requests lost": lambda proxy: proxy.swallow(REQUESTS),
-    "replies lost": lambda proxy: proxy.swallow(REPLIES),
-    "requests late": lambda proxy: proxy.hold(REQUESTS),
-    "replies late": lambda proxy: proxy.hold(REPLIES),
-}
-in_every_outage = pytest.mark.parametrize("outage", OUTAGES.values(), ids=OUTAGES)
 
 
 async def left_in(limiter):
@@ -56,30 +46,6 @@ async def test_the_head_changes_while_its_request_is_on_the_way(new_lock, proxy,
     await soon(asyncio.gather(*others))
     assert ran == ["head", "urgent", "plain"][cancel_head:]
     await until_free(lock)
-
-
-async def test_a_failed_release_keeps_the_result_and_repeats_nothing(connect, proxy):
-    events, calls = [], []
-    limiter = Limiter(
-        concurrency=1, name="n", backend=connect(proxy.url, lease=LEASE), on_event=events.append
-    )
-
-    async def job():
-        calls.append(unplug(proxy))
-        return "result"
-
-    assert await soon(limiter.run("k", job, retry=Retry(3, delay=0))) == "result"
-    assert len(calls) == 1
-    await eventually(lambda: "error" in kinds(events))
-    await Limiter(concurrency=1, name="n", backend=connect()).run("k", echo, timeout=LEASE + SLACK)
-
-
-async def test_an_unconfirmed_release_is_still_sent_when_redis_is_back(new_lock, proxy):
-    hold = await new_lock(proxy.url, lease=NO_RENEWAL, unavailable_after=1).acquire("k")
-    unplug(proxy)
-    await soon(hold.release())
-    proxy.heal()
-    await new_lock().run("k", echo, timeout=20)
 
 
 @pytest.mark.parametrize("is_lost", [True, False])
@@ -207,157 +173,11 @@ async def test_a_lost_message_does_not_let_the_next_one_start_first(connect, pro
     assert ran == ["a", "b"]
 
 
-@in_every_outage
-async def test_a_short_outage_costs_no_hold_and_no_place(new_lock, proxy, outage):
-    lock, other = new_lock(proxy.url, lease=6), new_lock()
-    hold = await lock.acquire("k")
-    first = asyncio.ensure_future(lock.acquire("k"))
-    await until_waiting(other, 1)
-    second = other.submit("k", echo)
-    await until_waiting(other, 2)
-    outage(proxy)
-    status = asyncio.ensure_future(lock.status("k"))
-    await asyncio.sleep(0.3)
-    proxy.heal()
-    assert (await soon(status)).waiting == 2
-    assert not hold.lost
-    await hold.release()
-    successor = await soon(first)
-    assert not second.done()
-    await successor.release()
-    await soon(second)
-
-
-@in_every_outage
-async def test_a_holder_that_is_cut_off_gives_up_before_another_is_admitted(new_lock, proxy, outage):
-    lock, rival = new_lock(proxy.url, lease=LEASE), new_lock()
-
-    async def work():
-        hold = lock.current_hold()
-
-        async def check():
-            return hold.lost
-
-        nonlocal heir
-        heir = rival.submit("k", check)
-        outage(proxy)
-        await asyncio.Event().wait()
-
-    heir = None
-    with pytest.raises(HoldLost):
-        await soon(lock.run("k", work), LEASE + SLACK)
-    assert await soon(heir) is True
-    proxy.heal()
-    await lock.run("k", echo, timeout=20)
-
-
-@in_every_outage
-async def test_a_long_outage_strands_no_waiter(new_lock, proxy, outage):
-    holder, lock = new_lock(), new_lock(proxy.url, lease=2 * LEASE, unavailable_after=1)
-    async with holder("k"):
-        jobs = [asyncio.create_task(lock.run("k", echo)) for _ in range(50)]
-        await until_waiting(holder, 50)
-        outage(proxy)
-        jobs += [asyncio.create_task(lock.run(key, echo)) for key in range(50)]
-        outcomes = await soon(asyncio.gather(*jobs, return_exceptions=True))
-        assert {type(outcome) for outcome in outcomes} == {BackendUnavailable}
-        assert not lock.active_keys
-        proxy.heal()
-    await holder.run("k", echo, timeout=20)
-
-
-@in_every_outage
-async def test_jobs_outlast_an_outage_longer_than_the_lease_with_their_order_and_ids(connect, proxy, outage):
-    other = Limiter(concurrency=1, name="n", backend=connect())
-    limiter = Limiter(concurrency=1, name="n", backend=connect(proxy.url, lease=LEASE, unavailable_after=60))
-    ran = []
-
-    async def job(number):
-        ran.append(number)
-
-    hold = await other.acquire("k")
-    jobs = [limiter.submit("k", job, number, job_id=number) for number in range(5)]
-    await until_waiting(other, 5)
-    outage(proxy)
-    await asyncio.sleep(1.3 * LEASE)
-    proxy.heal()
-    assert (await limiter.status("k")).waiting == 5
-    with pytest.raises(Duplicate):
-        await other.run("k", echo, job_id=3, timeout=0)
-    await hold.release()
-    await soon(asyncio.gather(*jobs))
-    assert ran == list(range(5))
-
-
-async def test_a_job_whose_id_was_taken_during_an_outage_does_not_run(connect, proxy):
-    other = Limiter(concurrency=1, name="n", backend=connect())
-    limiter = Limiter(concurrency=1, name="n", backend=connect(proxy.url, lease=LEASE, unavailable_after=60))
-    async with other("k"):
-        job = limiter.submit("k", echo, job_id="job")
-        await until_waiting(other, 1)
-        unplug(proxy)
-        await until_waiting(other, 0)
-        usurper = other.submit("k", echo, job_id="job")
-        await until_waiting(other, 1)
-        proxy.heal()
-        with pytest.raises(Duplicate):
-            await soon(job)
-    await soon(usurper)
-
-
-@pytest.mark.parametrize("direction", [REQUESTS, REPLIES])
-async def test_a_hold_that_arrives_as_an_outage_ends_has_a_whole_lease(new_lock, proxy, start, direction):
-    lock = new_lock(proxy.url, lease=3, unavailable_after=60)
-    await lock.status("k")
-    proxy.swallow(direction)
-    request = start(lock.acquire("k"))
-    await asyncio.sleep(1.8)
-    proxy.heal()
-    hold = await request
-    time.sleep(1.4)  # Nothing is renewed meanwhile.
-    assert not hold.lost
-    assert await new_lock().try_acquire("k") is None
-
-
 async def test_a_connection_that_was_closed_while_idle_is_no_outage(new_lock, proxy):
     lock = new_lock(proxy.url, unavailable_after=0)
     await lock.run("k", echo)
     proxy.cut()
     await lock.run("k", echo)
-
-
-async def test_a_timeout_is_kept_during_an_outage(new_lock, proxy):
-    lock = new_lock(proxy.url, unavailable_after=60)
-    proxy.swallow()
-    with pytest.raises(TimeoutError, match="not granted"):
-        await soon(lock.acquire("k", timeout=0.1), SLACK)
-    proxy.heal()
-    await lock.run("k", echo, timeout=20)
-
-
-@pytest.mark.parametrize("direction", [REQUESTS, REPLIES])
-async def test_a_slow_and_flapping_link_never_admits_two(new_lock, proxy, start, direction):
-    locks, tokens, inside = [new_lock(proxy.url) for _ in range(3)], [], set()
-    proxy.delay(0.005, direction)
-
-    async def flap():
-        while True:
-            await asyncio.sleep(0.15)
-            proxy.cut()
-
-    async def work(lock):
-        for _ in range(5):
-            async with lock("k") as hold:
-                assert not inside
-                inside.add(hold)
-                tokens.append(hold.fencing_token)
-                await asyncio.sleep(0.001)
-                inside.remove(hold)
-
-    start(flap())
-    await soon(asyncio.gather(*(work(lock) for lock in locks * 4)), 60)
-    assert tokens == sorted(set(tokens))
-    assert len(tokens) == 60
 
 
 async def test_a_slow_link_can_connect_though_the_handshake_outlasts_one_attempt(proxy, new_lock):

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import gc
 import pickle
-import time
 
 import pytest
 import redis.asyncio
@@ -19,14 +18,8 @@ from tests.support.calls import echo
 from tests.support.clock import until_blocked
 from tests.support.proxy import REPLIES, REQUESTS, Proxy
 from tests.support.redis_servers import HOST, RedisCluster, RedisServer
-from tests.support.remote import LEASE, NO_RENEWAL, all_text_of, hand_over, soon
-from tests.support.waiting import PATIENCE, eventually
-
-
-def unplug(proxy):
-    proxy.refuse()
-    proxy.cut()
-
+from tests.support.remote import LEASE, NO_RENEWAL, all_text_of, hand_over, soon, unplug
+from tests.support.waiting import eventually
 
 in_both_outages = pytest.mark.parametrize("outage", [unplug, Proxy.swallow], ids=["refused", "silent"])
 
@@ -233,19 +226,6 @@ async def test_a_rotated_token_is_sent_on_the_open_connections(guarded, new_lock
             assert proxy.connections(b"hunter2") == 1
         assert not hold.lost
         await hand_over(other, lock)
-
-
-async def test_a_caller_who_tries_again_at_once_does_not_keep_redis_down(new_lock, proxy):
-    lock = new_lock(proxy.url, unavailable_after=0.1)
-    unplug(proxy)
-    with pytest.raises(BackendUnavailable):
-        await lock.acquire("k")
-    proxy.heal()
-    give_up_at, hold = time.monotonic() + PATIENCE, None
-    while hold is None and time.monotonic() < give_up_at:
-        with contextlib.suppress(BackendUnavailable):
-            hold = await lock.try_acquire("k")
-    assert hold is not None
 
 
 async def test_requests_that_time_out_in_an_outage_leave_nothing_behind(connect, proxy, start):

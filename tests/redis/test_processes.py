@@ -2,11 +2,10 @@
 
 import asyncio
 import socket
-import time
 
 import pytest
 
-from keyedlock import Duplicate, HoldLost, Limiter, Reservoir, Semaphore, Window
+from keyedlock import Duplicate, Limiter, Reservoir, Semaphore, Window
 from tests.redis import programs
 from tests.support.calls import echo
 from tests.support.remote import LEASE, NO_RENEWAL, SLACK, kinds, soon, until_waiting
@@ -92,19 +91,6 @@ async def test_a_stopped_waiter_never_starts_on_a_grant_that_has_lapsed(spawn, n
     await until_waiting(lock, 1)
     await second.release()
     assert await child.result() > second.fencing_token
-
-
-async def test_a_blocked_loop_sees_its_loss_before_any_callback_runs(new_lock):
-    lock = new_lock(lease=LEASE)
-
-    async def stall():
-        time.sleep(LEASE)
-        assert lock.current_hold().lost
-        await asyncio.Event().wait()
-
-    with pytest.raises(HoldLost):
-        await soon(lock.run("k", stall))
-    await lock.run("k", echo, timeout=SLACK)
 
 
 async def test_a_waiter_with_a_long_lease_notices_a_later_process_with_a_short_one(

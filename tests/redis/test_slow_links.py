@@ -7,7 +7,7 @@ import pytest
 
 from keyedlock import Bucket, Limiter, Reservoir, Window
 from tests.support.calls import echo
-from tests.support.remote import served_late_in_a_flood, soon, until_free
+from tests.support.remote import soon, until_free
 from tests.support.waiting import eventually
 
 
@@ -74,10 +74,3 @@ async def test_nothing_that_was_booked_starts_once_a_pause_has_returned(connect,
     assert len(ran) == before
     for each in jobs:
         each.cancel()
-
-
-async def test_a_flooded_key_is_not_granted_only_to_waiters_that_have_timed_out(new_lock, proxy):
-    proxy.delay(0.02)
-    lock = new_lock(proxy.url)
-    assert await served_late_in_a_flood(lock) > 5
-    await until_free(lock)

@@ -1,4 +1,4 @@
-"""A pytest plugin with fixtures for real Redis servers, the proxy and child processes.
+"""A pytest plugin with fixtures for real Redis servers and child processes.
 
 Shared servers start on first use, once per worker. Keep to your `prefix` on them, and never flush, kill or
 reconfigure them. For other set-ups, use the classes in `redis_servers` directly.
@@ -10,7 +10,6 @@ import uuid
 import pytest
 
 from tests.support.children import Child
-from tests.support.proxy import Proxy
 from tests.support.redis_servers import RedisCluster, RedisSentinel, RedisServer
 
 
@@ -51,13 +50,6 @@ def sentinel():
     """A `RedisSentinel` for this test alone."""
     with RedisSentinel() as sentinel:
         yield sentinel
-
-
-@pytest.fixture
-def proxy(redis_server):
-    """A `Proxy` in front of the shared server."""
-    with Proxy(redis_server.port) as proxy:
-        yield proxy
 
 
 @pytest.fixture

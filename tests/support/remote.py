@@ -1,10 +1,11 @@
 """What the tests on real servers share."""
 
 import asyncio
-import contextlib
 import traceback
 
-from keyedlock import AcquireTimeout
+import pytest
+
+from tests.support.proxy import REPLIES, REQUESTS
 from tests.support.waiting import eventually
 
 # For tests that wait for a lease to run out. Those that must not lose a hold take a longer one.
@@ -60,13 +61,18 @@ def all_text_of(error):
     return text
 
 
-async def served_late_in_a_flood(lock):
-    """Ask for far more than the key can serve, each with a timeout. Count the later half's holds."""
+def unplug(proxy):
+    proxy.refuse()
+    proxy.cut()
 
-    async def call(number):
-        await asyncio.sleep(number / 200)
-        with contextlib.suppress(AcquireTimeout):
-            return await lock.run("k", asyncio.sleep, 0.02, True, timeout=1)
 
-    await lock.status("k")
-    return sum(map(bool, (await asyncio.gather(*map(call, range(800))))[400:]))
+OUTAGES = {
+    "refused": unplug,
+    "requests lost": lambda proxy: proxy.swallow(REQUESTS),
+    "replies lost": lambda proxy: proxy.swallow(REPLIES),
+    "requests late": lambda proxy: proxy.hold(REQUESTS),
+    "replies late": lambda proxy: proxy.hold(REPLIES),
+}
+
+
+in_every_outage = pytest.mark.parametrize("outage", OUTAGES.values(), ids=OUTAGES)

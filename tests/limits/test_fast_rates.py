@@ -6,6 +6,9 @@ import time
 import pytest
 
 from keyedlock import Bucket, Limiter, Reservoir
+from tests.support.backends import on_servers
+
+pytestmark = on_servers
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""One backend on several event loops at once. `tests/postgres` runs `TestOnAnyServer` too."""
+"""One backend on several event loops at once."""
 
 import asyncio
 import contextlib
@@ -12,10 +12,12 @@ import pytest
 
 from keyedlock import Closed, Duplicate, KeyedLock, MemoryBackend, Semaphore, UniqueJobs, blocking
 from keyedlock.commands import CommandQueue
-from keyedlock.redis import RedisBackend
 from keyedlock.testing import override_backend
+from tests.support.backends import on_servers
 from tests.support.threads import until_waiting
 from tests.support.waiting import PATIENCE, eventually, eventually_sync
+
+with_a_command_queue = pytest.mark.parametrize("store_kind", ["redis"])
 
 
 class CountingBackend:
@@ -69,8 +71,8 @@ class LoopThread:
 
 
 @pytest.fixture
-def backend(proxy, prefix):
-    return RedisBackend(proxy.url, prefix=prefix)
+def backend(store, proxy):
+    return store.backend(proxy.url)
 
 
 @pytest.fixture
@@ -90,6 +92,7 @@ def server_threads():
     return {thread for thread in threading.enumerate() if thread.name.startswith("keyedlock-")}
 
 
+@on_servers
 class TestOnAnyServer:
     def test_running_loops_queue_together(self, backend, loops):
         first, second = loops
@@ -255,6 +258,7 @@ class TestOnAnyServer:
         assert loops[0].run(lock.status("k")).holders
 
 
+@with_a_command_queue
 def test_a_command_queue_is_served_on_one_loop_and_used_on_another(backend, loops):
     first, second = loops
     queue = CommandQueue(name="q", backend=backend)
@@ -266,6 +270,7 @@ def test_a_command_queue_is_served_on_one_loop_and_used_on_another(backend, loop
     serving.result(PATIENCE)
 
 
+@with_a_command_queue
 def test_closing_for_threads_ends_a_wait_for_a_result(backend, proxy):
     queue = blocking.CommandQueue(name="q", backend=backend)
     command_id = queue.enqueue("never served")
@@ -278,7 +283,8 @@ def test_closing_for_threads_ends_a_wait_for_a_result(backend, proxy):
     assert queue.state(command_id) == "queued"
 
 
-def test_a_freed_hold_is_reported_on_the_loop_that_freed_it(backend, loops, redis_url, prefix):
+@on_servers
+def test_a_freed_hold_is_reported_on_the_loop_that_freed_it(backend, loops, store):
     first, second = loops
     reported_on = []
 
@@ -289,7 +295,7 @@ def test_a_freed_hold_is_reported_on_the_loop_that_freed_it(backend, loops, redi
     lock = KeyedLock(name="n", backend=backend, on_event=on_event)
     first.run(lock.status("k"))
     with asyncio.Runner() as stalled:
-        stalled.run(KeyedLock(name="n", backend=RedisBackend(redis_url, prefix=prefix, lease=1)).acquire("k"))
+        stalled.run(KeyedLock(name="n", backend=store.backend(lease=1)).acquire("k"))
         second.run(lock.run("k", asyncio.sleep, 0))
     first.run(asyncio.sleep(0))
     assert reported_on == [second.loop]

@@ -1,4 +1,4 @@
-"""A pool whose lock or limiter is on Redis."""
+"""A pool whose lock or limiter is on a server."""
 
 import asyncio
 
@@ -9,6 +9,7 @@ from keyedlock._remote.client.keyspace import RemoteKeyspace
 from keyedlock.redis import RedisBackend
 from tests.pool.helpers import echo
 from tests.support import children
+from tests.support.backends import on_servers
 from tests.support.waiting import eventually
 
 KEYS = ["a", "b", ""]
@@ -69,7 +70,8 @@ async def test_an_outage_holds_up_only_the_items_that_need_the_lock(own_redis, c
         assert calls == [None, "k", "k"]
 
 
-async def test_many_jobs_ask_a_distant_limiter_at_once_and_keep_to_its_slots(proxy, prefix, monkeypatch):
+@on_servers
+async def test_many_jobs_ask_a_distant_limiter_at_once_and_keep_to_its_slots(store, proxy, monkeypatch):
     asking = running = most_asking = most_running = 0
 
     def enter(keyspace, ticket, enter=RemoteKeyspace.enter):
@@ -88,7 +90,7 @@ async def test_many_jobs_ask_a_distant_limiter_at_once_and_keep_to_its_slots(pro
 
     monkeypatch.setattr(RemoteKeyspace, "enter", enter)
     proxy.delay(0.01)
-    async with RedisBackend(proxy.url, prefix=prefix) as backend:
+    async with store.backend(proxy.url) as backend:
         await KeyedPool(limiter=Semaphore(10, name="calls", backend=backend)).process(
             range(300), work, key=int
         )

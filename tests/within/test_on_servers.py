@@ -1,4 +1,4 @@
-"""`within=` and `fallback=` on a real Redis."""
+"""`within=` and `fallback=` on real servers."""
 
 import asyncio
 import pickle
@@ -15,11 +15,12 @@ from keyedlock import (
     Semaphore,
     Window,
 )
+from tests.support.backends import on_servers
 from tests.support.calls import echo
 from tests.support.remote import soon, until_free, until_waiting
 from tests.support.waiting import eventually
 
-pytestmark = pytest.mark.anyio
+pytestmark = on_servers
 
 
 async def left(limiter, key=GLOBAL):
@@ -32,9 +33,9 @@ async def is_fallback(primitive, *key, **options):
         return hold.is_fallback
 
 
-@pytest.mark.parametrize("on_redis", [{"provider"}, {"tenants"}, {"provider", "tenants"}])
-async def test_only_what_starts_is_spent(connect, on_redis):
-    backends = dict.fromkeys(on_redis, connect())
+@pytest.mark.parametrize("on_server", [{"provider"}, {"tenants"}, {"provider", "tenants"}])
+async def test_only_what_starts_is_spent(connect, on_server):
+    backends = dict.fromkeys(on_server, connect())
     provider = Limiter(
         Window(20, per=600, per_call=True), Reservoir(900), name="p", backend=backends.get("provider")
     )

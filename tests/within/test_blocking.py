@@ -7,7 +7,7 @@ import pytest
 import keyedlock
 from keyedlock import AcquireTimeout, Deadlock, Reservoir, Retry
 from keyedlock.blocking import KeyedLock, Limiter, Semaphore
-from keyedlock.redis import RedisBackend
+from tests.support.backends import on_servers
 
 
 def test_a_thread_takes_both_levels(where, threads):
@@ -29,9 +29,10 @@ def test_a_thread_takes_both_levels(where, threads):
     assert provider.active_count == lock.active_count == 0
 
 
-def test_a_thread_falls_back(proxy):
+@on_servers
+def test_a_thread_falls_back(store, proxy):
     proxy.refuse()
-    backend = RedisBackend(proxy.url, unavailable_after=0.2)
+    backend = store.backend(proxy.url, unavailable_after=0.2)
     with Semaphore(5, fallback=Semaphore(1), name="n", backend=backend)() as hold:
         assert hold.is_fallback
 

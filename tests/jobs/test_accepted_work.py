@@ -5,9 +5,10 @@ import asyncio
 import pytest
 
 from keyedlock import BackendUnavailable, KeyedLock, KeyedPool, Limiter
+from tests.support.backends import on_servers
 from tests.support.remote import LEASE, soon
 
-pytestmark = pytest.mark.anyio
+pytestmark = on_servers
 
 
 @pytest.fixture

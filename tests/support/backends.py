@@ -1,0 +1,186 @@
+"""A pytest plugin that runs a test on every backend: in memory, on Redis and on PostgreSQL.
+
+A test does so by asking for `store`, or for a fixture here that is built on it. `on_servers` leaves memory
+out. A folder chooses other kinds by overriding `store_kind`. Each case that needs PostgreSQL is marked
+`postgres`, which is what noxfile.py selects by.
+"""
+
+import contextlib
+import functools
+
+import pytest
+from redis.asyncio import Redis, RedisCluster
+
+from keyedlock import KeyedLock, MemoryBackend, blocking
+from keyedlock.redis import RedisBackend
+from tests.support.proxy import Proxy
+from tests.support.redis_servers import HOST
+
+SERVERS = ["redis", "postgres"]
+EVERY_KIND = ["memory", *SERVERS]
+# Further kinds, which reach Redis through a client of the user's: the server's fixture, and the client.
+CLIENTS = {
+    "resp2-decoded": ("redis_server", functools.partial(Redis.from_url, protocol=2)),
+    "cluster": ("redis_cluster", RedisCluster.from_url),
+    "resp3-cluster": ("redis_cluster", functools.partial(RedisCluster.from_url, protocol=3)),
+}
+
+on_servers = pytest.mark.parametrize("store_kind", SERVERS)
+
+
+class Store:
+    """Where one test's keys are kept. Every backend that it makes sees the same ones."""
+
+    def backend(self, *target, **options):
+        """Return a backend for the caller to close. To a server, each is a process of its own."""
+        raise NotImplementedError
+
+    def connect(self, stack, *target, **options):
+        """Return a backend that closes with `stack`."""
+        backend = self.backend(*target, **options)
+        stack.push_async_callback(backend.aclose)
+        return backend
+
+
+class MemoryStore(Store):
+    """There is one process, and neither a lease nor an outage, so options mean nothing here."""
+
+    def __init__(self):
+        self._backend = MemoryBackend()
+
+    def backend(self, **options):
+        return self._backend
+
+    def connect(self, stack, **options):
+        return self._backend
+
+
+class RedisStore(Store):
+    def __init__(self, server, prefix):
+        self.server = server
+        self._prefix = prefix
+
+    def backend(self, target=None, **options):
+        return RedisBackend(self.server.url if target is None else target, prefix=self._prefix, **options)
+
+    def url_at(self, port):
+        return f"redis://{HOST}:{port}/0"
+
+
+class RedisStoreByClient(RedisStore):
+    def __init__(self, server, prefix, make_client):
+        super().__init__(server, prefix)
+        self._make_client = make_client
+
+    def connect(self, stack, **options):
+        client = self._make_client(self.server.url, decode_responses=True)
+        stack.push_async_callback(client.aclose)
+        return super().connect(stack, client, **options)
+
+
+class PostgresStore(Store):
+    def __init__(self, server, schema):
+        self.server = server
+        self._schema = schema
+
+    def backend(self, url=None, **options):
+        from keyedlock.postgres import PostgresBackend  # Not every session can import psycopg.
+
+        return PostgresBackend(self.server.url if url is None else url, **{"schema": self._schema} | options)
+
+    def url_at(self, port):
+        return f"postgresql://postgres@{HOST}:{port}/postgres?sslmode=disable&gssencmode=disable"
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
+def pytest_collection_modifyitems(config, items):
+    own_folder = config.rootpath / "tests" / "postgres"
+    for item in items:
+        kind = item.callspec.params.get("store_kind") if hasattr(item, "callspec") else None
+        if kind == "postgres" or item.path.is_relative_to(own_folder):
+            item.add_marker(pytest.mark.postgres)
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    """The shared `PostgresServer`. Keep to your `schema` on it."""
+    from tests.support.postgres_servers import PostgresServer  # Not every session can import psycopg.
+
+    with PostgresServer() as server:
+        yield server
+
+
+@pytest.fixture
+def schema(prefix):
+    return prefix.replace("-", "_")
+
+
+@pytest.fixture(params=EVERY_KIND)
+def store_kind(request):
+    return request.param
+
+
+@pytest.fixture
+def store(request, store_kind, prefix, schema):
+    """The test's `Store`. Only the server that it needs is started."""
+    if store_kind == "memory":
+        return MemoryStore()
+    if store_kind == "redis":
+        return RedisStore(request.getfixturevalue("redis_server"), prefix)
+    if store_kind == "postgres":
+        return PostgresStore(request.getfixturevalue("postgres"), schema)
+    server, make_client = CLIENTS[store_kind]
+    return RedisStoreByClient(request.getfixturevalue(server), prefix, make_client)
+
+
+@pytest.fixture
+def proxy(request):
+    """A `Proxy` in front of the store's server, or of the shared Redis for a test that has no store.
+
+    A backend on `proxy.url` has the outages that the test causes, and the store's other backends do not.
+    """
+    if "store" in request.fixturenames:
+        store = request.getfixturevalue("store")
+    else:
+        store = RedisStore(request.getfixturevalue("redis_server"), prefix=None)
+    with Proxy(store.server.port) as proxy:
+        proxy.url = store.url_at(proxy.port)
+        yield proxy
+
+
+@pytest.fixture
+def servers_first(request):
+    """Start the test's servers before its backends, so that they are still there when those close."""
+    for name in {"proxy", "own_redis", "own_postgres", "bouncer", "pair"}.intersection(request.fixturenames):
+        request.getfixturevalue(name)
+
+
+@pytest.fixture
+async def connect(store, servers_first):
+    """`connect(url, **options)` gives another process's backend, which closes when the test ends."""
+    async with contextlib.AsyncExitStack() as stack:
+        yield functools.partial(store.connect, stack)
+
+
+@pytest.fixture
+def backend(connect):
+    return connect()
+
+
+@pytest.fixture
+def new_lock(connect):
+    """`new_lock(url, **options)` gives the lock named "n", on a backend of its own."""
+    return lambda *url, on_event=None, **options: KeyedLock(
+        name="n", backend=connect(*url, **options), on_event=on_event
+    )
+
+
+@pytest.fixture
+def where(store_kind, store):
+    """The options that put a blocking primitive on the store. In memory, it has a private backend."""
+    if store_kind == "memory":
+        yield {"name": "users"}
+    else:
+        backend = store.backend()
+        yield {"name": "users", "backend": backend}
+        blocking.close(backend)
