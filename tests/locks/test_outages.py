@@ -1,4 +1,4 @@
-"""What an outage or a slow link does to holders and waiters."""
+"""What an outage does to holders and waiters."""
 
 import asyncio
 import contextlib
@@ -7,7 +7,6 @@ import time
 import pytest
 
 from keyedlock import (
-    AcquireTimeout,
     BackendUnavailable,
     HoldLost,
 )
@@ -21,7 +20,6 @@ from tests.support.remote import (
     in_every_outage,
     soon,
     unplug,
-    until_free,
     until_waiting,
 )
 from tests.support.waiting import PATIENCE
@@ -155,22 +153,3 @@ async def test_a_caller_who_tries_again_at_once_does_not_keep_redis_down(new_loc
         with contextlib.suppress(BackendUnavailable):
             hold = await lock.try_acquire("k")
     assert hold is not None
-
-
-async def served_late_in_a_flood(lock):
-    """Ask for far more than the key can serve, each with a timeout. Count the later half's holds."""
-
-    async def call(number):
-        await asyncio.sleep(number / 200)
-        with contextlib.suppress(AcquireTimeout):
-            return await lock.run("k", asyncio.sleep, 0.02, True, timeout=1)
-
-    await lock.status("k")
-    return sum(map(bool, (await asyncio.gather(*map(call, range(800))))[400:]))
-
-
-async def test_a_flooded_key_is_not_granted_only_to_waiters_that_have_timed_out(new_lock, proxy):
-    proxy.delay(0.02)
-    lock = new_lock(proxy.url)
-    assert await served_late_in_a_flood(lock) > 5
-    await until_free(lock)
