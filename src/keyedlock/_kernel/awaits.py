@@ -1,4 +1,4 @@
-"""What a task awaits, and which tasks a timer is going to cancel.
+"""What a task awaits and has at hand, and which tasks a timer is going to cancel.
 
 asyncio has no public way to ask, so every use of its private attributes, and of anyio's, is in this file.
 Whatever is not recognised counts as something that may end by itself.
@@ -8,9 +8,11 @@ import asyncio
 import gc
 import operator
 import sys
-from collections.abc import Collection, Iterator
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Sized
 from contextvars import Context
 from functools import partial
+from itertools import islice
 from types import AsyncGeneratorType, CoroutineType, FrameType, FunctionType, GeneratorType, ModuleType
 from typing import Any, NamedTuple, TypeAlias, cast
 
@@ -18,8 +20,11 @@ Awaited: TypeAlias = "asyncio.Future[Any] | Dependent"
 
 # A timer's method, its object, that object's dict, and the task in it.
 _STEPS_FROM_A_TIMER = 4
-_OBJECTS_PER_STEP = 64
-_LEADS_EVERYWHERE = (type, ModuleType, Context, asyncio.AbstractEventLoop)
+# A frame's exit stack, its dict, its callbacks, one of them and its method, and what `many` has in a list.
+_STEPS_FROM_A_TASK = 10
+_OBJECTS_PER_STEP = 128
+_CONTAINERS = (list, tuple, set, dict, deque)
+_LEADS_EVERYWHERE = (type, ModuleType, Context, asyncio.AbstractEventLoop, asyncio.Future)
 _CALLBACK_AND_ARGS = operator.attrgetter("_callback", "_args")
 _FRAME_AND_AWAITED: dict[type, tuple[str, str]] = {
     CoroutineType: ("cr_frame", "cr_await"),
@@ -104,7 +109,10 @@ def _unfinished(futures: Collection[asyncio.Future[Any]]) -> list[asyncio.Future
 
 def frames_of(task: asyncio.Task[Any]) -> list[FrameType]:
     """Return the frames that a task is suspended in, outermost first."""
-    frames: list[FrameType] = []
+    return [frame for _, frame in _coroutines_of(task)]
+
+
+def _coroutines_of(task: asyncio.Task[Any]) -> Iterator[tuple[object, FrameType]]:
     awaited: object = task.get_coro()
     while awaited is not None:
         if (names := _FRAME_AND_AWAITED.get(type(awaited))) is None:
@@ -113,9 +121,8 @@ def frames_of(task: asyncio.Task[Any]) -> list[FrameType]:
         elif (frame := getattr(awaited, names[0])) is None:
             break
         else:
-            frames.append(frame)
+            yield awaited, frame
             awaited = getattr(awaited, names[1])
-    return frames
 
 
 def timers_of(loop: asyncio.AbstractEventLoop) -> list[object] | None:
@@ -138,21 +145,43 @@ def futures_near(timer: object) -> Iterator[asyncio.Future[Any]]:
 
     That covers `asyncio.timeout`, `wait_for`, anyio's scopes, and timeouts that others have written.
     """
-    objects = [timer]
-    for _ in range(_STEPS_FROM_A_TIMER):
-        further: list[object] = []
-        for each in objects[:_OBJECTS_PER_STEP]:
+    for each in _near([timer], _STEPS_FROM_A_TIMER, lambda kind: True):
+        if issubclass(type(each), asyncio.Future):
+            future = cast("asyncio.Future[Any]", each)
+            yield future
+            # Before Python 3.12, `wait_for` has its timer wake it, and then does the cancelling itself.
+            yield from (task for task in _woken_by(future) if not _only_waits(task))
+
+
+def objects_near(task: asyncio.Task[Any], may_enter: Callable[[type], bool]) -> Iterator[object]:
+    """Yield what a task's own code has at hand, in a variable, a generator, an exit stack or an attribute."""
+    variables: list[object] = []
+    for coroutine, frame in _coroutines_of(task):
+        if not is_ours(frame.f_globals.get("__name__")):
+            variables += gc.get_referents(coroutine)
+    # Any other coroutine is another task's.
+    return _near(variables, _STEPS_FROM_A_TASK, lambda kind: kind is not CoroutineType and may_enter(kind))
+
+
+def is_ours(module: object) -> bool:
+    return str(module).startswith("keyedlock.")
+
+
+def _near(objects: list[object], steps: int, may_enter: Callable[[type], bool]) -> Iterator[object]:
+    seen: dict[int, object] = {}
+    for _ in range(steps):
+        fresh = {id(each): each for each in objects if gc.is_tracked(each) and id(each) not in seen}
+        seen |= fresh
+        objects = []
+        for each in islice(fresh.values(), _OBJECTS_PER_STEP):
+            yield each
             kind = type(each)  # Not `isinstance`, which a proxy answers with code of its own.
-            if issubclass(kind, asyncio.Future):
-                future = cast("asyncio.Future[Any]", each)
-                yield future
-                # Before Python 3.12, `wait_for` has its timer wake it, and then does the cancelling itself.
-                yield from (task for task in _woken_by(future) if not _only_waits(task))
-            elif type(each) is FunctionType:
-                further += (*(each.__closure__ or ()), *(each.__defaults__ or ()))
-            elif not issubclass(kind, _LEADS_EVERYWHERE):
-                further += gc.get_referents(each)
-        objects = further
+            if type(each) is FunctionType:
+                objects += (*(each.__closure__ or ()), *(each.__defaults__ or ()))
+            elif kind in _CONTAINERS and len(cast(Sized, each)) > _OBJECTS_PER_STEP:
+                continue
+            elif not issubclass(kind, _LEADS_EVERYWHERE) and may_enter(kind):
+                objects += gc.get_referents(each)
 
 
 def caller_of_wait_for(task: asyncio.Task[Any]) -> tuple[asyncio.Task[Any], Context] | None:

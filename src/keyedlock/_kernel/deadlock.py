@@ -25,6 +25,7 @@ _AGES = (1.0, 2.0, 4.0, 8.0, 16.0, LONG_NESTED_WAIT)
 _THEN_EVERY = 60.0
 _SEARCH_INTERVAL = 0.1
 _LINES_SHOWN = 10
+_REMEDY = "Take several keys with many(), and await tasks that need a key outside its block"
 
 
 class Detector:
@@ -195,4 +196,4 @@ def _describe(graph: WaitForGraph, circle: set[Node], waits: list[NestedWait]) -
             below = yield from _below(graph, circle, parent)
             children = [wait.owner for wait in waits if wait.acquisition in below]
             lines.append(f"{name_of(parent)} waits{place_of(parent)} for {names_of(children)}")
-    return "\n  ".join(["tasks wait for one another in a circle:", *lines])
+    return "\n  ".join(["tasks wait for one another in a circle:", *lines, _REMEDY])

@@ -41,6 +41,7 @@ from keyedlock._api.terms import Limits, Terms
 from keyedlock._kernel.blocks import (
     NEAREST_BLOCKS,
     OpenBlock,
+    Owner,
     Waiting,
     caller,
     enclosing_blocks,
@@ -568,6 +569,11 @@ class Request(Acquisition[K]):
     def detach(self) -> None:
         if (block := self._block) is not None:
             self._block = block.hold = block.owner = None
+
+    @property
+    def owner(self) -> Owner:
+        """Whose block it is, if anyone's."""
+        return None if self._block is None else self._block.owner
 
     def move_block(self, task: asyncio.Task[Any]) -> None:
         """Make the hold a block of `task`, in whose context this must run."""

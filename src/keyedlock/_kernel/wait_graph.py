@@ -13,7 +13,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from itertools import islice
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 from keyedlock._kernel import awaits
 from keyedlock._kernel.awaits import Awaited, Dependent
@@ -82,9 +82,12 @@ class WaitForGraph:
 
     def circles(self, roots: Iterable[NestedWait]) -> Steps[list[set[Node]]]:
         """Return the circles that are certain, and that do not wait for another circle."""
-        yield from self._explore(roots)
+        yield from self._explore([wait.owner for wait in roots if wait.owner is not None])
         if not (yield from self._stuck(set())) or (timed := (yield from self._timed())) is None:
             return []
+        if not (yield from self._stuck(timed)):
+            return []
+        yield from self._add_rescuers()
         if not (stuck := (yield from self._stuck(timed))):
             return []
         for _ in range(TURNS_TO_CLOSE):  # Also lets a result or a cancellation that is on its way arrive.
@@ -113,8 +116,7 @@ class WaitForGraph:
 
     # Reading.
 
-    def _explore(self, roots: Iterable[NestedWait]) -> Steps[None]:
-        pending: list[Node] = [wait.owner for wait in roots if wait.owner is not None]
+    def _explore(self, pending: list[Node]) -> Steps[None]:
         while pending:
             yield None
             if (node := pending.pop()) not in self._readings:
@@ -123,6 +125,31 @@ class WaitForGraph:
                 for needed in reading.needs:
                     yield None
                     self._needed_by[needed].append(node)
+
+    def _add_rescuers(self) -> Steps[None]:
+        """Have each task also need those that can end its blocks for it. It takes a look at every task.
+
+        One that has the task's hold at hand may release it, and a member of its task group may fail.
+        """
+        rescuers: defaultdict[Node, list[Node]] = defaultdict(list)
+        for task in asyncio.all_tasks(self._loop):
+            owners: set[Owner] = set(awaits.group_hosts(task))
+            for found in awaits.objects_near(task, _may_lead_to_a_hold):
+                yield None
+                if Acquisition in type(found).__mro__:
+                    owners.add(cast("Acquisition[Any]", found).request.owner)
+            for other in owners:
+                if other is not None and other is not task:
+                    rescuers[other].append(task)
+        while rescued := [owner for owner in rescuers if owner in self._readings]:
+            for owner in rescued:
+                tasks, (needs, mark) = rescuers.pop(owner), self._readings[owner]
+                if needs:
+                    self._readings[owner] = _Reading([*needs, *tasks], mark)
+                    for rescuer in tasks:
+                        yield None
+                        self._needed_by[rescuer].append(owner)
+                    yield from self._explore(tasks)
 
     def _has_changed(self, node: Node) -> Steps[bool]:
         if isinstance(node, Key):
@@ -305,6 +332,13 @@ class WaitForGraph:
                 path.append(needed)
                 calls.append((needed, iter(self.needs(needed))))
         return components
+
+
+def _may_lead_to_a_hold(kind: type) -> bool:
+    """Keep out of our own bookkeeping, through which whoever has a primitive would have all of its holds."""
+    return not awaits.is_ours(kind.__module__) or (
+        hasattr(kind, "__aexit__") and Acquisition not in kind.__mro__
+    )
 
 
 def _waiting_in(whole: Acquisition[Any]) -> Request[Any] | None:
