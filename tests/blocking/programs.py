@@ -165,7 +165,7 @@ def exit_with_holds_and_waiters():
         inside.set()
         time.sleep(600)
 
-    api = Limiter(concurrency=1, name="users", backend=backend)
+    api = Limiter(concurrency=1, name="api", backend=backend)
     threading.Thread(target=lambda: api.run("job", sleep, job_id=1), daemon=True).start()
     inside.wait()
     until_waiting(lock, "k")

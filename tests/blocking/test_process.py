@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from keyedlock import Status
-from keyedlock.blocking import KeyedLock
+from keyedlock.blocking import KeyedLock, Limiter
 from keyedlock.redis import RedisBackend
 from tests.support.docs import ROOT
 
@@ -45,8 +45,9 @@ def test_the_background_thread_sleeps_before_uwsgi_forks_unless_it_has_a_hold(pr
 def test_exit_frees_what_is_held_and_queued(redis_url, prefix):
     output = run("exit_with_holds_and_waiters", redis_url, prefix, left_held=["k"])
     assert output == "the exit handler ran\n"
-    lock = KeyedLock(name="users", backend=RedisBackend(redis_url, prefix=prefix))
-    assert lock.status("k") == lock.status("job") == Status((), 0)
+    backend = RedisBackend(redis_url, prefix=prefix)
+    lock, api = KeyedLock(name="users", backend=backend), Limiter(concurrency=1, name="api", backend=backend)
+    assert lock.status("k") == api.status("job") == Status((), 0)
 
 
 def test_an_unconfirmed_release_is_sent_before_a_worker_or_the_program_ends(redis_url, prefix):

@@ -109,8 +109,8 @@ async def test_a_circle_that_spans_processes_names_the_other_process(
     assert f"held by process {this_process()}" in caplog.messages[0]
 
 
-def test_a_threads_nested_wait_is_warned_of(backend, warned, caplog):
-    lock = blocking.KeyedLock(name="accounts", backend=backend)
+def test_a_threads_nested_wait_is_warned_of(where, warned, caplog):
+    lock = blocking.KeyedLock(**where | {"name": "accounts"})
 
     def pay():
         with lock("a"), lock("b"):

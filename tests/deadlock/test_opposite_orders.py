@@ -54,8 +54,8 @@ async def test_a_circle_through_an_object_for_each_request_raises():
     assert (results.count(Deadlock), results.count("entered")) == (1, 19)
 
 
-def test_threads_in_a_circle_through_two_objects_raise(backend):
-    barrier = threading.Barrier(2)
+def test_threads_in_a_circle_through_two_objects_raise(store):
+    barrier, backend = threading.Barrier(2), store.backend()
 
     def transfer(first, second):
         lock = blocking.KeyedLock(name="accounts", backend=backend)
@@ -66,6 +66,7 @@ def test_threads_in_a_circle_through_two_objects_raise(backend):
 
     with ThreadPoolExecutor(2) as threads:
         futures = [threads.submit(transfer, *keys) for keys in ("ab", "ba")]
+    blocking.close(backend)
     assert {type(future.exception()) for future in futures} == {Deadlock, type(None)}
 
 

@@ -200,8 +200,9 @@ async def test_a_forked_child_has_connections_of_its_own(spawn, postgres, schema
     assert await spawn(programs.fork_while_holding, postgres.url, schema).result() == [0, True, "served"]
 
 
-async def test_a_process_that_ends_without_closing_frees_its_keys_quietly(spawn, new_lock, postgres, schema):
+async def test_a_process_that_ends_without_closing_frees_its_keys(spawn, new_lock, postgres, schema):
     child = spawn(programs.exit_without_closing, postgres.url, schema)
     await child.result()
-    assert child.stderr == ""
+    (line,) = child.stderr.splitlines()
+    assert "1 queued jobs never ran" in line
     await eventually(lambda: new_lock().try_acquire("k"), SLACK)

@@ -1,6 +1,7 @@
 """More work than one script call may do. Running out of budget is never passed off as an answer."""
 
 import asyncio
+from functools import partial
 
 import pytest
 
@@ -59,12 +60,13 @@ async def test_a_long_log_that_has_expired_refuses_nobody(connect, redis_server,
 @pytest.mark.parametrize("way", ["job id", "many"])
 async def test_a_timeout_does_not_wait_for_its_own_cleanup(proxy, connect, way):
     backend = connect(proxy.url, lease=600, unavailable_after=600)
-    lock, limiter = KeyedLock(name="n", backend=backend), Limiter(concurrency=1, name="n", backend=backend)
-    await KeyedLock(name="n", backend=connect()).acquire("b")
+    kind = partial(Limiter, concurrency=1) if way == "job id" else KeyedLock
+    lock = kind(name="n", backend=backend)
+    await kind(name="n", backend=connect()).acquire("b")
 
     async def ask():
         if way == "job id":
-            return await limiter.run("b", asyncio.sleep, 0, job_id=1, timeout=1.5)
+            return await lock.run("b", asyncio.sleep, 0, job_id=1, timeout=1.5)
         async with lock.many("a", "b", timeout=1.5):
             return None
 

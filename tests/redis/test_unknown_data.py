@@ -7,7 +7,7 @@ import zlib
 
 import pytest
 
-from keyedlock import BackendError, BackendUnavailable, Bucket, KeyedLock, Limiter
+from keyedlock import BackendError, BackendUnavailable, Bucket, Limiter
 from keyedlock._primitives.primitive import factory_of
 from tests.redis import programs
 from tests.support.calls import echo
@@ -27,9 +27,9 @@ def stored(redis_server, prefix):
 
 async def test_a_waiter_with_an_unknown_kind_of_rate_is_left_to_its_own_process(connect, new_lock, stored):
     (client, key), backend = stored, connect(lease=NO_RENEWAL)
-    limiter, lock = Limiter(concurrency=1, name="n", backend=backend), KeyedLock(name="n", backend=backend)
+    limiter = Limiter(concurrency=1, name="n", backend=backend)
     later = Limiter(Bucket(1, per=1), concurrency=1, name="n", backend=connect())
-    async with lock(NEIGHBOUR) as bystander:
+    async with limiter(NEIGHBOUR) as bystander:
         async with limiter("k"):
             waiter = later.submit("k", echo)
             await until_waiting(limiter, 1)

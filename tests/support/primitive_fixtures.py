@@ -11,7 +11,7 @@ from keyedlock import KeyedLock, Limiter, MemoryBackend, Semaphore
 
 @pytest.fixture(params=["solo", "shared", "watched"])
 def options(request):
-    """A private backend, a shared one, and one with `on_event`, which keeps requests off the shortcut."""
+    """A private backend, a shared one, and one with `on_event`, which keeps requests off the quick path."""
     if request.param == "watched":
         return {"on_event": lambda event: None}
     return {} if request.param == "solo" else {"name": "test", "backend": MemoryBackend()}

@@ -3,9 +3,12 @@ import asyncio
 import pytest
 
 from keyedlock import Duplicate, Limiter
-from tests.redis.helpers import LEASE, echo, soon, until_waiting
+from tests.support.backends import on_servers
+from tests.support.calls import echo
+from tests.support.remote import LEASE, soon, until_waiting
 
 
+@on_servers
 async def test_a_job_that_comes_back_from_the_fallback_has_its_id_again(connect, proxy):
     other = Limiter(concurrency=1, name="n", backend=connect())
     local, backend = Limiter(concurrency=1), connect(proxy.url, lease=LEASE, unavailable_after=0.1)

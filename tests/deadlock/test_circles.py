@@ -7,7 +7,7 @@ import re
 import pytest
 
 from keyedlock import Deadlock, KeyedLock, ReadWriteLock, Semaphore
-from tests.primitives.helpers import assert_idle, hold_for
+from tests.support.calls import assert_idle, hold_for
 from tests.support.clock import now
 from tests.support.loops import on_virtual_clock
 

@@ -1,3 +1,0 @@
-from tests.support.calls import assert_idle, hold_for
-
-__all__ = ["assert_idle", "hold_for"]
