@@ -117,7 +117,7 @@ async def test_every_path_of_the_queues_runs_whole_in_a_migrating_slot(
             lock = KeyedLock(name="n", backend=other)
             hold = await soon(lock.acquire("k"))
             assert await other.keyspace("n", print).evict("k", hold.fencing_token)
-            await hand_over(lock, limiters[1])
+            await hand_over(lock, Limiter(concurrency=1, name="n", backend=backend))
 
 
 async def test_every_path_of_the_claims_runs_whole_in_a_migrating_slot(
