@@ -39,7 +39,7 @@ class Terms:
         priority: Lower goes first, and arrival order decides among equals.
         wait: Whether to queue it if it cannot be admitted at once.
         timeout: How long it waits. The ticket sees to this itself.
-        on_lost: What a loss does to the work. The ticket sees to this itself.
+        on_lost: What a loss does to the work, or `None` to go by the limits. The ticket sees to this itself.
         label: The caller's own short text about the request, for `Holder.label`.
     """
 
@@ -49,8 +49,17 @@ class Terms:
     priority: float = 0
     wait: bool = True
     timeout: float | None = None
-    on_lost: OnLost = "cancel"
+    on_lost: OnLost | None = "cancel"
     label: str | None = None
+
+    @property
+    def only_spends(self) -> bool:
+        """Whether its hold has no slot and no `max_hold`, and so nothing to protect or to give back."""
+        return self.limits.slots is None and self.limits.max_hold is None
+
+    @property
+    def cancels_on_loss(self) -> bool:
+        return not self.only_spends if self.on_lost is None else self.on_lost == "cancel"
 
 
 def misfit(terms: Terms) -> str | None:

@@ -9,6 +9,7 @@ from typing import Any, Generic
 from keyedlock._api import checks
 from keyedlock._api.capabilities import knowing_limits, serves_many_loops
 from keyedlock._api.errors import NO_KEY, AcquireTimeout, TimeoutInOutage
+from keyedlock._api.hold import Hold
 from keyedlock._api.key_forms import KeyForms
 from keyedlock._api.keys import K, check_key
 from keyedlock._api.options import Options, apply_options
@@ -18,6 +19,7 @@ from keyedlock._api.status import Status
 from keyedlock._api.terms import Limits, OnLost, Terms
 from keyedlock._api.usage import Usage, usage_of
 from keyedlock._kernel.deadlock import detector_of
+from keyedlock._kernel.droppable import DroppableHold
 from keyedlock._kernel.request import Acquisition, LoopState, Settings, enclosing_requests, request_maker
 from keyedlock._loop import overrides
 from keyedlock._loop.per_loop import USE_A_SERVER_OR_BLOCKING, PerLoop
@@ -36,7 +38,7 @@ class RequestFactory(Generic[K]):
     """
 
     def __init__(
-        self, settings: Settings, backend: Backend, on_lost: OnLost, accepted: frozenset[str]
+        self, settings: Settings, backend: Backend, on_lost: OnLost | None, accepted: frozenset[str]
     ) -> None:
         self.subject = settings.subject
         self.backend = backend
@@ -89,13 +91,13 @@ class RequestFactory(Generic[K]):
         self._read(NO_KEY, options, _NO_LIMITS)
         return None
 
-    async def acquire(self, key: K, terms: Terms) -> Acquisition[K]:
+    async def acquire(self, key: K, terms: Terms) -> Hold[K]:
         request = self.request(key, terms)
         await request.__aenter__()
         request.detach()
-        return request
+        return DroppableHold(request) if request.request.terms.only_spends else request
 
-    async def try_acquire(self, key: K, terms: Terms) -> Acquisition[K] | None:
+    async def try_acquire(self, key: K, terms: Terms) -> Hold[K] | None:
         try:
             return await self.acquire(key, dataclasses.replace(terms, wait=False, priority=_LAST_PRIORITY))
         except TimeoutInOutage:

@@ -710,7 +710,7 @@ class Request(Acquisition[K]):
         block = self._block
         if block is None:
             self.finish(self.error)
-        elif self.terms.on_lost == "cancel" and isinstance(block.owner, asyncio.Task):
+        elif self.terms.cancels_on_loss and isinstance(block.owner, asyncio.Task):
             self.loop_state.interruptions[self] = Interruption(block.owner, block.cancelling)
 
     def loss_behind(self, error: BaseException | None, interruption: Interruption | None) -> Exception | None:

@@ -32,7 +32,12 @@ class ChainFactory(RequestFactory[K]):
     """Makes `ChainTerms`, and chains that follow them."""
 
     def __init__(
-        self, settings: Settings, backend: Backend, on_lost: OnLost, accepted: frozenset[str], links: Links
+        self,
+        settings: Settings,
+        backend: Backend,
+        on_lost: OnLost | None,
+        accepted: frozenset[str],
+        links: Links,
     ) -> None:
         super().__init__(settings, backend, on_lost, accepted)
         self._new_request = request_maker(self.states)

@@ -39,6 +39,11 @@ class ChainTerms(Terms):
     share: int = 0
     fallback: Step | Exception | None = None
 
+    @property
+    def only_spends(self) -> bool:
+        steps = (*self.outer, self.fallback) if isinstance(self.fallback, Step) else self.outer
+        return Terms(self.limits).only_spends and all(step.terms.only_spends for step in steps)
+
 
 def outer_steps(terms: Terms) -> tuple[Step, ...]:
     """Return the steps at every level beyond the request's own, the nearest first."""

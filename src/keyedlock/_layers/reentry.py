@@ -169,7 +169,7 @@ class ReentrantHold(Acquisition[K], Observer):
         holds = [self, *self._inner]
         # Interrupting the outermost block interrupts those inside it.
         for hold in holds:
-            if hold._entered_by is not None and hold.request.terms.on_lost == "cancel":
+            if hold._entered_by is not None and hold.request.terms.cancels_on_loss:
                 hold._interruption = Interruption(*hold._entered_by)
                 break
         for hold in reversed(holds):

@@ -36,7 +36,7 @@ class Keyed(PickledAsArguments, Generic[K]):
         backend: Backend | None,
         max_waiters: int | None,
         max_hold: Duration | None,
-        on_lost: OnLost,
+        on_lost: OnLost | None,
         on_event: OnEvent[K],
         on_deadlock: OnDeadlock,
         within: "Keyed[Any] | None" = None,
@@ -61,7 +61,7 @@ class Keyed(PickledAsArguments, Generic[K]):
         self._factory: RequestFactory[K] = make_factory(
             settings,
             MemoryBackend() if backend is None else backend,
-            check_on_lost(f"{label}: on_lost", on_lost),
+            None if on_lost is None else check_on_lost(f"{label}: on_lost", on_lost),
             self._accepted,
         )
         self._keywords: dict[str, Any] = {

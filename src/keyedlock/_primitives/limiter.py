@@ -32,6 +32,8 @@ class Limiter(Counted[K]):
         *rates: Each is a `Window`, `Bucket`, `Quota` or `Reservoir`, or a function from a key to one or
             several of them. It is called on each request, and its newest answer judges all the key's waiters.
         concurrency: The slots of every key, or a function from a key to its slots. `None` is no limit.
+        on_lost: By default `"continue"` for a request with no slot and no `max_hold` at any level, and
+            otherwise `"cancel"`.
         fallback: A `Semaphore` or `Limiter` in memory, which admits in this one's place while the backend
             cannot be reached. `hold.is_fallback` says so.
     """
@@ -48,7 +50,7 @@ class Limiter(Counted[K]):
         backend: Backend | None = None,
         max_waiters: int | None = None,
         max_hold: Duration | None = None,
-        on_lost: OnLost = "cancel",
+        on_lost: OnLost | None = None,
         on_event: OnEvent[K] = None,
         on_deadlock: OnDeadlock = "raise",
         within: Counted[Any] | None = None,
