@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from keyedlock import Retry, blocking
-from keyedlock.commands import RUNNING, CommandQueue
+from keyedlock.commands import RUNNING, CommandFailed, CommandQueue
 from tests.commands.support import found
 from tests.support.clock import now
 from tests.support.loops import on_virtual_clock
@@ -111,3 +111,20 @@ async def test_due_in_is_set_only_while_a_delay_or_a_retry_is_to_come(replica, s
     await eventually(has_failed_once)
     due_in = {each.id: each.due_in for each in await found(queue) if each.due_in is not None}
     assert due_in == pytest.approx({"flaky": 300, "late": 600}, abs=PATIENCE)
+
+
+async def test_a_command_that_has_run_is_not_replaced_when_it_is_queued_again(replica, serve):
+    worker, queue = replica(), replica()
+
+    @worker.handler("deploy")
+    async def deploy(command):
+        raise OSError
+
+    await queue.enqueue("deploy", id="v1", key="k")
+    serve(worker)
+    with pytest.raises(CommandFailed):
+        await queue.result("v1", PATIENCE)
+    await worker.aclose()
+    await queue.retry("v1")
+    await queue.enqueue("deploy", id="v2", key="k", replace=True)
+    assert [each.id for each in await found(queue, state="queued")] == ["v1", "v2"]

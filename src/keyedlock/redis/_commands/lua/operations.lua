@@ -123,6 +123,9 @@ function operations.add_again(keys, _, kind, id, key, since, nonce, max_pending)
     return "full"
   end
   put_in_queue(keys, kind, id, key, tonumber(retention), 0, nil, "requeued", nonce)
+  if key and tonumber(attempt) > 0 then
+    redis.call("ZREM", order_key, unstarted_member(id, read_place(id))) -- It has started, so nothing replaces it.
+  end
   redis.call("HDEL", keys[1], "outcome", "failures")
   redis.call("PERSIST", keys[1])
   redis.call("ZREM", order_key, LISTS[record.state] .. " " .. (since or "") .. " " .. id)
