@@ -81,6 +81,8 @@ async def results_keep_their_type() -> None:
     assert_type(await semaphore.run(1, price, "tea", 2, weight=2), float)
     assert_type(await limiter.run(1, price, "tea", 2, cost=2, job_id="j", retry=Retry(3)), float)
     assert_type(lock.submit(1, price, "tea", 2), asyncio.Future[float])
+    assert_type(await lock.enqueue(1, price, "tea", 2), asyncio.Future[float])
+    assert_type(await limiter.enqueue(1, price, "tea", 2, job_id="j"), asyncio.Future[float])
     assert_type(semaphore.submit(1, price, "tea", 2), asyncio.Future[float])
     assert_type(limiter.submit(1, price, "tea", 2, job_id="j"), asyncio.Future[float])
     assert_type(await lock.single_flight(1, price, "tea", 2), float)

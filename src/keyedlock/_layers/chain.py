@@ -11,6 +11,7 @@ import asyncio
 import contextlib
 import heapq
 import itertools
+import sys
 from collections import deque
 from collections.abc import Awaitable, Callable, Generator, Hashable
 from contextvars import Context, copy_context
@@ -43,6 +44,9 @@ from keyedlock._layers.fallback import Failover
 from keyedlock._layers.parts import ChainTerms, OwnTicket, Part, outer_steps
 from keyedlock._loop.timers import Deadline
 
+# The `share` of a chain that must have a place at the backend. Those ahead of it are sent too.
+SEND_ALL = sys.maxsize
+
 # An outer that takes this long to answer is as good as full, and what waits for it must not pile up.
 _SLOW_ANSWER = 0.25
 _FIRST_WINDOW = 16
@@ -68,6 +72,9 @@ class Chain(Acquisition[K], Observer):
 
     That request is never sent to the backend. It waits in the primitive's queue, where `timeout`,
     `max_waiters`, events and closing treat it as any other, and the chain grants it once it has every part.
+
+    Attributes:
+        was_blocked: Whether one of its own parts has been told to wait, and not only a chain ahead of it.
     """
 
     __slots__ = (
@@ -82,6 +89,7 @@ class Chain(Acquisition[K], Observer):
         "_skipped_for",
         "request",
         "terms",
+        "was_blocked",
     )
 
     request: Request[K]
@@ -92,6 +100,7 @@ class Chain(Acquisition[K], Observer):
         self.terms = terms
         self.fencing_token = 0
         self.observer = None
+        self.was_blocked = False
         self._parts: list[Part] = []
         self._queue: FairShareQueue | None = None
         self._context: Context | None = None  # The requester's, while it waits.
@@ -399,6 +408,7 @@ class Chain(Acquisition[K], Observer):
         parts = self._parts
         if self.request.state is not WAITING or not parts or parts[-1] is not part or parts[-1].fencing_token:
             return
+        self.was_blocked = True
         self._report_blocked()
         if (queue := self._queue) is not None and self._parts is parts:
             queue.last_obstacle = self.obstacle()
@@ -623,7 +633,9 @@ class FairShareQueue:
             self._freed, self._to_skip = 0, _RELEASES_TO_SKIP
         self._window = 0
         if len(self.sent) > self._share:
-            self._recall(sorted(self.sent, key=self.sent.__getitem__)[self._share :])
+            extra = sorted(self.sent, key=self.sent.__getitem__)[self._share :]
+            # Recalling a chain would lose the place that `enqueue` has promised it.
+            self._recall(list(itertools.takewhile(lambda c: c.terms.share != SEND_ALL, reversed(extra))))
 
     def send_again(self, chain: Chain[Any]) -> None:
         """Start a chain afresh, and those behind it too, or they would get ahead of it."""

@@ -15,6 +15,7 @@ from keyedlock._api.rates import Rate, by_state_id
 from keyedlock._api.retry import Retry, check_retry
 from keyedlock._api.terms import Limits, OnLost
 from keyedlock._api.usage import Usage
+from keyedlock._jobs.enqueue import enqueue
 from keyedlock._jobs.guards import limiter_sources
 from keyedlock._jobs.jobs import InlineJob, Jobs, JobSpec, check_job, submit
 from keyedlock._loop.timers import real_monotonic
@@ -129,6 +130,26 @@ class Limiter(Counted[K]):
             Duplicate: This process has a job with that id. If another process has, the future gets the error.
         """
         return submit(self._factory, self._spec(key, fn, args, job_id, retry, options))
+
+    async def enqueue(
+        self,
+        key: K | Global,
+        fn: Callable[[*Ts], Awaitable[T]],
+        /,
+        *args: *Ts,
+        job_id: Hashable | None = None,
+        retry: Retry | None = None,
+        **options: Unpack[Options],
+    ) -> asyncio.Future[T]:
+        """As `KeyedLock.enqueue`, cancellation included, with the `job_id` and `retry` of `run`.
+
+        The place is the first attempt's. A retry queues again.
+
+        Raises:
+            Duplicate: `job_id` is taken, in any process.
+            ExecutionCancelled: `cancel` was called for this job before it had a place.
+        """
+        return await enqueue(self._factory, self._spec(key, fn, args, job_id, retry, options))
 
     def cancel(self, key: K | Global, job_id: Hashable) -> bool:
         """Cancel this process's job with that id, and say whether there was one.

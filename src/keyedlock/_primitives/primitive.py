@@ -14,6 +14,7 @@ from keyedlock._api.retry import Retry
 from keyedlock._api.terms import Terms
 from keyedlock._jobs import guards
 from keyedlock._jobs.calls import call_holding, innermost_hold
+from keyedlock._jobs.enqueue import enqueue
 from keyedlock._jobs.executions import Execution, execution_of
 from keyedlock._jobs.flights import share_flight
 from keyedlock._jobs.jobs import InlineJob, JobSpec, submit
@@ -80,6 +81,7 @@ class Primitive(Keyed[K]):
 
         The work is kept alive without a reference to the future. A failure that nobody awaits is logged.
         With no `timeout`, it waits out an outage of the backend in its place.
+        A server hears of it only after this returns. For an order across processes, use `enqueue`.
 
         Cancellation:
             Cancelling the future withdraws or cancels the work. The key is free once the work has ended.
@@ -89,6 +91,27 @@ class Primitive(Keyed[K]):
             Closed: `aclose` was called.
         """
         return submit(self._factory, JobSpec(key, self._terms_to_call(key, fn, options), fn, args))
+
+    async def enqueue(
+        self, key: K | Global, fn: Callable[[*Ts], Awaitable[T]], /, *args: *Ts, **options: Unpack[Options]
+    ) -> asyncio.Future[T]:
+        """Do as `submit`, and return the future once the backend has the work's place in the key's queue.
+
+        What any process asks for afterwards, at the same priority, is admitted after it. That order is only
+        this process's while a `fallback` admits, and under `within` unless the key has just one slot.
+
+        If this raises, the function never starts. Once it has returned, any error goes to the future.
+
+        Cancellation:
+            The work is withdrawn, and the function never starts. After the return, cancel the future.
+
+        Raises:
+            QueueFull: `max_waiters` is reached.
+            AcquireTimeout: `timeout` passed before there was a place, or it is 0 and the key is not free.
+            BackendUnavailable: The backend did not confirm a place in time.
+            Closed: `aclose` was called.
+        """
+        return await enqueue(self._factory, JobSpec(key, self._terms_to_call(key, fn, options), fn, args))
 
     async def single_flight(
         self, key: K | Global, fn: Callable[[*Ts], Awaitable[T]], /, *args: *Ts, **options: Unpack[Options]
