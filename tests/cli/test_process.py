@@ -39,8 +39,7 @@ def test_a_closed_pipe_ends_it_quietly(launch, arguments):
 
 async def test_a_terminal_of_80_columns_keeps_keys_whole(launch, backend):
     limiter = Limiter(Window(500_000, per=86_400), name="api", backend=backend)
-    for key in ("short", UUID(int=7)):
-        await limiter.acquire(key)
+    holds = [await limiter.acquire(key) for key in ("short", UUID(int=7))]
     ours, theirs = pty.openpty()
     command = launch("ls", stdout=theirs)
     os.close(theirs)
@@ -53,6 +52,7 @@ async def test_a_terminal_of_80_columns_keeps_keys_whole(launch, backend):
     assert max(map(len, lines)) <= 80
     assert f'"{UUID(int=7)!r}"' in lines
     assert re.fullmatch(r"short +1 +0 +held .*", lines[2])
+    assert not any(hold.lost for hold in holds)
 
 
 async def test_a_watch_on_a_terminal_says_what_does_not_fit_and_gives_the_screen_back(launch, backend):

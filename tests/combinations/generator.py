@@ -27,7 +27,7 @@ from tests.combinations.program import (
 FEATURES = (
     *("within", "twins", "servers", "outages", "own_error", "evictions", "fallback", "max_hold"),
     *("max_waiters", "live", "weights", "priorities", "timeouts", "reentry", "nesting", "many"),
-    *("successors", "failures", "cancels", "hooks", "wait_all", "aclose", "crowds"),
+    *("successors", "failures", "cancels", "hooks", "wait_all", "aclose", "crowds", "enqueue"),
 )
 _COMMON = {"within": 0.8, "servers": 0.6, "outages": 0.7, "fallback": 0.7}
 _RARE = {"own_error": 0.2, "aclose": 0.25, "crowds": 0.15}
@@ -200,6 +200,7 @@ class _Generator:
             cleanup=self.pick([0, TICK]),
             fails=self.uses("failures", 0.15),
             successors=6 if how == "submit" and not depth and self.uses("successors", 0.2) else 0,
+            enqueues=how == "submit" and not depth and self.uses("enqueue", 0.6),
         )
 
     def options(self, primitive, how):

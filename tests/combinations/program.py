@@ -95,6 +95,7 @@ class Request(Spec):
     cleanup: float = 0  # How long the work goes on after it is cancelled.
     fails: bool = False
     successors: int = 0  # A submitted job ends by submitting itself again, so many times over.
+    enqueues: bool = False  # It is submitted through `enqueue`, if it is a task's own step.
 
 
 @spec

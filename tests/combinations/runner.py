@@ -138,6 +138,8 @@ class _Run:
                         await asyncio.sleep(seconds)
                     for _ in range(turns):
                         await asyncio.sleep(0)
+                case Request("submit", enqueues=True) if enclosing is None:
+                    await self.enqueue(step)
                 case Request("submit"):
                     self.submit(step, is_spawned=enclosing is not None)
                 case Request():
@@ -271,10 +273,29 @@ class _Run:
         except Exception as error:
             self.answer(attempt, error)
         else:
-            self.unanswered[attempt] = future
-            future.add_done_callback(functools.partial(self.on_done, attempt), context=contextvars.Context())
+            self.follow(attempt, future)
         finally:
             _current.reset(before)
+
+    async def enqueue(self, request):
+        attempt = self.ask(request, asyncio.current_task(), is_spawned=False)
+        primitive, before = self.primitives[request.on], _current.set(attempt)
+        try:
+            future = await primitive.enqueue(_key(request.keys), self.job, attempt, **self.options(attempt))
+        except Exception as error:
+            self.answer(attempt, error)
+        except asyncio.CancelledError as error:
+            self.answer(attempt, error)
+            raise
+        else:
+            attempt.cancelled = NEVER  # A cancellation that has yet to land is the task's, not the job's.
+            self.follow(attempt, future)
+        finally:
+            _current.reset(before)
+
+    def follow(self, attempt, future):
+        self.unanswered[attempt] = future
+        future.add_done_callback(functools.partial(self.on_done, attempt), context=contextvars.Context())
 
     def on_done(self, attempt, future):
         self.answer(attempt, asyncio.CancelledError() if future.cancelled() else future.exception())
