@@ -10,6 +10,7 @@ from keyedlock import BackendError, KeyedLock, Limiter, UniqueJobs, Window
 from keyedlock.redis._connection import resp
 from tests.support.calls import echo
 from tests.support.docs import ROOT
+from tests.support.proxy import REPLIES, Proxy
 from tests.support.redis_servers import HOST, RedisServer
 from tests.support.remote import NO_RENEWAL, soon
 from tests.support.waiting import eventually
@@ -91,12 +92,18 @@ async def test_a_policy_that_cannot_be_read_is_taken_to_evict(connect, caplog, p
 
 async def test_an_outage_at_the_first_connect_does_not_hide_the_policy(new_lock, own_redis, caplog):
     own_redis.call("CONFIG", "SET", "min-replicas-to-write", 1)
-    request = asyncio.ensure_future(new_lock(own_redis.url).acquire("k"))
-    await eventually(lambda: "errorstat_NOREPLICAS" in own_redis.call("INFO", "errorstats"))
-    own_redis.call("CONFIG", "SET", "min-replicas-to-write", 0)
-    await soon(request)
-    [state] = own_redis.call("KEYS", "*:state")
-    assert own_redis.call("TTL", state) > 0
+    with Proxy(own_redis.port) as proxy:
+        proxy.hold(REPLIES)  # So that the outage ends between the handshake and the first request.
+        lock = new_lock(f"redis://{HOST}:{proxy.port}")
+        request = asyncio.ensure_future(lock.acquire("k"))
+        await eventually(lambda: "errorstat_NOREPLICAS" in own_redis.call("INFO", "errorstats"))
+        own_redis.call("CONFIG", "SET", "min-replicas-to-write", 0)
+        proxy.heal()
+        hold = await soon(request)
+        [state] = own_redis.call("KEYS", "*:state")
+        ttl = own_redis.call("TTL", state)
+        await hold.release()
+    assert ttl > 0
     assert "maxmemory-policy" not in caplog.text
 
 

@@ -128,7 +128,6 @@ async def test_a_replica_admits_nobody_until_it_is_promoted(new_lock, own_redis)
         with pytest.raises(BackendUnavailable, match=r"(?i)read.?only"):
             await lock.acquire("k")
         replica.call("REPLICAOF", "NO", "ONE")
-        await eventually(lambda: replica.call("KEYS", "*"))
         await lock.run("k", echo)
 
 

@@ -152,11 +152,11 @@ class Server:
         connection, [hello, *memory] = await self._connector.connect(address, timeout, *self._handshake)
         try:
             self._read_hello(hello)
+            if memory:
+                self._read_memory(memory[0])
         except Exception as error:
             connection.abort(error)
             raise
-        if memory:
-            self._read_memory(memory[0])
         if self.routes.is_cluster:
             learn = functools.partial(self.routes.learn_nodes, own_host=self.host_of(node))
             connection.send(resp.command("CLUSTER", "SLOTS"), [learn])
@@ -198,7 +198,9 @@ class Server:
 
     def _read_memory(self, reply: object) -> None:
         if isinstance(reply, resp.ErrorReply) and isinstance(self.translate(reply), BackendUnavailable):
-            return  # We reconnect after the outage, and read the policy then.
+            if self.routes.is_cluster:
+                return  # This node may still redirect us to others, which tell theirs.
+            raise reply  # The outage may end before the first request, and then nothing would ask again.
         fields = dict(_FIELD.findall(reply.decode(errors="replace") if isinstance(reply, bytes) else ""))
         policy = fields.get("maxmemory_policy")
         evicts = policy != "noeviction" and (policy is None or fields.get("maxmemory") != "0")
