@@ -6,6 +6,7 @@ import time
 import pytest
 
 from keyedlock import Bucket, Limiter, NeverFits, Quota, Reservoir, Retry, Semaphore, Window, blocking
+from keyedlock._admission.window import WindowMeter
 from tests.support.calls import echo
 from tests.support.remote import soon, until_waiting
 
@@ -132,3 +133,10 @@ def test_threads_can_refresh_and_read_usage():
     plan["k"] = Quota(3)
     limiter.refresh("k")
     assert limiter.usage("k").rates[0].remaining == 2
+
+
+def test_a_window_that_has_shrunk_below_a_waiters_cost_is_never_ready_for_it():
+    meter = WindowMeter(Window(4, per=1))
+    meter.draw(3, 0, 0)
+    meter.rate = Window(2, per=1)
+    assert meter.ready_at(3, 0.5) == float("inf")

@@ -29,6 +29,8 @@ class WindowMeter:
         excess = self._used + cost - self.rate.n
         if excess <= 0:
             return -math.inf
+        if cost > self.rate.n:
+            return math.inf  # Live limits have shrunk, and the waiter has yet to be turned away.
         if excess <= self._costs[0][0]:
             return self._times[0][0] + per
         before = [0, *accumulate(self._totals)]
