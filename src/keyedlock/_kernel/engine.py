@@ -157,12 +157,6 @@ class Engine:
 
     # For the quick path of `Request`, which grants itself.
 
-    def take_if_free(self, ticket: Ticket) -> bool:
-        """Make the ticket the holder of its key, if the key has no state and the ticket has no rates."""
-        if self.is_contested or ticket.terms.limits.rates:
-            return False
-        return self.keys.setdefault(ticket.key, ticket) is ticket
-
     def expire_at(self, expiry: float, ticket: Ticket) -> Callable[[], bool]:
         """Have a hold taken away at `expiry`. Return what says whether that time has come."""
         clock = self._clock
