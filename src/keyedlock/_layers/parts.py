@@ -42,7 +42,8 @@ class ChainTerms(Terms):
     @property
     def only_spends(self) -> bool:
         steps = (*self.outer, self.fallback) if isinstance(self.fallback, Step) else self.outer
-        return Terms(self.limits).only_spends and all(step.terms.only_spends for step in steps)
+        # A dataclass with slots is a new class, which a bare `super()` does not know.
+        return super(ChainTerms, self).only_spends and all(step.terms.only_spends for step in steps)
 
 
 def outer_steps(terms: Terms) -> tuple[Step, ...]:
