@@ -41,7 +41,7 @@ async def test_a_block_is_interrupted_once_and_before_its_successor_runs(lock):
             log.append(("interrupted", hold.lost))
         await asyncio.sleep(100)
     await future
-    assert log == [("interrupted", True), ("successor", 5)]
+    assert log == [("interrupted", True), ("successor", 10)]
     assert asyncio.current_task().cancelling() == 0
 
 
@@ -81,11 +81,10 @@ async def test_a_stall_shows_at_once_and_finished_work_keeps_its_result(caplog):
     assert "the hold was lost" in caplog.text
 
 
-async def test_work_does_not_start_on_a_grant_that_has_expired(lock):
-    future = lock.submit("k", pytest.fail)
+async def test_a_stall_before_the_work_starts_does_not_count(lock):
+    future = lock.submit("k", asyncio.sleep, 4, "done")
     asyncio.get_running_loop().stall(6)
-    with pytest.raises(HoldLost):
-        await future
+    assert await future == "done"
     await assert_idle(lock)
 
 
@@ -128,8 +127,10 @@ async def test_many_raises_one_loss_and_keeps_no_key(lock):
 
 
 async def test_many_does_not_start_if_a_key_was_lost_on_the_way():
-    lock = KeyedLock(max_hold=5, on_lost="continue")
+    backend = DistantBackend(0)
+    lock = KeyedLock(name="far", backend=backend, on_lost="continue")
     ahead = [lock.submit("b", asyncio.sleep, 4) for _ in range(2)]
+    asyncio.get_running_loop().call_at(5, backend.take_away, "a")
     with pytest.raises(HoldLost):
         await hold_for(lock.many("a", "b"), 0)
     await asyncio.gather(*ahead)

@@ -17,6 +17,13 @@ class DistantBackend:
     def keyspace(self, name, on_reaped):
         return _DistantKeyspace(self._memory.keyspace(name, on_reaped), self._send)
 
+    def take_away(self, key, name="far"):
+        """Have the one request for `key` lose its hold, as when an operator releases it."""
+        engine = self._memory.keyspace(name, None)
+        ticket = engine.keys[key]
+        ticket.lose("it was taken away")
+        engine.leave(ticket)
+
     def _send(self, call, *args):
         loop = asyncio.get_running_loop()
         arrived = loop.create_future()

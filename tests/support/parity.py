@@ -7,6 +7,7 @@ from dataclasses import replace
 from keyedlock import Bucket, Quota, Reservoir, Window
 from keyedlock._api.rates import by_state_id, largest_cost
 from keyedlock._api.terms import Limits, Terms
+from keyedlock._kernel.engine import Engine
 from tests.support.clock import until_blocked
 
 SECOND = 1_000_000
@@ -124,6 +125,14 @@ class Request:
         if not self.is_over:
             self.fencing_token = fencing_token
             self._player.note(self.key, "granted", self.number)
+        if self.terms.limits.max_hold is not None and type(self._player.keyspace) is Engine:
+            # In memory, that is left to the ticket.
+            self._player.loop.call_at(self.granted_at + self.terms.limits.max_hold, self._expire)
+
+    def _expire(self):
+        if not self.is_over:
+            self.lose("max_hold")
+            self._player.keyspace.leave(self)
 
     def blocked(self):
         # A waiter that something later in its batch lets in may never hear that it was queued.

@@ -1,12 +1,13 @@
 """What a request asks for, and the limits that it is judged by."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from dataclasses import dataclass, replace
+from typing import Literal, TypeAlias, TypeVar
 
 from keyedlock._api.rates import Rate, largest_cost
 
 OnLost: TypeAlias = Literal["cancel", "continue"]
+T = TypeVar("T", bound="Terms")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -16,7 +17,8 @@ class Limits:
     Attributes:
         slots: The most weight that may be held at once, or `None` for no limit.
         rates: The rates, by the id of the state that each keeps. Rates with one id share that state.
-        max_hold: Seconds after which a hold is lost, or `None`.
+        max_hold: Seconds after its grant at which the backend takes a hold away, or `None`. It is later than
+            the primitive's `max_hold`, which the ticket sees to itself unless its process has stalled.
         answered_at: `time.monotonic()` when a function of the key gave them, which makes them *live*: the
             newest answer for a key judges all its waiters whose limits are live. Fixed limits have `None`.
     """
@@ -60,6 +62,13 @@ class Terms:
     @property
     def cancels_on_loss(self) -> bool:
         return not self.only_spends if self.on_lost is None else self.on_lost == "cancel"
+
+
+def untimed(terms: T) -> T:
+    """Return `terms` for a key that may be granted long before its work starts."""
+    if terms.limits.max_hold is None:
+        return terms
+    return replace(terms, limits=replace(terms.limits, max_hold=None))
 
 
 def misfit(terms: Terms) -> str | None:

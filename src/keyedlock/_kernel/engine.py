@@ -1,6 +1,7 @@
 """The rules of admission, on an event loop's clock and timer.
 
-A release hands the key over on the spot, so nobody can barge in between.
+A release hands the key over on the spot, so nobody can barge in between. `max_hold` is left to the holders,
+as they cannot stall without the engine stalling too.
 """
 
 import itertools
@@ -10,7 +11,7 @@ from weakref import WeakValueDictionary
 
 from keyedlock._admission.key_state import NEVER, KeyState
 from keyedlock._admission.meters import Calendar
-from keyedlock._api.errors import LOOP_ENDED, MAX_HOLD_PASSED, NEVER_FITS, Closed, NeverFits
+from keyedlock._api.errors import LOOP_ENDED, NEVER_FITS, Closed, NeverFits
 from keyedlock._api.protocols import Ticket
 from keyedlock._api.rates import Rate
 from keyedlock._api.status import Holder, Status, this_process
@@ -61,7 +62,6 @@ class Engine:
         self._deadlines = bind()
         self._clock = self._deadlines.clock
         self.calendar: Calendar = calendar_of(self._deadlines)
-        self._expiries: dict[Ticket, Deadline] = {}
         self._ranks: WeakValueDictionary[Hashable, _Rank] = WeakValueDictionary()
         self._job_ids: Engine | None = None
 
@@ -82,8 +82,6 @@ class Engine:
             ticket.blocked()
 
     def leave(self, ticket: Ticket) -> None:
-        if self._expiries and (expiry := self._expiries.pop(ticket, None)):
-            self._deadlines.cancel(expiry)
         state = self.keys.get(ticket.key)
         if state is ticket:
             del self.keys[ticket.key]
@@ -155,21 +153,10 @@ class Engine:
         state = self.keys.get(ticket.key)
         return state.obstacle(ticket.terms, self._clock()) if type(state) is _TimedKey else None
 
-    # For the quick path of `Request`, which grants itself.
-
-    def expire_at(self, expiry: float, ticket: Ticket) -> Callable[[], bool]:
-        """Have a hold taken away at `expiry`. Return what says whether that time has come."""
-        clock = self._clock
-        self._expiries[ticket] = self._deadlines.add(expiry, self._expire, ticket)
-        return lambda: clock() >= expiry
-
     # The decisions of `KeyState`.
 
     def admitted(self, ticket: Ticket) -> None:
-        max_hold = ticket.terms.limits.max_hold
-        ticket.grant(
-            next(tokens), None if max_hold is None else self.expire_at(self._clock() + max_hold, ticket)
-        )
+        ticket.grant(next(tokens))
 
     def never_fits(self, ticket: Ticket) -> None:
         ticket.fail(NeverFits(NEVER_FITS))
@@ -178,7 +165,6 @@ class Engine:
         """End the tickets of the last loop, and go on with what the rates remember on a new one."""
         states = [self._state_of(key) for key in list(self.keys)]
         self.keys.clear()
-        self._expiries.clear()
         for state in states:
             for ticket in state.waiters:
                 ticket.fail(Closed(LOOP_ENDED))
@@ -227,11 +213,6 @@ class Engine:
             self._deadlines.cancel(state.alarm)
         if self.keys.get(state.key) is state:
             del self.keys[state.key]
-
-    def _expire(self, ticket: Ticket) -> None:
-        # Interrupt the holder before admitting its successor, so that it is the first of the two to run.
-        ticket.lose(MAX_HOLD_PASSED)
-        self.leave(ticket)
 
     def _wake_by(self, state: _TimedKey, when: float) -> None:
         # An alarm that is too early stays: looking once more costs less than moving it on every request.

@@ -21,6 +21,7 @@ from keyedlock._api import checks
 from keyedlock._api.capabilities import knowing_limits, knows_limits, obstacle_of, outage_of
 from keyedlock._api.errors import (
     LOOP_ENDED,
+    MAX_HOLD_PASSED,
     AcquireTimeout,
     Closed,
     Deadlock,
@@ -67,6 +68,9 @@ GRANTED: Final[str] = "granted"  # Admitted, and its work has not woken yet.
 HELD: Final[str] = "held"
 DONE: Final[str] = "done"
 
+# How long a block that was cancelled for outlasting `max_hold` keeps its key, in order to roll back.
+GRACE: Final = 5.0
+
 _NOT_SENT: Final = object()  # The `receipt` of a request that its observer answers in place of a backend.
 
 Confirmation: TypeAlias = Awaitable[None] | None
@@ -104,6 +108,9 @@ class Observer:
 
     def on_lost(self, source: object, error: Exception) -> None:
         """It was lost after it started. Stopping the work is left to the observer."""
+
+    def on_overdue(self, source: object) -> None:
+        """Its key must pass on though its work has not ended, and the observer has the ticket for it."""
 
     def on_end(self, source: object, error: BaseException | None) -> None:
         """It is over, whether it was refused, withdrawn or released."""
@@ -370,7 +377,7 @@ class Request(Acquisition[K]):
     loop_state: "LoopState"  # Set when it stops being NEW.
     _queue: "LocalQueue[Request[Any]] | None"  # `None` while it is the only request for its key.
     _block: OpenBlock | None
-    _timer: Deadline | None
+    _timer: Deadline | None  # Ends the wait, then the hold, then the grace.
     _asked: tuple[float, Context] | None  # When and in what context, if there is an `on_event` to tell.
     expired: Callable[[], bool] | None
     is_queued: bool
@@ -410,7 +417,7 @@ class Request(Acquisition[K]):
         else:
             self._block = open_block(self, task)
         if limits.max_hold is not None:
-            self.expired = engine.expire_at(now + limits.max_hold, self)
+            self.start_max_hold()
         if here.events is not None:
             self._asked = now, copy_context()
             here.events.tell(new_event("acquired", here.subject.name, key, self.fencing_token, 0.0))
@@ -432,10 +439,9 @@ class Request(Acquisition[K]):
             del here.queues[key]
             self.state = DONE
             self._block = self._asked = block.hold = block.owner = None
-            if expired is None:
-                del engine.keys[key]
-            else:
-                engine.leave(self)
+            del engine.keys[key]
+            if self._timer is not None:
+                here.deadlines.cancel(self._timer)
             if here.events is not None:
                 clock = here.clock
                 held = clock() - self.granted_at
@@ -512,7 +518,6 @@ class Request(Acquisition[K]):
         self.observer = observer
         self.receipt = _NOT_SENT
         self.granted_at = 0.0
-        self._timer = None
         if here.events is not None:
             self._asked = here.clock(), copy_context()
 
@@ -557,6 +562,8 @@ class Request(Acquisition[K]):
         if (queue := self._queue) is not None:
             queue.waking -= 1
             queue.holders[self] = block
+        if self.terms.limits.max_hold is not None:
+            self.start_max_hold()
 
     def report_start(self) -> None:
         here = self.loop_state
@@ -592,10 +599,12 @@ class Request(Acquisition[K]):
             self.state = DONE
             return None
         is_known_to_backend = self.receipt is not _NOT_SENT
+        if self._timer is not None:
+            here.deadlines.cancel(self._timer)
         if state is not HELD:
             self._note_giving_up(error)
         elif self.error is not None:
-            is_known_to_backend = False  # It has taken the hold away already.
+            is_known_to_backend &= self._timer is not None  # Without one, the key has passed on already.
         elif self.expired is not None and self.expired():
             self._record_loss(self.loss("it expired before the work ended"))
         if self.error is not None and state is HELD:
@@ -654,6 +663,7 @@ class Request(Acquisition[K]):
             queue.waking += 1
         if self._timer is not None:
             self.loop_state.deadlines.cancel(self._timer)
+            self._timer = None
         if self.observer is not None:
             self.observer.on_granted(self)
 
@@ -682,15 +692,43 @@ class Request(Acquisition[K]):
 
     @property
     def deadline(self) -> float | None:
-        """When its timeout ends."""
+        """When a timer ends its wait or its hold."""
         return None if self._timer is None else self._timer[0]
 
     # Losing a hold.
 
+    def start_max_hold(self) -> None:
+        """Count the primitive's `max_hold` from now, unless it is counting already."""
+        here = self.loop_state
+        if here.max_hold is None or self._timer is not None or self.error is not None:
+            return
+        clock, has_lapsed = here.clock, self.expired
+        expiry = clock() + here.max_hold
+        self._timer = here.deadlines.add(expiry, Request._expire, self)
+        self.expired = lambda: clock() >= expiry or (has_lapsed is not None and has_lapsed())
+
+    def _expire(self) -> None:
+        self.lose(MAX_HOLD_PASSED)
+        if self.state is DONE:
+            return
+        here, block = self.loop_state, self._block
+        if block and isinstance(block.owner, asyncio.Task) and block.owner.cancelling() > block.cancelling:
+            self._timer = here.deadlines.add(here.clock() + GRACE, Request._pass_on, self)
+        else:
+            self._pass_on()
+
+    def _pass_on(self) -> None:
+        """Give up the key, while the work goes on."""
+        self._timer = None
+        if self.receipt is not _NOT_SENT:
+            self.loop_state.keyspace.leave(self)
+        elif self.observer is not None:
+            self.observer.on_overdue(self)
+
     def loss(self, reason: str) -> HoldLost:
         error = self.loop_state.subject.error(HoldLost, self.key, f"the hold was lost, as {reason}")
         if isinstance(reason, MaxHoldPassed):
-            error.max_hold = self.terms.limits.max_hold
+            error.max_hold = self.loop_state.max_hold
         return error
 
     def take_loss(self, error: Exception) -> None:
@@ -764,8 +802,6 @@ class Request(Acquisition[K]):
 
     def _note_giving_up(self, error: BaseException | None) -> None:
         here = self.loop_state
-        if self._timer is not None:
-            here.deadlines.cancel(self._timer)
         if self._asked is None:
             return
         asked_at, context = self._asked
@@ -790,7 +826,7 @@ def request_maker(states: "PerLoop[LoopState]") -> Callable[[K, Terms], Request[
         request.fencing_token = 0
         request.started = request.is_queued = request._is_settled = False
         request.error = request.receipt = request.observer = request.expired = None
-        request._queue = request._block = request._asked = None
+        request._queue = request._block = request._timer = request._asked = None
         return request
 
     return new_request
@@ -815,6 +851,7 @@ class Settings(NamedTuple):
 
     subject: Subject
     max_waiters: int | None
+    max_hold: float | None
     hooks: Hooks
     raises_on_deadlock: bool
     name_on_backend: str
@@ -853,6 +890,7 @@ class LoopState:
         self.watch_rates = watch_rates
         self.subject = settings.subject
         self.max_waiters = settings.max_waiters
+        self.max_hold = settings.max_hold
         self.raises_on_deadlock = settings.raises_on_deadlock
         self.loop = loop
         self.clock = clock_of(loop)

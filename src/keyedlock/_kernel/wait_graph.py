@@ -237,7 +237,7 @@ class WaitForGraph:
                 yield None
                 for request, block in state.holders(key):
                     yield None
-                    if block is not None and request.terms.limits.max_hold is not None:
+                    if block is not None and request.deadline is not None:
                         pending.append(block.owner)
         members: defaultdict[Node, list[Awaited]] = defaultdict(list)
         for task in asyncio.all_tasks(self._loop) if pending else ():
@@ -372,7 +372,7 @@ def _waits_further_out(request: Request[Any]) -> bool:
 
 
 def _is_kept_by_its_owner(request: Request[Any]) -> bool:
-    if request.lost or request.terms.limits.max_hold is not None:
+    if request.lost or request.deadline is not None:
         return False
     if (layer := layer_of(request)) is not None and layer.is_fallback:
         return False  # It has the fallback's key in place of this one.

@@ -20,7 +20,6 @@ from typing import Any, TypeAlias, final
 
 from keyedlock._api.capabilities import is_down
 from keyedlock._api.errors import (
-    MAX_HOLD_PASSED,
     AcquireTimeout,
     BackendUnavailable,
     HoldLost,
@@ -42,7 +41,6 @@ from keyedlock._kernel.request import (
 )
 from keyedlock._layers.fallback import Failover
 from keyedlock._layers.parts import ChainTerms, OwnTicket, Part, outer_steps
-from keyedlock._loop.timers import Deadline
 
 # The `share` of a chain that must have a place at the backend. Those ahead of it are sent too.
 SEND_ALL = sys.maxsize
@@ -81,7 +79,6 @@ class Chain(Acquisition[K], Observer):
         "_confirmation",
         "_context",
         "_counted_by",
-        "_expiry",
         "_outer_asked_at",
         "_parts",
         "_queue",
@@ -105,7 +102,6 @@ class Chain(Acquisition[K], Observer):
         self._queue: FairShareQueue | None = None
         self._context: Context | None = None  # The requester's, while it waits.
         self._counted_by: tuple[LoopState, ...] = ()
-        self._expiry: Deadline | None = None
         self._confirmation: Confirmation = None
         self._skipped_for: Obstacle | None = None
         self._sent_at = self._outer_asked_at = 0.0
@@ -165,6 +161,8 @@ class Chain(Acquisition[K], Observer):
     def begin(self, task: asyncio.Task[Any] | None) -> None:
         for part in reversed(self._parts):
             part.begin(task)
+            if part.expired is not None:
+                self.request.expired = self._has_expired
         self.request.begin(task)
 
     def report_start(self) -> None:
@@ -262,6 +260,9 @@ class Chain(Acquisition[K], Observer):
             self.request.stop_work()
         else:
             self.observer.on_lost(self, error)
+
+    def on_overdue(self, source: object) -> None:
+        self._parts[0].finish(self.request.error)  # The other levels stay held until the work ends.
 
     def on_end(self, source: object, error: BaseException | None) -> None:
         if source is self.request:
@@ -387,22 +388,13 @@ class Chain(Acquisition[K], Observer):
                     return
             queue.note_admitted(self)
             self._queue = None
-        self._grant(here)
-
-    def _grant(self, here: LoopState) -> None:
-        checks = [part.expired for part in self._parts if part.expired is not None]
-        if (max_hold := self.terms.limits.max_hold) is not None:
-            clock, expiry = here.clock, here.clock() + max_hold
-            self._expiry = here.deadlines.add(expiry, Chain._expire, self)
-            checks.append(lambda: clock() >= expiry)
         self._context = None
-        self.fencing_token = self._parts[0].fencing_token
-        self.request.grant(self.fencing_token, partial(_is_any_true, checks) if checks else None)
+        self.fencing_token = parts[0].fencing_token
+        may_expire = any([part.expired for part in parts])  # noqa: C419 (a generator is slower)
+        request.grant(self.fencing_token, self._has_expired if may_expire else None)
 
-    def _expire(self) -> None:
-        self.request.lose(MAX_HOLD_PASSED)
-        if not self.is_over:
-            self._parts[0].finish(self.request.error)  # The other levels stay held until the work ends.
+    def _has_expired(self) -> bool:
+        return any(part.expired is not None and part.expired() for part in self._parts)
 
     def _note_blocked(self, part: object) -> None:
         parts = self._parts
@@ -445,8 +437,6 @@ class Chain(Acquisition[K], Observer):
         """Give back every part, now that the request has ended."""
         here, queue, observer = self.request.loop_state, self._queue, self.observer
         self._queue = self._context = self._skipped_for = self.observer = None
-        if self._expiry is not None:
-            here.deadlines.cancel(self._expiry)
         if queue is not None:
             queue.remove(self)
         self._confirmation = _release(self._parts, self.request.error)
@@ -713,10 +703,6 @@ class _Confirmations:
     def __await__(self) -> Generator[Any, None, None]:
         for confirmation in self._confirmations:
             yield from confirmation.__await__()
-
-
-def _is_any_true(checks: list[Callable[[], bool]]) -> bool:
-    return any(check() for check in checks)
 
 
 def _is_down(obstacle: Obstacle) -> bool:

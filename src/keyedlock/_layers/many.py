@@ -8,10 +8,10 @@ from typing import Any, Generic
 from keyedlock._api.errors import HoldLost
 from keyedlock._api.hold import Hold
 from keyedlock._api.keys import K
-from keyedlock._api.terms import Terms
+from keyedlock._api.terms import Terms, untimed
 from keyedlock._kernel.factory import RequestFactory
-from keyedlock._kernel.request import Acquisition, Confirmation, LoopState
-from keyedlock._layers.parts import ChainTerms, Step
+from keyedlock._kernel.request import Acquisition, Confirmation, LoopState, enclosing_requests
+from keyedlock._layers.parts import ChainTerms, Step, outer_steps
 
 
 class Many(Generic[K]):
@@ -49,6 +49,9 @@ class Many(Generic[K]):
                 if loss is not None:
                     raise loss from error
             raise
+        if any(map(_has_max_hold, self._terms.values())):
+            for each in enclosing_requests(own=True):
+                each.start_max_hold()
         return MappingProxyType({key: self._holds[key] for key in self._terms})
 
     async def __aexit__(
@@ -75,6 +78,11 @@ class Many(Generic[K]):
         return [request.exit(error) for request in reversed(self._holds.values())]
 
 
+def _has_max_hold(terms: Terms) -> bool:
+    levels = terms, *(step.terms for step in outer_steps(terms))
+    return any(each.limits.max_hold is not None for each in levels)
+
+
 def _plan(there: LoopState, wanted: dict[Any, Terms], ranks: list[object]) -> dict[Any, Terms]:
     """Put one level's keys in order, and have the last of them take each key of the next level once.
 
@@ -87,7 +95,9 @@ def _plan(there: LoopState, wanted: dict[Any, Terms], ranks: list[object]) -> di
             rank_of[key] = there.keyspace.rank(key)
     except (TypeError, ValueError) as error:
         raise there.subject.relabel(error, key) from None
-    plan = {key: wanted[key] for key in sorted(rank_of, key=rank_of.__getitem__)}
+    keys = sorted(rank_of, key=rank_of.__getitem__)
+    # The wait for the later keys must not count toward `max_hold`.
+    plan = {key: wanted[key] if key is keys[-1] else untimed(wanted[key]) for key in keys}
     chained = {key: terms for key, terms in plan.items() if isinstance(terms, ChainTerms)}
     if steps := [step for terms in chained.values() for step in terms.outer]:
         factory = steps[0].factory

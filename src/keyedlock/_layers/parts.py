@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, Protocol
 
-from keyedlock._api.terms import Terms
+from keyedlock._api.terms import Terms, untimed
 from keyedlock._kernel.factory import RequestFactory
 from keyedlock._kernel.request import Confirmation, LoopState, Observer, Obstacle, Request
 
@@ -108,14 +108,10 @@ class OwnTicket:
     is_fallback = False
 
     def __init__(self, request: Request[Any]) -> None:
-        terms = request.terms
-        if terms.limits.max_hold is not None:
-            # The backend would count the wait at the outer against it, so the chain keeps the time.
-            terms = dataclasses.replace(terms, limits=dataclasses.replace(terms.limits, max_hold=None))
         self._request = request
         self._here = request.loop_state
         self.key = request.key
-        self.terms = terms
+        self.terms = untimed(request.terms)
         self.started = False
         self.fencing_token = 0
         self.granted_at = 0.0

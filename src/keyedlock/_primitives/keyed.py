@@ -19,7 +19,7 @@ from keyedlock._api.terms import OnLost
 from keyedlock._jobs import draining
 from keyedlock._kernel.factory import RequestFactory
 from keyedlock._kernel.memory_backend import MemoryBackend
-from keyedlock._kernel.request import Settings
+from keyedlock._kernel.request import GRACE, Settings
 
 
 class Keyed(PickledAsArguments, Generic[K]):
@@ -51,13 +51,15 @@ class Keyed(PickledAsArguments, Generic[K]):
         hooks = hooks_of(label, on_event)
         if max_waiters is not None:
             max_waiters = checks.count(f"{label}: max_waiters", max_waiters, minimum=0)
-        self._max_hold = None if max_hold is None else checks.seconds(f"{label}: max_hold", max_hold)
+        seconds = None if max_hold is None else checks.seconds(f"{label}: max_hold", max_hold)
+        # A request ends its own hold on time. The backend gets the later limit, for a process that stalls.
+        self._max_hold = None if seconds is None else seconds + GRACE
         make_factory = _factory_maker(label, within, outer_key, share, fallback)
         raises = not is_first_choice(f"{label}: on_deadlock", on_deadlock, "log", "raise")
         stored_name = backend_name(
             InnerName(f"{self._name_prefix}{name}") if self._name_prefix else name or ""
         )
-        settings = Settings(subject, max_waiters, hooks, raises, stored_name)
+        settings = Settings(subject, max_waiters, seconds, hooks, raises, stored_name)
         self._factory: RequestFactory[K] = make_factory(
             settings,
             MemoryBackend() if backend is None else backend,

@@ -24,7 +24,8 @@ class KeyedLock(Primitive[K]):
         name: Shown in events and errors. With a `backend` it is required: the same name means the same keys.
         backend: Where the queues live. The default is private and in memory.
         max_waiters: How many requests of this process may wait for one key. One more gets `QueueFull`.
-        max_hold: A hold older than this is lost, and the next waiter is admitted.
+        max_hold: Work that lasts longer than this loses its hold. The next waiter is admitted when the
+            cancelled work has ended, or after 5 seconds.
         on_lost: `"cancel"` interrupts the work, which raises `HoldLost`. `"continue"` only sets `hold.lost`.
         on_event: A function, or a sequence of them, that is given each `Event`. If one raises,
             that is logged and nothing else changes.

@@ -192,8 +192,7 @@ class Model:
         admitted = self.second - age
         assert max(request.asked.second, self._second_of_turn[-1 - LAG :][0]) <= admitted <= self.second
         if self.setup.max_hold is not None:
-            request.expiry = admitted + self.setup.max_hold
-            assert request.expiry > self.second, f"started on a hold that had expired: {request}"
+            request.expiry = self.second + self.setup.max_hold
         objections = [self._objection(request, plan) for plan in self._plans_that_may_judge(request)]
         assert None in objections, f"{objections}: {request}"
         self._check_pauses(request)
@@ -220,7 +219,6 @@ class Model:
                 "refused": request.may_be_refused,
                 "AcquireTimeout": request.may_be_refused and self.second >= request.asked.second + timeout,
                 "QueueFull": request.may_be_refused and request.may_overflow,
-                "HoldLost": self.second >= request.asked.second + (self.setup.max_hold or math.inf),
                 "NeverFits": any(plan.never_fits(request) for plan in self._plans_that_may_judge(request)),
                 "Closed": is_aborted,
                 "CancelledError": request.is_cancelled,
