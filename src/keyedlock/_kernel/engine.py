@@ -68,13 +68,13 @@ class Engine:
     def enter(self, ticket: Ticket) -> None:
         if self.is_contested:
             self._bind()
-        key = ticket.key
-        state = self.keys.get(key) if ticket.terms.limits.rates else self.keys.setdefault(key, ticket)
-        if state is ticket:
-            self.admitted(ticket)
-            return
-        if not isinstance(state, _TimedKey):
-            state = self._state(key)
+        state = self.keys.get(ticket.key)
+        if type(state) is not _TimedKey:
+            if state is None and not ticket.terms.limits.rates:
+                self.keys[ticket.key] = ticket
+                self.admitted(ticket)
+                return
+            state = self._state_of(ticket.key)
         was_admitted = state.enter(ticket, self._clock(), self)
         if state.head_due < NEVER:
             self._wake_by(state, state.head_due)

@@ -57,7 +57,7 @@ from keyedlock._kernel.engine import Engine, tokens
 from keyedlock._kernel.local_queue import LocalQueue
 from keyedlock._kernel.reporter import Reporter
 from keyedlock._loop.cancellation import Interruption
-from keyedlock._loop.per_loop import PerLoop, clock_of, task_running_on
+from keyedlock._loop.per_loop import PerLoop, clock_of, running_task, task_running_on
 from keyedlock._loop.timers import Deadline, Deadlines
 
 T = TypeVar("T")
@@ -244,8 +244,8 @@ class Acquisition(Hold[K]):
         if request.state is not NEW:
             raise RuntimeError("A request can be entered once. Call the primitive again for each block.")
         here = here or request.states.get()
-        task = task_running_on(here.loop)
-        if is_in_own_block(task) and self.caller_in_the_way(here):
+        task, is_nested = task_running_on(here.loop), is_in_block()
+        if is_nested and is_in_own_block(task) and self.caller_in_the_way(here):
             await self._refuse_deadlock(here)
         self.enter(here, None, is_accepted)
         try:
@@ -256,7 +256,7 @@ class Acquisition(Hold[K]):
                 waiter.caller = task
                 if here.events is not None:
                     here.events.deliver()
-                await (self._wait_nested(waiter.future) if is_in_block() else waiter.future)
+                await (self._wait_nested(waiter.future) if is_nested else waiter.future)
                 self.observer = None
             elif request._queue is not None and request._queue.waking > 1:
                 await asyncio.sleep(0)  # Those admitted earlier are already scheduled: let them start first.
@@ -387,31 +387,30 @@ class Request(Acquisition[K]):
     # down to these two. They call little, as each call would add a twentieth to such a hold.
 
     async def __aenter__(self) -> Hold[K]:
-        bound, loop = self.states.bound, get_running_loop()
-        if bound is None or bound.loop is not loop or self.state is not NEW:
-            return await self.acquire()
-        here: LoopState = bound.state
-        key, limits = self.key, self.terms.limits
-        engine = here.engine
+        bound = self.states.bound
         if (
-            engine is None
-            or limits.rates
-            or engine.is_contested
-            or engine.keys.setdefault(key, self) is not self
+            bound is None
+            or (engine := bound.state.engine) is None
+            or self.state is not NEW
+            or (task := running_task()) is None
+            or task.get_loop() is not bound.loop
         ):
+            return await self.acquire()
+        here, key, limits = bound.state, self.key, self.terms.limits
+        if limits.rates or engine.is_contested or engine.keys.setdefault(key, self) is not self:
             return await self.acquire(here)
         here.queues[key] = self
         self.loop_state = here
         self.state = HELD
         self.started = True
         self.fencing_token = next(tokens)
-        clock, task, front = here.clock, task_running_on(loop), get_front()
+        clock, front = here.clock, get_front()
         self.granted_at = now = clock()
         if front.hold is None and front.outer is None:
             self._block = block = OpenBlock()
             block.hold = self
             block.owner = task
-            block.cancelling = 0 if limits.max_hold is None or task is None else task.cancelling()
+            block.cancelling = task.cancelling()
             block.outer = None
             set_front(block)
         else:

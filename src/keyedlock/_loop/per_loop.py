@@ -26,10 +26,21 @@ USE_A_SERVER_OR_BLOCKING = (
 # One for all instances, as one's `start` calls another's `get`, and several locks could deadlock.
 _lock = ForkSafeLock()
 
-# Before 3.12, `current_task` is a Python function around this lookup, and four times as slow.
-task_running_on: Callable[[AbstractEventLoop], asyncio.Task[Any] | None] = (
-    asyncio.current_task if sys.version_info >= (3, 12) else vars(asyncio.tasks)["_current_tasks"].get
-)
+if sys.version_info >= (3, 12):
+    task_running_on = running_task = asyncio.current_task
+else:
+    # `current_task` is a Python function around this table, and makes a system call to find the loop.
+    _tasks_by_loop: dict[AbstractEventLoop, asyncio.Task[Any]] = vars(asyncio.tasks)["_current_tasks"]
+    _running_tasks = _tasks_by_loop.values()
+    task_running_on = _tasks_by_loop.get
+
+    def running_task() -> asyncio.Task[Any] | None:
+        """Return the caller's task. A caller that is in none may get another thread's."""
+        try:
+            [task] = _running_tasks
+        except ValueError:  # Another thread is in a task too, or the parent of this process was.
+            return asyncio.current_task()
+        return task
 
 
 def clock_of(loop: AbstractEventLoop) -> Callable[[], float]:
