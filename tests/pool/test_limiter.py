@@ -5,7 +5,18 @@ import random
 
 import pytest
 
-from keyedlock import Bucket, HoldLost, KeyedLock, KeyedPool, Limiter, QueueFull, Retry, Semaphore, Window
+from keyedlock import (
+    Bucket,
+    HoldLost,
+    KeyedLock,
+    KeyedPool,
+    Limiter,
+    MemoryBackend,
+    QueueFull,
+    Retry,
+    Semaphore,
+    Window,
+)
 from tests.pool.helpers import Log, echo, fail
 from tests.support.clock import now, until_blocked
 from tests.support.loops import on_virtual_clock
@@ -148,3 +159,25 @@ async def test_a_job_that_a_lost_hold_interrupts_is_not_retried(on_lost, kind, e
     with pytest.raises(kind):
         await pool.submit("k", job)
     assert now() == end
+
+
+@pytest.mark.parametrize("way", ["directly", "further out", "by name", "both within"])
+async def test_a_lock_and_a_limiter_that_would_take_one_limit_twice_are_refused(way):
+    backend = MemoryBackend()
+    shared, twin = (Semaphore(2, name="db", backend=backend) for _ in range(2))
+    outer, limiter = {
+        "directly": (shared, shared),
+        "further out": (Limiter(within=shared), shared),
+        "by name": (twin, shared),
+        "both within": (shared, Limiter(within=shared)),
+    }[way]
+    with pytest.raises(ValueError, match="would take Semaphore 'db' twice"):
+        KeyedPool(lock=KeyedLock(within=outer), limiter=limiter)
+
+
+async def test_a_lock_may_be_within_another_limit():
+    log = Log()
+    await KeyedPool(lock=KeyedLock(within=Semaphore(2)), limiter=Semaphore(3)).process(
+        range(1, 5), log.work, key=int
+    )
+    assert log.started == {1: 0, 2: 0, 3: 1, 4: 1}

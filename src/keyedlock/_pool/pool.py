@@ -13,6 +13,7 @@ from keyedlock._api.errors import Deadlock, KeyedLockError, QueueFull
 from keyedlock._api.events import OnEvent, hooks_of
 from keyedlock._api.keys import GLOBAL, K, check_key
 from keyedlock._api.retry import Retry, check_retry
+from keyedlock._layers.factory import levels_of
 from keyedlock._loop.per_loop import PerLoop
 from keyedlock._pool.job import PoolJob
 from keyedlock._pool.outcomes import Done, Failed
@@ -21,6 +22,7 @@ from keyedlock._pool.scheduler import RoundRobin, Scheduler
 from keyedlock._pool.submissions import ItemBatch, PoolState, SingleJob, Stream
 from keyedlock._pool.throttle import AnyLimiter, Throttle, check_limiter
 from keyedlock._primitives.lock import KeyedLock
+from keyedlock._primitives.primitive import factory_of
 
 T = TypeVar("T")
 Item = TypeVar("Item")
@@ -69,6 +71,8 @@ class KeyedPool(Generic[K]):
         if lock is not None and not isinstance(lock, KeyedLock):
             raise TypeError(f"{label}: lock must be a KeyedLock, not {type(lock).__name__}.")
         check_limiter(label, limiter, limiter_key)
+        if lock is not None and limiter is not None:
+            _check_no_shared_level(label, lock, limiter)
         hooks = hooks_of(label, on_event)
 
         def limiter_key_of(job: PoolJob) -> Hashable:
@@ -329,6 +333,17 @@ class KeyedPool(Generic[K]):
             raise state.scheduler.subject.error(Deadlock, job.key, text)
         state.runner.check_can_wait_for(state.scheduler.pending_keys)
         return state
+
+
+def _check_no_shared_level(label: str, lock: KeyedLock[Any], limiter: AnyLimiter) -> None:
+    """Jobs would pay such a level twice, or fill it through `lock` and wait for it for ever."""
+    of_lock = [(level.backend, level.settings.name_on_backend) for level in levels_of(factory_of(lock))]
+    for level in levels_of(factory_of(limiter)):
+        if (level.backend, level.settings.name_on_backend) in of_lock:
+            raise ValueError(
+                f"{label}: each job would take {level.subject.label} twice, for lock and for limiter. "
+                "Give the pool a lock that is not within it."
+            )
 
 
 def _rejected(state: PoolState, error: KeyedLockError) -> KeyedLockError:
