@@ -4,9 +4,12 @@ import inspect
 import os
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
+from typing import TypeVar
 
 from keyedlock._api import checks
 from keyedlock._api.checks import Duration
+
+E = TypeVar("E", bound=BaseException)
 
 _FIRST_DELAY = 0.1
 _LONGEST_DELAY = 30.0
@@ -18,7 +21,8 @@ class Retry:
 
     Attributes:
         attempts: How many times the function may run, counting the first.
-        on: The exception types to retry, or a function that says whether to retry an exception.
+        on: The exception types to retry, or a function that says whether to retry an exception. One of
+            the types anywhere in an `ExceptionGroup` is enough, and `delay` is then given that member.
         delay: The pause before the next attempt, or a function of the failed attempt's number (from 1) and
             its error. By default it doubles from 0.1 s up to 30 s, less a random share of up to half.
     """
@@ -49,6 +53,16 @@ def check_retry(what: str, retry: Retry | None) -> Retry | None:
     return retry
 
 
+def find_error(error: BaseException, kinds: type[E] | tuple[type[E], ...]) -> E | None:
+    """Return `error` if it is of `kinds`, or else the first such error anywhere in it, if it is a group."""
+    if isinstance(error, kinds):
+        return error
+    for member in error.exceptions if isinstance(error, BaseExceptionGroup) else ():
+        if (found := find_error(member, kinds)) is not None:
+            return found
+    return None
+
+
 def delay_after(retry: Retry | None, attempt: int, error: BaseException) -> float | None:
     """Return the seconds to wait now that `attempt` has failed, or `None` to give up.
 
@@ -56,7 +70,11 @@ def delay_after(retry: Retry | None, attempt: int, error: BaseException) -> floa
     """
     if retry is None or attempt >= retry.attempts or not isinstance(error, Exception):
         return None
-    if not (isinstance(error, retry.on) if isinstance(retry.on, type | tuple) else retry.on(error)):
+    if isinstance(retry.on, type | tuple):
+        if (found := find_error(error, retry.on)) is None:
+            return None
+        error = found
+    elif not retry.on(error):
         return None
     if retry.delay is None:
         share = 1 - os.urandom(1)[0] / 512  # Not `random`, which is slow to import.

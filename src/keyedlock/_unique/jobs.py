@@ -36,6 +36,7 @@ from keyedlock._api.options import check_on_lost
 from keyedlock._api.pickling import PickledAsArguments
 from keyedlock._api.portable import unwrapped
 from keyedlock._api.protocols import Backend
+from keyedlock._api.retry import find_error
 from keyedlock._api.terms import OnLost
 from keyedlock._kernel.memory_backend import MemoryBackend
 from keyedlock._loop import overrides
@@ -261,11 +262,6 @@ async def _retry_through_outage(remove: Callable[[], Awaitable[bool]]) -> None:
         return
 
 
-def _is_or_contains(error: BaseException, kinds: tuple[type[BaseException], ...]) -> bool:
-    inner = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
-    return isinstance(error, kinds) or any(_is_or_contains(each, kinds) for each in inner)
-
-
 class Running(Generic[K]):
     """One run of a job.
 
@@ -340,7 +336,7 @@ class Running(Generic[K]):
 
         A job that was cancelled or lost its hold has not, even if its clean-up raised some other error.
         """
-        if not isinstance(error, Exception) or _is_or_contains(error, self._keep_on):
+        if not isinstance(error, Exception) or find_error(error, self._keep_on) is not None:
             return False
         return not is_being_cancelled(self._task(), self._cancelling, error)
 
