@@ -8,6 +8,10 @@ from typing import Any, Final
 from keyedlock._api.errors import KeyedLockError, repr_with_key
 from keyedlock._api.retry import Retry
 
+# An external job fails once this many calls in a row have raised. The pause doubles after each.
+_EXTERNAL_ATTEMPTS = 5
+_LONGEST_EXTERNAL_BACKOFF = 60.0
+
 
 @dataclass(frozen=True, slots=True)
 class Command:
@@ -74,3 +78,9 @@ class Registration:
     every: float = 0
     retry: Retry | None = None
     timeout: float | None = None
+
+
+def external_retry(every: float) -> Retry:
+    """A `start` or `check` that raises says nothing of its job, which may run and must keep its key."""
+    longest = max(every, _LONGEST_EXTERNAL_BACKOFF)
+    return Retry(_EXTERNAL_ATTEMPTS, delay=lambda failures, _: min(every * 2.0**failures, longest))

@@ -34,7 +34,7 @@ from keyedlock._loop.per_loop import USE_A_SERVER_OR_BLOCKING, PerLoop
 from keyedlock._primitives.lock import KeyedLock
 from keyedlock._primitives.primitive import factory_of
 from keyedlock.commands import _codec
-from keyedlock.commands._command import Command, Registration
+from keyedlock.commands._command import Command, Registration, external_retry
 from keyedlock.commands._context import CompletionWatcher, QueueContext, QueueSettings
 from keyedlock.commands._info import CommandInfo, info_of
 from keyedlock.commands._memory_store import MemoryCommandStore
@@ -158,17 +158,18 @@ class CommandQueue:
 
         Args:
             command_type: What `enqueue` calls it.
-            start: Starts the job and returns a JSON handle. After a crash it may be called again, so make
-                `command.id` the job's idempotency key.
+            start: Starts the job and returns a JSON handle. After a crash or an error it is called again,
+                so make `command.id` the job's idempotency key.
             check: Given the command and the handle, on any replica. Returns `RUNNING`, or else the result.
-                If it raises it is called again, and the command fails at the fifth error in a row.
-            every: The pause before each check. It doubles after each error, up to a minute.
+            every: The pause before each check. It doubles after each error of `start` or `check`, up to a
+                minute. The fifth error in a row fails the command.
         """
         label = self._settings.label
         command_type = self._text("a command's type", command_type)
         checks.function(f"{label}: start", start)
         checks.function(f"{label}: check", check)
-        self._register(command_type, Registration(start, check, checks.seconds(f"{label}: every", every)))
+        pause = checks.seconds(f"{label}: every", every)
+        self._register(command_type, Registration(start, check, pause, external_retry(pause)))
 
     async def enqueue(
         self,

@@ -9,7 +9,7 @@ from functools import partial
 
 from keyedlock._api.errors import AcquireTimeout, BackendError, BackendUnavailable, HoldLost, KeyedLockError
 from keyedlock._api.events import Event, logger
-from keyedlock._api.retry import Retry, delay_after
+from keyedlock._api.retry import delay_after
 from keyedlock._loop.cancellation import is_cancelling
 from keyedlock.commands import _codec
 from keyedlock.commands._command import RUNNING, Command, Registration
@@ -34,10 +34,6 @@ _FAILED_DELAY = 1.0
 
 # The seconds between tries to write a run's outcome.
 _OUTAGE_DELAY = 0.1
-
-# An external job fails once this many checks in a row have raised. The pause doubles after each.
-_CHECK_ATTEMPTS = 5
-_LONGEST_CHECK_BACKOFF = 60.0
 
 current_run: ContextVar["Run | None"] = ContextVar("keyedlock_command", default=None)
 
@@ -181,8 +177,7 @@ class Run:
             if registration.check is None:
                 self._succeed(await self._handle(command))
             elif turn.handle is None:
-                started = _codec.encode("The handle", await _value_of(registration.start(command)))
-                self._pending_write = self._pause("waiting", registration.every, started)
+                self._keep_handle(await _value_of(registration.start(command)))
             elif (answer := await _value_of(registration.check(command, handle))) is RUNNING:
                 self._pending_write = self._pause("waiting", registration.every, turn.handle)
             else:
@@ -230,12 +225,18 @@ class Run:
         except (TypeError, ValueError) as error:
             self._fail(_codec.failure_of(error), error)  # The work is done, so it is not retried.
 
+    def _keep_handle(self, handle: object) -> None:
+        try:
+            started = _codec.encode("The handle", handle)
+        except (TypeError, ValueError) as error:
+            self._fail(_codec.failure_of(error), error)  # Another `start` would do no better.
+        else:
+            self._pending_write = self._pause("waiting", self._registration.every, started)
+
     def _retry_or_fail(self, error: BaseException, turn: Turn) -> None:
         settings, command_id, record = self.context.settings, self.delivery.id, _codec.failure_of(error)
-        # A check that raises says nothing of its job, which may be running and must keep its key.
-        retry = self._registration.retry if turn.handle is None else _check_retry(self._registration.every)
         try:
-            delay = delay_after(retry, turn.failures + 1, error)
+            delay = delay_after(self._registration.retry, turn.failures + 1, error)
         except Exception:
             logger.exception("%s: its Retry raised, so it is not retried.", settings.about(command_id))
             delay = None
@@ -288,11 +289,6 @@ class Run:
                 record = await self.context.store.read(self.delivery.id)
                 if record is None or record.state != "running":
                     self.stop()
-
-
-def _check_retry(every: float) -> Retry:
-    longest = max(every, _LONGEST_CHECK_BACKOFF)
-    return Retry(_CHECK_ATTEMPTS, delay=lambda failures, _: min(every * 2.0**failures, longest))
 
 
 async def _value_of(answer: object) -> object:

@@ -103,7 +103,7 @@ class Turn:
     attempt: int
     handle: str | None
     follows_crash: bool
-    # How many times it has raised since it was enqueued, or since a check last returned.
+    # How many times it has raised since it was enqueued, or since a `start` or `check` last returned.
     failures: int
 
 
