@@ -1,5 +1,6 @@
 """Keys, options and publishing, which need no worker."""
 
+import asyncio
 import contextlib
 import time
 from datetime import UTC, datetime, timedelta
@@ -164,7 +165,7 @@ def test_no_rival_gets_the_key_while_the_claim_passes(where, redis_url, prefix, 
                     winners.append("rival")
             return answer
 
-        return run
+        return lambda *args, **options: asyncio.ensure_future(run(*args, **options))
 
     for name in ("take", "remove"):
         monkeypatch.setattr(store_type, name, followed_by_a_rival(getattr(store_type, name)))

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from keyedlock import UniqueJobs, blocking
+from keyedlock import Duplicate, UniqueJobs, blocking
 from keyedlock.blocking._calls import PortalCall
 from keyedlock.redis import RedisBackend
 from tests.support.proxy import REPLIES
@@ -34,7 +34,11 @@ async def test_a_cancelled_claim_leaves_the_key_as_it_found_it(unique, had_it):
 
 async def test_a_cancelled_claim_leaves_another_jobs_claim(unique):
     await unique.claim("k", "b")
-    assert await cancel_claim(unique, 1)
+    claiming = asyncio.create_task(unique.claim("k", "a"))
+    await asyncio.sleep(0)
+    claiming.cancel()
+    with pytest.raises((asyncio.CancelledError, Duplicate)):  # Memory answers before it can be cancelled.
+        await claiming
     assert await owner(unique, "k") == "b"
 
 
