@@ -118,30 +118,45 @@ class Claims:
     async def claim(self, key: Hashable, job_id: Hashable, ttl: Duration | None) -> Record:
         """As `UniqueJobs.claim`. Return the claim, for `undo`."""
         self.check(key, job_id)
-        seconds, here = self.checked_ttl(key, ttl), (asyncio.get_running_loop(), key)
+        seconds = self.checked_ttl(key, ttl)
         # Otherwise this call could take over a claim that is being undone, and not know it for a new one.
-        while (undoing := self._undoing.get(here)) is not None:
+        while (undoing := self._undoing.get((asyncio.get_running_loop(), key))) is not None:
             await asyncio.wait([undoing])
-        # Only the store's answer says what there is to undo, so a cancellation must not withdraw the request.
-        taking = self.in_background(self._take(key, job_id, seconds))
-        try:
-            await asyncio.wait([taking])
-        except asyncio.CancelledError:
-            undoing = self._undoing[here] = self.in_background(self._undo_when_taken(taking, key, job_id))
-            undoing.add_done_callback(lambda _: self._undoing.pop(here, None))
-            with unwinding():
-                await asyncio.wait([undoing], timeout=_UNDO_WAIT_SECONDS)
-            raise
-        return self._own(taking.result(), key, job_id)
+        return await self.take(key, job_id, seconds)
 
     async def undo(self, made: Record) -> None:
         """Free a claim whose caller has gone. One that the job already had stays: it may be queued."""
         if made.is_new:
             await self.free(self.stores.get(), made.key, made.job_id, version=made.version)
 
-    async def take(self, key: Hashable, job_id: Hashable, ttl: float | None, run: int = 0) -> None:
+    async def take(self, key: Hashable, job_id: Hashable, ttl: float | None, run: int = 0) -> Record:
         """Give the job the claim, or raise `Duplicate`. `run` is the fencing token of a job that starts."""
-        self._own(await self._take(key, job_id, ttl, run), key, job_id)
+        store, ended_run = self.stores.get(), 0
+        try:
+            while True:
+                taking = store.take(key, job_id, ttl=ttl, run=run, ended_run=ended_run)
+                # A job that is cancelled as it starts keeps its claim. Any other claim is undone, and only
+                # the store's answer says what there is to undo.
+                if not run and not taking.done():
+                    try:
+                        await _when_done(taking)
+                    except asyncio.CancelledError:
+                        await self._undo_for_cancelled_caller(taking, key, job_id)
+                        raise
+                found = await taking
+                # The store cannot tell whether the claim's last run has ended. If it has, we say so and try
+                # again, in two cases. Another job's overdue claim is ours once its run has ended. And when a
+                # job claims again, its old run must be cleared, or that run's late removal would free the
+                # new claim.
+                run_matters = not run if found.job_id == job_id else found.is_overdue
+                if not (found.run and run_matters) or await self.is_running(found):
+                    break
+                ended_run = found.run
+        except KeyedLockError as error:
+            raise self.subject.relabel(error, key) from error.__cause__
+        if found.job_id != job_id:
+            raise self.duplicate(key, found.job_id, "has the claim")
+        return found
 
     async def free(
         self, store: ClaimStore, key: Hashable, job_id: Hashable, *, version: int = 0, run: int = 0
@@ -156,34 +171,24 @@ class Claims:
             if isinstance(error, BackendUnavailable):
                 self.in_background(_retry_through_outage(remove))
 
-    async def _undo_when_taken(self, taking: asyncio.Task[Record], key: Hashable, job_id: Hashable) -> None:
+    async def _undo_for_cancelled_caller(
+        self, taking: Awaitable[Record], key: Hashable, job_id: Hashable
+    ) -> None:
+        here = asyncio.get_running_loop(), key
+        undoing = self._undoing[here] = self.in_background(self._undo_when_taken(taking, key, job_id))
+        undoing.add_done_callback(lambda _: self._undoing.pop(here, None))
+        with unwinding():
+            await asyncio.wait([undoing], timeout=_UNDO_WAIT_SECONDS)
+
+    async def _undo_when_taken(self, taking: Awaitable[Record], key: Hashable, job_id: Hashable) -> None:
         try:
-            found = await taking
+            with self.subject.labelling(key):
+                found = await taking
         except Exception as error:
             self.report(key, "a claim was cancelled, and may remain", error)
         else:
             if found.job_id == job_id:
                 await self.undo(found)
-
-    def _own(self, found: Record, key: Hashable, job_id: Hashable) -> Record:
-        if found.job_id != job_id:
-            raise self.duplicate(key, found.job_id, "has the claim")
-        return found
-
-    async def _take(self, key: Hashable, job_id: Hashable, ttl: float | None, run: int = 0) -> Record:
-        """Give the job the claim unless another has it, and return the claim, whichever job has it."""
-        store, ended_run = self.stores.get(), 0
-        with self.subject.labelling(key):
-            while True:
-                found = await store.take(key, job_id, ttl=ttl, run=run, ended_run=ended_run)
-                # The store cannot tell whether the claim's last run has ended. If it has, we say so and try
-                # again, in two cases. Another job's overdue claim is ours once its run has ended. And when a
-                # job claims again, its old run must be cleared, or that run's late removal would free the
-                # new claim.
-                run_matters = not run if found.job_id == job_id else found.is_overdue
-                if not (found.run and run_matters) or await self.is_running(found):
-                    return found
-                ended_run = found.run
 
     async def release(self, key: Hashable, job_id: Hashable) -> None:
         # Remove by version. A removal by job id alone could arrive late, and free the job's next claim.
@@ -248,6 +253,18 @@ class Claims:
     def _on_hold_event(self, event: Event[tuple[Hashable, Hashable]]) -> None:
         if event.kind in ("lost", "error") and isinstance(event.error, KeyedLockError):
             self.emit(event.kind, event.key[0], self.subject.relabel(event.error, event.key[0]))
+
+
+def _when_done(future: asyncio.Future[Any]) -> asyncio.Future[None]:
+    """Return a wait for `future` that can be cancelled without it. It costs less than `asyncio.wait`."""
+    done = future.get_loop().create_future()
+    future.add_done_callback(functools.partial(_wake, done))
+    return done
+
+
+def _wake(done: asyncio.Future[None], _: object) -> None:
+    if not done.cancelled():
+        done.set_result(None)
 
 
 async def _retry_through_outage(remove: Callable[[], Awaitable[bool]]) -> None:

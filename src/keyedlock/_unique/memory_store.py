@@ -51,9 +51,14 @@ class MemoryClaims:
         self._cursor = ""
         self.anchor: set[MemoryClaims] = set()  # Holds `self` while there are claims. See `ByName`.
 
-    async def take(
+    def take(
         self, key: Hashable, job_id: Hashable, *, ttl: float | None, run: int, ended_run: int
-    ) -> Record:
+    ) -> asyncio.Future[Record]:
+        taken = asyncio.get_running_loop().create_future()
+        taken.set_result(self._take(key, job_id, ttl, run, ended_run))
+        return taken
+
+    def _take(self, key: Hashable, job_id: Hashable, ttl: float | None, run: int, ended_run: int) -> Record:
         now = self._drop_lapsed()
         claim = self._by_key.get(key)
         if claim is not None:

@@ -1,5 +1,6 @@
 """The protocol between unique jobs and the stores that keep their claims."""
 
+import asyncio
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
@@ -51,10 +52,12 @@ class ClaimStore(Protocol):
     A store does not know which holds are live, so it drops an overdue claim only if that has no `run`.
     """
 
-    async def take(
+    def take(
         self, key: Hashable, job_id: Hashable, *, ttl: float | None, run: int, ended_run: int
-    ) -> Record:
+    ) -> asyncio.Future[Record]:
         """Give the job the claim unless another has it, and return the claim, whichever job has it.
+
+        It gives a future, so that a caller who is cancelled can still learn the answer, and needs no task.
 
         Args:
             ttl: Counts from now. `None` removes the ttl, except that with a `run` it leaves it unchanged.

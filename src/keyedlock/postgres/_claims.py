@@ -1,8 +1,9 @@
 """The claims of unique jobs. A claim's position is its key's id, whose first digit picks its shard."""
 
+import asyncio
 import functools
 from collections.abc import Awaitable, Callable, Hashable
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from keyedlock._api.errors import BackendError
 from keyedlock._api.events import logger
@@ -42,13 +43,17 @@ class PostgresClaims:
             get_link, lambda shard: OperationCodec(run_queries)
         )
 
-    async def take(
+    def take(
         self, key: Hashable, job_id: Hashable, *, ttl: float | None, run: int, ended_run: int
-    ) -> Record:
+    ) -> asyncio.Future[Record]:
         text, job = encode_key(key), encode_key(job_id)
         ttl_us = 0 if ttl is None else max(1, round(ttl * MICROSECONDS))
-        now, claim = await self._change(text, functools.partial(_take, text, job, ttl_us, run, ended_run))
-        return cast(StoredClaim, claim).record(id_of(text), now, {job: job_id, text: key})
+
+        def read(answer: tuple[int, StoredClaim]) -> Record:
+            now, claim = answer
+            return claim.record(id_of(text), now, {job: job_id, text: key})
+
+        return self._change(text, functools.partial(_take, text, job, ttl_us, run, ended_run), read)
 
     async def read(self, key: Hashable) -> Record | None:
         text = encode_key(key)
@@ -80,8 +85,10 @@ class PostgresClaims:
     async def save_cursor(self, cursor: str) -> None:
         await self._call("cursor", moved_to=cursor)
 
-    def _change(self, key: str, apply: Any) -> Awaitable[Any]:
-        return self._changes.for_shard(0).ask(_Change(self._name, (self._name_id, id_of(key)), apply))
+    def _change(self, key: str, apply: Any, read: Callable[[Any], Any] | None = None) -> asyncio.Future[Any]:
+        return self._changes.for_shard(0).ask(
+            _Change(self._name, (self._name_id, id_of(key)), apply), read=read
+        )
 
     def _call(self, function: str, **arguments: object) -> Awaitable[Any]:
         return self._queries.for_shard(0).ask(

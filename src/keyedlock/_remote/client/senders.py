@@ -9,7 +9,7 @@ import asyncio
 import math
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from keyedlock._api.errors import BackendError, BackendUnavailable, Closed, KeyedLockError, copy_of
@@ -242,6 +242,18 @@ class _PendingOperation(NamedTuple):
     size: int
     asked_at: float
     answer: asyncio.Future[Any]
+    read: Callable[[Any], Any] | None
+
+    def resolve(self, answer: Any) -> None:
+        if self.read is not None and not isinstance(answer, Exception):
+            try:
+                answer = self.read(answer)
+            except KeyedLockError as error:
+                answer = error
+        if isinstance(answer, Exception):
+            self.answer.set_exception(answer)
+        else:
+            self.answer.set_result(answer)
 
 
 class StoreBatcher(RetryingSender, Generic[T]):
@@ -254,16 +266,19 @@ class StoreBatcher(RetryingSender, Generic[T]):
         self._sent: list[_PendingOperation] = []
         self._closed_at = math.inf
 
-    def ask(self, operation: T, size: int = 0) -> asyncio.Future[Any]:
+    def ask(
+        self, operation: T, size: int = 0, read: Callable[[Any], Any] | None = None
+    ) -> asyncio.Future[Any]:
         """Return a future of the answer. Cancelling it withdraws an operation that has not been sent.
 
-        `size` is the length of the operation's payload, if that can be large.
+        `size` is the length of the operation's payload, if that can be large. `read` turns the codec's answer
+        into the future's result.
         """
         answer = self._connection_state.loop.create_future()
         if self._closed_at < math.inf:
             answer.set_exception(Closed(BACKEND_CLOSED))
         else:
-            self._queue.append(_PendingOperation(operation, size, self._clock(), answer))
+            self._queue.append(_PendingOperation(operation, size, self._clock(), answer, read))
             self.wake()
         return answer
 
@@ -291,12 +306,8 @@ class StoreBatcher(RetryingSender, Generic[T]):
     def _read_reply(self, reply: Any, sent_at: float, now: float) -> None:
         answers = self._codec.decode(reply, now)
         for pending, answer in zip(self._sent, answers, strict=False):
-            if pending.answer.done():
-                continue
-            if isinstance(answer, Exception):
-                pending.answer.set_exception(answer)
-            else:
-                pending.answer.set_result(answer)
+            if not pending.answer.done():
+                pending.resolve(answer)
         self._put_back(len(answers))
 
     def _put_back(self, answered: int) -> None:

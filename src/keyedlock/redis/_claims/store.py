@@ -1,10 +1,12 @@
 """Claims on Redis. docs/storage/claims.md gives the layout, which is stored and so cannot change."""
 
+import asyncio
+import functools
 import json
 import re
 import secrets
 import zlib
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeAlias
 
 from keyedlock._api.errors import BackendError
@@ -65,13 +67,13 @@ class RedisClaims:
         self._calls = UnbatchedCalls(get_link)
         self._cursors_key = redis_key(prefix, 0, "claims:cursors")
 
-    async def take(
+    def take(
         self, key: Hashable, job_id: Hashable, *, ttl: float | None, run: int, ended_run: int
-    ) -> Record:
+    ) -> asyncio.Future[Record]:
         position, job = _position_of(key), encode_key(job_id)
         ttl_us = 0 if ttl is None else max(1, round(ttl * MICROSECONDS))
-        now, claim = await self._ask("take", position, job, str(ttl_us), str(run), str(ended_run))
-        return _read_record(position, claim, now, {job: job_id, position[9:]: key})
+        read = functools.partial(_read_taken, position, key, job, job_id)
+        return self._ask("take", position, job, str(ttl_us), str(run), str(ended_run), read=read)
 
     async def read(self, key: Hashable) -> Record | None:
         position = _position_of(key)
@@ -121,9 +123,11 @@ class RedisClaims:
                     after = f"[{name[0]}!"
         return sorted(names)
 
-    def _ask(self, operation: str, position: str, *arguments: str) -> Awaitable[Any]:
+    def _ask(
+        self, operation: str, position: str, *arguments: str, read: Callable[[Any], Any] | None = None
+    ) -> asyncio.Future[Any]:
         batcher = self._batchers.for_shard(_shard_at(position))
-        return batcher.ask((operation, f"{self._name} {position}", *arguments))
+        return batcher.ask((operation, f"{self._name} {position}", *arguments), read=read)
 
     async def _range(
         self, shard: int, first: str, last: str, limit: int
@@ -144,6 +148,11 @@ def _position_of(key: Hashable) -> str:
 
 def _shard_at(position: str) -> int:
     return max(0, "0123456789abcdef".find(position[:1]))
+
+
+def _read_taken(position: str, key: Hashable, job: str, job_id: Hashable, answer: tuple[int, str]) -> Record:
+    now, claim = answer
+    return _read_record(position, claim, now, {job: job_id, position[9:]: key})
 
 
 def _read_record(position: str, claim: str, now: int, known: dict[str, Hashable]) -> Record:
