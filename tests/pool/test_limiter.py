@@ -83,13 +83,15 @@ async def test_a_job_can_read_its_holds():
     assert await KeyedPool(lock=lock, limiter=limiter, limiter_key=str.upper).submit("k", job) == ("k", "K")
 
 
-async def test_a_job_whose_lock_is_lost_while_it_waits_for_the_limiter_does_not_run():
-    limiter, log = Semaphore(1), Log()
+@pytest.mark.parametrize("on_lost", ["cancel", "continue"])
+async def test_a_job_that_waits_for_the_limiter_beyond_the_locks_max_hold_runs_under_the_lock(on_lost):
+    lock, limiter = KeyedLock(max_hold=2, on_lost=on_lost), Semaphore(1)
+
+    async def job():
+        return now(), lock.current_hold().lost
+
     limiter.submit("k", asyncio.sleep, 5)
-    pool = KeyedPool(lock=KeyedLock(max_hold=1, on_lost="continue"), limiter=limiter, limiter_key=str)
-    with pytest.raises(HoldLost):
-        await pool.submit("k", log.work, "late")
-    assert not log.started
+    assert await KeyedPool(lock=lock, limiter=limiter, limiter_key=str).submit("k", job) == (5, False)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,8 @@ import asyncio
 
 import pytest
 
-from keyedlock import AcquireTimeout, Deadlock, HoldLost, KeyedLock, KeyedPool, Retry
+from keyedlock import AcquireTimeout, Deadlock, HoldLost, KeyedLock, KeyedPool, MemoryBackend, Retry
+from keyedlock.testing import override_backend
 from tests.pool.helpers import Log, fail
 from tests.support.clock import now, until_blocked
 from tests.support.loops import on_virtual_clock
@@ -50,12 +51,62 @@ async def test_the_lock_is_kept_between_attempts():
 
 
 @pytest.mark.parametrize(("on_lost", "kind"), [("cancel", HoldLost), ("continue", OSError)])
-async def test_nothing_is_retried_once_the_hold_is_lost(on_lost, kind):
+async def test_an_attempt_that_loses_the_hold_is_not_retried(on_lost, kind):
     attempts = []
+
+    async def job():
+        attempts.append(now())
+        await asyncio.sleep(2)
+        raise OSError
+
     pool = KeyedPool(lock=KeyedLock(max_hold=1, on_lost=on_lost), retry=Retry(3, delay=2))
     with pytest.raises(kind):
-        await pool.submit("k", lambda: attempts.append(now()) or fail(OSError()))
+        await pool.submit("k", job)
     assert attempts == [0]
+
+
+@pytest.mark.parametrize("on_lost", ["cancel", "continue"])
+async def test_a_pause_that_outlasts_max_hold_costs_a_job_nothing(on_lost):
+    lock, calls = KeyedLock(max_hold=1, on_lost=on_lost), []
+
+    async def job(name):
+        calls.append((name, now(), lock.current_hold().lost))
+        if name == "paid":
+            raise OSError
+
+    async with KeyedPool(lock=lock, retry=Retry(3, delay=2)) as pool:
+        futures = [pool.submit("k", job, name) for name in ("paid", "shipped")]
+    assert calls == [("paid", 0, False), ("paid", 2, False), ("paid", 4, False), ("shipped", 4, False)]
+    assert isinstance(futures[0].exception(), OSError)
+    assert not lock.active_keys
+
+
+@pytest.mark.parametrize("on_lost", ["cancel", "continue"])
+async def test_a_job_whose_hold_is_lost_between_attempts_takes_the_lock_again(on_lost):
+    backend, calls = MemoryBackend(), []
+    lock = KeyedLock(name="n", backend=backend, on_lost=on_lost)
+
+    async def job(name):
+        calls.append((name, now(), lock.current_hold().lost))
+        if name == "paid":
+            raise OSError
+
+    async with KeyedPool(concurrency=1, lock=lock, retry=Retry(3, delay=2)) as pool:
+        futures = [pool.submit("k", job, name) for name in ("paid", "shipped")]
+        await asyncio.sleep(1)
+        with override_backend(backend, MemoryBackend()):  # This ends the hold.
+            lock.submit("k", asyncio.sleep, 0.5)
+            pool.submit("other", job, "other")
+            await pool.wait_all()
+    assert [call[:2] for call in calls] == [
+        ("paid", 0),
+        ("other", 1),
+        ("paid", 2),
+        ("paid", 4),
+        ("shipped", 4),
+    ]
+    assert not any(lost for *_, lost in calls)
+    assert isinstance(futures[0].exception(), OSError)
 
 
 @pytest.mark.parametrize("on_lost", ["cancel", "continue"])

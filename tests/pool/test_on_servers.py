@@ -53,6 +53,23 @@ async def test_a_lost_hold_fails_its_item_with_no_retry(own_redis):
         assert await pool.submit("k", echo, "next") == "next"
 
 
+async def test_a_hold_that_the_server_forgets_between_attempts_is_taken_again(own_redis):
+    tokens, events = [], []
+
+    async def job():
+        tokens.append(lock.current_hold().fencing_token)
+        if not any(event.kind == "lost" for event in events):
+            raise ConnectionError
+
+    async with RedisBackend(own_redis.url, lease=2) as backend:
+        lock = KeyedLock(name="jobs", backend=backend, on_event=events.append)
+        future = KeyedPool(lock=lock, retry=Retry(100, delay=1)).submit("k", job)
+        await eventually(lambda: tokens)
+        own_redis.call("FLUSHALL")
+        await future
+    assert tokens[-1] > tokens[0]
+
+
 async def test_an_outage_holds_up_only_the_items_that_need_the_lock(own_redis, caplog):
     calls = []
 

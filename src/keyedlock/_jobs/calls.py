@@ -52,6 +52,7 @@ async def retrying(
     attempt: Callable[[], Awaitable[T]],
     may_retry: Callable[[Exception], bool],
     pause: Callable[[int, Exception, float], Awaitable[bool]],
+    failures: int = 0,
 ) -> T:
     """Return the result of the first attempt that succeeds, or raise the error of the last.
 
@@ -62,8 +63,9 @@ async def retrying(
         attempt: Makes one attempt.
         may_retry: Says whether the policy is to be asked about an error at all.
         pause: Given the failed attempt's number, its error and the delay. Waits, and says whether to go on.
+        failures: How many attempts were made before this call.
     """
-    number = 0
+    number = failures
     while True:
         number += 1
         try:

@@ -19,13 +19,12 @@ class PoolJob(Dependent):
         number: Its sequence number, in order of arrival.
         task: Its task, from when it first has a worker.
         followers: The key's next jobs, if this job handles them in one batch with its own work.
-        has_run: Whether any attempt has called the user's function.
         was_called: Whether the current attempt got as far as calling the user's function.
         is_waiting: Whether it is waiting to begin an attempt, be that the first or a retry.
         waiting_since: When that wait began. It is kept only for `on_event`.
         may_retry: Cleared at shutdown. A job that would have been retried is then cancelled instead.
         confirmations: For each hold that it has released, what to await for the backend's confirmation.
-        ending: The value and the error of its work, kept here while it awaits `confirmations`.
+        work_result: The value and the error of its work, kept here while it awaits `confirmations`.
     """
 
     __slots__ = (
@@ -33,7 +32,6 @@ class PoolJob(Dependent):
         "confirmations",
         "context",
         "followers",
-        "has_run",
         "has_worker",
         "is_waiting",
         "key",
@@ -51,7 +49,7 @@ class PoolJob(Dependent):
         self.number = 0
         self.task: asyncio.Task[Any] | None = None
         self.followers: Sequence[PoolJob] = ()
-        self.has_run = self.has_worker = self.cancelled = self.was_called = False
+        self.has_worker = self.cancelled = self.was_called = False
         self.is_waiting = self.may_retry = True
         self.waiting_since: float | None = None
         self.confirmations: tuple[Awaitable[None], ...] = ()

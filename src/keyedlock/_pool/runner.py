@@ -4,6 +4,7 @@ import asyncio
 import functools
 import inspect
 import logging
+import math
 from collections.abc import Awaitable, Callable, Container, Coroutine, Hashable
 from dataclasses import dataclass
 from types import CoroutineType
@@ -29,6 +30,14 @@ from keyedlock._primitives.primitive import factory_of
 _LOCK_RETRY_SECONDS = 1.0
 
 Function = Callable[..., Awaitable[Any]]
+
+
+@dataclass(slots=True)
+class _Progress:
+    """How far a job's attempts have come. It outlives a hold that is lost between two of them."""
+
+    failures: int = 0
+    retry_at: float = -math.inf
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,7 +104,7 @@ class Runner:
             return self._attempts_under_lock(self.lock, job, fn)
         if self.retry is None and self.throttle is None:
             return self._call(job, fn, None)
-        return self._attempts(job, fn, None)
+        return self._attempts(job, fn, None, _Progress())
 
     async def _work_and_confirm(self, job: PoolJob, fn: Function) -> None:
         try:
@@ -106,8 +115,11 @@ class Runner:
             await confirmation
 
     async def _attempts_under_lock(self, lock: KeyedLock[Any], job: PoolJob, fn: Function) -> Any:
-        """Try the lock without waiting. If it is taken, release the worker and wait for the lock."""
-        began = False
+        """Try the lock without waiting. If it is taken, release the worker and wait for the lock.
+
+        A hold that is lost while the job only waits has cut no work short, so it is taken again.
+        """
+        began, progress = False, _Progress()
 
         async def holding(hold: Hold[Any]) -> Any:
             nonlocal began
@@ -115,7 +127,7 @@ class Runner:
             if hold.lost:
                 raise self._lost_before_start(job)
             began = True
-            return await self._attempts(job, fn, hold)
+            return await self._attempts(job, fn, hold, progress)
 
         factory, key = factory_of(lock), _lock_key(job.key)
         while True:
@@ -133,17 +145,17 @@ class Runner:
                     await asyncio.sleep(_LOCK_RETRY_SECONDS)
             except HoldLost:
                 loss = hold.request.error
-                if job.has_run or not isinstance(loss, HoldLost):
+                if not job.is_waiting or not isinstance(loss, HoldLost):
                     raise
-                # A hold that ran out at once, or while the job had its turn, would only run out again.
-                would_recur = loss.max_hold is not None if began else not may_wait
-                if would_recur:
-                    raise
-                # Nothing has run, so get a worker first, and then try the lock again.
+                if loss.max_hold is not None and not (began or may_wait):
+                    raise  # It ran out at once, and would only run out again.
                 began = False
+                if (delay := progress.retry_at - self.scheduler.loop.time()) > 0:
+                    self.scheduler.release_worker(job)
+                    await asyncio.sleep(delay)
                 await self.scheduler.reacquire_worker(job)
 
-    async def _attempts(self, job: PoolJob, fn: Function, hold: Hold[Any] | None) -> Any:
+    async def _attempts(self, job: PoolJob, fn: Function, hold: Hold[Any] | None, progress: _Progress) -> Any:
         scheduler = self.scheduler
         call = functools.partial(self._call, job, fn, hold)
 
@@ -156,10 +168,13 @@ class Runner:
             return job.was_called and not (job.cancelled or scheduler.loop_is_ending or (hold and hold.lost))
 
         async def pause(number: int, error: Exception, delay: float) -> bool:
+            progress.failures, progress.retry_at = number, scheduler.loop.time() + delay
             await self._wait_to_retry(job, number, error, delay)
-            return hold is None or not hold.lost
+            if hold is not None and hold.lost:
+                raise self._lost_before_start(job)
+            return True
 
-        return await retrying(self.retry, attempt, may_retry, pause)
+        return await retrying(self.retry, attempt, may_retry, pause, progress.failures)
 
     async def _call(self, job: PoolJob, fn: Function, hold: Hold[Any] | None) -> Any:
         if job.blocker() is not None:
@@ -168,7 +183,7 @@ class Runner:
             raise self._lost_before_start(job)
         args, events = job.arguments(), self.scheduler.events
         job.is_waiting = False
-        job.was_called = job.has_run = True
+        job.was_called = True
         acquired_at = 0.0 if events is None else events.acquired(job)
         try:
             work = fn(*args)
