@@ -155,6 +155,12 @@ class Scheduler(Dependent):
         job = _enclosing_job.get()
         return job is not None and job.task in self._started
 
+    def running_jobs(self) -> list[PoolJob]:
+        return [job for job in self._started.values() if job.has_worker]
+
+    def is_wait_for_room(self, future: object) -> bool:
+        return future in self._awaiting_room
+
     def depends_on(self) -> Collection[Awaited]:
         """A job that has not started can do so only after one that has goes on."""
         return [task for task in self._started if task is not None]

@@ -27,6 +27,7 @@ from keyedlock._jobs.futures import WorkFuture
 from keyedlock._kernel.awaits import Awaited, DependentFuture
 from keyedlock._loop.cancellation import unwinding
 from keyedlock._pool.job import PoolJob
+from keyedlock._pool.long_waits import LongPoolWaits
 from keyedlock._pool.outcomes import BatchFailed, Done, Failed, raise_skipped
 from keyedlock._pool.runner import Function, Runner
 
@@ -35,12 +36,13 @@ class PoolState:
     """A pool's jobs, and whether it takes more.
 
     Attributes:
-        reader_stops: For each stream that is reading, the function that stops it.
+        stop_reading_callbacks: For each stream that is reading, the function that stops it.
     """
 
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
         self.scheduler = runner.scheduler
+        self.long_waits = LongPoolWaits(runner.scheduler)
         self.stop_reading_callbacks: set[Callable[[], None]] = set()
         self._closed = self._aborted = False
 
