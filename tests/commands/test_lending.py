@@ -100,3 +100,23 @@ async def test_a_handler_that_holds_a_lock_does_not_wait_for_the_worker_of_one_t
         await queue.enqueue(command_type, id=command_id)
     serve(queue, concurrency=1)
     assert await queue.result("rival", PATIENCE) == "ran"
+
+
+@on_virtual_clock
+@pytest.mark.parametrize(("timeout", "warnings"), [(None, 2), (1000, 0)])
+async def test_handlers_that_wait_in_a_circle_are_logged_once_each(serve, caplog, timeout, warnings):
+    queue = echoing(CommandQueue())
+
+    @queue.handler("parent")
+    async def parent(command):
+        await queue.result(await queue.enqueue("echo", id=f"for {command.id}", key=command.params), timeout)
+
+    await queue.enqueue("parent", "b", id="first", key="a")
+    await queue.enqueue("parent", "a", id="second", key="b")
+    serve(queue)
+    await asyncio.sleep(29)
+    assert not caplog.messages
+    await asyncio.sleep(500)
+    assert len(caplog.messages) == warnings
+    expected = "command 'first': it has waited 30 seconds for command 'for first', which has the key 'b'"
+    assert (expected in caplog.text) == bool(warnings)

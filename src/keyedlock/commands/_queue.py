@@ -26,6 +26,7 @@ from keyedlock._api.keys import MAX_NAME_LENGTH, InnerName
 from keyedlock._api.portable import unwrapped
 from keyedlock._api.protocols import Backend
 from keyedlock._api.retry import Retry, check_retry
+from keyedlock._kernel.long_waits import LONG_NESTED_WAIT
 from keyedlock._kernel.memory_backend import MemoryBackend
 from keyedlock._kernel.request import enclosing_requests
 from keyedlock._loop import overrides
@@ -500,7 +501,7 @@ class CommandQueue:
         run, hint = live_run(), asyncio.Event()
         if run is not None and run.context.identity != queue_state.context.identity:
             run = None
-        record = waiting_slot = None
+        record = waiting_slot = warning = None
         try:
             async with asyncio.timeout(seconds):
                 with queue_state.context.completions.watching(command_id, hint.set):
@@ -518,6 +519,8 @@ class CommandQueue:
                             self._check_not_behind(run, command_id, record)
                             waiting_slot = run.slot
                             waiting_slot.begin_wait(command_id)
+                            if seconds is None:
+                                warning = self._warn_later(queue_state, run, command_id, record)
                         await hint.wait()
                 # A caller that holds a lock does not wait for a free worker, since the handlers that have
                 # the workers may be waiting for that lock.
@@ -526,9 +529,22 @@ class CommandQueue:
         except TimeoutError:
             pass
         finally:
+            if warning is not None:
+                warning.cancel()
             if waiting_slot is not None:
                 waiting_slot.end_wait(command_id)
         return record
+
+    def _warn_later(
+        self, queue_state: QueueState, run: Run, command_id: str, record: CommandRecord
+    ) -> asyncio.TimerHandle:
+        """A longer circle may span replicas, so it cannot be proven here."""
+        text = f"it has waited {LONG_NESTED_WAIT:g} seconds for command {command_id!r}"
+        if record.key is not None:
+            text += f", which has the key {show_key(_codec.key_of(record.key))}"
+        message = "%s: %s. If that command needs this one to end first, this is a deadlock."
+        args = "long waits inside a handler", message, self._settings.about(run.delivery.id), text
+        return queue_state.loop.call_later(LONG_NESTED_WAIT, queue_state.log.warn, *args)
 
     def _check_not_behind(self, run: Run, command_id: str, record: CommandRecord) -> None:
         is_behind = (

@@ -6,6 +6,7 @@ import math
 from collections.abc import Hashable, Mapping
 
 from keyedlock._api.errors import LOOP_ENDED, BackendError, BackendUnavailable, Closed, KeyedLockError
+from keyedlock._loop.burst_log import BurstLog
 from keyedlock._loop.timers import Alarm
 from keyedlock.commands._command import Registration
 from keyedlock.commands._context import QueueContext
@@ -201,6 +202,7 @@ class QueueState:
     def __init__(self, context: QueueContext, loop: asyncio.AbstractEventLoop) -> None:
         self.context = context
         self.loop = loop
+        self.log = BurstLog(context.settings.label, loop)
         # More than one only while a `serve` that was cancelled winds down.
         self.replicas: list[Replica] = []
         self.is_closing = self.is_closed = False
