@@ -1,5 +1,7 @@
 import asyncio
 
+from keyedlock import MemoryBackend
+from keyedlock.testing import override_backend
 from tests.support.clock import now
 
 
@@ -26,6 +28,12 @@ class Log:
         except asyncio.CancelledError:
             await asyncio.sleep(seconds)
         self.ended[name] = now()
+
+
+def end_holds(backend):
+    """Take away all that is held on `backend`."""
+    with override_backend(backend, MemoryBackend()):
+        pass
 
 
 async def fail(error):

@@ -17,7 +17,7 @@ from keyedlock import (
     Semaphore,
     Window,
 )
-from tests.pool.helpers import Log, echo, fail
+from tests.pool.helpers import Log, echo, end_holds, fail
 from tests.support.clock import now, until_blocked
 from tests.support.loops import on_virtual_clock
 
@@ -84,8 +84,10 @@ async def test_a_job_can_read_its_holds():
 
 
 @pytest.mark.parametrize("on_lost", ["cancel", "continue"])
-async def test_a_job_that_waits_for_the_limiter_beyond_the_locks_max_hold_runs_under_the_lock(on_lost):
-    lock, limiter = KeyedLock(max_hold=2, on_lost=on_lost), Semaphore(1)
+async def test_a_job_whose_lock_is_lost_while_it_waits_for_the_limiter_takes_it_again(on_lost):
+    backend = MemoryBackend()
+    lock, limiter = KeyedLock(name="n", backend=backend, on_lost=on_lost), Semaphore(1)
+    asyncio.get_running_loop().call_later(2, end_holds, backend)
 
     async def job():
         return now(), lock.current_hold().lost
@@ -101,7 +103,9 @@ async def test_a_job_that_waits_for_the_limiter_beyond_the_locks_max_hold_runs_u
 async def test_a_grant_that_is_lost_while_waiting_for_a_worker_is_asked_for_again(
     on_lost, blocks_for_5_seconds
 ):
-    limiter = Semaphore(1, max_hold=2, on_lost=on_lost)
+    backend = MemoryBackend()
+    limiter = Semaphore(1, name="n", backend=backend, on_lost=on_lost)
+    asyncio.get_running_loop().call_later(2, end_holds, backend)
 
     async def job():
         return now(), limiter.current_hold().lost

@@ -6,7 +6,7 @@ import pytest
 
 from keyedlock import AcquireTimeout, Deadlock, HoldLost, KeyedLock, KeyedPool, MemoryBackend, Retry
 from keyedlock.testing import override_backend
-from tests.pool.helpers import Log, fail
+from tests.pool.helpers import Log, end_holds, fail
 from tests.support.clock import now, until_blocked
 from tests.support.loops import on_virtual_clock
 
@@ -111,7 +111,9 @@ async def test_a_job_whose_hold_is_lost_between_attempts_takes_the_lock_again(on
 
 @pytest.mark.parametrize("on_lost", ["cancel", "continue"])
 async def test_a_hold_lost_while_waiting_for_a_worker_is_taken_again(on_lost):
-    lock = KeyedLock(max_hold=2, on_lost=on_lost)
+    backend = MemoryBackend()
+    lock = KeyedLock(name="n", backend=backend, on_lost=on_lost)
+    asyncio.get_running_loop().call_later(3, end_holds, backend)
 
     async def job():
         return now(), lock.current_hold().lost
@@ -135,7 +137,11 @@ async def test_a_job_cancelled_as_its_unused_hold_is_lost_never_runs(turns):
         else:
             future.cancel()
 
-    lock = KeyedLock(max_hold=2, on_event=lambda event: event.kind == "lost" and cancel_after(turns))
+    backend = MemoryBackend()
+    asyncio.get_running_loop().call_later(3, end_holds, backend)
+    lock = KeyedLock(
+        name="n", backend=backend, on_event=lambda event: event.kind == "lost" and cancel_after(turns)
+    )
     lock.submit("k", asyncio.sleep, 1)
     async with KeyedPool(concurrency=1, lock=lock) as pool:
         future = pool.submit("k", log.work, "cancelled")

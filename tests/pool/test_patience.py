@@ -36,15 +36,6 @@ async def test_outlasting_max_hold_spends_an_attempt(level):
     assert starts == [0, 11]
 
 
-async def test_a_call_that_got_only_part_of_max_hold_is_made_again():
-    limiter, starts = Semaphore(1, max_hold=10), []
-    limiter.submit("k", asyncio.sleep, 1)
-    async with KeyedPool(concurrency=1, limiter=limiter, limiter_key=str) as pool:
-        future = pool.submit("k", work, starts, 8)
-        pool.submit("has the only worker", asyncio.sleep, 5)
-    assert (starts, future.exception()) == ([5, 11], None)
-
-
 async def test_another_loss_just_before_max_hold_is_not_the_calls_fault():
     backend, starts = MemoryBackend(), []
     limiter = Semaphore(1, name="calls", backend=backend, max_hold=10)

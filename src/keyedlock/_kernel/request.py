@@ -12,6 +12,7 @@ import os
 from abc import abstractmethod
 from asyncio import Future, get_running_loop
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from contextvars import Context, copy_context
 from itertools import islice
 from types import TracebackType
@@ -705,6 +706,18 @@ class Request(Acquisition[K]):
         expiry = clock() + here.max_hold
         self._timer = here.deadlines.add(expiry, Request._expire, self)
         self.expired = lambda: clock() >= expiry or (has_lapsed is not None and has_lapsed())
+
+    @contextmanager
+    def counting_max_hold(self) -> Iterator[None]:
+        """Count `max_hold` for one stretch of a hold whose terms are `untimed`."""
+        has_lapsed = self.expired
+        self.start_max_hold()
+        try:
+            yield
+        finally:
+            if self.state is HELD and self._timer is not None and not self.lost:
+                self.loop_state.deadlines.cancel(self._timer)
+                self._timer, self.expired = None, has_lapsed
 
     def _expire(self) -> None:
         self.lose(MAX_HOLD_PASSED)

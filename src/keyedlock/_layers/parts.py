@@ -57,6 +57,18 @@ def outer_steps(terms: Terms) -> tuple[Step, ...]:
     return steps
 
 
+def untimed_levels(terms: Terms) -> Terms:
+    """Return `terms` with every level `untimed`. A loss still does to the work what it would have done."""
+    if terms.limits.max_hold is None and all(
+        step.terms.limits.max_hold is None for step in outer_steps(terms)
+    ):
+        return terms
+    changed = dataclasses.replace(untimed(terms), on_lost="cancel" if terms.cancels_on_loss else "continue")
+    if type(changed) is ChainTerms:
+        changed.outer = tuple(step._replace(terms=untimed_levels(step.terms)) for step in changed.outer)
+    return changed
+
+
 class Part(Protocol):
     """An `OwnTicket`, a `Failover`, or another primitive's `Acquisition`, where the members are explained."""
 

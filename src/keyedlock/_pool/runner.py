@@ -1,6 +1,7 @@
 """Running a job's function: its retries, the limiter around each attempt, and the lock around them all."""
 
 import asyncio
+import contextlib
 import functools
 import inspect
 import logging
@@ -21,6 +22,8 @@ from keyedlock._api.events import logger
 from keyedlock._api.hold import Hold
 from keyedlock._api.retry import Retry
 from keyedlock._jobs.calls import retrying
+from keyedlock._kernel.request import enclosing_requests
+from keyedlock._layers.parts import untimed_levels
 from keyedlock._pool.job import PoolJob
 from keyedlock._pool.scheduler import Scheduler
 from keyedlock._pool.throttle import Throttle
@@ -132,7 +135,9 @@ class Runner:
         factory, key = factory_of(lock), _lock_key(job.key)
         while True:
             may_wait = not job.has_worker
-            hold = factory.request(key, factory.terms(key, {} if may_wait else {"timeout": 0}))
+            hold = factory.request(
+                key, untimed_levels(factory.terms(key, {} if may_wait else {"timeout": 0}))
+            )
             try:
                 await hold.acquire(is_patient=may_wait)
                 return await job.call_and_release(hold, holding)
@@ -144,11 +149,8 @@ class Runner:
                     factory.states.get().report.outlasting(error)
                     await asyncio.sleep(_LOCK_RETRY_SECONDS)
             except HoldLost:
-                loss = hold.request.error
-                if not job.is_waiting or not isinstance(loss, HoldLost):
+                if not job.is_waiting or not isinstance(hold.request.error, HoldLost):
                     raise
-                if loss.max_hold is not None and not (began or may_wait):
-                    raise  # It ran out at once, and would only run out again.
                 began = False
                 if (delay := progress.retry_at - self.scheduler.loop.time()) > 0:
                     self.scheduler.release_worker(job)
@@ -191,7 +193,7 @@ class Runner:
                 job.was_called = False  # Another attempt would do no better.
                 label = self.scheduler.subject.label
                 raise TypeError(f"{label}: {fn!r} must be async, but returned {type(work).__name__}.")
-            value = await work
+            value = await (work if hold is None and self.throttle is None else _within_max_hold(work))
         except BaseException as error:
             if events is not None:
                 events.released(job, acquired_at, error if isinstance(error, Exception) else None)
@@ -223,6 +225,19 @@ class Runner:
 
     def _lost_before_start(self, job: PoolJob) -> HoldLost:
         return self.scheduler.subject.error(HoldLost, job.key, "the hold was lost before the job ran")
+
+
+def _within_max_hold(work: Awaitable[Any]) -> Awaitable[Any]:
+    """Count the `max_hold` of the job's holds for `work` alone, as the waits around it are not its fault."""
+
+    async def counted() -> Any:
+        with contextlib.ExitStack() as stack:
+            for request in requests:
+                stack.enter_context(request.counting_max_hold())
+            return await work
+
+    requests = [each for each in enclosing_requests(own=True) if each.loop_state.max_hold is not None]
+    return counted() if requests else work
 
 
 def _lock_key(key: Hashable) -> Hashable:

@@ -17,7 +17,7 @@ from keyedlock._api.capabilities import round_trip_of
 from keyedlock._api.errors import BackendUnavailable, HoldLost, QueueFull, describe
 from keyedlock._api.keys import check_key
 from keyedlock._kernel.request import Acquisition
-from keyedlock._layers.parts import outer_steps
+from keyedlock._layers.parts import outer_steps, untimed_levels
 from keyedlock._loop.cancellation import is_being_cancelled
 from keyedlock._pool.job import PoolJob
 from keyedlock._pool.scheduler import Scheduler
@@ -29,8 +29,6 @@ AnyLimiter: TypeAlias = Semaphore[Any] | Limiter[Any]
 
 _TIMER_SLACK_SECONDS = 0.002
 _BACKOFF_SECONDS = 1.0
-# Some of `max_hold` always passes between the grant and the start of the call.
-_USABLE_SHARE_OF_MAX_HOLD = 0.9
 
 
 def check_limiter(label: str, limiter: object, limiter_key: object) -> None:
@@ -114,8 +112,8 @@ class Throttle:
             await scheduler.reacquire_worker(job)
             if hold.lost or job.blocker() is not None:
                 raise HoldLost  # The loop below makes a new request.
-            has_permit, called_at = False, loop.time()
-            in_flight.adapt(called_at - requested_at, concurrent, _round_trip(hold), scheduler.concurrency)
+            has_permit = False
+            in_flight.adapt(loop.time() - requested_at, concurrent, _round_trip(hold), scheduler.concurrency)
             self._release_permit(key, in_flight)
             try:
                 return await call()
@@ -123,9 +121,7 @@ class Throttle:
                 # The error's type does not show whether the limiter interrupted the call: the call may raise
                 # something else as it is cancelled, or raise `HoldLost` for another hold of its own.
                 if hold.lost and is_being_cancelled(job.task, 0, error):
-                    is_interrupted = not (
-                        self._retries_limiter_errors and _exceeded_max_hold(hold, loop.time() - called_at)
-                    )
+                    is_interrupted = not (self._retries_limiter_errors and _exceeded_max_hold(hold))
                 raise
 
         in_flight = await self._acquire_permit(job, key)
@@ -138,7 +134,7 @@ class Throttle:
                 # Release that worker on the next loop turn, unless the request is granted before then.
                 worker_release = loop.call_soon(scheduler.release_worker, job)
                 try:
-                    hold = self._factory.request(key, self._factory.terms(key, {}))
+                    hold = self._factory.request(key, untimed_levels(self._factory.terms(key, {})))
                     await hold.__aenter__()
                     return await job.call_and_release(hold, admitted)
                 except Exception as error:
@@ -211,14 +207,9 @@ class Throttle:
         await asyncio.sleep(_BACKOFF_SECONDS)
 
 
-def _exceeded_max_hold(hold: Acquisition[Any], ran_for: float) -> bool:
-    """Say whether the call itself used up `max_hold`, rather than a wait before it, such as for a worker."""
+def _exceeded_max_hold(hold: Acquisition[Any]) -> bool:
     loss = hold.request.error
-    return (
-        isinstance(loss, HoldLost)
-        and loss.max_hold is not None
-        and ran_for >= _USABLE_SHARE_OF_MAX_HOLD * loss.max_hold
-    )
+    return isinstance(loss, HoldLost) and loss.max_hold is not None
 
 
 def _round_trip(hold: Acquisition[Any]) -> float:
