@@ -6,7 +6,7 @@ import anyio
 import pytest
 
 from keyedlock import HoldLost, KeyedLock, Semaphore
-from tests.support.calls import assert_idle, clock, forever, hold_for, spawn
+from tests.support.calls import assert_idle, clock, fail, forever, hold_for, spawn
 from tests.support.clock import now
 from tests.support.distant import DistantBackend
 from tests.support.loops import on_virtual_clock
@@ -176,3 +176,40 @@ async def test_a_loss_and_an_anyio_deadline_in_one_turn_end_in_one_of_them(
     assert not task.cancelled()
     assert isinstance(task.exception(), (HoldLost, TimeoutError) if scope_is_outside else HoldLost)
     assert task.cancelling() == 0
+
+
+async def fail_in_a_group():
+    """Before Python 3.13, this leaves the task's count of cancellations raised."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(fail(KeyError()))
+    except* KeyError:
+        pass
+
+
+async def test_a_group_that_failed_earlier_does_not_hide_a_loss(lock):
+    async def work():
+        await fail_in_a_group()
+        await forever()
+
+    task = await spawn(lock.run("k", work))
+    await asyncio.wait([task])
+    assert isinstance(task.exception(), HoldLost)
+
+
+@pytest.mark.parametrize("cleans_up_in", ["finally", "a group"])
+async def test_a_loss_during_the_clean_up_of_a_cancellation_leaves_the_task_cancelled(lock, cleans_up_in):
+    async def slow_to_cancel():
+        try:
+            await forever()
+        finally:
+            await asyncio.sleep(7)
+
+    async def in_a_group():
+        async with asyncio.TaskGroup() as group:
+            group.create_task(slow_to_cancel())
+
+    task = await spawn(lock.run("k", slow_to_cancel if cleans_up_in == "finally" else in_a_group))
+    task.cancel()
+    await asyncio.wait([task])
+    assert task.cancelled()

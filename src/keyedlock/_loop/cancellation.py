@@ -7,6 +7,8 @@ from contextlib import AbstractContextManager, nullcontext
 from contextvars import Context
 from typing import Any
 
+_INTERRUPTED = "interrupted by keyedlock"
+
 
 def is_cancelling(task: asyncio.Task[Any] | None) -> bool:
     """Say whether `task` was asked to stop, as opposed to having awaited something that was cancelled."""
@@ -42,7 +44,11 @@ class Interruption:
         if not self._delivered:
             return False
         self._delivered = False
-        is_only_ours = self._task.uncancel() <= self._cancelling
+        others = self._task.uncancel()
+        # Before 3.13, a TaskGroup that fails can leave the count raised, though nobody cancelled the task.
+        is_only_ours = others <= self._cancelling or (
+            others <= self._cancelling_seen and _messages_of_cancellations(error) == {(_INTERRUPTED,)}
+        )
         is_same_task = asyncio.current_task(self._task.get_loop()) is self._task
         return is_only_ours and is_same_task and isinstance(error, asyncio.CancelledError)
 
@@ -55,20 +61,30 @@ class Interruption:
             # its own only by a message, which ours would overwrite.
             self._task.get_loop().call_soon(self._deliver)
         else:
-            self._delivered = self._task.cancel()
+            self._delivered = self._task.cancel(_INTERRUPTED)
 
 
 def is_being_cancelled(task: asyncio.Task[Any] | None, cancelling: int, error: BaseException | None) -> bool:
     """Say whether `task` has been cancelled since its count was `cancelling`, though it raised `error`."""
     if task is None or task.cancelling() <= cancelling:
         return False
+    chain = _context_chain(error)
+    # Before 3.13, a TaskGroup that fails can leave `cancelling()` raised, though nobody cancelled the task.
+    is_left_over = sys.version_info < (3, 13) and any(isinstance(each, ExceptionGroup) for each in chain)
+    return not is_left_over or any(isinstance(each, asyncio.CancelledError) for each in chain)
+
+
+def _context_chain(error: BaseException | None) -> list[BaseException]:
     chain = []
     while error is not None and error not in chain:
         chain.append(error)
         error = error.__context__
-    # Before 3.13, a TaskGroup that fails can leave `cancelling()` raised, though nobody cancelled the task.
-    is_left_over = sys.version_info < (3, 13) and any(isinstance(each, ExceptionGroup) for each in chain)
-    return not is_left_over or any(isinstance(each, asyncio.CancelledError) for each in chain)
+    return chain
+
+
+def _messages_of_cancellations(error: BaseException | None) -> set[tuple[str, ...]]:
+    chain = _context_chain(error)
+    return {tuple(map(str, each.args)) for each in chain if isinstance(each, asyncio.CancelledError)}
 
 
 class ShutdownSentinel:
