@@ -187,3 +187,9 @@ async def test_a_lock_may_be_within_another_limit():
         range(1, 5), log.work, key=int
     )
     assert log.started == {1: 0, 2: 0, 3: 1, 4: 1}
+
+
+async def test_a_lock_and_a_limiter_may_be_within_different_keys_of_one_limit():
+    shared = Semaphore(1)
+    lock, limiter = KeyedLock(within=shared, outer_key=lambda key: "rows"), Limiter(within=shared)
+    assert await KeyedPool(lock=lock, limiter=limiter).submit("k", echo, 1) == 1

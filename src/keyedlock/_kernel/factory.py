@@ -141,6 +141,10 @@ class RequestFactory(Generic[K]):
         tables = [state.queues for state in self.states.all()]
         return tables[0] if len(tables) == 1 else ChainMap(*tables)
 
+    def shares_keys_with(self, other: "RequestFactory[Any]") -> bool:
+        is_same_name = self.settings.name_on_backend == other.settings.name_on_backend
+        return is_same_name and self.backend is other.backend
+
     def keys_held_by_caller(self) -> list[Hashable]:
         """Return the keys of the caller's own open blocks, through any primitive of this name and backend."""
         scope = self.states.get().scope

@@ -128,6 +128,10 @@ def levels_of(factory: RequestFactory[Any]) -> list[RequestFactory[Any]]:
     return [factory] if outer is None else [factory, *levels_of(outer)]
 
 
+def outer_key_of(factory: RequestFactory[Any]) -> Callable[[Any], Hashable] | None:
+    return factory.links.outer_key if isinstance(factory, ChainFactory) else None
+
+
 def fallback_of(factory: RequestFactory[Any]) -> RequestFactory[Any] | None:
     return factory.links.fallback if isinstance(factory, ChainFactory) else None
 

@@ -1,6 +1,7 @@
 """`KeyedPool`, the public class."""
 
 import asyncio
+import itertools
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Hashable, Iterable
 from contextlib import AbstractAsyncContextManager
 from types import TracebackType
@@ -13,7 +14,7 @@ from keyedlock._api.errors import Deadlock, KeyedLockError, QueueFull
 from keyedlock._api.events import OnEvent, hooks_of
 from keyedlock._api.keys import GLOBAL, K, check_key
 from keyedlock._api.retry import Retry, check_retry
-from keyedlock._layers.factory import levels_of
+from keyedlock._layers.factory import levels_of, outer_key_of
 from keyedlock._loop.per_loop import PerLoop
 from keyedlock._pool.job import PoolJob
 from keyedlock._pool.outcomes import Done, Failed
@@ -339,9 +340,13 @@ class KeyedPool(Generic[K]):
 
 def _check_no_shared_level(label: str, lock: KeyedLock[Any], limiter: AnyLimiter) -> None:
     """Jobs would pay such a level twice, or fill it through `lock` and wait for it for ever."""
-    of_lock = [(level.backend, level.settings.name_on_backend) for level in levels_of(factory_of(lock))]
-    for level in levels_of(factory_of(limiter)):
-        if (level.backend, level.settings.name_on_backend) in of_lock:
+    limits = levels_of(factory_of(limiter))
+    for inner, level in itertools.pairwise(levels_of(factory_of(lock))):
+        # Two that are within one outer may take different keys of it, unless one function gives both.
+        rivals = [
+            each for nearer, each in itertools.pairwise(limits) if outer_key_of(nearer) is outer_key_of(inner)
+        ]
+        if any(map(level.shares_keys_with, [limits[0], *rivals])):
             raise ValueError(
                 f"{label}: each job would take {level.subject.label} twice, for lock and for limiter. "
                 "Give the pool a lock that is not within it."
