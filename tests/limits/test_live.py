@@ -102,7 +102,7 @@ async def test_a_hold_is_settled_on_the_rates_that_admitted_it(connect):
     plan["k"] = Window(100, per=7200)
     await limiter.refresh("k")
     await (await soon(waiter)).settle(30)
-    assert (await limiter.usage("k")).rates[0].remaining == 70
+    assert (await limiter.usage("k")).rates[0].remaining == 100 - 1 - 30
 
 
 @pytest.mark.parametrize("ask", [{"weight": 3}, {"cost": 6}])
@@ -113,14 +113,14 @@ async def test_what_can_never_fit_is_a_value_error_too(ask):
 
 
 async def test_a_period_that_keeps_changing_gets_one_warning_that_points_to_quota(caplog):
-    limiter = Limiter(lambda key: Reservoir(10, every=10**6 - time.monotonic() % 1000))
+    limiter = Limiter(lambda key: Reservoir(10, refill=1, every=10**6 - time.monotonic() % 1000))
     for _ in range(50):
         await limiter.run("k", echo)
     assert caplog.text.count("use Quota") == 1
 
 
 async def test_a_period_for_each_key_gets_no_warning(caplog):
-    limiter = Limiter(lambda key: Window(10, per=1 + key))
+    limiter = Limiter(lambda key: Reservoir(10, refill=1, every=1 + key))
     for key in [*range(300)] * 2:
         await limiter.run(key, echo)
     assert not caplog.records

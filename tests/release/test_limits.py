@@ -12,6 +12,7 @@ from tests.release.conftest import only_on_redis
 from tests.release.programs import OneKey
 
 QUOTA = "Quota(10, 'month')"
+PERIODIC = ["Window(10, per={})", "Bucket(1, per={}, burst=10)", "Reservoir(10, every={})"]
 
 
 async def test_fixed_limits_holds_and_places_are_kept_while_live_limits_change(sides):
@@ -61,6 +62,22 @@ async def test_a_quota_is_counted_once_and_holds_back_either(sides):
     assert await first.release() < await second.release()
     assert await second.status() == {"tokens": [], "labels": [], "waiting": 1}
     assert [await first.left(), await second.left()] == [2, 2]
+
+
+@pytest.mark.parametrize("rate", PERIODIC)
+async def test_the_release_shares_each_period_that_our_live_rate_has_had(versions, rate):
+    ours = versions["ours"].puppet(OneKey, None, [rate.format(600)], True)
+    old, new = (versions["release"].puppet(OneKey, None, [rate.format(per)], True) for per in (600, 900))
+    await ours.queue(cost=4)
+    await ours.change(None, [rate.format(900)])
+    await ours.queue(cost=1)
+    assert await ours.left() == 5
+    assert [await old.left(), await new.left()] == [6, 5 if "Bucket" in rate else 9]
+    await new.queue(cost=3)
+    assert await ours.left() == 2
+    assert (await versions["release"].inspect("ls"))["damaged"] == []
+    [key] = (await versions["ours"].inspect("ls"))["keys"]
+    assert [each["period"] for each in key["rates"]] == [600, 900]
 
 
 async def test_a_grant_that_is_never_used_is_refunded_to_its_quota(sides, tmp_path):

@@ -33,22 +33,27 @@ def draw_rate(random, kind, period, per_call):
 
 
 def draw_plans(random):
-    """Return the limits that requests choose from. They mostly name the same rates, with other amounts."""
+    """Return the limits that requests choose from. They mostly have the same kinds, in other amounts."""
     kinds = random.choices(
         ["window", "bucket", "reservoir", "standing", "quota"], [3, 3, 2, 1, 2], k=random.randint(0, 3)
     )
     shapes = [(kind, random.choice(PERIODS), random.random() < 0.2) for kind in kinds]
+    new_periods = random.choice([[], [*PERIODS, SECOND // 2, 3 * SECOND, 8 * SECOND]])
     return [
         (
             random.choice([None, 1, 2, 3, 4]),
-            [draw_rate(random, *shape) for shape in shapes if random.random() < 0.9],
+            [
+                draw_rate(random, kind, random.choice(new_periods or [period]), per_call)
+                for kind, period, per_call in shapes
+                if random.random() < 0.9
+            ],
             random.choice([None, None, None, *PERIODS]),
         )
-        for _ in range(random.choice([1, 1, 2, 3]))
+        for _ in range(random.choice([3, 6, 12] if new_periods else [1, 1, 2, 3]))
     ]
 
 
-def draw_request(random):
+def draw_request(random, fixed_share):
     key, which = random.choice("aaaab"), random.randrange(12)
     options = {
         "weight": random.choice([1, 1, 2, 3]),
@@ -58,25 +63,26 @@ def draw_request(random):
         "label": random.choice([None, None, 'é"\ud800']),
     }
     # When a function of the key gave the limits, if one did. Some answers are older than the key's newest.
-    answered_at = random.choice([None, None, None, 1, 2, 3, 3])
+    answered_at = None if random.random() < fixed_share else random.choice([1, 2, 3, 3])
     kinds = [
         ("enter", key, which, options, answered_at),
         ("leave", which, random.random() < 0.7),
         ("settle", which, random.randint(0, 8)),
         ("pause", key, random.choice(DURATIONS)),
-        ("add", key, which, random.randint(1, 6)),
+        ("add", key, which, random.randint(1, 6), answered_at),
         ("status", key),
         ("refresh", key, which, answered_at or 3),
-        ("usage", key, which),
+        ("usage", key, which, answered_at),
     ]
     return random.choices(kinds, [12, 9, 3, 1, 1, 1, 2, 2])[0]
 
 
 def draw_script(random):
     """A step is some requests, which share a batch; how much time then passes; and how late timers are."""
+    fixed_share = random.choice([0.1, 0.5])
     return [
         (
-            [draw_request(random) for _ in range(random.choice([1, 1, 2, 4]))],
+            [draw_request(random, fixed_share) for _ in range(random.choice([1, 1, 2, 4]))],
             random.choice(DURATIONS),
             random.choice([0, 0, 3_000, 40_000]),
         )
@@ -136,7 +142,7 @@ class Request:
 
     def blocked(self):
         # A waiter that something later in its batch lets in may never hear that it was queued.
-        if not self.terms.wait:
+        if not self.terms.wait and not self.is_over:
             self._player.keyspace.retry_after(self)  # As a real ticket does. Asking must change nothing.
             self._end("refused")
 
@@ -196,7 +202,7 @@ class Player:
     # Each of these chooses its ticket at once, from what was known before the step, and acts when awaited.
 
     def _enter(self, key, plan, options, answered_at):
-        limits = replace(self.limits[plan % len(self.limits)], answered_at=answered_at)
+        limits = self._answer(plan, answered_at)
         costs = [options["cost"], *map(largest_cost, limits.rates.values())]
         fitting = {
             "weight": min(options["weight"], limits.slots or 1),
@@ -226,8 +232,8 @@ class Player:
     def _pause(self, key, duration):
         return self.keyspace.pause(key, duration / self.loop.unit)
 
-    def _add(self, key, plan, amount):
-        return self.keyspace.add(key, self.limits[plan % len(self.limits)], amount)
+    def _add(self, key, plan, amount, answered_at):
+        return self.keyspace.add(key, self._answer(plan, answered_at), amount)
 
     async def _status(self, key):
         status = await self.keyspace.status(key)
@@ -235,13 +241,14 @@ class Player:
         self.note(key, "status", (holders, status.waiting, self._micro(status.longest_wait)))
 
     def _refresh(self, key, plan, answered_at):
-        return self.keyspace.refresh(
-            key, replace(self.limits[plan % len(self.limits)], answered_at=answered_at)
-        )
+        return self.keyspace.refresh(key, self._answer(plan, answered_at))
 
-    async def _usage(self, key, plan):
-        allowances = await self.keyspace.allowances(key, self.limits[plan % len(self.limits)])
+    async def _usage(self, key, plan, answered_at=None):
+        allowances = await self.keyspace.allowances(key, self._answer(plan, answered_at))
         self.note(key, "usage", [(left, self._micro(whole_in)) for left, whole_in in allowances])
+
+    def _answer(self, plan, answered_at):
+        return replace(self.limits[plan % len(self.limits)], answered_at=answered_at)
 
     def _micro(self, span):
         return None if span is None else round(span * self.loop.unit, 1)

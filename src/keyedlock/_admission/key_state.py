@@ -7,8 +7,10 @@ an argument. After any change, the caller calls `admit`, and calls it again at `
 import copy
 import dataclasses
 import math
+from collections.abc import Iterator
 from typing import Protocol
 
+from keyedlock._admission.carry_over import Judge, predecessors, with_predecessors
 from keyedlock._admission.meters import Calendar, Meter, epoch_calendar, new_meter
 from keyedlock._admission.waiters import Waiters
 from keyedlock._api.protocols import Ticket
@@ -145,15 +147,22 @@ class KeyState:
         """Spend what `ready_at` has just allowed."""
         terms = ticket.terms
         ticket.receipt = now
-        for state_id, rate in terms.limits.rates.items():
+        limits = terms.limits
+        if limits.answered_at is not None and len(self.meters) > len(limits.rates):
+            for rate, meter in self._judges(limits, now):
+                meter.draw(1 if rate.per_call else terms.cost, now, due)
+            return
+        for state_id, rate in limits.rates.items():
             self.meters[state_id].draw(1 if rate.per_call else terms.cost, now, due)
 
     def settle(self, ticket: Ticket, cost: int, now: float) -> None:
-        extra = cost - ticket.terms.cost
-        for state_id, rate in ticket.terms.limits.rates.items():
-            if extra > 0 and not rate.per_call:
-                self._meter(state_id, rate, now).draw(extra, now, now)
-            elif extra < 0 and not rate.per_call:
+        extra, limits = cost - ticket.terms.cost, ticket.terms.limits
+        rates = {state_id: rate for state_id, rate in limits.rates.items() if not rate.per_call}
+        if extra > 0:
+            for _, meter in self._judges(dataclasses.replace(limits, rates=rates), now):
+                meter.draw(extra, now, now)
+        elif extra < 0:
+            for state_id, rate in rates.items():
                 self._meter(state_id, rate, now).refund(-extra, ticket.receipt, now)
 
     def pause(self, seconds: float, now: float) -> None:
@@ -176,15 +185,14 @@ class KeyState:
         trial, head = self._trial(), self.waiters.head
         latest, slowest = max(now, self.paused_until), None
         for each in (terms,) if head is None or self.head_due == NEVER else (terms, head.terms):
-            for state_id, rate in each.limits.rates.items():
-                ready = trial._meter(state_id, rate, now).ready_at(1 if rate.per_call else each.cost, now)
+            for rate, meter in trial._judges(each.limits, now):
+                ready = meter.ready_at(1 if rate.per_call else each.cost, now)
                 if ready > latest:
                     latest, slowest = ready, rate
         return slowest
 
     def allowances(self, limits: Limits, now: float) -> list[Allowance]:
-        trial = self._trial()
-        return [trial._meter(state_id, rate, now).allowance(now) for state_id, rate in limits.rates.items()]
+        return [meter.allowance(now) for _, meter in self._trial()._judges(limits, now)]
 
     def longest_wait(self, now: float) -> float | None:
         head = self.waiters.head
@@ -222,6 +230,13 @@ class KeyState:
         meter.rate = rate
         return meter
 
+    def _judges(self, limits: Limits, now: float) -> Iterator[tuple[Rate, Judge]]:
+        """Yield each rate and its meter, which for a live rate takes in those of its earlier periods."""
+        earlier = {} if limits.answered_at is None else predecessors(self.meters, limits.rates, now)
+        for state_id, rate in limits.rates.items():
+            meter = self._meter(state_id, rate, now)
+            yield rate, with_predecessors(meter, earlier[state_id], now) if state_id in earlier else meter
+
     def ready_at(self, terms: Terms, now: float) -> float:
         """Return when the pause and all the rates allow `terms`."""
         ready = self.paused_until
@@ -232,6 +247,9 @@ class KeyState:
             allowed = meter.ready_at(1 if rate.per_call else terms.cost, now)
             if allowed > ready:
                 ready = allowed
+        if terms.limits.answered_at is not None and len(self.meters) > len(terms.limits.rates):
+            for rate, judge in self._judges(terms.limits, now):
+                ready = max(ready, judge.ready_at(1 if rate.per_call else terms.cost, now))
         return ready
 
     def _can_never_fit(self, terms: Terms, now: float) -> bool:

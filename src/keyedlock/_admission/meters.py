@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 from typing import Any, Protocol, TypeAlias
 
-from keyedlock._admission.window import WindowMeter
+from keyedlock._admission.window import Carried, WindowMeter
 from keyedlock._api.calendar import period_around
 from keyedlock._api.rates import Bucket, Quota, Rate, Reservoir, Window
 from keyedlock._api.usage import Allowance
@@ -65,16 +65,29 @@ class BucketMeter:
         # A bucket that has filled under its old rate may have been dropped, so it is full under any other.
         return ready if rate is self._drawn_under else min(ready, self.forgettable_at())
 
-    def draw(self, cost: int, now: float, due: float) -> None:
-        rate = self.rate
+    def draw(self, cost: float, now: float, due: float) -> None:
         if due < self._at:
             due = self._at
-        owed = self._owed - (due - self._at) * rate.n / rate.per
-        if owed <= 0 or due >= self.forgettable_at():
-            owed, self._lows = 0.0, [(due, 0.0)]
-        else:
+        if owed := self.owed_at(due):
             self._note_low(due, owed)
-        self._owed, self._at, self._drawn_under = owed + cost, due, rate
+        else:
+            self._lows = [(due, 0.0)]
+        self._owed, self._at, self._drawn_under = owed + cost, due, self.rate
+
+    def owed_at(self, due: float) -> float:
+        if due < self._at:
+            due = self._at
+        owed = self._owed - (due - self._at) * self.rate.n / self.rate.per
+        return 0.0 if owed <= 0 or due >= self.forgettable_at() else owed
+
+    def under(self, rate: Bucket) -> "BucketMeter":
+        """Return this level in a bucket of `rate`'s size, which refills at the quicker of the two paces."""
+        old = self._drawn_under
+        if old.n / old.per > rate.n / rate.per:
+            rate = Bucket(old.n, per=old.per, burst=rate.burst)
+        meter = BucketMeter(rate)
+        meter._owed, meter._at = self._owed, self._at
+        return meter
 
     def refund(self, amount: int, drawn_at: float, now: float) -> None:
         # Had the draw been smaller, the bucket would have overflowed at its fullest since. That much is gone.
@@ -149,6 +162,11 @@ class ReservoirMeter:
             return -math.inf if self._began is None else math.inf
         return self._reaches(self.rate.n) if self.rate.refill == self.rate.n else math.inf
 
+    def carried(self, heir: Reservoir, now: float) -> Carried | None:
+        ends_at = self.forgettable_at() - max(0, (self.rate.every or 0) - (heir.every or 0))
+        amount = min(heir.n, heir.n - self.level)
+        return Carried(amount, ends_at, ends_at) if amount > 0 and ends_at > now else None
+
     def _reaches(self, level: int) -> float:
         every, refill = self.rate.every, self.rate.refill
         if self._began is None or every is None or refill is None:
@@ -202,6 +220,9 @@ class QuotaMeter:
 
     def forgettable_at(self) -> float:
         return self.end if self.spent else -math.inf
+
+    def carried(self, heir: Quota, now: float) -> Carried:
+        return Carried(self.spent, self.end, self.end)
 
     def _catch_up(self, now: float) -> None:
         if now >= self.end:

@@ -3,11 +3,20 @@
 import bisect
 import math
 from itertools import accumulate
+from typing import NamedTuple
 
 from keyedlock._api.rates import Window
 from keyedlock._api.usage import Allowance
 
 _BLOCK_SIZE = 1024
+
+
+class Carried(NamedTuple):
+    """What a meter still counts for the rate that took its place, when that next falls, and when it ends."""
+
+    amount: int
+    falls_at: float
+    ends_at: float
 
 
 class WindowMeter:
@@ -73,6 +82,15 @@ class WindowMeter:
 
     def forgettable_at(self) -> float:
         return self._times[-1][-1] + self.rate.per if self._times else -math.inf
+
+    def carried(self, heir: Window, now: float) -> Carried | None:
+        """Each draw counts for its own period, and all stop counting one of `heir`'s after the last."""
+        _, whole_in = self.allowance(now)
+        ends_at = now + whole_in - max(0, self.rate.per - heir.per) if whole_in else now
+        if ends_at <= now:
+            return None
+        falls_at = self.ready_at(self.rate.n - self._used + 1, now)
+        return Carried(self._used, min(falls_at, ends_at), ends_at)
 
     def _forget_expired(self, now: float) -> None:
         per = self.rate.per

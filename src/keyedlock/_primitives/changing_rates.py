@@ -1,16 +1,17 @@
-"""Noticing a function of the key whose rates never get to count anything."""
+"""Noticing a function of the key whose reservoir is filled anew for each request."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Mapping
 
 from keyedlock._api.errors import describe
 from keyedlock._api.events import logger
+from keyedlock._api.rates import Rate, Reservoir
 
 _KEYS_WATCHED = 100
 _SUSPICIOUS_PERIODS = 4
 
 
 class ChangingRates:
-    """A new period starts a new count, so one that is worked out for each request limits nothing."""
+    """A reservoir whose `refill` is not its `n` gets its first fill once for each `every`."""
 
     def __init__(self, label: str) -> None:
         self._label = label
@@ -18,8 +19,9 @@ class ChangingRates:
         self._seen: dict[int, set[tuple[str, ...]]] = {}
         self._has_warned = False
 
-    def watch(self, key: Hashable, state_ids: Iterable[str]) -> None:
-        if self._has_warned:
+    def watch(self, key: Hashable, rates: Mapping[str, Rate]) -> None:
+        state_ids = [i for i, rate in rates.items() if type(rate) is Reservoir and rate.refill != rate.n]
+        if self._has_warned or not state_ids:
             return
         seen = self._seen.get(hash(key))
         if seen is None:
@@ -31,7 +33,7 @@ class ChangingRates:
             self._has_warned = True
             self._seen.clear()
             logger.warning(
-                "%s: the periods of its rates keep changing, and each new period starts a new count. "
-                "For a limit that ends with the day or the month, use Quota.",
+                "%s: its Reservoir's `every` keeps changing, and each new one gets the first fill again. "
+                "Keep `every` fixed, or for a limit that ends with the day or the month, use Quota.",
                 describe(self._label, key),
             )

@@ -182,9 +182,14 @@ local function note_low(lows, at, owed)
   end
 end
 
+function bucket.owed_at(meter, rate, due)
+  due = math.max(due, meter.at)
+  return due >= bucket.fresh_at(meter, rate) and 0 or math.max(0, meter.owed - (due - meter.at) * rate.n / rate.per)
+end
+
 function bucket.draw(meter, rate, cost, due)
   due = math.max(due, meter.at)
-  local owed = due >= bucket.fresh_at(meter, rate) and 0 or math.max(0, meter.owed - (due - meter.at) * rate.n / rate.per)
+  local owed = bucket.owed_at(meter, rate, due)
   note_low(meter.lows, due, owed)
   meter.owed, meter.at, meter.n = owed + cost, due, rate.n
 end
@@ -393,11 +398,37 @@ local function peek_meter(state, rate)
   return is_reservoir and { level = meter.level, began = meter.began, n = meter.n } or meter
 end
 
+local carry_over = lazily(function()
+  -- include: carry_over
+end)
+local NO_HEIRS = {}
+
+local function names(rates, id)
+  for _, rate in ipairs(rates) do
+    if rate.id == id then
+      return true
+    end
+  end
+end
+
+-- Returns, by id, what stands in for the kind of each live rate that has had other periods.
+local function heirs_among(state, terms)
+  local unnamed
+  for id, meter in pairs(terms.live and state.meters or NO_HEIRS) do
+    if not names(terms.rates, id) then
+      unnamed = unnamed or {}
+      unnamed[id] = meter
+    end
+  end
+  return unnamed and carry_over()(unnamed, terms.rates) or NO_HEIRS
+end
+
 function all.ready_at(state, terms, is_estimate)
-  local get_meter = is_estimate and peek_meter or meter_of
+  local get_meter, heirs = is_estimate and peek_meter or meter_of, heirs_among(state, terms)
   local ready, exceeds_refill, slowest = state.paused or 0, false, nil
   for _, rate in ipairs(terms.rates) do
-    local allowed = kinds[rate.kind].ready_at(get_meter(state, rate), rate, rate.per_call and 1 or terms.cost)
+    local kind = heirs[rate.id] or kinds[rate.kind]
+    local allowed = kind.ready_at(get_meter(state, rate), rate, rate.per_call and 1 or terms.cost)
     if allowed > ready then
       ready, slowest = allowed, allowed > now and rate.id or nil
     end
@@ -407,9 +438,9 @@ function all.ready_at(state, terms, is_estimate)
 end
 
 function all.allowances(state, terms)
-  local parts = {}
+  local parts, heirs = {}, heirs_among(state, terms)
   for i, rate in ipairs(terms.rates) do
-    local left, whole_in = kinds[rate.kind].allowance(peek_meter(state, rate), rate)
+    local left, whole_in = (heirs[rate.id] or kinds[rate.kind]).allowance(peek_meter(state, rate), rate)
     parts[i] = string.format(",[%d,%s]", math.max(0, left), whole_in and string.format("%.17g", whole_in) or "null")
   end
   return table.concat(parts)
@@ -444,7 +475,8 @@ function all.knows(terms)
 end
 
 -- Whether the cost can be drawn as of a later time. Reservoirs and quotas must allow it now, as they cannot be drawn in
--- the future. A window's time is only a guess once the budget for reading logs is spent.
+-- the future. A window's time is only a guess once the budget for reading logs is spent, and so is that of a
+-- rate with predecessors.
 function all.may_book(state, terms)
   for _, rate in ipairs(terms.rates) do
     local is_present_only = rate.kind == "reservoir" or rate.kind == "quota"
@@ -452,13 +484,14 @@ function all.may_book(state, terms)
       return false
     end
   end
-  return log_reads_left > 0
+  return log_reads_left > 0 and not next(heirs_among(state, terms))
 end
 
 function all.draw(state, terms, due)
+  local heirs = heirs_among(state, terms)
   for _, rate in ipairs(terms.rates) do
-    local meter = meter_of(state, rate)
-    kinds[rate.kind].draw(meter, rate, rate.per_call and 1 or terms.cost, due)
+    local meter, kind = meter_of(state, rate), heirs[rate.id] or kinds[rate.kind]
+    kind.draw(meter, rate, rate.per_call and 1 or terms.cost, due)
     meter.limit = rate.burst or rate.refill or rate.n -- For the inspector.
   end
 end
@@ -470,9 +503,11 @@ function all.refund(state, terms, ticket)
 end
 
 function all.settle(state, terms, cost, drawn_at)
+  local heirs = heirs_among(state, terms)
   for _, rate in ipairs(terms.rates) do
     if cost > terms.cost and not rate.per_call then
-      kinds[rate.kind].draw(meter_of(state, rate), rate, cost - terms.cost, now)
+      local kind = heirs[rate.id] or kinds[rate.kind]
+      kind.draw(meter_of(state, rate), rate, cost - terms.cost, now)
     elseif not rate.per_call then
       kinds[rate.kind].refund(meter_of(state, rate), rate, terms.cost - cost, drawn_at)
     end

@@ -1,0 +1,99 @@
+"""What a live rate takes over from the periods that it had before. `carry_over.lua` does the same.
+
+Each period has a meter of its own, as it has under fixed limits. A meter that the rates do not name is a
+*predecessor* of the rate of its kind whose period is nearest, for as long as it counts anything.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+from keyedlock._admission.meters import BucketMeter, Meter
+from keyedlock._api.calendar import LONGEST
+from keyedlock._api.rates import Bucket, Quota, Rate, Reservoir
+from keyedlock._api.usage import Allowance
+
+
+def predecessors(meters: dict[str, Meter], rates: Mapping[str, Rate], now: float) -> dict[str, list[Any]]:
+    """Return them by the id of their heir, and drop the meters that count nothing any more."""
+    found: dict[str, list[Any]] = {}
+    for old_id in [each for each in meters if each not in rates]:
+        meter = meters[old_id]
+        if (forgettable_at := meter.forgettable_at()) <= now:
+            del meters[old_id]
+        # An id with a "+" is a second meter of one period, which has counted the same draws as the first.
+        elif forgettable_at < math.inf and "+" not in old_id:
+            distances = {i: _distance(r, meter.rate) for i, r in rates.items() if _inherits(r, meter.rate)}
+            if distances:
+                found.setdefault(min(distances, key=distances.__getitem__), []).append(meter)
+    return found
+
+
+def _inherits(rate: Rate, old: Rate) -> bool:
+    if type(rate) is not type(old) or rate.per_call != old.per_call:
+        return False
+    if isinstance(rate, Reservoir):
+        return rate.refill == rate.n
+    # What a month has spent says nothing about today.
+    return not isinstance(rate, Quota) or _period(rate) >= _period(old)
+
+
+def _period(rate: Rate) -> float:
+    if isinstance(rate, Reservoir):
+        return rate.every or math.inf
+    return LONGEST[rate.per] if isinstance(rate, Quota) else rate.per
+
+
+def _distance(one: Rate, other: Rate) -> float:
+    return max(_period(one), _period(other)) / min(_period(one), _period(other))
+
+
+class SummedMeters:
+    """A window, reservoir or quota, which also counts what its predecessors still count."""
+
+    def __init__(self, own: Meter, earlier: list[Any], now: float) -> None:
+        self._own = own
+        self._carried = [found for meter in earlier if (found := meter.carried(own.rate, now)) is not None]
+
+    def ready_at(self, cost: int, now: float) -> float:
+        """If a predecessor is in the way, this is when it next gives something back, and so may be early."""
+        ready, spent = self._own.ready_at(cost, now), sum(each.amount for each in self._carried)
+        if not spent:
+            return ready
+        falls_at = min(each.falls_at for each in self._carried)
+        return max(ready, min(self._own.ready_at(cost + spent, now), falls_at))
+
+    def draw(self, cost: int, now: float, due: float) -> None:
+        self._own.draw(cost, now, due)
+
+    def allowance(self, now: float) -> Allowance:
+        left, resets_in = self._own.allowance(now)
+        for amount, _, ends_at in self._carried:
+            left, resets_in = max(0, left - amount), max(resets_in or 0, ends_at - now)
+        return Allowance(left, resets_in)
+
+
+class FullestBucket:
+    """A bucket that owes as much as any predecessor. In a sum, they would all refill at once."""
+
+    def __init__(self, own: BucketMeter, earlier: list[BucketMeter]) -> None:
+        self._own = own
+        self._all = [own, *(meter.under(own.rate) for meter in earlier)]
+
+    def ready_at(self, cost: int, now: float) -> float:
+        return max(meter.ready_at(cost, now) for meter in self._all)
+
+    def draw(self, cost: int, now: float, due: float) -> None:
+        owed = [meter.owed_at(due) for meter in self._all]
+        self._own.draw(cost + max(owed) - owed[0], now, due)
+
+    def allowance(self, now: float) -> Allowance:
+        lefts, waits = zip(*(meter.allowance(now) for meter in self._all), strict=True)
+        return Allowance(min(lefts), max(filter(None, waits), default=None))
+
+
+Judge: TypeAlias = Meter | SummedMeters | FullestBucket
+
+
+def with_predecessors(own: Any, earlier: list[Any], now: float) -> Judge:
+    return FullestBucket(own, earlier) if isinstance(own.rate, Bucket) else SummedMeters(own, earlier, now)

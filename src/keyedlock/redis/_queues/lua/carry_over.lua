@@ -1,0 +1,132 @@
+-- What a live rate takes over from the periods that it had before, as in `_admission/carry_over.py`.
+-- Returns a function of some live rates, and of the key's meters that they do not name. That gives, by the id of each
+-- rate that has predecessors, what to use in place of its kind.
+
+-- Returns what a meter's id says of its rate. A quota's period is the longest that it can be.
+local function rate_of(id, meter)
+  local letter, seconds, per_call = string.match(id, "^(%a)([-%d.e]+)(c?)$")
+  local kind = meter.ends and "quota" or ({ w = "window", b = "bucket", r = "reservoir" })[letter]
+  seconds = tonumber(seconds or "")
+  if not (kind and seconds) then
+    return nil
+  end
+  local per = kind == "quota" and math.floor(seconds) or math.max(1, math.floor(seconds * 1e6 + 0.5))
+  return { kind = kind, per = per, per_call = per_call == "c" }
+end
+
+local function period(rate)
+  return rate.per or rate.every or tonumber(string.match(rate.id, "%d+"))
+end
+
+local function inherits(rate, old)
+  if rate.kind ~= old.kind or rate.per_call ~= old.per_call then
+    return false
+  elseif rate.kind == "reservoir" then
+    return rate.refill == rate.n
+  end
+  return rate.kind ~= "quota" or period(rate) >= old.per
+end
+
+local function heir_of(old, rates)
+  local heir, nearest
+  for _, rate in ipairs(rates) do
+    if inherits(rate, old) then
+      local distance = math.max(period(rate), old.per) / math.min(period(rate), old.per)
+      if not heir or distance < nearest then
+        heir, nearest = rate, distance
+      end
+    end
+  end
+  return heir
+end
+
+-- Each returns the amount that a predecessor still counts, when that next falls, and when it ends.
+local carried = {}
+
+function carried.window(meter, per, rate)
+  local old = { n = 0, per = per }
+  local _, whole_in = window.allowance(meter, old)
+  local ends_at = whole_in and now + whole_in - math.max(0, per - rate.per) or 0
+  return meter.used, ends_at > now and math.min(window.ready_at(meter, old, 1 - meter.used), ends_at), ends_at
+end
+
+function carried.reservoir(meter, per, rate)
+  local ends_at = fresh_at(meter) - math.max(0, per - rate.every)
+  return math.min(rate.n, rate.n - meter.level), ends_at, ends_at
+end
+
+function carried.quota(meter)
+  return meter.n - meter.level, meter.ends, meter.ends
+end
+
+local function summed(heir, earlier)
+  local kind, spent, falls_at, ends_at = kinds[heir.kind], 0, math.huge, 0
+  for meter, per in pairs(earlier) do
+    local amount, falls, ends = carried[heir.kind](meter, per, heir)
+    if amount > 0 and ends > now then
+      spent, falls_at, ends_at = spent + amount, math.min(falls_at, falls), math.max(ends_at, ends)
+    end
+  end
+  return spent > 0 and {
+    draw = kind.draw,
+    ready_at = function(meter, rate, cost)
+      local ready = kind.ready_at(meter, rate, cost)
+      local is_too_much = kind == window and cost + spent > rate.n
+      return math.max(ready, is_too_much and falls_at or math.min(kind.ready_at(meter, rate, cost + spent), falls_at))
+    end,
+    allowance = function(meter, rate)
+      local left, whole_in = kind.allowance(meter, rate)
+      return left - spent, math.max(whole_in or 0, ends_at - now)
+    end,
+  }
+end
+
+local function fullest_bucket(heir, earlier)
+  local others = {}
+  for meter, per in pairs(earlier) do
+    local is_quicker = meter.n / per > heir.n / heir.per
+    local rate = is_quicker and { n = meter.n, per = per, burst = heir.burst } or heir
+    others[{ at = meter.at, owed = meter.owed, n = rate.n }] = rate
+  end
+  return {
+    ready_at = function(meter, rate, cost)
+      local ready = bucket.ready_at(meter, rate, cost)
+      for other, its_rate in pairs(others) do
+        ready = math.max(ready, bucket.ready_at(other, its_rate, cost))
+      end
+      return ready
+    end,
+    draw = function(meter, rate, cost, due)
+      local own = bucket.owed_at(meter, rate, due)
+      local most = own
+      for other, its_rate in pairs(others) do
+        most = math.max(most, bucket.owed_at(other, its_rate, due))
+      end
+      bucket.draw(meter, rate, cost + most - own, due)
+    end,
+    allowance = function(meter, rate)
+      local left, whole_in = bucket.allowance(meter, rate)
+      for other, its_rate in pairs(others) do
+        local its_left, its_whole_in = bucket.allowance(other, its_rate)
+        left, whole_in = math.min(left, its_left), its_whole_in and math.max(its_whole_in, whole_in or 0) or whole_in
+      end
+      return left, whole_in
+    end,
+  }
+end
+
+return function(unnamed, rates)
+  local earlier, found = {}, {}
+  for id, meter in pairs(unnamed) do
+    local old = now < fresh_at(meter) and fresh_at(meter) < math.huge and rate_of(id, meter)
+    local heir = old and heir_of(old, rates)
+    if heir then
+      earlier[heir] = earlier[heir] or {}
+      earlier[heir][meter] = old.per
+    end
+  end
+  for heir, meters in pairs(earlier) do
+    found[heir.id] = (heir.kind == "bucket" and fullest_bucket or summed)(heir, meters) or nil
+  end
+  return found
+end

@@ -1,0 +1,44 @@
+"""A period that is new on every request, to the exact moment."""
+
+import asyncio
+
+import pytest
+
+from keyedlock import Bucket, Limiter, MemoryBackend, Reservoir, Window
+from tests.support.calls import clock
+from tests.support.clock import now
+from tests.support.loops import on_virtual_clock
+
+pytestmark = [on_virtual_clock, pytest.mark.usefixtures("no_errors_logged")]
+
+
+async def test_a_delay_that_grows_spaces_each_request_by_the_delay_of_the_last():
+    delay, times = {"k": 1.0}, []
+    limiter = Limiter(lambda host: Bucket(1, per=delay[host]))
+    for _ in range(4):
+        times.append(await limiter.run("k", clock))
+        delay["k"] *= 1.1
+    assert times == pytest.approx([0, 1, 2.1, 3.31])
+
+
+async def test_a_window_until_midnight_admits_its_n():
+    limiter, admitted = Limiter(lambda key: Window(5, per=86_400 - now())), 0
+    for _ in range(300):
+        admitted += await limiter.try_acquire("k") is not None
+        await asyncio.sleep(1)
+    assert admitted == 5
+
+
+@pytest.mark.parametrize(
+    "rate", [Window, lambda n, per: Bucket(1, per=per, burst=n), lambda n, per: Reservoir(n, every=per)]
+)
+async def test_a_key_keeps_a_few_meters_and_is_forgotten_in_the_end(rate):
+    backend = MemoryBackend()
+    limiter = Limiter(lambda key: rate(5, per=1000 - now()), name="n", backend=backend)
+    for _ in range(300):
+        await limiter.try_acquire("k")
+        await asyncio.sleep(1)
+    keys = backend.keyspace("n", on_reaped=None).keys
+    assert len(keys["k"].meters) <= 5 + 1
+    await asyncio.sleep(300 * 1000)
+    assert not keys

@@ -1,0 +1,52 @@
+"""Whatever periods a function gives, nobody is admitted sooner than by a separate count for each period."""
+
+import os
+from random import Random
+from types import SimpleNamespace
+
+import pytest
+
+from keyedlock import Bucket, Quota, Reservoir, Window
+from keyedlock._admission.key_state import KeyState
+from keyedlock._api.rates import by_state_id
+from keyedlock._api.terms import Limits, Terms
+
+SEEDS = int(os.environ.get("KEYEDLOCK_PARITY_SEEDS", 150))
+PERIODS = [0.5, 1, 2, 3, 7, 8, 30, 31, 32, 100, 3600]
+
+KINDS = {
+    "window": lambda random, per: Window(random.randint(3, 12), per=per),
+    "bucket": lambda random, per: Bucket(random.randint(1, 4), per=per, burst=random.randint(3, 12)),
+    "reservoir": lambda random, per: Reservoir(
+        random.choice([6, 6, 9]), refill=random.choice([None, None, 6]), every=per
+    ),
+    "quota": lambda random, per: Quota(random.randint(3, 40), random.choice(["hour", "day"])),
+}
+
+
+def check(seed, kinds):
+    """The model is a key with fixed limits, which is told of each admission that the live key makes."""
+    random, live, model, now = Random(seed), KeyState(), KeyState(), 0.0
+    periods, holds = random.sample(PERIODS, random.randint(2, len(PERIODS))), []
+    for _ in range(150):
+        now += random.choice([0, 0, 0.25, 0.25, 0.5, 1, 4, 30])
+        rates = by_state_id(KINDS[kind](random, random.choice(periods)) for kind in kinds)
+        cost = random.choice([1, 1, 1, 3])
+        ours = SimpleNamespace(terms=Terms(Limits(None, rates, None, now), cost=cost))
+        theirs = SimpleNamespace(terms=Terms(Limits(None, rates, None), cost=cost))
+        ready, bound = live.ready_at(ours.terms, now), model.ready_at(theirs.terms, now)
+        assert ready > now or bound <= now + 1e-9, f"Seed {seed} admits at {now}, before {bound}."
+        if ready <= now:
+            live.draw(ours, now, now)
+            model.draw(theirs, now, now)
+            holds.append((ours, theirs))
+        if holds and random.random() < 0.2:
+            (ours, theirs), cost = holds.pop(random.randrange(len(holds))), random.randint(0, 8)
+            live.settle(ours, cost, now)
+            model.settle(theirs, cost, now)
+
+
+@pytest.mark.parametrize("kinds", [*KINDS, "window window", "bucket bucket", "reservoir reservoir quota"])
+def test_a_live_key_admits_no_sooner_than_fixed_limits_would(kinds):
+    for seed in range(SEEDS):
+        check(seed, kinds.split())
