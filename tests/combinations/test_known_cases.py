@@ -47,6 +47,30 @@ async def test_job_that_the_outers_hook_cancels_never_runs_beside_the_next_holde
     assert not lock.active_keys
 
 
+@pytest.mark.parametrize("is_within", [False, True])
+async def test_request_whose_own_hook_lets_it_in_starts_in_its_turn(is_within, start):
+    started = []
+
+    def make_room(event):
+        if event.kind == "queued" and to_cancel:
+            to_cancel.pop().cancel()
+            semaphore.submit("k", note, "later")
+
+    async def note(name):
+        started.append(name)
+
+    to_cancel = []
+    semaphore = Semaphore(5, on_event=make_room, within=Limiter() if is_within else None)
+    semaphore.submit("k", asyncio.sleep, 10)
+    heavy = semaphore.submit("k", note, "heavy", weight=5)
+    start(semaphore.run("k", note, "earlier"))
+    await asyncio.sleep(1)
+    to_cancel.append(heavy)
+    await semaphore.run("k", note, "own")
+    await semaphore.aclose()
+    assert started == ["earlier", "own", "later"]
+
+
 async def test_waiters_at_a_fallback_return_to_the_backend_in_order(backend, start):
     limiter = Limiter(Window(50, per=60), fallback=Limiter(Window(2, per=60)), name="api", backend=backend)
     started = []

@@ -255,8 +255,7 @@ class Acquisition(Hold[K]):
                 waiter.future = Future(loop=here.loop)
                 waiter.is_patient = is_patient
                 waiter.caller = task
-                if here.events is not None:
-                    here.events.deliver()
+                # No hook runs until it sleeps: if one let it in, it would start ahead of those woken before.
                 await (self._wait_nested(waiter.future) if is_nested else waiter.future)
                 self.observer = None
             elif request._queue is not None and request._queue.waking > 1:
