@@ -117,6 +117,14 @@ class Observer:
         """It is over, whether it was refused, withdrawn or released."""
 
 
+class _Patient(Observer):
+    """Stands in for a patient `_Waiter`, which is made only once the request turns out to wait."""
+
+    __slots__ = ()
+
+    is_patient = True
+
+
 class _Waiter(Observer):
     """Wakes the task that waits."""
 
@@ -248,7 +256,8 @@ class Acquisition(Hold[K]):
         task, is_nested = task_running_on(here.loop), is_in_block()
         if is_nested and is_in_own_block(task) and self.caller_in_the_way(here):
             await self._refuse_deadlock(here)
-        self.enter(here, None, is_accepted)
+        self.enter(here, _Patient() if is_patient else None, is_accepted)
+        self.observer = None
         try:
             if request.state is WAITING:
                 self.observer = waiter = _Waiter()
