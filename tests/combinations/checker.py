@@ -316,14 +316,14 @@ def _never_fits(facts, attempt):
 def _was_unreachable(facts, attempt):
     """Submitted work may wait an outage out, but need not.
 
-    A level with a fallback raises this only for a job that is too much for the fallback: to `enqueue`, which
-    has no place for it, and under `within` to those behind it.
+    A level with a fallback raises this only under `within`, behind a job that is too much for the fallback.
     """
     is_stuck = any(
         job.request.how == "submit"
         and job.request.on == attempt.request.on
         and job.asked <= attempt.answered <= job.answered
-        and (job.request.enqueues if job is attempt else len(facts.chain(job)) > 1)
+        and job is not attempt
+        and len(facts.chain(job)) > 1
         and _never_fits(facts, job)
         for job in facts.attempts
     )

@@ -11,6 +11,7 @@ from keyedlock import (
     KeyedPool,
     Limiter,
     NeverFits,
+    Retry,
     Semaphore,
     Window,
 )
@@ -50,6 +51,63 @@ async def test_a_job_too_large_for_the_fallback_waits_for_the_backend_and_a_call
     backend.reconnect()
     await job
     assert ran == ["large"]
+
+
+@pytest.mark.parametrize("is_minimal", [False, True])
+@pytest.mark.parametrize("is_within", [False, True])
+@pytest.mark.parametrize("arrival", ["before the outage", "during it"])
+async def test_a_job_too_large_for_the_fallback_keeps_its_turn_among_those_that_wait_there(
+    is_minimal, is_within, arrival
+):
+    backend, ran = FlakyBackend(is_minimal=is_minimal, lease=60), []
+    fallback, outer = Semaphore(1), Limiter() if is_within else None
+    semaphore = Semaphore(2, fallback=fallback, within=outer, name="api", backend=backend)
+    async with fallback("k"):
+        hold = await semaphore.acquire("k", weight=2)
+        if arrival == "during it":
+            backend.disconnect()
+            await asyncio.sleep(1)
+        for number, weight in enumerate([1, 2, 1, 2, 1]):
+            semaphore.submit("k", note, ran, number, weight=weight)
+        if arrival == "before the outage":
+            backend.disconnect()
+        await hold.release()
+        await asyncio.sleep(5.03)
+        backend.reconnect()
+        await semaphore.aclose()
+    assert ran == [0, 1, 2, 3, 4]
+
+
+async def test_a_job_too_large_for_the_fallback_keeps_its_place_at_the_backend():
+    backend, ran = FlakyBackend(lease=60), []
+    semaphore = Semaphore(2, fallback=Semaphore(1), name="api", backend=backend)
+    other = Semaphore(2, name="api", backend=backend.memory)
+    async with other("k"):
+        jobs = [await semaphore.enqueue("k", note, ran, "first", weight=2)]
+        backend.disconnect()
+        jobs.append(other.submit("k", note, ran, "second", weight=2))
+        await semaphore.run("k", note, ran, "at the fallback")
+        backend.reconnect()
+        await asyncio.sleep(1)
+    await asyncio.gather(*jobs)
+    assert ran == ["at the fallback", "first", "second"]
+
+
+@pytest.mark.parametrize("delay", [0.1, 2], ids=["as the outage begins", "once it is down"])
+async def test_the_retry_of_a_job_too_large_for_the_fallback_waits_for_the_backend(delay):
+    backend, errors = FlakyBackend(), [OSError()]
+    limiter = Limiter(Window(1000, per=1), fallback=Limiter(Window(250, per=1)), name="api", backend=backend)
+
+    async def fail_once():
+        if errors:
+            backend.disconnect()
+            raise errors.pop()
+        return "done"
+
+    job = limiter.submit("k", fail_once, cost=400, retry=Retry(2, delay=delay))
+    await asyncio.sleep(10)
+    backend.reconnect()
+    assert await job == "done"
 
 
 async def test_a_timeout_behind_a_request_that_is_stuck_in_an_outage_is_the_outages():

@@ -12,6 +12,7 @@ from keyedlock import (
     ExecutionCancelled,
     KeyedLock,
     Limiter,
+    NeverFits,
     QueueFull,
     Retry,
     Semaphore,
@@ -237,7 +238,7 @@ async def test_an_outage_refuses_a_new_job_and_keeps_one_that_has_its_place(conn
     async with other("k"):
         accepted = await semaphore.enqueue("k", append, ran, "accepted", weight=slots)
         unplug(proxy)
-        with pytest.raises(BackendUnavailable):
+        with pytest.raises(NeverFits if "fallback" in links else BackendUnavailable):
             await soon(semaphore.enqueue("k", append, ran, "refused", weight=slots))
         proxy.heal()
         await until_waiting(other, 1)

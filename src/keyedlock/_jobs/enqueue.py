@@ -23,23 +23,15 @@ class _EnqueuedJob(Submission):
     def __init__(self, factory: RequestFactory[Any], spec: JobSpec) -> None:
         terms = spec.terms
         self.answered: asyncio.Future[None] = factory.states.get().loop.create_future()
-        is_patient = False
-        if isinstance(terms, ChainTerms):
-            # One slot lets only one request reach the outer, so the others need not be held back here.
-            if terms.share and terms.limits.slots == 1:
-                spec.terms = dataclasses.replace(terms, share=SEND_ALL)
-            # A chain decides when it is sent whether to pass over a fallback that could never admit it.
-            is_patient = terms.timeout is None and isinstance(terms.fallback, Exception)
-        super().__init__(factory, spec, is_patient)
+        # One slot lets only one request reach the outer, so the others need not be held back here.
+        if isinstance(terms, ChainTerms) and terms.share and terms.limits.slots == 1:
+            spec.terms = dataclasses.replace(terms, share=SEND_ALL)
+        super().__init__(factory, spec, False)
 
     def on_blocked(self, source: object) -> None:
         # A chain is also told to wait when one ahead of it is, which may be before its own ticket arrives.
         if not isinstance(source, Chain) or source.terms.share != SEND_ALL or source.was_blocked:
             self._wake_caller()
-
-    def on_outage(self, source: object, error: Exception) -> None:
-        if not self.answered.done():
-            self.refuse(error)
 
     def on_granted(self, source: object) -> None:
         # The caller wakes first, so that if it is cancelled, it withdraws the job before the function starts.

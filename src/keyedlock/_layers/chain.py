@@ -284,8 +284,7 @@ class Chain(Acquisition[K], Observer):
         request, fallback = self.request, self.terms.fallback
         here = request.loop_state
         self._sent_at = here.clock()
-        # Patient work that the fallback could never admit waits for the backend instead.
-        if fallback is None or (isinstance(fallback, Exception) and self.is_patient):
+        if fallback is None:
             self._parts.append(part := OwnTicket(request))
             part.enter(here, self, True)
         else:
@@ -326,8 +325,7 @@ class Chain(Acquisition[K], Observer):
         if queue.outage is not None and not _is_down(queue.outage):
             queue.outage = None
         if queue.outage is not None:
-            # On the next turn, by when its observer is known.
-            self.request.loop_state.loop.call_soon(self._refuse_if_down, queue.outage)
+            self._refuse_if_down(queue.outage)
         elif (
             not self.terms.wait
             and self in queue.backlog

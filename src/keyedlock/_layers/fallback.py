@@ -15,7 +15,11 @@ _PROBE_INTERVAL = 0.1
 
 
 class Failover(Observer):
-    """A request's own key, from the backend or else from the fallback. It is a `Part` that wraps another."""
+    """A request's own key, from the backend or else from the fallback. It is a `Part` that wraps another.
+
+    Patient work that the fallback could never admit keeps its ticket at the backend. The router lists it with
+    those that move all the same, so that it keeps its turn among them when they come back.
+    """
 
     __slots__ = (
         "_context",
@@ -48,10 +52,10 @@ class Failover(Observer):
         self.observer = observer
         is_diverted = self._router.is_diverted(self.request)
         self._router.note_at_backend(self)
+        if not is_diverted or self.stays_at_backend:
+            self._part.enter(here, self, is_accepted)
         if is_diverted:
             self._router.divert(self.request.key)
-        else:
-            self._part.enter(here, self, is_accepted)
 
     def obstacle(self) -> Obstacle | None:
         return self._part.obstacle()
@@ -59,7 +63,7 @@ class Failover(Observer):
     def last_chance(self) -> bool:
         if self.is_fallback:
             return self._part.last_chance()
-        if (obstacle := self.obstacle()) is None or obstacle.outage() is None:
+        if self.stays_at_backend or (obstacle := self.obstacle()) is None or obstacle.outage() is None:
             return False
         self._router.divert(self.request.key)
         return True
@@ -84,6 +88,10 @@ class Failover(Observer):
         await self._part.settle(cost)
 
     # The router's side.
+
+    @property
+    def stays_at_backend(self) -> bool:
+        return isinstance(self._fallback, Exception) and self.is_patient
 
     def unhook(self) -> Part:
         """Stop listening to the wrapped part, and return it."""
@@ -112,7 +120,8 @@ class Failover(Observer):
 
     @property
     def is_patient(self) -> bool:
-        return self.is_fallback and self.observer is not None and self.observer.is_patient
+        can_move = not self.is_fallback and isinstance(self._fallback, Step)
+        return not can_move and self.observer is not None and self.observer.is_patient
 
     def on_blocked(self, source: object) -> None:
         if not self.is_fallback:
@@ -120,7 +129,14 @@ class Failover(Observer):
         if self.observer is not None:
             self.observer.on_blocked(self)
 
+    def on_outage(self, source: object, error: Exception) -> None:
+        if self.observer is not None:
+            self.observer.on_outage(self, error)
+
     def on_granted(self, source: object) -> None:
+        # One that stayed may be the first to hear that the backend is back, and must not overtake the others.
+        if not self.is_fallback and self._router.bring_back(self.request.key):
+            return
         self.fencing_token = self._part.fencing_token
         if not self.is_fallback:
             self._router.forget(self)
@@ -133,7 +149,8 @@ class Failover(Observer):
             self.observer.on_lost(self, error)
 
     def on_end(self, source: object, error: BaseException | None) -> None:
-        if not self.is_fallback and not self.fencing_token and isinstance(error, BackendUnavailable):
+        may_move = not (self.is_fallback or self.fencing_token or self.stays_at_backend)
+        if may_move and isinstance(error, BackendUnavailable):
             self._router.divert(self.request.key)
         elif self.observer is not None:
             self.observer.on_end(self, error)
@@ -156,7 +173,7 @@ class _Router:
         if not self._waiting_at_fallback(request.key):
             return False
         if self._is_back(request):
-            self._bring_back(request.key)
+            self.bring_back(request.key)
             return False
         return True
 
@@ -177,8 +194,7 @@ class _Router:
 
     def divert(self, key: Hashable) -> None:
         """Move the key's waiters from the backend to the fallback."""
-        moving = list(self._at_backend.get(key, ()))
-        if not moving:
+        if (waiters := self._at_backend.pop(key, None)) is None:
             return
         if self._unreachable_key is None:
             logger.warning(
@@ -186,12 +202,27 @@ class _Router:
             )
             self._here.loop.call_soon(self._divert_all_that_are_down, context=Context())
         self._unreachable_key = key
-        self._withdraw(moving)
-        self._at_fallback.setdefault(key, {}).update(dict.fromkeys(moving))
+        self._at_fallback.setdefault(key, {}).update(waiters)
+        moving = [each for each in waiters if not each.stays_at_backend]
+        _withdraw(moving)
         for failover in moving:
             failover.ask_fallback()
         if self._probe is None and self._waiting_at_fallback(key):
             self._probe = asyncio.Task(self._await_recovery(), loop=self._here.loop, context=Context())
+
+    def bring_back(self, key: Hashable) -> bool:
+        """Have the key's diverted waiters wait at the backend again. Say whether they had to ask anew."""
+        waiters = [each for each in self._at_fallback.get(key, ()) if each.request.state is WAITING]
+        for failover in waiters:
+            self.forget(failover)
+        if not any(each.is_fallback for each in waiters):
+            for failover in waiters:
+                self.note_at_backend(failover)
+            return False
+        _withdraw(waiters)
+        for failover in waiters:
+            failover.ask_again()
+        return True
 
     def _divert_all_that_are_down(self) -> None:
         """Spare the requests that came during the outage the rest of their wait."""
@@ -218,7 +249,7 @@ class _Router:
                 )
                 for waiter in waiters:
                     if has_answered or self._is_back(waiter):
-                        self._bring_back(waiter.key)
+                        self.bring_back(waiter.key)
                 await asyncio.sleep(_PROBE_INTERVAL)
         finally:
             self._probe = None
@@ -230,15 +261,8 @@ class _Router:
             return False
         return True
 
-    def _bring_back(self, key: Hashable) -> None:
-        moving = [each for each in self._at_fallback.get(key, ()) if each.request.state is WAITING]
-        self._withdraw(moving)
-        for failover in moving:
-            failover.ask_again()
 
-    def _withdraw(self, moving: list[Failover]) -> None:
-        for failover in moving:
-            self.forget(failover)
-        # Unhook them all first, as withdrawing one may admit another.
-        for part in [failover.unhook() for failover in reversed(moving)]:
-            part.finish(None)
+def _withdraw(moving: list[Failover]) -> None:
+    # Unhook them all first, as withdrawing one may admit another.
+    for part in [failover.unhook() for failover in reversed(moving)]:
+        part.finish(None)
