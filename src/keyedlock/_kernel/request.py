@@ -89,6 +89,11 @@ class Observer:
         return False
 
     @property
+    def wants_place(self) -> bool:
+        """Whether the source should wait at the backend, and hear `on_blocked` only from there."""
+        return False
+
+    @property
     def caller(self) -> Future[Any] | None:
         """The task or future whose cancellation would withdraw a source that waits, if there is just one."""
         return None
