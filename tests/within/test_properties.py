@@ -132,7 +132,8 @@ def no_refund(ticket, error, finish=OwnTicket.finish):
 
 def recalled_to_the_back(queue, chains, recall=FairShareQueue._recall):
     for chain in reversed(chains):
-        queue.sent[chain] = chain.terms.priority, next(queue._arrivals)
+        queue.sent.discard(chain)
+        queue.sent.add(chain, (chain.terms.priority, next(queue._arrivals)))
     recall(queue, chains)
 
 

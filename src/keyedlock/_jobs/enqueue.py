@@ -1,14 +1,11 @@
 """`enqueue`: a submitted job whose caller waits until the backend has its place."""
 
 import asyncio
-import dataclasses
 from typing import Any
 
 from keyedlock._api.errors import ExecutionCancelled
 from keyedlock._jobs.jobs import JobSpec, Submission
 from keyedlock._kernel.factory import RequestFactory
-from keyedlock._layers.chain import SEND_ALL, Chain
-from keyedlock._layers.parts import ChainTerms
 
 
 class _EnqueuedJob(Submission):
@@ -20,18 +17,14 @@ class _EnqueuedJob(Submission):
 
     __slots__ = ("answered",)
 
+    wants_place = True
+
     def __init__(self, factory: RequestFactory[Any], spec: JobSpec) -> None:
-        terms = spec.terms
         self.answered: asyncio.Future[None] = factory.states.get().loop.create_future()
-        # One slot lets only one request reach the outer, so the others need not be held back here.
-        if isinstance(terms, ChainTerms) and terms.share and terms.limits.slots == 1:
-            spec.terms = dataclasses.replace(terms, share=SEND_ALL)
         super().__init__(factory, spec, False)
 
     def on_blocked(self, source: object) -> None:
-        # A chain is also told to wait when one ahead of it is, which may be before its own ticket arrives.
-        if not isinstance(source, Chain) or source.terms.share != SEND_ALL or source.was_blocked:
-            self._wake_caller()
+        self._wake_caller()
 
     def on_granted(self, source: object) -> None:
         # The caller wakes first, so that if it is cancelled, it withdraws the job before the function starts.

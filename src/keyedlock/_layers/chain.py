@@ -9,14 +9,12 @@ nothing. So the outer's queue, which is first come first served, gives each key 
 
 import asyncio
 import contextlib
-import heapq
 import itertools
-import sys
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Awaitable, Callable, Generator, Hashable
 from contextvars import Context, copy_context
 from functools import partial
-from typing import Any, TypeAlias, final
+from typing import Any, final
 
 from keyedlock._api.capabilities import is_down
 from keyedlock._api.errors import (
@@ -40,10 +38,8 @@ from keyedlock._kernel.request import (
     Table,
 )
 from keyedlock._layers.fallback import Failover
+from keyedlock._layers.line import Line, Order
 from keyedlock._layers.parts import ChainTerms, OwnTicket, Part, outer_steps
-
-# The `share` of a chain that must have a place at the backend. Those ahead of it are sent too.
-SEND_ALL = sys.maxsize
 
 # An outer that takes this long to answer is as good as full, and what waits for it must not pile up.
 _SLOW_ANSWER = 0.25
@@ -58,11 +54,6 @@ _MORE_TIME = 4
 # Each admission lowers the time that a chain must have left, so that nobody is skipped for long after.
 _EASING = 0.95
 
-_Order: TypeAlias = tuple[float, int]  # A chain's priority, and the number of its arrival.
-_Entry: TypeAlias = list[
-    Any
-]  # The same two and the chain, which is set to `None` when it leaves the backlog.
-
 
 @final
 class Chain(Acquisition[K], Observer):
@@ -72,7 +63,8 @@ class Chain(Acquisition[K], Observer):
     `max_waiters`, events and closing treat it as any other, and the chain grants it once it has every part.
 
     Attributes:
-        was_blocked: Whether one of its own parts has been told to wait, and not only a chain ahead of it.
+        keeps_place: Whether it waits at the backend, and never in the key's backlog.
+        turn_came_at: When it was sent, or while all are sent, when it became the first of them.
     """
 
     __slots__ = (
@@ -82,11 +74,11 @@ class Chain(Acquisition[K], Observer):
         "_outer_asked_at",
         "_parts",
         "_queue",
-        "_sent_at",
         "_skipped_for",
+        "keeps_place",
         "request",
         "terms",
-        "was_blocked",
+        "turn_came_at",
     )
 
     request: Request[K]
@@ -97,14 +89,14 @@ class Chain(Acquisition[K], Observer):
         self.terms = terms
         self.fencing_token = 0
         self.observer = None
-        self.was_blocked = False
+        self.keeps_place = False
         self._parts: list[Part] = []
         self._queue: FairShareQueue | None = None
         self._context: Context | None = None  # The requester's, while it waits.
         self._counted_by: tuple[LoopState, ...] = ()
         self._confirmation: Confirmation = None
         self._skipped_for: Obstacle | None = None
-        self._sent_at = self._outer_asked_at = 0.0
+        self.turn_came_at = self._outer_asked_at = 0.0
 
     # The caller's side: see `Hold` and `Acquisition`.
 
@@ -144,6 +136,8 @@ class Chain(Acquisition[K], Observer):
                     there.check_open(step.key)
         request.join(here, self, True)
         self.observer = observer
+        # One slot lets only one of the key's chains reach the outer, so turns are fair without a backlog.
+        self.keeps_place = terms.limits.slots == 1 and observer is not None and observer.wants_place
         # A key has a queue only while one of its chains waits.
         if terms.share and (queue := here.extension(FairShareQueues).get(self.key)) is not None:
             self._join(queue)
@@ -190,18 +184,21 @@ class Chain(Acquisition[K], Observer):
         queue = self._queue
         if self._parts:
             obstacle = self._parts[-1].obstacle()
-            is_unanswered = queue is not None and len(self._parts) == 1 and self not in queue.blocked
+            is_unanswered = queue is not None and len(self._parts) == 1 and not queue.is_blocked(self)
             if queue and obstacle and is_unanswered and self.request.is_queued and obstacle.outage() is None:
                 # It has not been blocked yet, so report the previous waiter's obstacle.
                 return queue.last_obstacle or obstacle
             return obstacle
         if queue is not None and self in queue.backlog:
-            ahead = next(iter(queue.blocked or queue.sent), None)
+            ahead = next(iter(queue.at_outer or queue.at_own_key or queue.sent), None)
             return None if ahead is None else ahead.obstacle()
         return self._skipped_for
 
     def last_chance(self) -> bool:
         """Move to a fallback whatever is waiting out an outage, beginning with the chains that go first."""
+        levels = self.terms, *(step.terms for step in outer_steps(self.terms))
+        if not any(type(terms) is ChainTerms and terms.fallback is not None for terms in levels):
+            return False
         has_moved = False
         while self.request.state is WAITING:
             candidates = [self] if self._queue is None else self._queue.sent_up_to(self)
@@ -212,13 +209,13 @@ class Chain(Acquisition[K], Observer):
 
     def timeout_error(self, text: str) -> AcquireTimeout:
         # It may wait for its own key only because a chain ahead has that, and is stuck in an outage.
-        for ahead in () if self._queue is None else self._queue.sent_up_to(self)[:1]:
-            if (obstacle := ahead.obstacle()) is not None and obstacle.outage() is not None:
-                return obstacle.timeout_error(text)
+        obstacle = self._queue.sent.first().obstacle() if self._queue and self._queue.sent else None
+        if obstacle is not None and obstacle.outage() is not None:
+            return obstacle.timeout_error(text)
         return super().timeout_error(text)
 
     def time_out(self) -> None:
-        queue, had = self._queue, self.request.loop_state.clock() - self._sent_at
+        queue, had = self._queue, self.request.loop_state.clock() - self.turn_came_at
         if queue is not None and self in queue.sent and had * _MORE_TIME < (self.terms.timeout or 0):
             obstacle = self.obstacle()
             queue.note_miss(had * _MORE_TIME, (obstacle and obstacle.retry_after()) or 0)
@@ -283,7 +280,7 @@ class Chain(Acquisition[K], Observer):
         """Ask for its own key."""
         request, fallback = self.request, self.terms.fallback
         here = request.loop_state
-        self._sent_at = here.clock()
+        self.turn_came_at = here.clock()
         if fallback is None:
             self._parts.append(part := OwnTicket(request))
             part.enter(here, self, True)
@@ -297,7 +294,8 @@ class Chain(Acquisition[K], Observer):
 
     def hold_back(self) -> None:
         """Hear that a chain ahead has to wait, and so this one has to."""
-        if self.request.state is WAITING:
+        # One that keeps its place waits for its own ticket's answer, which alone says that it has the place.
+        if self.request.state is WAITING and not self.keeps_place:
             if self._queue is not None and not self.request.is_queued:
                 self._queue.send_new_limits(self)
             self._report_blocked()
@@ -370,7 +368,7 @@ class Chain(Acquisition[K], Observer):
             if len(parts) == 1:
                 self._outer_asked_at = here.clock()
             if queue is not None:
-                queue.blocked.pop(self, None)
+                queue.unblock(self)
             step = outer[len(parts) - 1]
             try:
                 there = step.factory.states.get()
@@ -380,7 +378,7 @@ class Chain(Acquisition[K], Observer):
                 self._ask(step.factory.request(step.key, step.terms_for(self.terms)), there)
             return
         if queue is not None:
-            if outer and here.clock() - self._outer_asked_at > _SLOW_ANSWER and self not in queue.blocked:
+            if outer and here.clock() - self._outer_asked_at > _SLOW_ANSWER and not queue.is_blocked(self):
                 queue.shrink()
                 if self._parts is not parts:
                     return
@@ -398,7 +396,6 @@ class Chain(Acquisition[K], Observer):
         parts = self._parts
         if self.request.state is not WAITING or not parts or parts[-1] is not part or parts[-1].fencing_token:
             return
-        self.was_blocked = True
         self._report_blocked()
         if (queue := self._queue) is not None and self._parts is parts:
             queue.last_obstacle = self.obstacle()
@@ -469,10 +466,14 @@ class FairShareQueue:
     In a flood, the chain whose turn comes is always about to time out, and so never gets through the outer's
     queue. Once that is seen to happen, those that have too little time left are skipped.
 
+    While any chain `keeps_place`, all are sent, and wait for the key's one slot in place of the backlog.
+    So `sent` may be long, and a chain's arrival or admission must not walk it.
+
     Attributes:
-        sent: Those that are on their way, each with its place in the order.
-        blocked: Those of `sent` that some level has told to wait, and whether it is an outer level.
-        backlog: The others, each with its entry in the heap.
+        sent: Those that are on their way.
+        at_own_key: Those of `sent` that their own level has told to wait.
+        at_outer: Those that an outer level has.
+        backlog: Those that are not sent.
         last_obstacle: What the last of them to be blocked was waiting for.
         outage: What a patient chain is waiting out.
     """
@@ -480,8 +481,8 @@ class FairShareQueue:
     __slots__ = (
         "_arrivals",
         "_freed",
-        "_heap",
         "_is_busy",
+        "_keeping_place",
         "_key",
         "_last_limits",
         "_last_overtaker",
@@ -493,8 +494,9 @@ class FairShareQueue:
         "_to_skip",
         "_untold",
         "_window",
+        "at_outer",
+        "at_own_key",
         "backlog",
-        "blocked",
         "last_obstacle",
         "outage",
         "sent",
@@ -502,16 +504,19 @@ class FairShareQueue:
 
     def __init__(self, first: Chain[Any]) -> None:
         self._arrivals = itertools.count()
-        self.sent: dict[Chain[Any], _Order] = {first: (first.terms.priority, next(self._arrivals))}
-        self.blocked: dict[Chain[Any], bool] = {}
-        self.backlog: dict[Chain[Any], _Entry] = {}
+        self.sent: Line[Chain[Any]] = Line()
+        self.sent.add(first, (first.terms.priority, next(self._arrivals)))
+        self.at_own_key: Line[Chain[Any]] = Line()
+        self.at_outer: dict[Chain[Any], None] = {}
+        self.backlog: Line[Chain[Any]] = Line()
         self.last_obstacle: Obstacle | None = None
         self.outage: Obstacle | None = None
         self._share = first.terms.share
-        self._heap: list[_Entry] = []  # The backlog, and some that have left it.
-        self._untold: deque[_Entry] = deque()  # Those that have yet to hear that they must wait.
+        self._keeping_place = int(first.keeps_place)
+        # Those that have yet to hear that they must wait.
+        self._untold: OrderedDict[Chain[Any], None] = OrderedDict()
         self._last_limits: dict[tuple[LoopState, Hashable], Limits] = {}
-        self._last_overtaker: _Order | None = None
+        self._last_overtaker: Order | None = None
         self._window = _FIRST_WINDOW
         self._freed = self._to_skip = self._misses = 0
         self._time_needed = 0.0
@@ -523,22 +528,33 @@ class FairShareQueue:
 
     def join(self, chain: Chain[Any]) -> None:
         self._share = chain.terms.share
-        entry = self._add_to_backlog(chain, (chain.terms.priority, next(self._arrivals)))
-        self._untold.append(entry)
-        if self._heap[0] is entry and (self.blocked or not self._may_send()):
+        self._keeping_place += chain.keeps_place
+        self.backlog.add(chain, (chain.terms.priority, next(self._arrivals)))
+        self._untold[chain] = None
+        if self.backlog.first() is chain and (self.at_outer or not self._may_send()):
             self.run(self._let_first_overtake)
         else:
             self.run()
 
     def remove(self, chain: Chain[Any]) -> None:
         """Forget a chain. Call `run` once it has given up what it had."""
-        if (entry := self.backlog.pop(chain, None)) is None:
-            del self.sent[chain]
-            self.blocked.pop(chain, None)
+        self._keeping_place -= chain.keeps_place
+        self._untold.pop(chain, None)
+        if chain in self.backlog:
+            self.backlog.discard(chain)
             return
-        entry[2] = None
-        if len(self._heap) > 2 * len(self.backlog) + 8:
-            self._heap = sorted(self.backlog.values())
+        passes_turn_on = self._keeping_place and len(self.sent) > 1 and self.sent.first() is chain
+        self.sent.discard(chain)
+        self.unblock(chain)
+        if passes_turn_on:
+            self.sent.first().turn_came_at = chain.request.loop_state.clock()
+
+    def is_blocked(self, chain: Chain[Any]) -> bool:
+        return chain in self.at_outer or chain in self.at_own_key
+
+    def unblock(self, chain: Chain[Any]) -> None:
+        self.at_own_key.discard(chain)
+        self.at_outer.pop(chain, None)
 
     def run(self, step: Callable[[], object] | None = None) -> None:
         """Take `step`, and send whoever may go. Inside another step, wait for that one to end.
@@ -556,14 +572,13 @@ class FairShareQueue:
                 if steps:
                     steps.popleft()()
                 elif self.backlog and self._may_send():
-                    priority, arrival, chain = self._first()
-                    heapq.heappop(self._heap)[2] = None
-                    del self.backlog[chain]
-                    self.sent[chain] = priority, arrival
+                    chain = self.backlog.first()
+                    self.sent.add(chain, self.backlog[chain])
+                    self.backlog.discard(chain)
+                    self._untold.pop(chain, None)
                     chain.send()
-                elif self._untold and (self.blocked or self._untold[0][2] is None):
-                    if (chain := self._untold.popleft()[2]) is not None:
-                        chain.hold_back()
+                elif self._untold and (self.at_outer or self.at_own_key):
+                    self._untold.popitem(last=False)[0].hold_back()
                 else:
                     break
         finally:
@@ -577,23 +592,28 @@ class FairShareQueue:
         return in_order[: in_order.index(last) + 1] if last in self.sent else in_order
 
     def note_blocked(self, chain: Chain[Any], is_at_outer: bool) -> None:
-        if not self.blocked and self._untold:
+        if self._untold and not self.at_outer and not self.at_own_key:
             # Report `blocked` in arrival order, so that `max_waiters` rejects the newest.
             later = [c for c, order in self.sent.items() if order > self.sent[chain] and c.terms.wait]
-            self._untold.extendleft([0, 0, c] for c in later[::-1] if c.destination == chain.destination)
-        self.blocked[chain] = is_at_outer
-        if 0 < sum(self.blocked.values()) < len(self.blocked):
-            first = min(self.sent[each] for each, is_there in self.blocked.items() if not is_there)
+            for each in reversed(later):
+                if each.destination == chain.destination:
+                    self._tell_first(each)
+        if is_at_outer:
+            self.at_outer[chain] = None
+        else:
+            self.at_own_key.add(chain, self.sent[chain])
+        if self.at_outer and self.at_own_key:
+            first = self.at_own_key[self.at_own_key.first()]
             # Once for each. If it is still blocked after that, those that it overtook were not the cause.
             if first != self._last_overtaker and self._let_overtake(first[0]):
                 self._last_overtaker = first
-        if is_at_outer and sum(self.blocked.values()) > self._share:
+        if is_at_outer and len(self.at_outer) > self._share:
             self.shrink()
 
     def note_admitted(self, chain: Chain[Any]) -> None:
         if self._freed:
             self._freed -= 1
-        elif chain not in self.blocked:
+        elif not self.is_blocked(chain):
             self._window = min(self._window + 1, _LARGEST_WINDOW)
         self.remove(chain)
         self._misses = 0
@@ -606,7 +626,7 @@ class FairShareQueue:
         self._misses += 1
         if self._misses >= _MISSES_IN_A_FLOOD:
             self._time_needed = time_needed
-            self._skip(time_needed + closed_for)
+            self.run(partial(self._skip, time_needed + closed_for))
 
     def note_release(self) -> None:
         if self._to_skip:
@@ -620,10 +640,8 @@ class FairShareQueue:
         if self._freed and not self._window:
             self._freed, self._to_skip = 0, _RELEASES_TO_SKIP
         self._window = 0
-        if len(self.sent) > self._share:
-            extra = sorted(self.sent, key=self.sent.__getitem__)[self._share :]
-            # Recalling a chain would lose the place that `enqueue` has promised it.
-            self._recall(list(itertools.takewhile(lambda c: c.terms.share != SEND_ALL, reversed(extra))))
+        if len(self.sent) > self._share and not self._keeping_place:
+            self._recall(sorted(self.sent, key=self.sent.__getitem__)[self._share :])
 
     def send_again(self, chain: Chain[Any]) -> None:
         """Start a chain afresh, and those behind it too, or they would get ahead of it."""
@@ -646,43 +664,40 @@ class FairShareQueue:
                 there.loop.create_task(_refresh(there, key, limits), context=Context())
 
     def _skip(self, unless_left: float) -> None:
-        while len(self.backlog) > 1 and (chain := self._first()[2]).skip(unless_left):
+        line = self.at_own_key if self._keeping_place else self.backlog
+        while len(line) > 1 and (chain := line.first()).skip(unless_left):
             self.remove(chain)
+            chain.recall()
 
     def _may_send(self) -> bool:
-        if len(self.sent) < self._share:
+        if len(self.sent) < self._share or self._keeping_place:
             return True
         has_room = len(self.sent) < self._share + self._window + self._freed
-        return has_room and self._first()[2].destination == next(reversed(self.sent)).destination
-
-    def _first(self) -> _Entry:
-        while self._heap[0][2] is None:
-            heapq.heappop(self._heap)
-        return self._heap[0]
+        return has_room and self.backlog.first().destination == next(reversed(self.sent)).destination
 
     def _let_first_overtake(self) -> None:
         if self.backlog and self.sent:
-            self._let_overtake(self._first()[0], needs_room=not self._may_send())
+            self._let_overtake(self.backlog.first().terms.priority, needs_room=not self._may_send())
 
     def _let_overtake(self, priority: float, *, needs_room: bool = False) -> bool:
-        outranked = [chain for chain, order in self.sent.items() if order[0] > priority]
         # One that waits at the outer may have the very slot that the more urgent one needs.
-        if is_needed := needs_room or any(map(self.blocked.get, outranked)):
-            self._recall(outranked)
+        if is_needed := needs_room or any(chain.terms.priority > priority for chain in self.at_outer):
+            self._recall([chain for chain in self.sent if chain.terms.priority > priority])
         return is_needed
 
     def _recall(self, chains: list[Chain[Any]]) -> None:
         # Last first, so that recalling one does not admit the one behind it.
         for chain in sorted(chains, key=self.sent.__getitem__, reverse=True):
             if chain in self.sent:
-                self.blocked.pop(chain, None)
-                self._untold.appendleft(self._add_to_backlog(chain, self.sent.pop(chain)))
+                self.backlog.add(chain, self.sent[chain])
+                self.sent.discard(chain)
+                self.unblock(chain)
+                self._tell_first(chain)
                 chain.recall()
 
-    def _add_to_backlog(self, chain: Chain[Any], order: _Order) -> _Entry:
-        entry = self.backlog[chain] = [*order, chain]
-        heapq.heappush(self._heap, entry)
-        return entry
+    def _tell_first(self, chain: Chain[Any]) -> None:
+        self._untold[chain] = None
+        self._untold.move_to_end(chain, last=False)
 
 
 def _release(parts: list[Part], error: Exception | None) -> Confirmation:
