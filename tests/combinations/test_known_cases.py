@@ -8,7 +8,16 @@ import weakref
 
 import pytest
 
-from keyedlock import GLOBAL, KeyedLock, Limiter, MemoryBackend, Semaphore, Window
+from keyedlock import (
+    GLOBAL,
+    AcquireTimeout,
+    BackendUnavailable,
+    KeyedLock,
+    Limiter,
+    MemoryBackend,
+    Semaphore,
+    Window,
+)
 from tests.combinations.flaky import FlakyBackend, ServerGone
 from tests.support.clock import now
 from tests.support.loops import on_virtual_clock
@@ -135,6 +144,18 @@ async def test_fallback_admits_a_short_timeout_that_waits_behind_longer_ones():
     backend.disconnect()
     calls = [call(timeout) for timeout in [2] * 20 + [0.5] * 20]
     assert await asyncio.gather(*calls, return_exceptions=True) == [True] * 40
+
+
+async def test_timeout_of_many_moves_the_request_ahead_of_it_to_the_outers_fallback(start):
+    backend = FlakyBackend(unavailable_after=10)
+    lock = KeyedLock(within=Semaphore(2, fallback=Semaphore(2), name="api", backend=backend))
+    backend.disconnect()
+    start(lock.run("a", asyncio.sleep, 5))
+    await asyncio.sleep(0)
+    with pytest.raises(AcquireTimeout) as raised:
+        async with lock.many("a", "b", timeout=1):
+            pass
+    assert not isinstance(raised.value, BackendUnavailable)
 
 
 class Result:

@@ -197,7 +197,9 @@ class Chain(Acquisition[K], Observer):
     def last_chance(self) -> bool:
         """Move to a fallback whatever is waiting out an outage, beginning with the chains that go first."""
         levels = self.terms, *(step.terms for step in outer_steps(self.terms))
-        if not any(type(terms) is ChainTerms and terms.fallback is not None for terms in levels):
+        has_fallback = any(type(terms) is ChainTerms and terms.fallback is not None for terms in levels)
+        # Under `many`, a chain may have no outer steps, though those ahead of it have.
+        if self.terms.outer and not has_fallback:
             return False
         has_moved = False
         while self.request.state is WAITING:
