@@ -6,6 +6,7 @@ Each program runs twice. With `on_deadlock="log"` nothing interferes, so that ru
 
 import asyncio
 import contextlib
+import gc
 import random
 import sys
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from functools import partial
 import pytest
 
 from keyedlock import Deadlock, KeyedLock, MemoryBackend, ReadWriteLock, Semaphore
-from tests.combinations.test_known_cases import calls_in_each_turn
+from tests.combinations.test_known_cases import calls_in_each_turn, nested_waiters
 from tests.deadlock.helpers import JOINS, anyio_scope, asyncio_timeout
 from tests.support.clock import VirtualLoop, now
 from tests.support.loops import on_virtual_clock
@@ -181,3 +182,22 @@ async def test_looking_through_many_children_holds_up_no_turn(parents, timeout):
         with calls_in_each_turn(up_to=too_many) as turns:
             await asyncio.sleep(1.5)
     assert max(turns) < too_many
+
+
+@on_virtual_clock
+@pytest.mark.parametrize("crowd", [partial(nested_waiters, 3000, 50), partial(crawling, 50, 60, 20)])
+async def test_a_search_makes_too_few_objects_to_set_off_a_full_collection(crowd):
+    """That would take 70 ms with 10,000 tasks. The collector counts the objects made, less those freed."""
+    most = 0
+    async with crowd():
+        await asyncio.sleep(0.5)
+        gc.collect()
+        gc.disable()
+        try:
+            await asyncio.sleep(0.5)
+            for _ in range(2000):
+                most = max(most, gc.get_count()[0])
+                await asyncio.sleep(0)
+        finally:
+            gc.enable()
+    assert most < 1000

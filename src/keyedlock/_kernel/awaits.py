@@ -26,10 +26,10 @@ _OBJECTS_PER_STEP = 128
 _CONTAINERS = (list, tuple, set, dict, deque)
 _LEADS_EVERYWHERE = (type, ModuleType, Context, asyncio.AbstractEventLoop, asyncio.Future)
 _CALLBACK_AND_ARGS = operator.attrgetter("_callback", "_args")
-_FRAME_AND_AWAITED: dict[type, tuple[str, str]] = {
-    CoroutineType: ("cr_frame", "cr_await"),
-    GeneratorType: ("gi_frame", "gi_yieldfrom"),
-    AsyncGeneratorType: ("ag_frame", "ag_await"),
+_CODE_FRAME_AND_AWAITED: dict[type, tuple[str, str, str]] = {
+    CoroutineType: ("cr_code", "cr_frame", "cr_await"),
+    GeneratorType: ("gi_code", "gi_frame", "gi_yieldfrom"),
+    AsyncGeneratorType: ("ag_code", "ag_frame", "ag_await"),
 }
 
 
@@ -81,8 +81,8 @@ def suspension_of(work: Awaited) -> Suspension:
     future = getattr(work, "_fut_waiter", None)
     if future is None or future.done():
         return Suspension()
-    if type(future) is asyncio.Future and (frames := frames_of(work)):
-        return _suspension_in(frames[-1], future)
+    if type(future) is asyncio.Future and (frame := _frame_if_in(work, "TaskGroup.", "_wait", "wait_for")):
+        return _suspension_in(frame, future)
     return Suspension([future], future)
 
 
@@ -109,20 +109,33 @@ def _unfinished(futures: Collection[asyncio.Future[Any]]) -> list[asyncio.Future
 
 def frames_of(task: asyncio.Task[Any]) -> list[FrameType]:
     """Return the frames that a task is suspended in, outermost first."""
-    return [frame for _, frame in _coroutines_of(task)]
+    return [frame for frame in map(_frame_of, _coroutines_of(task)) if frame is not None]
 
 
-def _coroutines_of(task: asyncio.Task[Any]) -> Iterator[tuple[object, FrameType]]:
+def _frame_if_in(task: asyncio.Task[Any], *prefixes: str) -> FrameType | None:
+    """Return a task's innermost frame, if its function's name starts with one of `prefixes`.
+
+    Asking for a frame makes an object that lasts, and thousands of them would set off a full collection.
+    """
+    for coroutine in list(_coroutines_of(task))[-1:]:
+        if getattr(coroutine, _CODE_FRAME_AND_AWAITED[type(coroutine)][0]).co_qualname.startswith(prefixes):
+            return _frame_of(coroutine)
+    return None
+
+
+def _frame_of(coroutine: object) -> FrameType | None:
+    return cast("FrameType | None", getattr(coroutine, _CODE_FRAME_AND_AWAITED[type(coroutine)][1]))
+
+
+def _coroutines_of(task: asyncio.Task[Any]) -> Iterator[object]:
     awaited: object = task.get_coro()
     while awaited is not None:
-        if (names := _FRAME_AND_AWAITED.get(type(awaited))) is None:
+        if (names := _CODE_FRAME_AND_AWAITED.get(type(awaited))) is None:
             # What `__await__` and `asend` return has no attribute for the coroutine that it wraps.
-            awaited = next((o for o in gc.get_referents(awaited) if type(o) in _FRAME_AND_AWAITED), None)
-        elif (frame := getattr(awaited, names[0])) is None:
-            break
+            awaited = next((o for o in gc.get_referents(awaited) if type(o) in _CODE_FRAME_AND_AWAITED), None)
         else:
-            yield awaited, frame
-            awaited = getattr(awaited, names[1])
+            yield awaited
+            awaited = getattr(awaited, names[2])
 
 
 def timers_of(loop: asyncio.AbstractEventLoop) -> list[object] | None:
@@ -156,8 +169,8 @@ def futures_near(timer: object) -> Iterator[asyncio.Future[Any]]:
 def objects_near(task: asyncio.Task[Any], may_enter: Callable[[type], bool]) -> Iterator[object]:
     """Yield what a task's own code has at hand, in a variable, a generator, an exit stack or an attribute."""
     variables: list[object] = []
-    for coroutine, frame in _coroutines_of(task):
-        if not is_ours(frame.f_globals.get("__name__")):
+    for coroutine in _coroutines_of(task):
+        if (frame := _frame_of(coroutine)) is not None and not is_ours(frame.f_globals.get("__name__")):
             variables += gc.get_referents(coroutine)
     # Any other coroutine is another task's.
     return _near(variables, _STEPS_FROM_A_TASK, lambda kind: kind is not CoroutineType and may_enter(kind))
@@ -202,10 +215,8 @@ def _woken_by(future: asyncio.Future[Any]) -> Iterator[asyncio.Task[Any]]:
 
 def _only_waits(task: asyncio.Task[Any]) -> bool:
     """Say whether the task is in `asyncio.sleep` or `asyncio.wait`, whose timers cancel nothing."""
-    return any(
-        frame.f_globals.get("__name__") == "asyncio.tasks" and frame.f_code.co_name in ("sleep", "_wait")
-        for frame in frames_of(task)[-1:]
-    )
+    frame = _frame_if_in(task, "sleep", "_wait")
+    return frame is not None and frame.f_globals.get("__name__") == "asyncio.tasks"
 
 
 def _callbacks(future: asyncio.Future[Any]) -> list[tuple[object, Context]]:

@@ -41,6 +41,7 @@ class Detector:
         self._by_owner: dict[Waiting, NestedWait] = {}
         self._deadlines = Deadlines(loop)
         self._due: dict[NestedWait, None] = {}
+        self._on_due = self._fall_due  # Bound once, or each timer would give the collector one more object.
         self._slices = Slices(loop)
         self._alarm = Alarm(loop, self._begin_search)
         self._next_search = -math.inf  # It is infinite during a search.
@@ -50,7 +51,7 @@ class Detector:
     def watch(self, acquisition: Acquisition[Any], owner: Waiting) -> Callable[[], None]:
         """Watch a wait of the running code. Return what to call when it is over."""
         wait = self._by_owner[owner] = NestedWait(acquisition, owner, self._deadlines.clock())
-        wait.timer = self._deadlines.add(wait.began + _AGES[0], self._fall_due, wait)
+        wait.timer = self._deadlines.add(wait.began + _AGES[0], self._on_due, wait)
         return partial(self._forget, wait)
 
     def _forget(self, wait: NestedWait) -> None:
@@ -77,7 +78,7 @@ class Detector:
                 yield None
                 if wait.timer is not None:
                     wait.age = max(now - wait.began, _next_age(wait.age))  # Rounding must not repeat an age.
-                    wait.timer = self._deadlines.add(wait.began + _next_age(wait.age), self._fall_due, wait)
+                    wait.timer = self._deadlines.add(wait.began + _next_age(wait.age), self._on_due, wait)
             graph = WaitForGraph(self._loop, self.states, self._by_owner)
             for circle in (yield from graph.circles(due)):
                 yield from self._break(graph, circle)

@@ -9,7 +9,6 @@ what seems stuck is read again. Whatever has not changed was stuck all at once, 
 
 import asyncio
 import math
-import operator
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from itertools import islice
@@ -57,11 +56,28 @@ class _Reading(NamedTuple):
     mark: object = None
 
 
+class _Edges:
+    """The neighbours of each node. Most have one, and a list for each would set off a full collection."""
+
+    def __init__(self) -> None:
+        self._first: dict[Node, Node] = {}
+        self._others: defaultdict[Node, list[Node]] = defaultdict(list)
+
+    def add(self, node: Node, neighbour: Node) -> None:
+        if node in self._first:
+            self._others[node].append(neighbour)
+        else:
+            self._first[node] = neighbour
+
+    def of(self, node: Node) -> Collection[Node]:
+        return (self._first[node], *self._others.get(node, ())) if node in self._first else ()
+
+
 class WaitForGraph:
     """What some waits need, and what that needs in turn.
 
     Attributes:
-        waits: The watched waits that are in the graph.
+        waits: The watched waits that the search began at, or has reached.
     """
 
     def __init__(
@@ -74,15 +90,23 @@ class WaitForGraph:
         self._loop = loop
         self._states = states
         self._by_owner = by_owner
-        self._readings: dict[Node, _Reading] = {}
-        self._needed_by: defaultdict[Node, list[Node]] = defaultdict(list)
+        self._marks: dict[Node, object] = {}  # Of every node that was read.
+        self._needs = _Edges()
+        self._needed_by = _Edges()
         self._keys: dict[tuple[object, Hashable], Key] = {}
         self._by_scope: defaultdict[object, list[LoopState]] = defaultdict(list)
         self._by_key: dict[object, defaultdict[Hashable, list[LoopState]]] = {}
 
     def circles(self, roots: Iterable[NestedWait]) -> Steps[list[set[Node]]]:
         """Return the circles that are certain, and that do not wait for another circle."""
-        yield from self._explore([wait.owner for wait in roots if wait.owner is not None])
+        # A circle leads back to its waits, so begin at what they need. That leaves out the crowd behind it.
+        needed: dict[Node, None] = {}
+        for wait in roots:
+            yield None
+            self.waits[wait.acquisition] = wait
+            if (request := _waiting_in(wait.acquisition)) is not None:
+                needed[self._ahead_of(wait.acquisition, request)] = None
+        yield from self._explore(list(needed))
         if not (yield from self._stuck(set())) or (timed := (yield from self._timed())) is None:
             return []
         if not (yield from self._stuck(timed)):
@@ -102,29 +126,33 @@ class WaitForGraph:
         return (yield from self._closed_components(stuck))
 
     def needs(self, node: Node) -> Collection[Node]:
-        return self._readings[node].needs
+        return self._needs.of(node)
 
     def needed_by(self, node: Node) -> Collection[Node]:
-        return self._needed_by[node]
+        return self._needed_by.of(node)
 
     def holders_before(self, waiter: Request[Any]) -> Collection[Node]:
         key = self._keys.get((waiter.loop_state.scope, waiter.key))
         return () if key is None else key.weights
 
     def has_gone_on(self, task: asyncio.Task[Any]) -> bool:
-        return awaits.suspension_of(task).future is not self._readings[task].mark
+        return awaits.suspension_of(task).future is not self._marks[task]
 
     # Reading.
 
     def _explore(self, pending: list[Node]) -> Steps[None]:
         while pending:
             yield None
-            if (node := pending.pop()) not in self._readings:
-                self._readings[node] = reading = yield from self._read(node)
-                pending += reading.needs
-                for needed in reading.needs:
-                    yield None
-                    self._needed_by[needed].append(node)
+            if (node := pending.pop()) not in self._marks:
+                needs, self._marks[node] = yield from self._read(node)
+                pending += needs
+                yield from self._link(node, needs)
+
+    def _link(self, node: Node, needs: Iterable[Node]) -> Steps[None]:
+        for needed in needs:
+            yield None
+            self._needs.add(node, needed)
+            self._needed_by.add(needed, node)
 
     def _add_rescuers(self) -> Steps[None]:
         """Have each task also need those that can end its blocks for it. It takes a look at every task.
@@ -141,14 +169,11 @@ class WaitForGraph:
             for other in owners:
                 if other is not None and other is not task:
                     rescuers[other].append(task)
-        while rescued := [owner for owner in rescuers if owner in self._readings]:
+        while rescued := [owner for owner in rescuers if owner in self._marks]:
             for owner in rescued:
-                tasks, (needs, mark) = rescuers.pop(owner), self._readings[owner]
-                if needs:
-                    self._readings[owner] = _Reading([*needs, *tasks], mark)
-                    for rescuer in tasks:
-                        yield None
-                        self._needed_by[rescuer].append(owner)
+                tasks = rescuers.pop(owner)
+                if self.needs(owner):
+                    yield from self._link(owner, tasks)
                     yield from self._explore(tasks)
 
     def _has_changed(self, node: Node) -> Steps[bool]:
@@ -159,8 +184,8 @@ class WaitForGraph:
                 return False
             node.weights = {owner: weights.get(owner, 0) for owner in node.weights}
             return True
-        before, now = self._readings[node], (yield from self._read(node))
-        return now.mark is not before.mark or not now.needs or not set(now.needs) <= set(before.needs)
+        needs, mark = yield from self._read(node)
+        return mark is not self._marks[node] or not needs or not set(needs) <= set(self.needs(node))
 
     def _read(self, node: Node) -> Steps[_Reading]:
         if isinstance(node, Key):
@@ -178,17 +203,22 @@ class WaitForGraph:
     def _read_waiter(self, whole: Acquisition[Any]) -> _Reading:
         if (request := _waiting_in(whole)) is None:
             return _Reading()
+        ahead, there = self._ahead_of(whole, request), request.loop_state
+        if isinstance(ahead, Key) and whole not in self._marks:
+            ahead.waiters[request] = whole
+            if there not in ahead.orders:
+                waiters = there.queue(request.key).waiters
+                ahead.orders[there] = sorted(waiters, key=lambda waiter: waiter.terms.priority)
+        return _Reading([ahead], request)
+
+    def _ahead_of(self, whole: Acquisition[Any], request: Request[Any]) -> "Key | Queue":
+        """Return what `whole` needs, given the request that it waits in, or is behind."""
         if whole_of(request) is not whole:
-            return _Reading([whole.request.loop_state.queue(whole.key)], request)
+            return whole.request.loop_state.queue(whole.key)
         there = request.loop_state
         if (key := self._keys.get((there.scope, request.key))) is None:
             key = self._keys[there.scope, request.key] = Key(there, request.key)
-        if whole not in self._readings:
-            key.waiters[request] = whole
-            if there not in key.orders:
-                waiters = there.queue(request.key).waiters
-                key.orders[there] = sorted(waiters, key=lambda waiter: waiter.terms.priority)
-        return _Reading([key], request)
+        return key
 
     def _weights(self, key: Key) -> Steps[dict[Node, int]]:
         weights: dict[Node, int] = {}
@@ -261,14 +291,14 @@ class WaitForGraph:
         """Return what cannot go on, even when all that is `ending` has ended."""
         stuck: set[Node] = set()
         free: list[Node] = []
-        for node, reading in self._readings.items():
+        for node in self._marks:
             yield None
-            if isinstance(node, Key) or (reading.needs and not _is_ending(node, ending)):
+            if isinstance(node, Key) or (self.needs(node) and not _is_ending(node, ending)):
                 stuck.add(node)
             else:
                 free.append(node)
         taken: dict[Key, int] = {}
-        rooms: dict[Key, list[tuple[float, Node]]] = {}
+        rooms: dict[Key, dict[Node, float]] = {}
 
         def release(node: Node) -> None:
             if node in stuck:
@@ -276,20 +306,20 @@ class WaitForGraph:
                 free.append(node)
 
         def admit(key: Key) -> Steps[None]:
-            while rooms[key] and rooms[key][-1][0] >= taken[key]:
+            while rooms[key] and next(reversed(rooms[key].values())) >= taken[key]:
                 yield None
-                release(rooms[key].pop()[1])
+                release(rooms[key].popitem()[0])
             if not rooms[key]:
                 stuck.discard(key)
 
-        for key in [key for key in self._keys.values() if key in self._readings]:
+        for key in [key for key in self._keys.values() if key in self._marks]:
             taken[key] = sum(key.weights.get(owner, 0) for owner in self.needs(key))
             rooms[key] = yield from _rooms(key, ending, is_blocked=not stuck.isdisjoint(key.weights))
             yield from admit(key)
         while free:
             yield None
             node = free.pop()
-            for other in self._needed_by.get(node, ()):
+            for other in self.needed_by(node):
                 yield None
                 if isinstance(other, Key):
                     taken[other] -= other.weights.get(node, 0)
@@ -397,7 +427,7 @@ def _room(request: Request[Any]) -> float:
     return max(0, limits.slots - request.terms.weight)
 
 
-def _rooms(key: Key, ending: set[Node], *, is_blocked: bool) -> Steps[list[tuple[float, Node]]]:
+def _rooms(key: Key, ending: set[Node], *, is_blocked: bool) -> Steps[dict[Node, float]]:
     """Return the key's waiters, each with the weight that may stay held for it to go in, least first."""
     rooms: dict[Request[Any], float] = {}
     for order in key.orders.values() if is_blocked else ():
@@ -409,8 +439,8 @@ def _rooms(key: Key, ending: set[Node], *, is_blocked: bool) -> Steps[list[tuple
                 if _waiting_in(whole) is request and not _is_ending(whole, ending):
                     least = room
             rooms[request] = min(room, least)
-    pairs: list[tuple[float, Node]] = []
-    for request, whole in key.waiters.items():
+    by_waiter: dict[Node, float] = {}
+    for request in sorted(key.waiters, key=lambda request: rooms.get(request, math.inf)):
         yield None
-        pairs.append((rooms.get(request, math.inf), whole))
-    return sorted(pairs, key=operator.itemgetter(0))
+        by_waiter[key.waiters[request]] = rooms.get(request, math.inf)
+    return by_waiter
