@@ -557,6 +557,8 @@ class Request(Acquisition[K]):
             self.is_queued = True
             if queue is not None:
                 queue.queued += 1
+            elif here.on_contention is not None:
+                here.on_contention(here)
             if self._asked is not None:
                 here.report.post(self._asked[1], "queued", self.key)
             if self.terms.limits.rates:
@@ -799,7 +801,10 @@ class Request(Acquisition[K]):
     def _new_queue(self) -> "LocalQueue[Request[Any]]":
         """Give a key that had only this request a queue, with this request in it."""
         queue: LocalQueue[Request[Any]] = LocalQueue()
-        self._queue = self.loop_state.queues[self.key] = queue
+        here = self.loop_state
+        self._queue = here.queues[self.key] = queue
+        if here.on_contention is not None:
+            here.on_contention(here)
         if self.state is WAITING:
             queue.waiters[self] = None
             queue.queued += self.is_queued
@@ -901,6 +906,7 @@ class LoopState:
         scope: Equal for primitives that share their keys.
         watch_wait: Has a wait searched for deadlock, and returns what to call when the wait is over.
         watch_rates: Has the log warned if a waiter's rates turn out to take very long.
+        on_contention: Is told when a key gets a queue, or its only request has to wait.
     """
 
     def __init__(
@@ -913,6 +919,7 @@ class LoopState:
     ) -> None:
         self.watch_wait = watch_wait
         self.watch_rates = watch_rates
+        self.on_contention: Callable[[LoopState], None] | None = None
         self.subject = settings.subject
         self.max_waiters = settings.max_waiters
         self.max_hold = settings.max_hold
