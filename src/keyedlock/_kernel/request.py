@@ -17,6 +17,7 @@ from contextvars import Context, copy_context
 from itertools import islice
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Final, NamedTuple, Protocol, TypeAlias, TypeVar, cast, final
+from weakref import ref
 
 from keyedlock._api import checks
 from keyedlock._api.capabilities import knowing_limits, knows_limits, obstacle_of, outage_of
@@ -378,6 +379,7 @@ class Request(Acquisition[K]):
         "started",
         "state",
         "states",
+        "taker",
         "terms",
     )
 
@@ -392,6 +394,7 @@ class Request(Acquisition[K]):
     _queue: "LocalQueue[Request[Any]] | None"  # `None` while it is the only request for its key.
     _block: OpenBlock | None
     _timer: Deadline | None  # Ends the wait, then the hold, then the grace.
+    taker: "ref[asyncio.Task[Any]] | Owner"  # Set by `detach`. Weak, as a task's result may be the hold.
     _asked: tuple[float, Context] | None  # When and in what context, if there is an `on_event` to tell.
     expired: Callable[[], bool] | None
     is_queued: bool
@@ -590,6 +593,8 @@ class Request(Acquisition[K]):
 
     def detach(self) -> None:
         if (block := self._block) is not None:
+            owner = block.owner
+            self.taker = ref(owner) if isinstance(owner, Future) else owner
             self._block = block.hold = block.owner = None
 
     @property
