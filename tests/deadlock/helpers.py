@@ -11,6 +11,10 @@ async def enter(request):
         return "entered"
 
 
+async def result_of(task):
+    return await task
+
+
 async def nest(first, second, barrier):
     async with first:
         await barrier.wait()

@@ -9,7 +9,6 @@ import pytest
 
 from keyedlock import Bucket, KeyedLock, Limiter, MemoryBackend, Quota, Reservoir, Window, blocking
 from keyedlock._api.status import this_process
-from keyedlock._kernel import deadlock
 from keyedlock.redis import RedisBackend
 from tests.deadlock.helpers import enter, nest
 from tests.support.clock import until_blocked
@@ -21,20 +20,6 @@ FAR_FROM_MIDNIGHT = "UTC" if datetime.now(UTC).hour < 23 else "Asia/Tokyo"
 async def inside(outer, inner):
     async with outer:
         return await enter(inner)
-
-
-@pytest.fixture
-def warned(monkeypatch, caplog):
-    """An event that a warning sets. On the real clock, nested waits get theirs without the 30 seconds."""
-    monkeypatch.setattr(deadlock, "LONG_NESTED_WAIT", 1.0)
-    event = threading.Event()
-
-    def emit(record, emit=caplog.handler.emit):
-        emit(record)
-        event.set()
-
-    monkeypatch.setattr(caplog.handler, "emit", emit)
-    return event
 
 
 @on_virtual_clock
@@ -64,14 +49,14 @@ async def test_a_child_behind_a_parent_that_waits_for_an_event_is_warned_of(capl
 
 
 @on_virtual_clock
-async def test_a_wait_that_is_in_no_open_block_is_not_warned_of(caplog, start):
+async def test_a_wait_that_is_in_no_open_block_is_not_warned_of_for_ten_minutes(caplog, start):
     lock = KeyedLock()
     hold = await lock.acquire("k")
     start(enter(lock("k")))
     async with lock("other"):
         start(enter(lock("k")))
         await until_blocked()
-    await asyncio.sleep(1000)
+    await asyncio.sleep(599)
     await hold.release()
     assert not caplog.messages
 
@@ -89,12 +74,13 @@ async def test_a_circle_that_was_logged_is_not_warned_of_again(caplog, start):
 async def test_many_long_waits_take_few_lines(caplog, start):
     lock = KeyedLock()
     hold = await lock.acquire("busy")
+    asyncio.current_task().set_name("taker")
     for key in range(2000):
         start(inside(lock(key), lock("busy")))
     await asyncio.sleep(100)
     await hold.release()
     assert len(caplog.messages) == 7
-    assert "held by a caller of acquire()" in caplog.messages[0]
+    assert "held by task 'taker'" in caplog.messages[0]
     assert "there were 2000 long waits" in caplog.messages[-1]
 
 

@@ -207,6 +207,14 @@ def caller_of_wait_for(task: asyncio.Task[Any]) -> tuple[asyncio.Task[Any], Cont
     return None
 
 
+def context_of(task: asyncio.Task[Any]) -> Context | None:
+    """Return the context of a suspended task. It has no `get_context` before Python 3.12."""
+    for wakeup, context in _callbacks(getattr(task, "_fut_waiter", None)):
+        if getattr(wakeup, "__self__", None) is task:
+            return context
+    return None
+
+
 def _woken_by(future: asyncio.Future[Any]) -> Iterator[asyncio.Task[Any]]:
     for callback, _ in _callbacks(future):
         if isinstance(task := getattr(callback, "__self__", None), asyncio.Task):
@@ -219,7 +227,7 @@ def _only_waits(task: asyncio.Task[Any]) -> bool:
     return frame is not None and frame.f_globals.get("__name__") == "asyncio.tasks"
 
 
-def _callbacks(future: asyncio.Future[Any]) -> list[tuple[object, Context]]:
+def _callbacks(future: asyncio.Future[Any] | None) -> list[tuple[object, Context]]:
     return getattr(future, "_callbacks", None) or []
 
 

@@ -1,7 +1,8 @@
 """Ending waits that are certain to last for ever, and warning of those that may.
 
-Only waits that are made inside a block are watched. Each is looked at after a second, and then ever less
-often, as a holder may begin to await its child at any time. Waits that fall due together share one search.
+A wait is watched if it is made inside a block, or once `Standstills` finds that a block awaits it. Each is
+looked at after a second, and then ever less often, as a holder may begin to await its child at any time.
+Waits that fall due together share one search.
 """
 
 import asyncio
@@ -12,16 +13,17 @@ from typing import Any
 from weakref import WeakSet, WeakValueDictionary
 
 from keyedlock._api.errors import Deadlock
-from keyedlock._kernel.blocks import ThreadBlocks, Waiting, open_from
-from keyedlock._kernel.long_waits import LONG_NESTED_WAIT, LongWaits
+from keyedlock._kernel.blocks import ThreadBlocks, Waiting, get_front
+from keyedlock._kernel.long_waits import SUSPECT_WAIT, LongWaits
 from keyedlock._kernel.request import Acquisition, LoopState
 from keyedlock._kernel.slices import Slices, Steps
+from keyedlock._kernel.standstills import Standstills
 from keyedlock._kernel.wait_graph import Key, Node, WaitForGraph
-from keyedlock._kernel.waits import NestedWait, name_of, names_of, place_of
+from keyedlock._kernel.waits import Wait, name_of, names_of, place_of, whole_of
 from keyedlock._loop.burst_log import BurstLog
 from keyedlock._loop.timers import Alarm, Deadlines
 
-_AGES = (1.0, 2.0, 4.0, 8.0, 16.0, LONG_NESTED_WAIT)
+_AGES = (1.0, 2.0, 4.0, 8.0, 16.0, SUSPECT_WAIT)
 _THEN_EVERY = 60.0
 _SEARCH_INTERVAL = 0.1
 _LINES_SHOWN = 10
@@ -29,40 +31,46 @@ _REMEDY = "Take several keys with many(), and await tasks that need a key outsid
 
 
 class Detector:
-    """The nested waits of one loop.
-
-    Attributes:
-        states: Those of the loop's primitives.
-    """
+    """The watched waits of one loop."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.states: WeakSet[LoopState] = WeakSet()
+        self._states: WeakSet[LoopState] = WeakSet()
         self._loop = loop
-        self._by_owner: dict[Waiting, NestedWait] = {}
+        self._by_owner: dict[Waiting, Wait] = {}
         self._deadlines = Deadlines(loop)
-        self._due: dict[NestedWait, None] = {}
+        self._due: dict[Wait, None] = {}
         self._on_due = self._fall_due  # Bound once, or each timer would give the collector one more object.
         self._slices = Slices(loop)
         self._alarm = Alarm(loop, self._begin_search)
         self._next_search = -math.inf  # It is infinite during a search.
         self._log = BurstLog("keyedlock", loop)
-        self.long_waits = LongWaits(loop, self.states, self._slices, self._log)
+        self._long_waits = LongWaits(loop, self._states, self._slices, self._log)
+        self._standstills = Standstills(
+            loop, self._states, self._slices, self._long_waits, self._by_owner, self._adopt
+        )
+
+    def add(self, here: LoopState) -> None:
+        """Take in a primitive that has come to this loop."""
+        self._states.add(here)
+        here.on_contention = self._standstills.look_at
 
     def watch(self, acquisition: Acquisition[Any], owner: Waiting) -> Callable[[], None]:
         """Watch a wait of the running code. Return what to call when it is over."""
-        wait = self._by_owner[owner] = NestedWait(acquisition, owner, self._deadlines.clock())
-        wait.timer = self._deadlines.add(wait.began + _AGES[0], self._on_due, wait)
+        whole = whole_of(acquisition.request)  # The graph knows no wrapper, such as a re-entrant hold.
+        self._adopt(wait := Wait(whole, owner, self._deadlines.clock(), get_front()))
         return partial(self._forget, wait)
 
-    def _forget(self, wait: NestedWait) -> None:
-        if wait.timer is not None:
-            self._deadlines.cancel(wait.timer)
-        wait.timer = None
+    def _adopt(self, wait: Wait) -> None:
+        self._by_owner[wait.owner] = wait
+        wait.timer = self._deadlines.add(wait.began + _AGES[0], self._on_due, wait)
+
+    def _forget(self, wait: Wait) -> None:
+        self._deadlines.cancel(wait.timer)
         self._due.pop(wait, None)
         if self._by_owner.get(wait.owner) is wait:
             del self._by_owner[wait.owner]
 
-    def _fall_due(self, wait: NestedWait) -> None:
+    def _fall_due(self, wait: Wait) -> None:
         if not self._due:
             self._alarm.ring_by(max(self._deadlines.clock(), self._next_search))
         self._due[wait] = None
@@ -71,15 +79,17 @@ class Detector:
         due, self._due, self._next_search = self._due, {}, math.inf
         self._slices.run(self._search(due))
 
-    def _search(self, due: Collection[NestedWait]) -> Steps[None]:
+    def _search(self, due: Collection[Wait]) -> Steps[None]:
         try:
             now = self._deadlines.clock()
             for wait in due:
                 yield None
-                if wait.timer is not None:
+                if wait.is_over:
+                    self._forget(wait)  # Nobody says when an adopted wait is over.
+                else:
                     wait.age = max(now - wait.began, _next_age(wait.age))  # Rounding must not repeat an age.
                     wait.timer = self._deadlines.add(wait.began + _next_age(wait.age), self._on_due, wait)
-            graph = WaitForGraph(self._loop, self.states, self._by_owner)
+            graph = WaitForGraph(self._loop, self._states, self._by_owner, self._standstills.unwatched)
             for circle in (yield from graph.circles(due)):
                 yield from self._break(graph, circle)
             yield from self._warn(due)
@@ -88,24 +98,23 @@ class Detector:
         if self._due:
             self._alarm.ring_by(self._next_search)
 
-    def _warn(self, due: Collection[NestedWait]) -> Steps[None]:
+    def _warn(self, due: Collection[Wait]) -> Steps[None]:
         waits = []
         for wait in due:
             yield None
-            if wait.timer is not None and wait.age >= LONG_NESTED_WAIT and not wait.is_warned_of:
+            # A task that has outlived the blocks that it inherited keeps nobody waiting.
+            if wait.age >= SUSPECT_WAIT and not wait.is_warned_of and wait.inside is not None:
                 wait.is_warned_of = True
-                # A task that has outlived the blocks that it inherited keeps nobody waiting.
-                if not wait.is_reported and (wait.blocks is None or any(open_from(wait.blocks))):
+                if not wait.is_reported:
                     waits.append(wait)
-        if waits:
-            self.long_waits.warn_of_nested(waits)
+        self._long_waits.warn_of(waits)
 
     def _break(self, graph: WaitForGraph, circle: set[Node]) -> Steps[None]:
-        waits: list[NestedWait] = []
+        waits: list[Wait] = []
         for node in circle:
             yield None
             if (wait := graph.waits.get(node)) is not None:
-                if not wait.age or wait.timer is None:
+                if not wait.age or wait.is_over:
                     return  # It is over, or was closed by a later wait and is found when that falls due.
                 waits.append(wait)
         waits.sort(key=lambda wait: wait.number)
@@ -143,11 +152,11 @@ def _next_age(age: float) -> float:
     return age + _THEN_EVERY
 
 
-def _may_fail(wait: NestedWait) -> bool:
+def _may_fail(wait: Wait) -> bool:
     return wait.acquisition.request.loop_state.raises_on_deadlock
 
 
-def _holder_above(graph: WaitForGraph, circle: set[Node], wait: NestedWait) -> Steps[Node]:
+def _holder_above(graph: WaitForGraph, circle: set[Node], wait: Wait) -> Steps[Node]:
     """Return the nearest task or thread of the circle that holds a key and needs `wait` to end."""
     found: list[Node] = [wait.acquisition]
     seen = set(found)
@@ -176,7 +185,7 @@ def _below(graph: WaitForGraph, circle: set[Node], holder: Node) -> Steps[set[No
     return seen
 
 
-def _describe(graph: WaitForGraph, circle: set[Node], waits: list[NestedWait]) -> Steps[str]:
+def _describe(graph: WaitForGraph, circle: set[Node], waits: list[Wait]) -> Steps[str]:
     lines: list[str] = []
     parents: dict[Node, None] = {}
     for wait in waits[-_LINES_SHOWN:]:

@@ -20,6 +20,7 @@ from keyedlock._api.terms import Limits, OnLost, Terms
 from keyedlock._api.usage import Usage, usage_of
 from keyedlock._kernel.deadlock import detector_of
 from keyedlock._kernel.droppable import DroppableHold
+from keyedlock._kernel.long_waits import watch_rates
 from keyedlock._kernel.request import Acquisition, LoopState, Settings, enclosing_requests, request_maker
 from keyedlock._loop import overrides
 from keyedlock._loop.per_loop import USE_A_SERVER_OR_BLOCKING, PerLoop
@@ -159,8 +160,8 @@ class RequestFactory(Generic[K]):
     def _start(self, loop: asyncio.AbstractEventLoop) -> LoopState:
         detector = detector_of(loop)
         backend = overrides.resolve(self.backend, self.states)
-        state = LoopState(self.settings, backend, loop, detector.watch, detector.long_waits.watch_rates)
-        detector.states.add(state)
+        state = LoopState(self.settings, backend, loop, detector.watch, watch_rates)
+        detector.add(state)
         return state
 
     def _is_shared(self, state: LoopState) -> bool:

@@ -2,26 +2,22 @@
 
 import asyncio
 import contextlib
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextvars import Context
 from datetime import timedelta
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from keyedlock._api.capabilities import obstacle_of
 from keyedlock._api.rates import Bucket, Reservoir, Window
 from keyedlock._api.status import Holder
-from keyedlock._kernel.blocks import open_from
 from keyedlock._kernel.local_queue import LocalQueue
-from keyedlock._kernel.request import WAITING, LoopState, Obstacle, Request
+from keyedlock._kernel.request import LoopState, Obstacle, Request
 from keyedlock._kernel.slices import Slices, Steps
-from keyedlock._kernel.waits import NestedWait, layer_of, listed, name_of, names_of, place_of, whole_of
+from keyedlock._kernel.waits import Wait, holder_of, layer_of, listed, name_of, names_of, place_of, whole_of
 from keyedlock._loop.burst_log import BurstLog
-from keyedlock._loop.timers import Alarm
 
-LONG_NESTED_WAIT = 30.0
-_LONG_RATE_WAIT = 600.0
-_RATE_CHECK_INTERVAL = 5.0
+SUSPECT_WAIT = 30.0  # For a wait that looks like part of a deadlock.
+LONG_WAIT = 600.0  # For any other.
 _STATUS_TIMEOUT = 2.0
 _WAITS_ASKED_ABOUT = 5
 
@@ -37,19 +33,17 @@ class LongWaits:
         self._slices = slices
         self._log = log
         self._asking: set[asyncio.Task[None]] = set()
-        self._rate_limited: WeakKeyDictionary[LoopState, None] = WeakKeyDictionary()
-        self._alarm = Alarm(loop, lambda: slices.run(self._check_rates()))
 
-    # Waits inside a block.
-
-    def warn_of_nested(self, waits: Sequence[NestedWait]) -> None:
+    def warn_of(self, waits: Sequence[Wait]) -> None:
+        if not waits:
+            return
         task = asyncio.Task(self._ask_and_warn(waits), loop=self._loop, name="keyedlock", context=Context())
         self._asking.add(task)
         task.add_done_callback(self._asking.discard)
 
-    async def _ask_and_warn(self, waits: Sequence[NestedWait]) -> None:
+    async def _ask_and_warn(self, waits: Sequence[Wait]) -> None:
         """Ask the backends who has the keys, but only for as many waits as the log is going to show."""
-        holders: dict[NestedWait, Sequence[Holder]] = {}
+        holders: dict[Wait, Sequence[Holder]] = {}
         with contextlib.suppress(Exception):  # The warning matters most when a backend does not answer.
             async with asyncio.timeout(_STATUS_TIMEOUT):
                 for wait in waits[:_WAITS_ASKED_ABOUT]:
@@ -58,79 +52,55 @@ class LongWaits:
                         holders[wait] = (await there.keyspace.status(obstacle.request.key)).holders
         self._slices.run(self._warn_of_each(waits, holders))
 
-    def _warn_of_each(
-        self, waits: Sequence[NestedWait], holders: dict[NestedWait, Sequence[Holder]]
-    ) -> Steps[None]:
-        topic = "long waits inside a block"
+    def _warn_of_each(self, waits: Sequence[Wait], holders: dict[Wait, Sequence[Holder]]) -> Steps[None]:
+        topic = "long waits"
         for wait in waits:
             yield None
-            if wait.timer is not None and (obstacle := wait.acquisition.obstacle()) is not None:
+            if not wait.is_over and (obstacle := wait.acquisition.obstacle()) is not None:
                 is_shown = self._log.would_show(topic)
                 text = _describe(wait, obstacle, self._states, holders.get(wait, ())) if is_shown else ""
                 self._log.warn(topic, "%s", text)
 
-    # Waits for a rate.
 
-    def watch_rates(self, request: Request[Any]) -> None:
-        """Hear that a request with rates has to wait."""
-        here = request.loop_state
-        if here not in self._rate_limited:
-            self._rate_limited[here] = None
-            self._alarm.ring_by(self._loop.time() + _RATE_CHECK_INTERVAL)
-        # Asking costs as much as the whole request, so rates with short periods are left to the alarm.
-        for rate in request.terms.limits.rates.values():
-            if not isinstance(rate, Bucket | Window) or rate.per > _LONG_RATE_WAIT:
-                _check_rate(here, request.key, [request])
-                return
-
-    def _check_rates(self) -> Steps[None]:
-        """Look again, as those ahead of a waiter may have spent what was left when it came."""
-        states, self._rate_limited = list(self._rate_limited), WeakKeyDictionary()
-        for here in states:
-            for key in list(here.queues):
-                yield None
-                found = here.queues.get(key)
-                waiters = found.waiters if isinstance(found, LocalQueue) else [found] if found else []
-                if _check_rate(here, key, waiters):
-                    self._rate_limited[here] = None
-        if self._rate_limited:
-            self._alarm.ring_by(self._loop.time() + _RATE_CHECK_INTERVAL)
+def watch_rates(request: Request[Any]) -> None:
+    """Hear that a request with rates has to wait."""
+    # Asking costs as much as the whole request, so rates with short periods are left to `Standstills`.
+    for rate in request.terms.limits.rates.values():
+        if not isinstance(rate, Bucket | Window) or rate.per > LONG_WAIT:
+            check_rate(request)
+            return
 
 
-def _check_rate(here: LoopState, key: Hashable, waiters: Iterable[Request[Any]]) -> bool:
-    """Warn if the first of the key's `waiters` has long to wait. Return whether to look again later."""
-    found, request = here.queues.get(key), next(iter(waiters), None)
-    if (
-        request is None
-        or request.state is not WAITING
-        or (isinstance(found, LocalQueue) and found.is_reported)
-    ):
-        return False
+def check_rate(request: Request[Any]) -> None:
+    """Warn if a waiter has long to wait for a rate, unless its queue has had that warning."""
+    here, key = request.loop_state, request.key
+    found = here.queues.get(key)
+    if not request.terms.limits.rates or (isinstance(found, LocalQueue) and found.is_reported):
+        return
     timeout, obstacle = whole_of(request).request.terms.timeout, (layer_of(request) or request).obstacle()
-    if (timeout is not None and timeout <= _LONG_RATE_WAIT) or obstacle is None:
-        return True
+    if (timeout is not None and timeout <= LONG_WAIT) or obstacle is None:
+        return
     if obstacle.request.loop_state is not here:
-        return True  # The outer primitive speaks for its own rates.
+        return  # The outer primitive speaks for its own rates.
     rate, seconds = obstacle_of(here.keyspace, obstacle.ticket), obstacle.retry_after()
-    if seconds is not None and seconds > _LONG_RATE_WAIT:
+    if seconds is not None and seconds > LONG_WAIT:
         reason = f"{timedelta(seconds=round(seconds))} for {rate or 'a pause to end'}"
     elif seconds is None and isinstance(rate, Reservoir) and rate.every is None:
         reason = f"until add() refills {rate}"
     else:
-        return True
+        return
     here.queue(key).is_reported = True
     message = "%s: a request has to wait %s. Give it a timeout to have it fail instead."
     here.report.log.warn("long waits for a rate", message, here.subject.about(key), reason)
-    return False
 
 
 def _describe(
-    wait: NestedWait, obstacle: Obstacle, states: Iterable[LoopState], everywhere: Sequence[Holder]
+    wait: Wait, obstacle: Obstacle, states: Iterable[LoopState], everywhere: Sequence[Holder]
 ) -> str:
     there, key = obstacle.request.loop_state, obstacle.request.key
     local = [each for peer in list(states) if peer.scope == there.scope for each in peer.holders(key)]
     tokens = {request.fencing_token for request, _ in local}
-    owners = [block.owner for _, block in local if block is not None and block.owner is not None]
+    owners = [owner for request, _ in local if (owner := holder_of(request)) is not None]
     processes = list(
         {f"process {each.owner}": None for each in everywhere if each.fencing_token not in tokens}
     )
@@ -143,14 +113,13 @@ def _describe(
         reason = f", which is held back by {rate}"
     else:
         reason = f", which is held by {' and '.join(holders)}" if holders else ""
-    inside = next((block.hold for block in open_from(wait.blocks)), None)
-    if isinstance(inside, Request):
+    if isinstance(inside := wait.inside, Request):
         hint = f" It waits inside {inside.loop_state.subject.about(inside.key)}, so this may be a deadlock."
-    elif wait.blocks is None:
-        hint = " Only the task that acquired a hold can enter it again, and that task has ended."
     else:
-        hint = ""
+        hint = f" {wait.sign}" if wait.sign else ""
+    if owners and (place := place_of(owners[0])):
+        hint += f" The code of {name_of(owners[0])} is{place}."
     return (
-        f"{name_of(wait.owner)} has waited {LONG_NESTED_WAIT:g} seconds{place_of(wait.owner)} "
+        f"{name_of(wait.owner)} has waited {wait.age:.0f} seconds{place_of(wait.owner)} "
         f"for {there.subject.about(key)}{reason}.{hint}"
     )

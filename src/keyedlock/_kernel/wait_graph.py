@@ -20,7 +20,7 @@ from keyedlock._kernel.blocks import TURNS_TO_CLOSE, Owner, ThreadBlocks, Waitin
 from keyedlock._kernel.local_queue import LocalQueue
 from keyedlock._kernel.request import WAITING, Acquisition, LoopState, Request
 from keyedlock._kernel.slices import END_TURN, Steps
-from keyedlock._kernel.waits import NestedWait, layer_of, observers_of, whole_of
+from keyedlock._kernel.waits import Wait, layer_of, observers_of, whole_of
 
 # With more objects of one name than this, listing all their keys once beats asking each for every key.
 _FEW_OBJECTS = 8
@@ -84,12 +84,14 @@ class WaitForGraph:
         self,
         loop: asyncio.AbstractEventLoop,
         states: Iterable[LoopState],
-        by_owner: Mapping[Waiting, NestedWait],
+        by_owner: Mapping[Waiting, Wait],
+        unwatched: Mapping[object, Acquisition[Any]],
     ) -> None:
-        self.waits: dict[Node, NestedWait] = {}
+        self.waits: dict[Node, Wait] = {}
         self._loop = loop
         self._states = states
         self._by_owner = by_owner
+        self._unwatched = unwatched
         self._marks: dict[Node, object] = {}  # Of every node that was read.
         self._needs = _Edges()
         self._needed_by = _Edges()
@@ -97,7 +99,7 @@ class WaitForGraph:
         self._by_scope: defaultdict[object, list[LoopState]] = defaultdict(list)
         self._by_key: dict[object, defaultdict[Hashable, list[LoopState]]] = {}
 
-    def circles(self, roots: Iterable[NestedWait]) -> Steps[list[set[Node]]]:
+    def circles(self, roots: Iterable[Wait]) -> Steps[list[set[Node]]]:
         """Return the circles that are certain, and that do not wait for another circle."""
         # A circle leads back to its waits, so begin at what they need. That leaves out the crowd behind it.
         needed: dict[Node, None] = {}
@@ -195,10 +197,13 @@ class WaitForGraph:
             return _Reading((yield from _having_their_turn(node)))
         if isinstance(node, Acquisition):
             return self._read_waiter(node)
-        if not isinstance(node, asyncio.Future | ThreadBlocks) or (wait := self._by_owner.get(node)) is None:
-            return _Reading() if isinstance(node, ThreadBlocks) else _Reading(*awaits.suspension_of(node)[:2])
-        self.waits[wait.acquisition] = wait
-        return _Reading([wait.acquisition], wait)
+        wait = self._by_owner.get(node) if isinstance(node, asyncio.Future | ThreadBlocks) else None
+        if wait is not None and not wait.is_over:
+            self.waits[wait.acquisition] = wait
+            return _Reading([wait.acquisition], wait)
+        if (whole := self._unwatched.get(node)) is not None and whole.request.state is WAITING:
+            return _Reading([whole], whole)
+        return _Reading() if isinstance(node, ThreadBlocks) else _Reading(*awaits.suspension_of(node)[:2])
 
     def _read_waiter(self, whole: Acquisition[Any]) -> _Reading:
         if (request := _waiting_in(whole)) is None:

@@ -7,51 +7,73 @@ import threading
 from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any
+from weakref import ref
 
-from keyedlock._kernel.awaits import frames_of
-from keyedlock._kernel.blocks import ThreadBlocks, Waiting, get_front, is_in_block
-from keyedlock._kernel.request import Acquisition, Observer, Request
+from keyedlock._api.hold import Hold
+from keyedlock._kernel.awaits import context_of, frames_of
+from keyedlock._kernel.blocks import OpenBlock, Owner, ThreadBlocks, Waiting, get_front, open_from
+from keyedlock._kernel.request import HELD, WAITING, Acquisition, Observer, Request
 from keyedlock._loop.timers import Deadline
 
-_NOT_THE_USERS = ("keyedlock", "asyncio", "anyio", "contextlib", "threading")
+_NOT_THE_USERS = ("keyedlock", "asyncio", "anyio", "concurrent", "contextlib", "queue", "threading")
 _NAMES_SHOWN = 4
 
 _numbers = itertools.count()
 
 
-class NestedWait:
-    """A wait that was made inside a block, be that the caller's own or one that it inherited.
+class Wait:
+    """A request that waits, and the hold that has to last until it is granted, if there is one.
 
     Attributes:
-        blocks: The front of the list of those blocks. It is `None` for the one wait that is watched outside
-            any: that for a re-entrant hold whose task has ended.
         age: How old it was when it last fell due.
+        sign: Why else it may never end, for the warning.
         is_reported: Whether it was logged as part of a circle.
-        is_warned_of: Whether it was old enough for a warning.
     """
 
     __slots__ = (
+        "_awaited_in",
+        "_blocks",
         "acquisition",
         "age",
         "began",
-        "blocks",
         "is_reported",
         "is_warned_of",
         "number",
         "owner",
+        "sign",
         "timer",
     )
 
-    timer: Deadline | None  # `None` once the wait is over.
+    timer: Deadline
 
-    def __init__(self, acquisition: Acquisition[Any], owner: Waiting, began: float) -> None:
+    def __init__(
+        self,
+        acquisition: Acquisition[Any],
+        owner: Waiting,
+        began: float,
+        blocks: OpenBlock | None = None,
+        awaited_in: Request[Any] | None = None,
+    ) -> None:
         self.acquisition = acquisition
         self.owner = owner
         self.began = began
-        self.blocks = get_front() if is_in_block() else None
+        self._blocks = blocks
+        self._awaited_in = awaited_in
         self.number = next(_numbers)
         self.age = 0.0
+        self.sign = ""
         self.is_reported = self.is_warned_of = False
+
+    @property
+    def is_over(self) -> bool:
+        return self.acquisition.request.state is not WAITING
+
+    @property
+    def inside(self) -> Hold[Any] | None:
+        """The hold of the nearest open block that it was made in, or that awaits it."""
+        if self._awaited_in is not None and self._awaited_in.state is HELD:
+            return self._awaited_in
+        return next((block.hold for block in open_from(self._blocks)), None)
 
 
 def observers_of(request: Request[Any]) -> Iterator[Observer]:
@@ -77,6 +99,30 @@ def whole_of(request: Request[Any]) -> Acquisition[Any]:
     return whole
 
 
+def waiter_of(whole: Acquisition[Any]) -> Waiting:
+    """Return the task, thread or job that waits for `whole`."""
+    caller = None if whole.observer is None else whole.observer.caller
+    if isinstance(caller, asyncio.Task) and (context := context_of(caller)) is not None:
+        front = context.copy().run(get_front)
+        return front if isinstance(front, ThreadBlocks) else caller
+    return caller
+
+
+def holder_of(hold: Request[Any]) -> Owner:
+    """Return the task or thread whose block has the hold, or else the one that took it with `acquire`."""
+    if (owner := hold.owner) is not None or not hasattr(hold, "taker"):
+        return owner
+    return hold.taker() if isinstance(hold.taker, ref) else hold.taker
+
+
+def is_joining(thread: ThreadBlocks) -> bool:
+    """Say whether a thread waits for the end of another, or for an executor's work."""
+    return any(
+        frame.f_code.co_qualname == "Thread.join" or _module_of(frame) == "concurrent.futures._base"
+        for frame in itertools.takewhile(lambda frame: not _is_the_users(frame), _frames(thread))
+    )
+
+
 def name_of(owner: Waiting) -> str:
     if isinstance(owner, ThreadBlocks):
         names = (repr(thread.name) for thread in threading.enumerate() if thread.ident == owner.thread_id)
@@ -99,9 +145,17 @@ def listed(names: Sequence[str], count: int) -> str:
 def place_of(owner: Waiting) -> str:
     """Return " at file:line" for the user's code in which a task or a thread waits, if there is any."""
     for frame in _frames(owner):
-        if frame.f_globals.get("__name__", "").split(".")[0] not in _NOT_THE_USERS:
+        if _is_the_users(frame):
             return f" at {frame.f_code.co_filename}:{frame.f_lineno}"
     return ""
+
+
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _is_the_users(frame: FrameType) -> bool:
+    return _module_of(frame).split(".")[0] not in _NOT_THE_USERS
 
 
 def _frames(owner: Waiting) -> Iterator[FrameType]:
