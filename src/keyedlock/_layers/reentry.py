@@ -13,7 +13,7 @@ from keyedlock._api.hold import Hold
 from keyedlock._api.keys import K
 from keyedlock._api.terms import Terms
 from keyedlock._kernel.awaits import caller_of_wait_for
-from keyedlock._kernel.blocks import is_in_block, is_in_own_block
+from keyedlock._kernel.blocks import is_in_own_block
 from keyedlock._kernel.request import (
     HELD,
     NEW,
@@ -105,13 +105,7 @@ class ReentrantHold(Acquisition[K], Observer):
         task = asyncio.current_task()
         may_reenter = self._may_reenter and self.request.state is NEW and is_in_own_block(task)
         if not may_reenter or (root := self._find_root()) is None:
-            here = here or self.request.states.get()
-            forget = self._watch_if_orphaned(here, task) if self.key in here.queues else None
-            try:
-                await self._own.acquire(here, is_accepted=is_accepted, is_patient=is_patient, check=check)
-            finally:
-                if forget is not None:
-                    forget()
+            await self._own.acquire(here, is_accepted=is_accepted, is_patient=is_patient, check=check)
             self._become_root(task)
             return self
         if root.lost:
@@ -197,20 +191,6 @@ class ReentrantHold(Acquisition[K], Observer):
             self._pass_to_caller(caller)
 
         task.add_done_callback(move, context=context)
-
-    def _watch_if_orphaned(
-        self, here: LoopState, task: asyncio.Task[Any] | None
-    ) -> Callable[[], None] | None:
-        """Watch the wait if a task took the key and ended, as the caller may take that hold for its own."""
-        block = next(iter(here.queue(self.key).holders.values()), None)
-        if (
-            block is not None
-            and isinstance(block.owner, asyncio.Task)
-            and block.owner.done()
-            and not is_in_block()
-        ):
-            return here.watch_wait(self._own, task)
-        return None
 
     def _find_root(self) -> "ReentrantHold[K] | None":
         request = self.request
