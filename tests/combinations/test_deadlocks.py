@@ -2,6 +2,7 @@
 
 Each program runs twice. With `on_deadlock="log"` nothing interferes, so that run shows whether it hangs. With
 `"raise"`, one that hung must get `Deadlock` and end, and one that did not must do exactly what it did before.
+Both kinds of program are common, and they run on asyncio's loop and on uvloop, with and without eager tasks.
 """
 
 import asyncio
@@ -9,25 +10,31 @@ import contextlib
 import gc
 import random
 import sys
+from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 
 import pytest
 
 from keyedlock import Deadlock, KeyedLock, MemoryBackend, ReadWriteLock, Semaphore
+from keyedlock._kernel.wait_graph import WaitForGraph
 from tests.combinations.test_known_cases import calls_in_each_turn, nested_waiters
-from tests.deadlock.helpers import JOINS, anyio_scope, asyncio_timeout
+from tests.deadlock.helpers import JOINS, anyio_scope, asyncio_timeout, result_of
 from tests.support.clock import VirtualLoop, now
 from tests.support.loops import on_virtual_clock
+from tests.support.virtual_uvloop import VirtualUvloop
 
-PROGRAMS, BATCH = 600, 100
+PROGRAMS, BATCH = 400, 100
 PRIMITIVES = ["lock", "twin", "slots", "read", "write", "within", "expiring"]
 TIME_LIMITS = [asyncio.wait_for, asyncio_timeout, anyio_scope]
 
 
 @dataclass
 class Block:
-    """Wait for `delay`, enter a key, and have `children` run in the way that `join` says."""
+    """Wait for `delay`, enter a key, and have `children` run in the way that `join` says.
+
+    Children that are `early` start before the key is asked for, and so are in none of its blocks.
+    """
 
     name: str
     delay: float
@@ -36,6 +43,7 @@ class Block:
     timeout: float | None
     limit: object
     join: object
+    early: bool
     children: list
 
 
@@ -58,6 +66,7 @@ def generate(seed):
             rng.uniform(5, 50) if rng.random() < rarely else None,
             limit and partial(lambda limit, seconds, work: limit(work, seconds), limit, rng.uniform(5, 50)),
             join,
+            rng.random() < 0.25,
             [block(f"{name}.{n}", depth + 1) for n in range(count)],
         )
 
@@ -95,9 +104,11 @@ class Run:
             self.unfinished -= 1
 
     async def hold(self, block):
+        children = [partial(self.perform, child) for child in block.children]
+        if block.early:
+            children = [partial(result_of, task) for task in self.start(children)]
         async with self.primitives[block.primitive](block.key, timeout=block.timeout):
             self.history.append((block.name, "entered", now()))
-            children = [partial(self.perform, child) for child in block.children]
             if not children:
                 await asyncio.sleep(block.delay * 3)
             elif block.join == "inline":
@@ -121,26 +132,31 @@ class Run:
         return sorted(self.history, key=str), self.unfinished, self.deadlocks
 
 
-def run(program, on_deadlock, eager):
-    with asyncio.Runner(loop_factory=VirtualLoop) as runner:
+def run(program, on_deadlock, loop, eager):
+    with asyncio.Runner(loop_factory=loop) as runner:
         if eager:
             runner.get_loop().set_task_factory(asyncio.eager_task_factory)
         return runner.run(Run(on_deadlock).main(program))
 
 
 @pytest.mark.parametrize("first_seed", range(0, PROGRAMS, BATCH))
-def test_a_program_gets_deadlock_exactly_if_it_would_hang(first_seed):
-    hangs = 0
+@pytest.mark.parametrize("loop", [VirtualLoop, VirtualUvloop])
+@pytest.mark.parametrize("eager", [False, True] if sys.version_info >= (3, 12) else [False])
+def test_a_program_gets_deadlock_exactly_if_it_would_hang(first_seed, loop, eager, monkeypatch):
+    kinds, searches = Counter(), []
+    timed = WaitForGraph._timed  # A search gets this far only if it has found a circle.
+    monkeypatch.setattr(WaitForGraph, "_timed", lambda graph: searches.append(1) or timed(graph))
     for seed in range(first_seed, first_seed + BATCH):
-        program, eager = generate(seed), sys.version_info >= (3, 12) and seed % 2 == 1
-        untouched, hung, _ = run(program, "log", eager)
-        history, unfinished, deadlocks = run(program, "raise", eager)
+        program = generate(seed)
+        searches.clear()
+        untouched, hung, _ = run(program, "log", loop, eager)
+        history, unfinished, deadlocks = run(program, "raise", loop, eager)
+        kinds["deadlock" if hung else "look-alike" if searches else "harmless"] += 1
         if hung:
-            hangs += 1
             assert (deadlocks > 0, unfinished) == (True, 0), f"Seed {seed} hangs: {program}"
         else:
             assert history == untouched, f"Seed {seed} has a false deadlock: {program}"
-    assert BATCH // 10 < hangs < BATCH * 9 // 10
+    assert min(kinds["deadlock"], kinds["look-alike"]) >= BATCH // 25, kinds
 
 
 @contextlib.asynccontextmanager
