@@ -245,6 +245,22 @@ async def test_a_wait_of_months_takes_few_looks_and_hides_no_new_deadlock(start)
     assert now() - began < 12
 
 
+@on_virtual_clock
+@pytest.mark.parametrize("make", [KeyedLock, LOCKS["within"]])
+@pytest.mark.parametrize("method", ["wait_all", "aclose"])
+async def test_draining_behind_a_forgotten_hold_is_warned_of_once(make, method, caplog, start):
+    lock = make()
+
+    async def forget():
+        await lock.acquire("k")
+        await getattr(lock, method)()
+
+    start(forget()).set_name("forgetful")
+    await asyncio.sleep(5000)
+    (message,) = caplog.messages
+    assert "600 seconds for a hold that task 'forgetful' acquired" in message
+
+
 def join_thread(work):
     (thread := threading.Thread(target=work, name="child")).start()
     thread.join()

@@ -1,11 +1,13 @@
 """Waiting for work to end: `wait_all` and `aclose`."""
 
 import asyncio
+from functools import partial
 from typing import Any
 
 from keyedlock._api.errors import Closed, Deadlock
 from keyedlock._kernel.blocks import still_deadlocked
 from keyedlock._kernel.factory import RequestFactory
+from keyedlock._kernel.long_waits import LONG_WAIT, warn_of_unreleased
 from keyedlock._kernel.request import LoopState, Work, enclosing_requests
 
 # Once `aclose` is out of time, it waits only this long for a backend to hear of the withdrawals.
@@ -61,9 +63,11 @@ async def _wait_for(here: LoopState, unfinished: set[Work], deadline: float | No
 
     here.watch(unfinished, on_end)
     timer = None if deadline is None else here.loop.call_at(deadline, over.set)
+    warning = here.deadlines.add(here.clock() + LONG_WAIT, partial(warn_of_unreleased, here), unfinished)
     try:
         await (over.wait() if unfinished else asyncio.sleep(0))
     finally:
+        here.deadlines.cancel(warning)
         if timer is not None:
             timer.cancel()
         here.unwatch(unfinished, on_end)

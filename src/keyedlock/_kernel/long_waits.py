@@ -62,6 +62,16 @@ class LongWaits:
                 self._log.warn(topic, "%s", text)
 
 
+def warn_of_unreleased(here: LoopState, unfinished: Iterable[object]) -> None:
+    """Warn if `wait_all` or `aclose` has long waited for a hold from `acquire`, which may be forgotten."""
+    for work in unfinished:
+        if isinstance(work, Request) and hasattr(work, "taker") and work.owner is None:
+            taker = "a task that has ended" if (holder := holder_of(work)) is None else name_of(holder)
+            message = "%s: wait_all() or aclose() has waited %g seconds for a hold that %s acquired."
+            here.report.log.warn("long waits", message, here.subject.about(work.key), LONG_WAIT, taker)
+            return
+
+
 def watch_rates(request: Request[Any]) -> None:
     """Hear that a request with rates has to wait."""
     # Asking costs as much as the whole request, so rates with short periods are left to `Standstills`.
