@@ -558,10 +558,11 @@ class Request(Acquisition[K]):
             self._overflow(whole)
         else:
             self.is_queued = True
-            if queue is not None:
+            if queue is None:
+                if here.on_contention is not None:
+                    here.on_contention(here)
+            else:
                 queue.queued += 1
-            elif here.on_contention is not None:
-                here.on_contention(here)
             if self._asked is not None:
                 here.report.post(self._asked[1], "queued", self.key)
             if self.terms.limits.rates:
