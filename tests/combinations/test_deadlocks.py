@@ -132,10 +132,15 @@ class Run:
         return sorted(self.history, key=str), self.unfinished, self.deadlocks
 
 
+def eager_task(loop, coroutine, **options):
+    """asyncio's own factory refuses the `eager_start` that uvloop passes on Python 3.13.0."""
+    return asyncio.Task(coroutine, loop=loop, **options | {"eager_start": True})
+
+
 def run(program, on_deadlock, loop, eager):
     with asyncio.Runner(loop_factory=loop) as runner:
         if eager:
-            runner.get_loop().set_task_factory(asyncio.eager_task_factory)
+            runner.get_loop().set_task_factory(eager_task)
         return runner.run(Run(on_deadlock).main(program))
 
 
