@@ -91,7 +91,7 @@ class Driver:
         assert not asyncio.all_tasks(self.loop)
         self._holds.clear()
         self.loop.stall(10_000)
-        self.turn()
+        self.run_until_idle()
         if not any(isinstance(rate, Reservoir) and rate.refill != rate.n for rate in self.setup.rates):
             assert self._keys_are_freed(), "an idle key is still referenced"
 
