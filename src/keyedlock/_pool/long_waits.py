@@ -1,7 +1,7 @@
 """The warning for a job that waits for its own pool through other tasks, where no deadlock is proven."""
 
 from keyedlock._kernel.awaits import Awaited, suspension_of
-from keyedlock._kernel.long_waits import LONG_NESTED_WAIT
+from keyedlock._kernel.long_waits import SUSPECT_WAIT
 from keyedlock._loop.timers import Alarm
 from keyedlock._pool.job import PoolJob
 from keyedlock._pool.scheduler import Scheduler
@@ -22,7 +22,7 @@ class LongPoolWaits:
         self._warned_of: set[int] = set()
 
     def watch(self) -> None:
-        self._alarm.ring_by(self._scheduler.loop.time() + LONG_NESTED_WAIT)
+        self._alarm.ring_by(self._scheduler.loop.time() + SUSPECT_WAIT)
 
     def _check(self) -> None:
         scheduler = self._scheduler
@@ -34,7 +34,7 @@ class LongPoolWaits:
             if awaited and awaited == before.get(number):
                 self._warned_of.add(number)
                 about = scheduler.subject.about(running[number].key)
-                scheduler.log.warn("long waits inside a job", _MESSAGE, about, LONG_NESTED_WAIT)
+                scheduler.log.warn("long waits inside a job", _MESSAGE, about, SUSPECT_WAIT)
         if self._last_awaited:
             self.watch()
 

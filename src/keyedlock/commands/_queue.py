@@ -26,7 +26,7 @@ from keyedlock._api.keys import MAX_NAME_LENGTH, InnerName
 from keyedlock._api.portable import unwrapped
 from keyedlock._api.protocols import Backend
 from keyedlock._api.retry import Retry, check_retry
-from keyedlock._kernel.long_waits import LONG_NESTED_WAIT
+from keyedlock._kernel.long_waits import SUSPECT_WAIT
 from keyedlock._kernel.memory_backend import MemoryBackend
 from keyedlock._kernel.request import enclosing_requests
 from keyedlock._loop import overrides
@@ -539,12 +539,12 @@ class CommandQueue:
         self, queue_state: QueueState, run: Run, command_id: str, record: CommandRecord
     ) -> asyncio.TimerHandle:
         """A longer circle may span replicas, so it cannot be proven here."""
-        text = f"it has waited {LONG_NESTED_WAIT:g} seconds for command {command_id!r}"
+        text = f"it has waited {SUSPECT_WAIT:g} seconds for command {command_id!r}"
         if record.key is not None:
             text += f", which has the key {show_key(_codec.key_of(record.key))}"
         message = "%s: %s. If that command needs this one to end first, this is a deadlock."
         args = "long waits inside a handler", message, self._settings.about(run.delivery.id), text
-        return queue_state.loop.call_later(LONG_NESTED_WAIT, queue_state.log.warn, *args)
+        return queue_state.loop.call_later(SUSPECT_WAIT, queue_state.log.warn, *args)
 
     def _check_not_behind(self, run: Run, command_id: str, record: CommandRecord) -> None:
         is_behind = (
