@@ -24,7 +24,6 @@ from keyedlock._kernel.waits import Wait, holder_of, is_joining, waiter_of, whol
 from keyedlock._loop.timers import Alarm
 
 _LOOK_EVERY = 5.0
-_ELECTION = "$reaper:"  # All reapers but one wait for this lock for as long as they live.
 
 _HAS_ENDED = "Only the task that acquired a hold can enter it again, and that task has ended."
 _JOINS = "The holder waits for another thread, so this may be a deadlock."
@@ -190,12 +189,14 @@ class Standstills:
         age = (SUSPECT_WAIT if sign else LONG_WAIT) * front.patience
         if front.is_warned_of or self._loop.time() < front.since + age:
             return None
+        if not sign and whole.request.terms.timeout is not None:
+            return None  # Its caller has said how long is too long.
         if (obstacle := whole.obstacle()) is None or obstacle.request.loop_state is not here:
             return None  # It is in another primitive's queue too, and that is the one that stands still.
         if obstacle.retry_after() is not None or obstacle_of(here.keyspace, obstacle.ticket) is not None:
             return None
         watched = self._watch_on(whole, owner := waiter_of(whole))
-        if here.scope[1].startswith(_ELECTION) or (watched and (watched.is_warned_of or watched.inside)):
+        if watched and (watched.is_warned_of or watched.inside):
             return None
         wait = Wait(whole, owner, front.since)
         wait.age, wait.sign = age, sign

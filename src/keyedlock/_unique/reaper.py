@@ -266,7 +266,8 @@ class Reaper(Generic[K]):
         return await self._sweep(lambda: False)
 
     async def _lead(self) -> None:
-        async with self._claims.leader_lock(GLOBAL) as hold:
+        # A standby waits for as long as it lives. The timeout says so, or the wait would be logged as stuck.
+        async with self._claims.leader_lock(GLOBAL, timeout=checks.MAX_SECONDS) as hold:
             while not hold.lost:
                 await self._sweep_and_log(lambda: hold.lost)
                 await asyncio.sleep(self._interval)
