@@ -6,7 +6,17 @@ import weakref
 
 import pytest
 
-from keyedlock import Bucket, Duplicate, KeyedLock, Limiter, MemoryBackend, Reservoir, UniqueJobs, Window
+from keyedlock import (
+    Bucket,
+    Duplicate,
+    KeyedLock,
+    Limiter,
+    MemoryBackend,
+    Reservoir,
+    Semaphore,
+    UniqueJobs,
+    Window,
+)
 from keyedlock.commands import CommandQueue
 from tests.support.calls import echo, fail, forever, hold_for, spawn
 from tests.support.clock import until_blocked
@@ -173,3 +183,24 @@ async def test_blocks_that_end_out_of_order_leave_nothing_behind(lock, collect):
     after, last = await objects_after(range(10, 1000), last)
     await last.__aexit__(None, None, None)
     assert after - before < 100
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"reentrant": True}, {"within": Semaphore(9)}], ids=["", "again", "within"]
+)
+@pytest.mark.parametrize("method", ["acquire", "try_acquire"])
+async def test_a_hold_that_is_dropped_unreleased_warns_and_keeps_its_key(method, options):
+    lock = KeyedLock(name="orders", **options)
+    with pytest.warns(ResourceWarning, match="KeyedLock 'orders', key 'k'.*never released"):
+        await getattr(lock, method)("k")
+    assert len((await lock.status("k")).holders) == 1
+
+
+@pytest.mark.filterwarnings("error")
+async def test_a_hold_that_was_released_or_lost_is_dropped_in_silence():
+    lock = KeyedLock(max_hold=0.001)
+    await (await lock.acquire("a")).release()
+    hold = await lock.acquire("b")
+    await lock.wait_all()
+    assert hold.lost
+    del hold

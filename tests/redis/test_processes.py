@@ -6,6 +6,7 @@ import socket
 import pytest
 
 from keyedlock import Duplicate, Limiter, Reservoir, Semaphore, Window
+from keyedlock._kernel.request import GRACE
 from tests.redis import programs
 from tests.support.calls import echo
 from tests.support.remote import LEASE, NO_RENEWAL, SLACK, kinds, soon, until_waiting
@@ -68,7 +69,7 @@ async def test_a_stopped_holder_learns_of_its_loss_and_frees_nobody(
     child = spawn(programs.hold_until_lost, redis_url, prefix, lease, max_hold)
     token = await child.receive()
     child.suspend()
-    successor = await lock.acquire("k", timeout=LEASE + SLACK)
+    successor = await lock.acquire("k", timeout=LEASE + (GRACE if max_hold else 0) + SLACK)
     third = lock.submit("k", echo)
     child.resume()
     assert await child.result() is True

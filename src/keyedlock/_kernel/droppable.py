@@ -1,6 +1,7 @@
-"""A hold from `acquire` that need not be released, as other rate limiters have nothing to release."""
+"""The hold that `acquire` returns, which notices when its caller drops it."""
 
 import contextlib
+import warnings
 from contextvars import Context
 
 from keyedlock._api.hold import Hold
@@ -9,35 +10,43 @@ from keyedlock._kernel.request import Acquisition
 
 
 class DroppableHold(Hold[K]):
-    """Releases itself when it is dropped. The queue refers to the acquisition, so that is never dropped."""
+    """Wraps the acquisition, which is never dropped, as the queue refers to it.
 
-    __slots__ = ("_held", "fencing_token", "key")
+    A hold that only spends is released, as other rate limiters have nothing to release. Any other stays held,
+    as its work may be going on.
+    """
+
+    __slots__ = ("fencing_token", "held", "key")
 
     def __init__(self, held: Acquisition[K]) -> None:
-        self._held = held
+        self.held = held
         self.key = held.key
         self.fencing_token = held.fencing_token
 
     @property
     def lost(self) -> bool:
-        return self._held.lost
+        return self.held.lost
 
     @property
     def is_fallback(self) -> bool:
-        return self._held.is_fallback
+        return self.held.is_fallback
 
     async def release(self) -> None:
-        await self._held.release()
+        await self.held.release()
 
     async def settle(self, cost: int) -> None:
-        await self._held.settle(cost)
+        await self.held.settle(cost)
 
     def __repr__(self) -> str:
-        return repr(self._held)
+        return repr(self.held)
 
     def __del__(self) -> None:
-        here = self._held.request.loop_state
-        if not self._held.is_over and not here.is_gone:
+        if self.held.is_over or (here := self.held.request.loop_state).is_gone:
+            return
+        if not self.held.request.terms.only_spends:
+            text = f"{here.subject.about(self.key)}: a hold from acquire() was dropped, and never released."
+            warnings.warn(text, ResourceWarning, stacklevel=2)
+        else:
             # The collector runs on any thread, and in the middle of anything.
             with contextlib.suppress(RuntimeError):  # The loop has just closed.
-                here.loop.call_soon_threadsafe(self._held.exit, None, context=Context())
+                here.loop.call_soon_threadsafe(self.held.exit, None, context=Context())

@@ -96,7 +96,7 @@ class RequestFactory(Generic[K]):
         request = self.request(key, terms)
         await request.__aenter__()
         request.detach()
-        return DroppableHold(request) if request.request.terms.only_spends else request
+        return DroppableHold(request)
 
     async def try_acquire(self, key: K, terms: Terms) -> Hold[K] | None:
         try:

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, TypeAlias, cast
 from keyedlock._kernel import awaits
 from keyedlock._kernel.awaits import Awaited, Dependent
 from keyedlock._kernel.blocks import TURNS_TO_CLOSE, Owner, ThreadBlocks, Waiting
+from keyedlock._kernel.droppable import DroppableHold
 from keyedlock._kernel.local_queue import LocalQueue
 from keyedlock._kernel.request import WAITING, Acquisition, LoopState, Request
 from keyedlock._kernel.slices import END_TURN, Steps
@@ -166,8 +167,9 @@ class WaitForGraph:
             owners: set[Owner] = set(awaits.group_hosts(task))
             for found in awaits.objects_near(task, _may_lead_to_a_hold):
                 yield None
-                if Acquisition in type(found).__mro__:
-                    owners.add(cast("Acquisition[Any]", found).request.owner)
+                held = found.held if type(found) is DroppableHold else found
+                if Acquisition in type(held).__mro__:
+                    owners.add(cast("Acquisition[Any]", held).request.owner)
             for other in owners:
                 if other is not None and other is not task:
                     rescuers[other].append(task)

@@ -14,6 +14,7 @@ from keyedlock._api.keys import K
 from keyedlock._api.terms import Terms
 from keyedlock._kernel.awaits import caller_of_wait_for
 from keyedlock._kernel.blocks import is_in_own_block
+from keyedlock._kernel.droppable import DroppableHold
 from keyedlock._kernel.request import (
     HELD,
     NEW,
@@ -183,7 +184,9 @@ class ReentrantHold(Acquisition[K], Observer):
         levels = [r for r in enclosing_requests(own=False) if whole_of(r) is self]
 
         def move(_: object) -> None:
-            if task.cancelled() or task.exception() is not None or task.result() is not self:
+            if task.cancelled() or task.exception() is not None:
+                return
+            if not isinstance(hold := task.result(), DroppableHold) or hold.held is not self:
                 return  # The task may have given the hold to somebody else.
             for request in reversed(levels):
                 if request.state is HELD:
