@@ -121,7 +121,14 @@ def _holds(facts, attempt, primitive, now):
         return True
     # A block keeps the levels that were not lost. A fallback goes by the `max_hold` of its primitive.
     owners = [each for each in facts.chain(attempt) if primitive.name in (each.name, each.fallback)]
-    return not (_has_no_block(attempt) or any(map(facts.can_lose, owners)))
+    if _has_no_block(attempt):
+        return False
+    if not any(map(facts.can_lose, owners)):
+        return True
+    if attempt.request.on_lost == "continue" or any(e.backend in facts.history.lossy_servers for e in owners):
+        return False
+    # It was cancelled for outlasting `max_hold`, and has five seconds to roll back.
+    return not _is_reentry(attempt) and now.time < attempt.started.time + min(e.max_hold for e in owners) + 5
 
 
 def _overflows(facts, primitive, holders, now):
