@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 pytest_plugins = [
     "tests.support.backends",
+    "tests.support.bytecode",
     "tests.support.primitive_fixtures",
     "tests.support.redis_fixtures",
 ]

@@ -11,15 +11,6 @@ from tests.support.release import RELEASE, VERSION_0_1, unpack_release
 only_on_redis = pytest.mark.parametrize("url", ["redis"], indirect=True)
 
 
-@pytest.fixture(scope="module", autouse=True)
-def cached_bytecode(tmp_path_factory):
-    """The tests start hundreds of children, which would spend most of their time compiling."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
-        patch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path_factory.getbasetemp() / "bytecode"))
-        yield
-
-
 @pytest.fixture(scope="session")
 def folders(tmp_path_factory):
     """Where to import each version from. All borrow this environment's dependencies."""
