@@ -11,16 +11,14 @@ import time
 import types
 import warnings
 
-from redis.asyncio import RedisCluster
-
 from keyedlock import Duplicate, Retry
 from keyedlock.blocking import KeyedLock, Limiter, UniqueJobs
 from keyedlock.blocking._portal import existing_portal
-from keyedlock.redis import RedisBackend
+from tests.support.programs import backend_at
 from tests.support.threads import until_waiting
 
 NAME, URL, PREFIX = sys.argv[1:]
-backend = RedisBackend(URL, prefix=PREFIX, lease=600)
+backend = backend_at(URL, PREFIX, lease=600)
 lock = KeyedLock(name="users", backend=backend)
 unique = UniqueJobs(name="reports", backend=backend)
 warnings.filterwarnings("ignore", ".*multi-threaded.*fork", DeprecationWarning)
@@ -74,12 +72,16 @@ def fork_as_uwsgi_does():
 
 def hold_while_uwsgi_loads_the_application():
     sys.modules["uwsgi"] = types.SimpleNamespace(worker_id=lambda: 0)
-    with KeyedLock(name="users", backend=RedisBackend(URL, prefix=PREFIX, lease=1.5))("k") as hold:
+    with KeyedLock(name="users", backend=backend_at(URL, PREFIX, lease=1.5))("k") as hold:
         time.sleep(2)
         assert not hold.lost
 
 
 def cluster_client():
+    from redis.asyncio import RedisCluster
+
+    from keyedlock.redis import RedisBackend
+
     on_cluster = RedisBackend(RedisCluster.from_url(URL), prefix=PREFIX)
     lock, unique = KeyedLock(name="users", backend=on_cluster), UniqueJobs(name="reports", backend=on_cluster)
     for key in range(20):
@@ -172,9 +174,7 @@ def exit_with_holds_and_waiters():
 
 
 def end_straight_after_an_unconfirmed_release():
-    hasty = KeyedLock(
-        name="users", backend=RedisBackend(URL, prefix=PREFIX, lease=600, confirm_release=False)
-    )
+    hasty = KeyedLock(name="users", backend=backend_at(URL, PREFIX, lease=600, confirm_release=False))
 
     def work():
         sys.setswitchinterval(60)  # The background thread gets the GIL only when this one waits.
@@ -198,7 +198,7 @@ def first_use_after_the_main_thread_has_ended():
 
 
 def exit_during_an_outage():
-    KeyedLock(name="users", backend=RedisBackend(URL, prefix=PREFIX, unavailable_after=0)).acquire("k")
+    KeyedLock(name="users", backend=backend_at(URL, PREFIX, unavailable_after=0)).acquire("k")
     print("holding", flush=True)
     input()
 

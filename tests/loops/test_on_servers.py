@@ -13,11 +13,9 @@ import pytest
 from keyedlock import Closed, Duplicate, KeyedLock, MemoryBackend, Semaphore, UniqueJobs, blocking
 from keyedlock.commands import CommandQueue
 from keyedlock.testing import override_backend
-from tests.support.backends import on_servers
+from tests.support.backends import on_redis, on_servers
 from tests.support.threads import until_waiting
 from tests.support.waiting import PATIENCE, eventually, eventually_sync
-
-with_a_command_queue = pytest.mark.parametrize("store_kind", ["redis"])
 
 
 class CountingBackend:
@@ -258,7 +256,7 @@ class TestOnAnyServer:
         assert loops[0].run(lock.status("k")).holders
 
 
-@with_a_command_queue
+@on_redis
 def test_a_command_queue_is_served_on_one_loop_and_used_on_another(backend, loops):
     first, second = loops
     queue = CommandQueue(name="q", backend=backend)
@@ -270,7 +268,7 @@ def test_a_command_queue_is_served_on_one_loop_and_used_on_another(backend, loop
     serving.result(PATIENCE)
 
 
-@with_a_command_queue
+@on_redis
 def test_closing_for_threads_ends_a_wait_for_a_result(backend, proxy):
     queue = blocking.CommandQueue(name="q", backend=backend)
     command_id = queue.enqueue("never served")

@@ -14,8 +14,8 @@ from redis._parsers import _AsyncRESP2Parser, _AsyncRESP3Parser
 
 from keyedlock import BackendError, BackendUnavailable, KeyedLock, Limiter, Window
 from keyedlock.redis import RedisBackend
-from tests.redis import programs
 from tests.redis.helpers import until_subscribed
+from tests.support import programs
 from tests.support.calls import echo
 from tests.support.redis_servers import HOST, RedisSentinel, RedisServer, reserved_port
 from tests.support.remote import NO_RENEWAL, all_text_of, hand_over, soon

@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from keyedlock import Bucket, KeyedLock, Limiter, Reservoir, Window
-from tests.redis import programs
 from tests.redis.helpers import until_subscribed
+from tests.support import programs
 from tests.support.calls import echo
 from tests.support.remote import LEASE, NO_RENEWAL, SLACK, until_waiting
 from tests.support.waiting import eventually

@@ -13,7 +13,7 @@ from keyedlock.commands._store import CommandRecord, Delivery
 from keyedlock.redis import RedisBackend
 from keyedlock.redis._commands.layout import QueueLayout
 from keyedlock.redis._connection.scripts import redis_key
-from tests.redis import programs
+from tests.support import programs
 from tests.support.calls import echo
 from tests.support.remote import LEASE, SLACK, hand_over, soon
 from tests.support.waiting import eventually

@@ -9,7 +9,7 @@ import pytest
 
 from keyedlock import BackendError, BackendUnavailable, Bucket, Limiter
 from keyedlock._primitives.primitive import factory_of
-from tests.redis import programs
+from tests.support import programs
 from tests.support.calls import echo
 from tests.support.redis_servers import HOST
 from tests.support.remote import LEASE, NO_RENEWAL, hand_over, soon, until_waiting

@@ -13,6 +13,7 @@ from redis.asyncio import Redis, RedisCluster
 
 from keyedlock import KeyedLock, MemoryBackend, blocking
 from keyedlock.redis import RedisBackend
+from tests.support.programs import schema_of
 from tests.support.proxy import Proxy
 from tests.support.redis_servers import HOST
 
@@ -26,6 +27,7 @@ CLIENTS = {
 }
 
 on_servers = pytest.mark.parametrize("store_kind", SERVERS)
+on_redis = pytest.mark.parametrize("store_kind", ["redis"])
 
 
 class Store:
@@ -112,7 +114,7 @@ def postgres():
 
 @pytest.fixture
 def schema(prefix):
-    return prefix.replace("-", "_")
+    return schema_of(prefix)
 
 
 @pytest.fixture(params=EVERY_KIND)
@@ -131,6 +133,12 @@ def store(request, store_kind, prefix, schema):
         return PostgresStore(request.getfixturevalue("postgres"), schema)
     server, make_client = CLIENTS[store_kind]
     return RedisStoreByClient(request.getfixturevalue(server), prefix, make_client)
+
+
+@pytest.fixture
+def url(store):
+    """The URL of the store's server. A child process gives it, with `prefix`, to `programs.backend_at`."""
+    return store.server.url
 
 
 @pytest.fixture

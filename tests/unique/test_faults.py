@@ -7,36 +7,42 @@ import pytest
 
 from keyedlock import BackendError, BackendUnavailable, Closed, HoldLost, Reaper, UniqueJobs
 from keyedlock.redis import RedisBackend
+from tests.support.backends import SERVERS, on_redis
 from tests.support.proxy import REPLIES, REQUESTS
+from tests.support.remote import unplug
 from tests.support.waiting import eventually
 from tests.unique.helpers import dead, is_free, owner, start_job, stop
 
 REMOVE = b'["remove",'
+# By store: bytes in a request that takes a claim, in its reply, and in a request that removes one.
+TAKING = {"redis": b"claims:void", "postgres": b"keyedlock_write_claims"}
+TAKEN = {"redis": b"'a'", "postgres": b"COMMIT"}
+REMOVING = {"redis": REMOVE, "postgres": b"keyedlock_write_claims"}
+
+
+@pytest.fixture(params=SERVERS)
+def store_kind(request):
+    return request.param
 
 
 @pytest.fixture
-async def direct(redis_url, prefix):
-    async with RedisBackend(redis_url, prefix=prefix) as backend:
+async def direct(store):
+    async with store.backend() as backend:
         unique = UniqueJobs(name="reports", backend=backend)
-        await is_free(unique, "loads the scripts")
+        await is_free(unique, "loads the scripts or makes the tables")
         yield unique
 
 
 @pytest.fixture
-async def connect(proxy, prefix, events):
+async def connect(store, proxy, events):
     async with contextlib.AsyncExitStack() as stack:
 
         async def connect(on_lost="cancel", **options):
-            backend = await stack.enter_async_context(RedisBackend(proxy.url, prefix=prefix, **options))
+            backend = await stack.enter_async_context(store.backend(proxy.url, **options))
             return UniqueJobs(name="reports", backend=backend, on_lost=on_lost, on_event=events.append)
 
         yield connect
         proxy.heal()
-
-
-def go_down(proxy):
-    proxy.refuse()
-    proxy.cut()
 
 
 async def resend_and_keep_the_original(proxy, matching, work):
@@ -60,6 +66,7 @@ async def replay(server, request):
     assert not reply.startswith(b"-"), reply
 
 
+@on_redis
 @pytest.mark.parametrize("way", ["release", "reap", "exit"])
 async def test_a_late_removal_never_frees_the_same_jobs_next_claim(direct, connect, proxy, redis_server, way):
     unique = await connect()
@@ -76,6 +83,7 @@ async def test_a_late_removal_never_frees_the_same_jobs_next_claim(direct, conne
     assert await owner(direct, "k") == "a"
 
 
+@on_redis
 async def test_a_late_claim_does_not_come_back_after_its_release(direct, connect, proxy, redis_server):
     unique = await connect()
     original = await resend_and_keep_the_original(proxy, b"'late'", unique.claim("late", "a"))
@@ -84,14 +92,15 @@ async def test_a_late_claim_does_not_come_back_after_its_release(direct, connect
     assert await is_free(direct, "late")
 
 
-async def test_a_claim_whose_reply_is_lost_is_no_duplicate_of_itself(direct, connect, proxy):
+async def test_a_claim_whose_reply_is_lost_is_no_duplicate_of_itself(store_kind, direct, connect, proxy):
     unique = await connect()
     lost = proxy.drop_next_reply(b"'lost'")
     await unique.claim("lost", "a")
-    assert b"'a'" in lost.result(0)
+    assert TAKEN[store_kind] in lost.result(0)
     assert await owner(direct, "lost") == "a"
 
 
+@on_redis
 async def test_a_finished_job_keeps_its_result_when_the_release_fails(
     direct, connect, proxy, events, redis_server
 ):
@@ -111,9 +120,9 @@ async def test_a_finished_job_keeps_its_result_when_the_release_fails(
     assert await owner(direct, "k") == "a"
 
 
-async def test_a_job_cancelled_while_its_claim_is_being_freed_frees_it(direct, connect, proxy):
+async def test_a_job_cancelled_while_its_claim_is_being_freed_frees_it(store_kind, direct, connect, proxy):
     task, finish = await start_job(await connect(), "k", "a")
-    proxy.hold(REQUESTS, matching=REMOVE)
+    proxy.hold(REQUESTS, matching=REMOVING[store_kind])
     finish.set()
     await eventually(proxy.held)
     await stop(task)
@@ -122,10 +131,12 @@ async def test_a_job_cancelled_while_its_claim_is_being_freed_frees_it(direct, c
     await eventually(lambda: is_free(direct, "k"))
 
 
-async def test_a_job_cancelled_before_its_start_is_confirmed_can_run_again(direct, connect, proxy):
+async def test_a_job_cancelled_before_its_start_is_confirmed_can_run_again(
+    store_kind, direct, connect, proxy
+):
     unique = await connect()
     await direct.claim("k", "a")
-    proxy.hold(REPLIES, matching=b"claims:void")
+    proxy.hold(REPLIES, matching=TAKING[store_kind])
     task = asyncio.create_task(unique.running("k", "a").__aenter__())
     await eventually(lambda: proxy.held(REPLIES))
     await stop(task)
@@ -137,7 +148,7 @@ async def test_a_job_cancelled_before_its_start_is_confirmed_can_run_again(direc
 
 async def test_a_job_that_loses_its_hold_is_interrupted_and_keeps_its_claim(direct, connect, proxy, events):
     task, _ = await start_job(await connect(lease=1), "k", "a")
-    go_down(proxy)
+    unplug(proxy)
     with pytest.raises(HoldLost) as raised:
         await task
     assert (raised.value.name, raised.value.key) == ("reports", "k")
@@ -148,7 +159,7 @@ async def test_a_job_that_loses_its_hold_is_interrupted_and_keeps_its_claim(dire
 async def test_a_loss_is_logged_under_the_users_name_and_key(connect, proxy, caplog):
     unique = await connect(lease=1, on_lost="continue", unavailable_after=0.05)
     async with unique.running("k", "a"):
-        go_down(proxy)
+        unplug(proxy)
         await eventually(lambda: "UniqueJobs 'reports', key 'k', job 'a': the hold was lost" in caplog.text)
     assert "KeyedLock" not in caplog.text
 
@@ -158,7 +169,7 @@ async def test_a_job_whose_clean_up_fails_after_a_loss_keeps_its_claim(direct, c
 
     async def job():
         async with unique.running("k", "a"):
-            go_down(proxy)
+            unplug(proxy)
             try:
                 await asyncio.Event().wait()
             finally:
@@ -177,7 +188,7 @@ async def test_a_job_that_goes_on_after_a_loss_does_not_free_the_next_run(direct
         return not (await direct._claims.run_lock.status(("k", "a"))).holders
 
     async with unique.running("k", "a") as run:
-        go_down(proxy)
+        unplug(proxy)
         await eventually(has_ended)
         assert run.lost
         task, _ = await start_job(direct, "k", "a")
@@ -189,19 +200,20 @@ async def test_a_job_that_goes_on_after_a_loss_does_not_free_the_next_run(direct
 async def test_a_job_that_ends_in_an_outage_frees_its_claim_afterwards(direct, connect, proxy):
     unique = await connect(unavailable_after=0.05)
     async with unique.running("k", "a"):
-        go_down(proxy)
+        unplug(proxy)
     assert await owner(direct, "k") == "a"
     proxy.heal()
     await eventually(lambda: is_free(direct, "k"))
 
 
-async def test_nothing_is_claimed_or_run_without_redis(connect, proxy):
+async def test_nothing_is_claimed_or_run_without_the_server(store_kind, connect, proxy):
+    server = {"redis": "Redis", "postgres": "PostgreSQL"}[store_kind]
     unique = await connect(unavailable_after=0.05)
-    go_down(proxy)
+    unplug(proxy)
     for attempt in (unique.claim("k", "a"), unique.running("k", "a").__aenter__(), unique.release("k", "a")):
-        with pytest.raises(BackendUnavailable, match=r"^UniqueJobs 'reports', key 'k': Redis at"):
+        with pytest.raises(BackendUnavailable, match=rf"^UniqueJobs 'reports', key 'k': {server} at"):
             await attempt
-    with pytest.raises(BackendUnavailable, match=r"^UniqueJobs 'reports': Redis at"):
+    with pytest.raises(BackendUnavailable, match=rf"^UniqueJobs 'reports': {server} at"):
         await Reaper(unique, dead).sweep()
 
 
@@ -210,7 +222,7 @@ async def test_a_reaper_rides_out_an_outage_and_ends_with_its_backend(direct, co
     task = asyncio.create_task(Reaper(unique, dead, grace=0, interval=0.01).run())
     await direct.claim("before", "a")
     await eventually(lambda: is_free(direct, "before"))
-    go_down(proxy)
+    unplug(proxy)
     await eventually(lambda: any(isinstance(event.error, HoldLost) for event in events))
     await direct.claim("after", "a")
     proxy.heal()

@@ -6,7 +6,7 @@ import pytest
 
 from keyedlock import Duplicate, UniqueJobs, blocking
 from keyedlock.blocking._calls import PortalCall
-from keyedlock.redis import RedisBackend
+from tests.support.backends import on_servers
 from tests.support.proxy import REPLIES
 from tests.support.waiting import eventually
 from tests.unique.helpers import is_free, owner, stop
@@ -42,22 +42,22 @@ async def test_a_cancelled_claim_leaves_another_jobs_claim(unique):
     assert await owner(unique, "k") == "b"
 
 
+@on_servers
 @pytest.mark.parametrize("then", ["nothing", "claim", "cancelled claim"])
-async def test_a_claim_that_the_server_has_made_is_undone_once_it_answers(redis_url, proxy, prefix, then):
-    async with RedisBackend(redis_url, prefix=prefix) as near, RedisBackend(proxy.url, prefix=prefix) as far:
-        direct, unique = (UniqueJobs(name="reports", backend=each) for each in (near, far))
-        await is_free(unique, "k")
-        proxy.hold(REPLIES)
-        claiming = asyncio.create_task(unique.claim("k", "a"))
-        await eventually(lambda: proxy.held(REPLIES))
-        await stop(claiming)
-        if then == "cancelled claim":
-            assert await cancel_claim(unique, 5)
-        again = asyncio.create_task(unique.claim("k", "a") if then == "claim" else asyncio.sleep(0))
-        proxy.deliver()
-        proxy.heal(cut_damaged=False)
-        await again
-        assert await owner(unique, "k") == await owner(direct, "k") == ("a" if then == "claim" else None)
+async def test_a_claim_that_the_server_has_made_is_undone_once_it_answers(connect, proxy, then):
+    direct, unique = (UniqueJobs(name="reports", backend=each) for each in (connect(), connect(proxy.url)))
+    await is_free(unique, "k")
+    proxy.hold(REPLIES, matching=b"'a'")
+    claiming = asyncio.create_task(unique.claim("k", "a"))
+    await eventually(lambda: proxy.held(REPLIES))
+    await stop(claiming)
+    if then == "cancelled claim":
+        assert await cancel_claim(unique, 5)
+    again = asyncio.create_task(unique.claim("k", "a") if then == "claim" else asyncio.sleep(0))
+    proxy.deliver()
+    proxy.heal(cut_damaged=False)
+    await again
+    assert await owner(unique, "k") == await owner(direct, "k") == ("a" if then == "claim" else None)
 
 
 def test_a_blocking_claim_that_is_interrupted_as_it_succeeds_is_undone(monkeypatch):

@@ -6,22 +6,19 @@ import dataclasses
 import pytest
 
 from keyedlock import GLOBAL, Duplicate, HoldLost, Reaper, UniqueJobs
-from keyedlock.redis import RedisBackend
 from tests.support import children
+from tests.support.backends import on_servers
+from tests.support.programs import backend_at
 from tests.support.waiting import eventually
 from tests.unique.helpers import dead, is_free, owner
+
+pytestmark = on_servers
 
 LEASE = 1.5
 
 
-def connect(url, prefix, **options):
-    return UniqueJobs(name="reports", backend=RedisBackend(url, prefix=prefix, **options))
-
-
-@pytest.fixture
-async def unique(redis_url, prefix):
-    async with RedisBackend(redis_url, prefix=prefix) as backend:
-        yield UniqueJobs(name="reports", backend=backend)
+def unique_at(url, prefix, **options):
+    return UniqueJobs(name="reports", backend=backend_at(url, prefix, **options))
 
 
 async def sweep_in_doubt(url, prefix):
@@ -32,14 +29,14 @@ async def sweep_in_doubt(url, prefix):
             await asyncio.Event().wait()
         return False if claim.key == "dead" else None
 
-    return dataclasses.astuple(await Reaper(connect(url, prefix), is_alive, grace=0, timeout=2).sweep())
+    return dataclasses.astuple(await Reaper(unique_at(url, prefix), is_alive, grace=0, timeout=2).sweep())
 
 
-async def test_a_check_that_raises_hangs_or_does_not_know_keeps_the_claim(unique, spawn, redis_url, prefix):
+async def test_a_check_that_raises_hangs_or_does_not_know_keeps_the_claim(unique, spawn, url, prefix):
     keys = ["raises", "hangs", "unknown", "dead"]
     for key in keys:
         await unique.claim(key, "a")
-    assert await spawn(sweep_in_doubt, redis_url, prefix).result() == [4, 1, 3]
+    assert await spawn(sweep_in_doubt, url, prefix).result() == [4, 1, 3]
     assert [await owner(unique, key) for key in keys] == ["a", "a", "a", None]
 
 
@@ -48,20 +45,20 @@ async def reap_as_told(url, prefix, lease):
         children.send(claim.job_id)
         return await children.receive()
 
-    await Reaper(connect(url, prefix, lease=lease), is_alive, grace=0, interval=0.01, timeout=60).run()
+    await Reaper(unique_at(url, prefix, lease=lease), is_alive, grace=0, interval=0.01, timeout=60).run()
 
 
 @pytest.mark.parametrize("fate", ["kill", "suspend"])
-async def test_another_reaper_takes_over_and_there_are_never_two(unique, spawn, redis_url, prefix, fate):
+async def test_another_reaper_takes_over_and_there_are_never_two(unique, spawn, url, prefix, fate):
     await unique.claim("k", "a")
     leader_lock = unique._claims.leader_lock
 
     async def waiting():
         return (await leader_lock.status(GLOBAL)).waiting
 
-    first = spawn(reap_as_told, redis_url, prefix, LEASE)
+    first = spawn(reap_as_told, url, prefix, LEASE)
     assert await first.receive() == "a"
-    second = spawn(reap_as_told, redis_url, prefix, 15)
+    second = spawn(reap_as_told, url, prefix, 15)
     await eventually(waiting)
     for _ in range(3):
         first.send(True)
@@ -81,11 +78,9 @@ async def test_another_reaper_takes_over_and_there_are_never_two(unique, spawn, 
 
 
 @pytest.mark.parametrize("heir", ["a", "b"])
-async def test_a_claim_taken_again_while_the_old_one_is_examined_stays(
-    unique, spawn, redis_url, prefix, heir
-):
+async def test_a_claim_taken_again_while_the_old_one_is_examined_stays(unique, spawn, url, prefix, heir):
     await unique.claim("k", "a")
-    reaper = spawn(reap_as_told, redis_url, prefix, 15)
+    reaper = spawn(reap_as_told, url, prefix, 15)
     assert await reaper.receive() == "a"
     await unique.release("k", "a")
     await unique.claim("k", heir)
@@ -96,7 +91,7 @@ async def test_a_claim_taken_again_while_the_old_one_is_examined_stays(
 
 async def work(url, prefix, ttl):
     try:
-        async with connect(url, prefix, lease=LEASE).running("k", "a", ttl=ttl):
+        async with unique_at(url, prefix, lease=LEASE).running("k", "a", ttl=ttl):
             children.send("running")
             await asyncio.Event().wait()
     except HoldLost as error:
@@ -104,11 +99,9 @@ async def work(url, prefix, ttl):
 
 
 @pytest.mark.parametrize("ttl", [None, 0.001])
-async def test_a_killed_workers_claim_is_freed_by_the_reaper_or_its_ttl(
-    unique, spawn, redis_url, prefix, ttl
-):
+async def test_a_killed_workers_claim_is_freed_by_the_reaper_or_its_ttl(unique, spawn, url, prefix, ttl):
     reaper = Reaper(unique, dead, grace=0)
-    worker = spawn(work, redis_url, prefix, ttl)
+    worker = spawn(work, url, prefix, ttl)
     await worker.receive()
     assert (await reaper.sweep()).kept == 1
     assert await owner(unique, "k") == "a"
@@ -122,10 +115,8 @@ async def test_a_killed_workers_claim_is_freed_by_the_reaper_or_its_ttl(
     await eventually(is_freed, interval=0.05)
 
 
-async def test_a_stalled_worker_is_interrupted_and_leaves_the_next_run_alone(
-    unique, spawn, redis_url, prefix
-):
-    worker = spawn(work, redis_url, prefix, None)
+async def test_a_stalled_worker_is_interrupted_and_leaves_the_next_run_alone(unique, spawn, url, prefix):
+    worker = spawn(work, url, prefix, None)
     await worker.receive()
     worker.suspend()
 

@@ -5,25 +5,25 @@ import gc
 import time
 
 import pytest
-import redis.asyncio
 import uvloop
 
 from keyedlock import Closed, HoldLost, KeyedLock, Limiter
-from keyedlock.commands import CommandQueue
-from keyedlock.redis import RedisBackend
-from tests.redis import programs
+from tests.postgres.helpers import until_listening
 from tests.redis.helpers import until_subscribed
+from tests.support import programs
+from tests.support.backends import on_servers
 from tests.support.calls import echo
-from tests.support.clock import until_blocked
 from tests.support.loops import on_every_loop
 from tests.support.remote import NO_RENEWAL, SLACK, hand_over, soon, until_waiting
 from tests.support.waiting import eventually, eventually_sync
 
+pytestmark = on_servers
+
 
 @pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
 @pytest.mark.parametrize("ending", ["nothing", "closed", "closing"])
-def test_one_backend_serves_one_loop_after_another(proxy, prefix, caplog, run, ending):
-    backend = RedisBackend(proxy.url, prefix=prefix, lease=NO_RENEWAL)
+def test_one_backend_serves_one_loop_after_another(store, proxy, caplog, run, ending):
+    backend = store.backend(proxy.url, lease=NO_RENEWAL)
     lock = KeyedLock(name="n", backend=backend)
 
     async def main():
@@ -43,8 +43,8 @@ def test_one_backend_serves_one_loop_after_another(proxy, prefix, caplog, run, e
 
 
 @pytest.mark.parametrize("turns", range(0, 40, 3))
-def test_a_loop_may_end_at_any_moment(redis_url, prefix, caplog, turns):
-    lock = KeyedLock(name="n", backend=RedisBackend(redis_url, prefix=prefix, lease=NO_RENEWAL))
+def test_a_loop_may_end_at_any_moment(store, caplog, turns):
+    lock = KeyedLock(name="n", backend=store.backend(lease=NO_RENEWAL))
 
     async def main():
         await lock.acquire("k", timeout=10)
@@ -68,21 +68,24 @@ async def test_every_kind_of_loop(anyio_backend, new_lock, proxy):
     await hand_over(second, first)
 
 
-async def test_exit_without_closing_frees_everything_quietly(spawn, new_lock, redis_url, prefix):
-    child = spawn(programs.exit_without_closing, redis_url, prefix, NO_RENEWAL)
+async def test_exit_without_closing_frees_everything_quietly(spawn, new_lock, url, prefix):
+    child = spawn(programs.exit_without_closing, url, prefix, NO_RENEWAL)
     await child.receive()
     child.send("go")
     returned_at = await child.result()
     assert time.time() - returned_at < 2 * SLACK
     assert "Warning" not in child.stderr
     assert "Traceback" not in child.stderr
+    never_ran, lost = child.stderr.splitlines()
+    assert "2 queued jobs never ran" in never_ran
+    assert "key 'bare': the hold was lost" in lost
     lock = new_lock()
     for key in ("bare", "k"):
         await lock.run(key, echo, timeout=0)
 
 
 @pytest.mark.parametrize("outage", ["swallow", "refuse"])
-async def test_exit_during_an_outage_is_prompt(spawn, proxy, prefix, outage):
+async def test_exit_during_an_outage_is_prompt(spawn, store, proxy, prefix, outage):
     child = spawn(programs.exit_without_closing, proxy.url, prefix, 3)
     await child.receive()
     getattr(proxy, outage)()
@@ -94,14 +97,14 @@ async def test_exit_during_an_outage_is_prompt(spawn, proxy, prefix, outage):
     assert "Traceback" not in child.stderr
 
 
-async def test_a_fork_neither_inherits_nor_disturbs_a_hold(spawn, redis_url, prefix):
-    child = spawn(programs.fork_while_holding, redis_url, prefix)
+async def test_a_fork_neither_inherits_nor_disturbs_a_hold(spawn, url, prefix):
+    child = spawn(programs.fork_while_holding, url, prefix)
     assert await child.result() == [0, True, "served"]
     assert child.stderr == ""
 
 
-async def test_a_backend_that_is_dropped_goes_quietly(proxy, prefix, caplog):
-    lock = KeyedLock(name="n", backend=RedisBackend(proxy.url, prefix=prefix, lease=1.5))
+async def test_a_backend_that_is_dropped_goes_quietly(store, proxy, caplog):
+    lock = KeyedLock(name="n", backend=store.backend(proxy.url, lease=1.5))
     await asyncio.gather(lock.run("k", echo), lock.run("k", echo))
     del lock
 
@@ -114,9 +117,7 @@ async def test_a_backend_that_is_dropped_goes_quietly(proxy, prefix, caplog):
 
 
 @pytest.mark.parametrize("outage", [None, "swallow", "refuse"])
-async def test_closing_ends_holders_and_waiters(
-    connect, new_lock, proxy, start, redis_server, prefix, outage
-):
+async def test_closing_ends_holders_and_waiters(store_kind, store, connect, proxy, start, prefix, outage):
     tasks_before = asyncio.all_tasks()
     backend = connect(proxy.url, lease=NO_RENEWAL, unavailable_after=1)
     limiter = Limiter(concurrency=1, name="n", backend=backend)
@@ -124,7 +125,7 @@ async def test_closing_ends_holders_and_waiters(
     holder = start(limiter.run("k", asyncio.Event().wait, job_id="running"))
     waiter = start(limiter.run("k", echo, job_id="queued"))
     await until_waiting(limiter, 1)
-    await until_subscribed(redis_server, prefix)
+    await (until_subscribed(store.server, prefix) if store_kind == "redis" else until_listening(limiter))
     if outage:
         getattr(proxy, outage)()
         proxy.cut()
@@ -161,34 +162,11 @@ async def test_closing_goes_on_when_its_caller_is_cancelled(connect, new_lock, p
     await eventually(lambda: proxy.connections() == 0)
 
 
-async def test_entering_opens_a_closed_backend_again(redis_url, prefix):
-    async with redis.asyncio.from_url(redis_url) as client:
-        backend = RedisBackend(client, prefix=prefix)
-        lock = KeyedLock(name="n", backend=backend)
-        for _ in range(2):
-            async with backend:
-                await lock.acquire("k", timeout=0)
-
-
-async def test_closing_waits_for_a_call_that_was_sent(proxy, connect):
-    backend = connect(proxy.url)
-    queue = CommandQueue(name="q", backend=backend)
-    command_id = await queue.enqueue("render")
-    proxy.hold()
-    state = asyncio.create_task(queue.state(command_id))
-    await eventually(proxy.held)
-    closing = asyncio.create_task(backend.aclose())
-    await until_blocked(200)
-    assert not closing.done()
-    proxy.deliver()
-    assert await asyncio.gather(state, closing) == ["queued", None]
-
-
 @pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
-def test_a_backend_closes_whenever_its_connecting_is_cut_short(redis_url, prefix, run):
+def test_a_backend_closes_whenever_its_connecting_is_cut_short(store, run):
     async def main():
         for turns in range(25):
-            backend = RedisBackend(redis_url, prefix=prefix, lease=NO_RENEWAL)
+            backend = store.backend(lease=NO_RENEWAL)
             asking = asyncio.ensure_future(KeyedLock(name="n", backend=backend).status("k"))
             for _ in range(turns):
                 await asyncio.sleep(0)

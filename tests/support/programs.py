@@ -4,14 +4,29 @@ import asyncio
 import time
 
 from keyedlock import HoldLost, KeyedLock, KeyedLockError, Limiter, Semaphore, Window
-from keyedlock.redis import RedisBackend
 from tests.support import children
 from tests.support.forking import fork_beside_a_hold
 
 
+def schema_of(prefix):
+    return prefix.replace("-", "_")
+
+
+def backend_at(url, prefix, **options):
+    """Return a backend on the server at `url` that has the same keys as the test's `store`."""
+    # Import only the client that is needed. Each is slow to import, and not every session has psycopg.
+    if url.startswith("postgresql:"):
+        from keyedlock.postgres import PostgresBackend
+
+        return PostgresBackend(url, schema=schema_of(prefix), **options)
+    from keyedlock.redis import RedisBackend
+
+    return RedisBackend(url, prefix=prefix, **options)
+
+
 async def occupy(url, prefix, lease, *, slots=1, requests=1, max_hold=None):
-    """Make `requests` for the key "k", report once Redis has them all, and never finish."""
-    backend = RedisBackend(url, prefix=prefix, lease=lease)
+    """Make `requests` for the key "k", report once the server has them all, and never finish."""
+    backend = backend_at(url, prefix, lease=lease)
     semaphore = Semaphore(slots, name="n", backend=backend, max_hold=max_hold)
     for _ in range(requests):
         semaphore.submit("k", asyncio.Event().wait)
@@ -21,7 +36,7 @@ async def occupy(url, prefix, lease, *, slots=1, requests=1, max_hold=None):
 
 
 async def hold_until_lost(url, prefix, lease, max_hold=None):
-    lock = KeyedLock(name="n", backend=RedisBackend(url, prefix=prefix, lease=lease), max_hold=max_hold)
+    lock = KeyedLock(name="n", backend=backend_at(url, prefix, lease=lease), max_hold=max_hold)
     try:
         async with lock("k") as hold:
             children.send(hold.fencing_token)
@@ -33,14 +48,14 @@ async def hold_until_lost(url, prefix, lease, max_hold=None):
 
 
 async def take_a_turn(url, prefix, lease):
-    lock = KeyedLock(name="n", backend=RedisBackend(url, prefix=prefix, lease=lease))
+    lock = KeyedLock(name="n", backend=backend_at(url, prefix, lease=lease))
     async with lock("k") as hold:
         return hold.fencing_token
 
 
 async def queue_on_demand(url, prefix):
     """Queue a job for each label received. Return each one's token and label, in the order of starting."""
-    lock, started = KeyedLock(name="n", backend=RedisBackend(url, prefix=prefix)), []
+    lock, started = KeyedLock(name="n", backend=backend_at(url, prefix)), []
 
     async def job(label):
         started.append((lock.current_hold().fencing_token, label))
@@ -54,7 +69,7 @@ async def queue_on_demand(url, prefix):
 
 
 async def share_a_rate(url, prefix, n, per, requests):
-    limiter = Limiter(Window(n, per=per), name="n", backend=RedisBackend(url, prefix=prefix))
+    limiter = Limiter(Window(n, per=per), name="n", backend=backend_at(url, prefix))
 
     async def token():
         return limiter.current_hold().fencing_token
@@ -67,20 +82,20 @@ async def run_a_job(url, prefix, lease, job_id):
         children.send("running")
         await asyncio.Event().wait()
 
-    limiter = Limiter(name="n", backend=RedisBackend(url, prefix=prefix, lease=lease))
+    limiter = Limiter(name="n", backend=backend_at(url, prefix, lease=lease))
     await limiter.run("k", job, job_id=job_id)
 
 
 async def fail_to_connect(url):
     try:
-        await KeyedLock(name="n", backend=RedisBackend(url, unavailable_after=0.2)).acquire("k")
+        await KeyedLock(name="n", backend=backend_at(url, "keyedlock", unavailable_after=0.2)).acquire("k")
     except KeyedLockError as error:
         return type(error).__name__
 
 
 async def exit_without_closing(url, prefix, lease):
     """Return with a bare hold, a running job and waiters left over."""
-    lock = KeyedLock(name="n", backend=RedisBackend(url, prefix=prefix, lease=lease))
+    lock = KeyedLock(name="n", backend=backend_at(url, prefix, lease=lease))
     await lock.acquire("bare")
     for key in ("bare", "k", "k"):
         lock.submit(key, asyncio.Event().wait)
@@ -92,6 +107,5 @@ async def exit_without_closing(url, prefix, lease):
 
 async def fork_while_holding(url, prefix):
     """Return the exit code of a forked child that uses the same objects, and whether our hold survived it."""
-
-    lock = KeyedLock(name="n", backend=RedisBackend(url, prefix=prefix))
+    lock = KeyedLock(name="n", backend=backend_at(url, prefix))
     return await fork_beside_a_hold(lock)
