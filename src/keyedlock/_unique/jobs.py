@@ -34,7 +34,6 @@ from keyedlock._api.hold import Hold
 from keyedlock._api.keys import InnerName, K, check_key
 from keyedlock._api.options import check_on_lost
 from keyedlock._api.pickling import PickledAsArguments
-from keyedlock._api.portable import unwrapped
 from keyedlock._api.protocols import Backend
 from keyedlock._api.retry import find_error
 from keyedlock._api.terms import OnLost
@@ -240,7 +239,7 @@ class Claims:
         return self._open(overrides.resolve(self.backend, self.stores))
 
     def _open(self, backend: object) -> ClaimStore:
-        backend = unwrapped(backend)
+        backend = overrides.unwrapped(backend)
         if isinstance(backend, MemoryBackend):
             return backend.__keyedlock_store__(MemoryClaims, self.name or "")
         if isinstance(backend, KeepsClaims):

@@ -23,7 +23,6 @@ from keyedlock._api.errors import (
 )
 from keyedlock._api.events import OnEvent, hooks_of
 from keyedlock._api.keys import MAX_NAME_LENGTH, InnerName
-from keyedlock._api.portable import unwrapped
 from keyedlock._api.protocols import Backend
 from keyedlock._api.retry import Retry, check_retry
 from keyedlock._kernel.long_waits import SUSPECT_WAIT
@@ -576,7 +575,7 @@ def _seconds_until(what: str, delay: Duration | datetime) -> float:
 
 def _store_opener(label: str, backend: object) -> Callable[[str], CommandStore]:
     """Return a function from a queue's name to its store on `backend`, or raise `TypeError`."""
-    backend = unwrapped(backend)
+    backend = overrides.unwrapped(backend)
     if isinstance(backend, MemoryBackend):
         return functools.partial(_open_in_memory, backend)
     if isinstance(backend, KeepsCommands):
