@@ -39,3 +39,10 @@ def test_a_request_imports_nothing():
     """It would fail in a process that is out of file descriptors."""
     done = subprocess.run([sys.executable, "-c", REQUESTS], capture_output=True, text=True, check=True)
     assert done.stdout.split() == ["KeyError()"] * 3
+
+
+def test_importing_keyedlock_leaves_out_what_only_servers_need():
+    """`uuid`, which keys on a server need, would add a tenth to the time of the import."""
+    code = "import sys, keyedlock; print(*sys.modules)"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert not {"keyedlock._api.portable", "uuid"} & set(done.stdout.split())

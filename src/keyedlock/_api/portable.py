@@ -5,17 +5,10 @@ two keys exactly when they are equal. It is stored, so it cannot change.
 """
 
 import ast
-from collections.abc import Awaitable, Callable, Hashable
-from typing import Any
+from collections.abc import Hashable
 from uuid import UUID
 
-from keyedlock._api.capabilities import is_down, knowing_limits, obstacle_of, outage_of, serves_many_loops
 from keyedlock._api.keys import GLOBAL
-from keyedlock._api.protocols import Backend, Keyspace, Ticket
-from keyedlock._api.rates import Rate
-from keyedlock._api.status import Holder, Status
-from keyedlock._api.terms import Limits
-from keyedlock._api.usage import Allowance
 
 MAX_KEY_LENGTH = 4096
 MAX_KEY_DEPTH = 16
@@ -98,81 +91,3 @@ def _from_syntax(node: ast.expr) -> Hashable:
         case ast.Constant(str() | bytes() | int() as value):
             return value
     raise ValueError(f"{ast.unparse(node)!a} is not a key.")
-
-
-class PortableBackend:
-    """Another backend under Redis's rules for keys, so that a test refuses what production would."""
-
-    def __init__(self, wrapped: Backend) -> None:
-        self.wrapped = wrapped
-
-    def keyspace(self, name: str, on_reaped: Callable[[Any, Holder], None]) -> Keyspace:
-        return _PortableKeyspace(self.wrapped.keyspace(name, on_reaped), encode_key)
-
-
-def unwrapped(backend: object) -> object:
-    """Return the backend that keeps the data, however many overrides are nested around it."""
-    while isinstance(backend, PortableBackend):
-        backend = backend.wrapped
-    return backend
-
-
-class _PortableKeyspace:
-    def __init__(self, wrapped: Keyspace, check: Callable[[Any], object]) -> None:
-        self._wrapped = wrapped
-        self._check = check
-
-    def enter(self, ticket: Ticket) -> None:
-        self._check(ticket.key)
-        self._wrapped.enter(ticket)
-
-    def leave(self, ticket: Ticket) -> Awaitable[None] | None:
-        return self._wrapped.leave(ticket)
-
-    def retry_after(self, ticket: Ticket) -> float | None:
-        return self._wrapped.retry_after(ticket)
-
-    def outage(self, ticket: Ticket) -> str | None:
-        return outage_of(self._wrapped, ticket)
-
-    def is_down(self, key: Hashable) -> bool:
-        return is_down(self._wrapped, key)
-
-    def serves_many_loops(self) -> bool:
-        return serves_many_loops(self._wrapped)
-
-    def rank(self, key: Hashable) -> Any:
-        self._check(key)
-        return self._wrapped.rank(key)
-
-    def job_ids(self) -> Keyspace:
-        return _PortableKeyspace(self._wrapped.job_ids(), lambda pair: [*map(encode_key, pair)])
-
-    async def flush(self) -> None:
-        await self._wrapped.flush()
-
-    async def status(self, key: Hashable) -> Status:
-        self._check(key)
-        return await self._wrapped.status(key)
-
-    async def settle(self, ticket: Ticket, cost: int) -> None:
-        await self._wrapped.settle(ticket, cost)
-
-    async def pause(self, key: Hashable, seconds: float) -> None:
-        self._check(key)
-        await self._wrapped.pause(key, seconds)
-
-    async def add(self, key: Hashable, limits: Limits, amount: int) -> None:
-        self._check(key)
-        await self._wrapped.add(key, limits, amount)
-
-    async def refresh(self, key: Hashable, limits: Limits) -> None:
-        self._check(key)
-        await knowing_limits(self._wrapped, "refresh").refresh(key, limits)
-
-    async def allowances(self, key: Hashable, limits: Limits) -> list[Allowance]:
-        self._check(key)
-        return await knowing_limits(self._wrapped, "usage").allowances(key, limits)
-
-    def obstacle(self, ticket: Ticket) -> Rate | None:
-        return obstacle_of(self._wrapped, ticket)

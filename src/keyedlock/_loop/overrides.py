@@ -5,13 +5,27 @@ from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
 
-from keyedlock._api.portable import unwrapped
+from keyedlock._api.protocols import Backend
 from keyedlock._loop.per_loop import PerLoop
 
 B = TypeVar("B")
 
 _replacements: dict[int, object] = {}
 _dependents: WeakKeyDictionary[PerLoop[Any], int] = WeakKeyDictionary()  # Each one's backend, by id.
+
+
+class Override:
+    """The base of the wrapper that `override_backend` puts around a replacement."""
+
+    def __init__(self, wrapped: Backend) -> None:
+        self.wrapped = wrapped
+
+
+def unwrapped(backend: object) -> object:
+    """Return the backend that keeps the data, however many overrides are nested around it."""
+    while isinstance(backend, Override):
+        backend = backend.wrapped
+    return backend
 
 
 def resolve(backend: B, dependent: PerLoop[Any]) -> B:
