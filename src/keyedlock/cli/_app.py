@@ -177,12 +177,25 @@ def schema(
 
 
 def _free_claim(url: str, prefix: str, name: str, wanted: Hashable, job_id: Hashable, as_json: bool) -> None:
-    asyncio.run(free_claim(url, prefix, name, wanted, job_id))
     key, job = encode_key(wanted), encode_key(job_id)
+    title = title_of(name, key)
+
+    async def remove() -> None:
+        async with inspect(url, prefix) as inspector, inspector.claims_to_change(name) as claims:
+            found = await claims.read(wanted)
+            if found is None:
+                raise Failure(f"{title} has no claim. Use ls to see the claims.")
+            if found.job_id != job_id:
+                raise Failure(f"{title} is claimed by another job, {key_word(encode_key(found.job_id))}.")
+            is_removed = await claims.remove(wanted, job_id, version=found.version)
+            if not is_removed and await claims.read(wanted) is not None:
+                raise Failure(f"{title} was claimed again, or its job started, just now. Use show to see it.")
+
+    asyncio.run(remove())
     if as_json:
         print_json({"name": name, "key": key, "job_id": job, "released": True})
     else:
-        print(printable(f"{title_of(name, key)}: the claim of job {key_word(job)} is freed."), flush=True)
+        print(printable(f"{title}: the claim of job {key_word(job)} is freed."), flush=True)
 
 
 def _end_hold(url: str, prefix: str, name: str, wanted: Hashable, fencing_token: int, as_json: bool) -> None:
@@ -223,19 +236,6 @@ async def _similar_keys(inspector: Inspector, name: str, key: Hashable) -> list[
 
 def _summarise(damaged: list[str]) -> str:
     return damaged[0] + f" So are {len(damaged) - 1:,} more, which --json lists." * (len(damaged) > 1)
-
-
-async def free_claim(url: str, prefix: str, name: str, key: Hashable, job_id: Hashable) -> None:
-    """Remove the claim that this job has on `key`, or raise `Failure`. `name` is as a backend sees it."""
-    title = title_of(name, encode_key(key))
-    async with inspect(url, prefix) as inspector, inspector.claims_to_change(name) as claims:
-        found = await claims.read(key)
-        if found is None:
-            raise Failure(f"{title} has no claim. Use ls to see the claims.")
-        if found.job_id != job_id:
-            raise Failure(f"{title} is claimed by another job, {key_word(encode_key(found.job_id))}.")
-        if not await claims.remove(key, job_id, version=found.version) and await claims.read(key) is not None:
-            raise Failure(f"{title} was claimed again, or its job started, just now. Use show to see it.")
 
 
 async def listings(

@@ -47,15 +47,17 @@ def check_target(url: str, prefix: str) -> None:
         raise UsageError("Give the server's URL with --url, or in the variable KEYEDLOCK_URL.")
     refuse_url("--prefix", prefix)
     try:
-        check_settings(url, prefix)
-    except ValueError as error:
-        problem = str(error).partition(": ")[2]
-        if problem.startswith(("prefix", "schema")):
-            raise UsageError(f"--{problem}") from None
+        _check_settings(url, "keyedlock")
+    except ValueError:
         raise UsageError(
             "Cannot use that URL. It starts with redis://, rediss://, unix:// or postgresql://, has only its "
             "client's options in its query, and odd characters in a password are percent-encoded."
         ) from None
+    try:
+        _check_settings(url, prefix)
+    except ValueError as error:
+        # The message opens with the backend's class, and then names the option.
+        raise UsageError(f"--{str(error).partition(': ')[2]}") from None
 
 
 def check_redis_target(url: str, prefix: str) -> None:
@@ -72,7 +74,7 @@ def is_postgres(url: str) -> bool:
     return url.startswith(("postgresql://", "postgres://"))
 
 
-def check_settings(url: str, prefix: str) -> None:
+def _check_settings(url: str, prefix: str) -> None:
     """Raise `ValueError` as the backend would. On PostgreSQL, `prefix` is the schema."""
     if not is_postgres(url):
         RedisBackend(url, prefix=prefix)
