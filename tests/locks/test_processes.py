@@ -196,7 +196,7 @@ async def test_a_job_id_is_taken_for_as_long_as_its_process_lives(spawn, connect
 
 
 async def test_a_host_name_travels_as_ascii(new_lock, monkeypatch):
-    # Pushed news of a dead owner is matched to the mail by its length, which Redis counts in bytes.
+    # A notice may name a dead owner, and the server counts offsets among the notices in bytes.
     monkeypatch.setattr(socket, "gethostname", lambda: "bücher")
     lock = new_lock()
     async with lock("k"):

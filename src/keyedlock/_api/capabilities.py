@@ -1,6 +1,6 @@
 """What a backend or its keyspaces may offer beyond `Backend` and `Keyspace`.
 
-The hooks on a backend have names of their own kind, so that they are no part of its public interface.
+A backend's own hooks have dunder names, which keeps them out of its public interface.
 """
 
 from collections.abc import Hashable

@@ -102,7 +102,7 @@ def picklable(value: object) -> object:
     return value
 
 
-class _TurnedAway(KeyedLockError):
+class _HasRetryAfter(KeyedLockError):
     def __init__(
         self, message: str = "", *, name: str | None = None, key: Any = None, retry_after: float | None = None
     ) -> None:
@@ -110,7 +110,7 @@ class _TurnedAway(KeyedLockError):
         self.retry_after = retry_after
 
 
-class AcquireTimeout(_TurnedAway, TimeoutError):
+class AcquireTimeout(_HasRetryAfter, TimeoutError):
     """The key was not granted within `timeout`.
 
     Attributes:
@@ -131,7 +131,7 @@ class AcquireTimeout(_TurnedAway, TimeoutError):
         self.rate = rate
 
 
-class QueueFull(_TurnedAway):
+class QueueFull(_HasRetryAfter):
     """There is no room for one more waiter.
 
     Attributes:

@@ -106,7 +106,7 @@ def _log_failure(event: Event[Any]) -> None:
 
 
 class EventQueue:
-    """Keeps events in order until no state is half changed, as a hook may call straight back in."""
+    """Delivers events in order, and only between changes of state, as a hook may call the primitive."""
 
     def __init__(self, hooks: Hooks, loop: asyncio.AbstractEventLoop) -> None:
         self._hooks = hooks
@@ -132,7 +132,7 @@ class EventQueue:
             self.deliver()
         self._is_delivering = True
         try:
-            for hook in self._hooks:  # This is `emit`, whose call would add a twentieth to a hold.
+            for hook in self._hooks:  # `emit`, inlined: the call would slow a hold by a twentieth.
                 try:
                     hook(event)
                 except (Exception, asyncio.CancelledError):

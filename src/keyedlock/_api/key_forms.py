@@ -11,7 +11,7 @@ _TEXT_OF = {"int": r"-?[0-9]+", "UUID": r"[0-9a-fA-F]{8}(-?[0-9a-fA-F]{4}){3}-?[
 
 
 class KeyForms:
-    """Warns once. While all keys are of one type, only the first is looked at.
+    """Warns once of an id that comes in both forms. It skips the check while all keys have one type.
 
     Attributes:
         unchecked: The types of key that need neither `note` nor `check_key`, if the key is truthy.

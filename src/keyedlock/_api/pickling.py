@@ -31,15 +31,15 @@ class PickledAsArguments:
         return _rebuild, self._recipe(), self._added()
 
     def __copy__(self) -> Self:
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
-        return twin
+        clone = object.__new__(type(self))
+        vars(clone).update(vars(self))
+        return clone
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        twin: Self = _rebuild(*copy.deepcopy(self._recipe(), memo))
-        memo[id(self)] = twin
-        vars(twin).update(copy.deepcopy(self._added(), memo))
-        return twin
+        clone: Self = _rebuild(*copy.deepcopy(self._recipe(), memo))
+        memo[id(self)] = clone
+        vars(clone).update(copy.deepcopy(self._added(), memo))
+        return clone
 
     def _recipe(self) -> tuple[Any, ...]:
         kind, _, args, keywords = self._construction
@@ -50,7 +50,7 @@ class PickledAsArguments:
 
 
 class MadeAnew:
-    """Stands for an argument that each process has its own of, and is unpickled as a new one like it."""
+    """Wraps a fallback, whose state is local. It is unpickled as a new one, on no backend."""
 
     def __init__(self, original: PickledAsArguments) -> None:
         self._original = original

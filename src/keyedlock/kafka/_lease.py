@@ -20,7 +20,7 @@ else:
 
 
 class Lease:
-    """Runs out unless it is renewed, so it needs no watch for any one cause, such as a stall or an outage.
+    """Expires unless it is renewed, so a stall or an outage ends it without having to be detected.
 
     Attributes:
         seconds: How long it lasts after the group last heard from us.
@@ -44,7 +44,7 @@ class Lease:
         self._renewed.set()
 
     def note_assignment(self) -> None:
-        """Expect a short wait, as a member with no partitions had no way to renew."""
+        """Hold back the warning until the first commit, as a member with no partitions cannot renew."""
         self._quiet_until = max(self._quiet_until, lease_clock() + _FIRST_COMMIT_SECONDS)
 
     def renewal_to_wait_for(self) -> asyncio.Event | None:

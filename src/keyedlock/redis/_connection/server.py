@@ -199,8 +199,8 @@ class Server:
     def _read_memory(self, reply: object) -> None:
         if isinstance(reply, resp.ErrorReply) and isinstance(self.translate(reply), BackendUnavailable):
             if self.routes.is_cluster:
-                return  # This node may still redirect us to others, which tell theirs.
-            raise reply  # The outage may end before the first request, and then nothing would ask again.
+                return  # This node may still redirect us to others, which report their policies.
+            raise reply  # Only the handshake reads the policy, so the connection must be made again.
         fields = dict(_FIELD.findall(reply.decode(errors="replace") if isinstance(reply, bytes) else ""))
         policy = fields.get("maxmemory_policy")
         evicts = policy != "noeviction" and (policy is None or fields.get("maxmemory") != "0")
