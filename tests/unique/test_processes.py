@@ -1,35 +1,14 @@
 """Reapers and jobs in real processes, which are killed and stopped."""
 
-import asyncio
-import dataclasses
-
 import pytest
 
-from keyedlock import GLOBAL, Duplicate, HoldLost, Reaper, UniqueJobs
-from tests.support import children
+from keyedlock import GLOBAL, Duplicate, Reaper
 from tests.support.backends import on_servers
-from tests.support.programs import backend_at
 from tests.support.waiting import eventually
 from tests.unique.helpers import dead, is_free, owner
+from tests.unique.programs import LEASE, reap_as_told, sweep_in_doubt, work
 
 pytestmark = on_servers
-
-LEASE = 1.5
-
-
-def unique_at(url, prefix, **options):
-    return UniqueJobs(name="reports", backend=backend_at(url, prefix, **options))
-
-
-async def sweep_in_doubt(url, prefix):
-    async def is_alive(claim):
-        if claim.key == "raises":
-            raise OSError
-        if claim.key == "hangs":
-            await asyncio.Event().wait()
-        return False if claim.key == "dead" else None
-
-    return dataclasses.astuple(await Reaper(unique_at(url, prefix), is_alive, grace=0, timeout=2).sweep())
 
 
 async def test_a_check_that_raises_hangs_or_does_not_know_keeps_the_claim(unique, spawn, url, prefix):
@@ -38,14 +17,6 @@ async def test_a_check_that_raises_hangs_or_does_not_know_keeps_the_claim(unique
         await unique.claim(key, "a")
     assert await spawn(sweep_in_doubt, url, prefix).result() == [4, 1, 3]
     assert [await owner(unique, key) for key in keys] == ["a", "a", "a", None]
-
-
-async def reap_as_told(url, prefix, lease):
-    async def is_alive(claim):
-        children.send(claim.job_id)
-        return await children.receive()
-
-    await Reaper(unique_at(url, prefix, lease=lease), is_alive, grace=0, interval=0.01, timeout=60).run()
 
 
 @pytest.mark.parametrize("fate", ["kill", "suspend"])
@@ -87,15 +58,6 @@ async def test_a_claim_taken_again_while_the_old_one_is_examined_stays(unique, s
     reaper.send(False)
     assert await reaper.receive() == heir
     assert await owner(unique, "k") == heir
-
-
-async def work(url, prefix, ttl):
-    try:
-        async with unique_at(url, prefix, lease=LEASE).running("k", "a", ttl=ttl):
-            children.send("running")
-            await asyncio.Event().wait()
-    except HoldLost as error:
-        return str(error)
 
 
 @pytest.mark.parametrize("ttl", [None, 0.001])
