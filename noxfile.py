@@ -61,8 +61,9 @@ def tests(session):
 @nox.session
 def postgres(session):
     """Every feature on a real PostgreSQL, and its contract, parity, faults and a failover."""
-    # The outages of locks would take CI too long on a second server. `postgres_versions` runs them.
-    left_out = "tests/postgres/test_pgbouncer.py", "tests/locks/test_outages.py"
+    # These would take CI too long on a second server. `postgres_versions` runs them.
+    slow = "tests/locks/test_outages.py", "tests/blocking/test_process.py"
+    left_out = "tests/postgres/test_pgbouncer.py", *slow
     pytest_on_postgres(session, *(f"--ignore={path}" for path in left_out))
 
 
