@@ -54,7 +54,7 @@ class _Attempt:
     holds: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
 
-class _ComesAgain(Exception):
+class _WillBeRedelivered(Exception):
     """Leaves a `running` block with the claim kept."""
 
 
@@ -151,8 +151,8 @@ class UniqueTask(Task):  # type: ignore[misc]
     def _running(self, attempt: _Attempt) -> Any:
         """Keep the claim exactly when the job will come again, whatever the task returned or raised."""
         error = None
-        running = self.unique.running(attempt.key, attempt.task_id, keep_on=_ComesAgain, ttl=self._ttl)
-        with contextlib.suppress(_ComesAgain), running as run, attempt.holds:
+        running = self.unique.running(attempt.key, attempt.task_id, keep_on=_WillBeRedelivered, ttl=self._ttl)
+        with contextlib.suppress(_WillBeRedelivered), running as run, attempt.holds:
             attempt.is_running = True
             try:
                 yield
@@ -161,7 +161,7 @@ class UniqueTask(Task):  # type: ignore[misc]
             finally:
                 attempt.is_running = False
             if attempt.comes_again or (isinstance(error, Reject) and error.requeue):
-                raise _ComesAgain
+                raise _WillBeRedelivered
             if attempt.next_run is not None and not run.lost:
                 self._pass_claim(attempt, attempt.next_run)
         if error is not None:

@@ -56,7 +56,7 @@ class BucketMeter:
         self.rate = self._drawn_under = rate
         self._owed = 0.0
         self._at = -math.inf
-        # The time of a draw and what was owed just before it, if that is less than before every later draw.
+        # A monotonic queue of (time of a draw, what was owed just before it), which bounds refunds.
         self._lows: list[tuple[float, float]] = []
 
     def ready_at(self, cost: int, now: float) -> float:
@@ -90,7 +90,7 @@ class BucketMeter:
         return meter
 
     def refund(self, amount: int, drawn_at: float, now: float) -> None:
-        # Had the draw been smaller, the bucket would have overflowed at its fullest since. That much is gone.
+        # Refund at most the least that was owed since the draw. Any more would have overflowed the bucket.
         index = bisect.bisect_right(self._lows, (drawn_at, math.inf))
         later = self._lows[index:]
         back = min(amount, later[0][1] if later else self._owed)
@@ -117,7 +117,7 @@ class BucketMeter:
             lows.pop()
         lows.append((at, owed))
         if len(lows) > MAX_LOWS:
-            # Taking the lower level for the later time can only shrink a refund, and by no more than the gap.
+            # Merge the two closest lows. That can only shrink a refund, and by no more than their difference.
             index = min(range(MAX_LOWS), key=lambda i: lows[i + 1][1] - lows[i][1])
             lows[index : index + 2] = [(lows[index + 1][0], lows[index][1])]
 

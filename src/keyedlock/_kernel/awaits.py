@@ -18,9 +18,9 @@ from typing import Any, NamedTuple, TypeAlias, cast
 
 Awaited: TypeAlias = "asyncio.Future[Any] | Dependent"
 
-# A timer's method, its object, that object's dict, and the task in it.
+# How many references to follow: from a timer to its method, its object, that object's dict, and a task.
 _STEPS_FROM_A_TIMER = 4
-# A frame's exit stack, its dict, its callbacks, one of them and its method, and what `many` has in a list.
+# The same from a task to a hold. The longest way is through an exit stack's callbacks to a key of `many`.
 _STEPS_FROM_A_TASK = 10
 _OBJECTS_PER_STEP = 128
 _CONTAINERS = (list, tuple, set, dict, deque)

@@ -115,7 +115,7 @@ class Detector:
             yield None
             if (wait := graph.waits.get(node)) is not None:
                 if not wait.age or wait.is_over:
-                    return  # It is over, or was closed by a later wait and is found when that falls due.
+                    return  # The circle is gone, or has a new wait, whose own search will find it.
                 waits.append(wait)
         waits.sort(key=lambda wait: wait.number)
         if (last := next((wait for wait in reversed(waits) if _may_fail(wait)), None)) is None:
@@ -126,7 +126,7 @@ class Detector:
             return
         text = yield from _describe(graph, circle, waits)
         holder = yield from _holder_above(graph, circle, last)
-        # All that the holder awaits, or a `gather` that collects its errors would need a search for each.
+        # Fail all that the holder awaits at once. Under `return_exceptions`, each would need its own search.
         awaited = yield from _below(graph, circle, holder)
         for wait in reversed(waits):
             yield None

@@ -648,7 +648,7 @@ class Request(Acquisition[K]):
             held = here.clock() - self.granted_at
             event = new_event("released", here.subject.name, self.key, self.fencing_token, None, held)
             if error is not None and isinstance(error, HoldLost):
-                # Another hold's loss may be what ends it, and that comes inside a backend's call.
+                # Defer the hooks, as another level's loss ends this hold from inside a backend's call.
                 here.events.post(event, copy_context())
             else:
                 here.events.tell(event)

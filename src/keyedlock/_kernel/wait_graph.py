@@ -27,7 +27,7 @@ from keyedlock._kernel.waits import Wait, layer_of, observers_of, whole_of
 _FEW_OBJECTS = 8
 
 Queue: TypeAlias = LocalQueue[Request[Any]]
-# A queue stands for those of its waiters that have their turn at `within`, which the others are behind.
+# Under `within`, a key's backlog waits for the chains that were sent. A `Queue` node stands for those chains.
 Node: TypeAlias = "Awaited | ThreadBlocks | Acquisition[Any] | Queue | Key"
 
 
@@ -438,7 +438,7 @@ def _rooms(key: Key, ending: set[Node], *, is_blocked: bool) -> Steps[dict[Node,
     """Return the key's waiters, each with the weight that may stay held for it to go in, least first."""
     rooms: dict[Request[Any], float] = {}
     for order in key.orders.values() if is_blocked else ():
-        least = math.inf  # Nobody overtakes, so a waiter has no more room than one that stays ahead of it.
+        least = math.inf  # Nobody overtakes, so a waiter is stuck whenever one ahead of it is.
         for request in order:
             yield None
             if (room := _room(request)) < least:

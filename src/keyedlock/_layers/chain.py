@@ -45,11 +45,11 @@ from keyedlock._layers.parts import ChainTerms, OwnTicket, Part, outer_steps
 _SLOW_ANSWER = 0.25
 _FIRST_WINDOW = 16
 _LARGEST_WINDOW = 256
-# After the slots that a key freed went to others, it lets this many go before it asks for one again.
+# If other keys won the slots that this key freed, it sends nothing extra for this many releases.
 _RELEASES_TO_SKIP = 4
 # So many in a row time out soon after their turn came before it counts as a flood.
 _MISSES_IN_A_FLOOD = 2
-# In a flood, the next chain to be sent has this many times as long as the one that missed its turn had.
+# In a flood, send only chains with this many times the time left that the last one to time out had.
 _MORE_TIME = 4
 # Each admission lowers the time that a chain must have left, so that nobody is skipped for long after.
 _EASING = 0.95
@@ -411,7 +411,7 @@ class Chain(Acquisition[K], Observer):
     def _note_refusal(self, part: object, error: Exception) -> None:
         queue = self._queue
         if queue is not None and isinstance(error, QueueFull) and part in self._parts[1:]:
-            queue.shrink()  # One that was only sent ahead need not have been in that queue at all.
+            queue.shrink()  # If it was sent beyond the key's share, recall it in place of refusing it.
         if part not in self._parts:
             return
         # Nothing has started, so it can ask again. But an outer's `max_hold` would only run out again.
@@ -606,7 +606,7 @@ class FairShareQueue:
             self.at_own_key.add(chain, self.sent[chain])
         if self.at_outer and self.at_own_key:
             first = self.at_own_key[self.at_own_key.first()]
-            # Once for each. If it is still blocked after that, those that it overtook were not the cause.
+            # Let each chain overtake once. If it is still blocked, those that it overtook were not the cause.
             if first != self._last_overtaker and self._let_overtake(first[0]):
                 self._last_overtaker = first
         if is_at_outer and len(self.at_outer) > self._share:

@@ -29,7 +29,7 @@ class Many(Generic[K]):
             raise RuntimeError("A request can be entered once. Call many() again for each block.")
         self._entered = True
         here = self._factory.states.get()
-        # A key that is entered again takes nothing at any level, so it cannot take the outer for the others.
+        # Re-entered keys go first. The last key takes the outer, and a re-entered one would skip it.
         held = self._factory.keys_held_by_caller() if self._is_reentrant else ()
         in_order = {key: self._terms[key] for key in held if key in self._terms}
         ranks: list[object] = []  # A backend keeps to an order only while its ranks are in use.

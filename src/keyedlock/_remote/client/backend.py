@@ -40,9 +40,7 @@ class RemoteBackend(ABC):
         )
         if not _SHORTEST_LEASE <= self._timing.lease <= _LONGEST_LEASE:
             raise ValueError(f"{kind}: lease must be from {_SHORTEST_LEASE} seconds to a day.")
-        if not isinstance(confirm_release, bool):
-            raise TypeError(f"{kind}: confirm_release must be True or False.")
-        self.__keyedlock_confirms_release__ = confirm_release
+        self.__keyedlock_confirms_release__ = checks.flag(f"{kind}: confirm_release", confirm_release)
         self._links = PerLoop(kind, self._start_link, Link.end, is_shared=lambda link: True)
         # Kept apart from the links, because a keyspace outlives a link that is closed and reopened.
         self._keyspaces: PerLoop[WeakSet[RemoteKeyspace]] = PerLoop(
