@@ -1,11 +1,12 @@
 """When `max_hold` starts to count, and when the key of a hold that outlasts it passes on."""
 
 import asyncio
+import contextlib
 
 import pytest
 
-from keyedlock import HoldLost, KeyedLock, Semaphore
-from tests.support.calls import assert_idle, clock, forever
+from keyedlock import HoldLost, KeyedLock, KeyedPool, Semaphore
+from tests.support.calls import assert_idle, clock, forever, spawn
 from tests.support.clock import now
 from tests.support.distant import DistantBackend
 from tests.support.loops import on_virtual_clock
@@ -122,3 +123,59 @@ async def test_many_counts_from_the_start_of_the_work_at_the_outer_too():
     assert {event.key for event in events if event.kind == "lost"} == {"a", "b"}
     await asyncio.gather(*ahead)
     await assert_idle(outer)
+
+
+async def hang_under(lock, way, log):
+    async def work():
+        try:
+            await forever()
+        finally:
+            await asyncio.sleep(2)
+            log.append(("rolled back", now()))
+
+    if way == "many":
+        async with lock.many("a", "b"):
+            await work()
+    elif way == "nested":
+        async with lock("a"), lock("b"):
+            await work()
+    else:
+        await KeyedPool(lock=lock, limiter=Semaphore(1, max_hold=1)).submit("a", work)
+
+
+@on_virtual_clock
+@pytest.mark.parametrize("kind", ["plain", "reentrant", "inner"])
+@pytest.mark.parametrize("way", ["many", "nested", "pool"])
+async def test_a_second_loss_does_not_cut_the_rollback_short(kind, way):
+    lock, log = LOCKS[kind](max_hold=1), []
+    first = await spawn(hang_under(lock, way, log))
+    assert await lock.submit("a", clock) == 3
+    assert log == [("rolled back", 3)]
+    with pytest.raises(HoldLost):
+        await first
+
+
+@on_virtual_clock
+@pytest.mark.parametrize(("rollback", "interrupted_at"), [(2, 3), (100, 7)])
+async def test_a_second_loss_waits_for_the_first_block_to_end_or_five_seconds(rollback, interrupted_at):
+    async def go_on_after_the_inner_loss():
+        with contextlib.suppress(HoldLost):
+            await KeyedLock(max_hold=1).run("k", hang_then_roll_back, rollback)
+        await forever()
+
+    with pytest.raises(HoldLost):
+        await KeyedLock(max_hold=2).run("k", go_on_after_the_inner_loss)
+    assert (now(), asyncio.current_task().cancelling()) == (interrupted_at, 0)
+
+
+@on_virtual_clock
+async def test_a_hold_that_a_rollback_takes_is_interrupted_on_time():
+    async def work():
+        try:
+            await forever()
+        finally:
+            await KeyedLock(max_hold=2).run("k", forever)
+
+    with pytest.raises(HoldLost):
+        await KeyedLock(max_hold=1).run("k", work)
+    assert now() == 3

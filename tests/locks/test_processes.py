@@ -6,7 +6,7 @@ import socket
 import pytest
 
 from keyedlock import Duplicate, Limiter, Reservoir, Semaphore, Window
-from keyedlock._kernel.request import GRACE
+from keyedlock._loop.cancellation import GRACE
 from tests.support import programs
 from tests.support.backends import on_servers
 from tests.support.calls import echo

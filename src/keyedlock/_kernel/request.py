@@ -58,7 +58,7 @@ from keyedlock._kernel.blocks import (
 from keyedlock._kernel.engine import Engine, tokens
 from keyedlock._kernel.local_queue import LocalQueue
 from keyedlock._kernel.reporter import Reporter
-from keyedlock._loop.cancellation import Interruption
+from keyedlock._loop.cancellation import GRACE, Interruption
 from keyedlock._loop.per_loop import PerLoop, clock_of, running_task, task_running_on
 from keyedlock._loop.timers import Deadline, Deadlines
 
@@ -69,9 +69,6 @@ WAITING: Final[str] = "waiting"
 GRANTED: Final[str] = "granted"  # Admitted, and its work has not woken yet.
 HELD: Final[str] = "held"
 DONE: Final[str] = "done"
-
-# How long a block that was cancelled for outlasting `max_hold` keeps its key, in order to roll back.
-GRACE: Final = 5.0
 
 _NOT_SENT: Final = object()  # The `receipt` of a request that its observer answers in place of a backend.
 

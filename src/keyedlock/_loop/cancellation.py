@@ -5,9 +5,16 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import Context
-from typing import Any
+from typing import Any, Final
+from weakref import WeakValueDictionary
+
+# How long work that was cancelled for the loss of a hold is left to roll back.
+GRACE: Final = 5.0
 
 _INTERRUPTED = "interrupted by keyedlock"
+
+# By the id of its task, each interruption that was delivered, and whose work has yet to end.
+_unwinding: "WeakValueDictionary[int, Interruption]" = WeakValueDictionary()
 
 
 def is_cancelling(task: asyncio.Task[Any] | None) -> bool:
@@ -25,12 +32,18 @@ def unwinding() -> AbstractContextManager[object]:
 
 
 class Interruption:
-    """Cancels `task` once. `cancelling` is its count of cancel requests from before the work began."""
+    """Cancels `task` once. `cancelling` is its count of cancel requests from before the work began.
+
+    Holds are often lost together, and a second cancellation would cut short the rollback from the first.
+    So it waits until the work that the first interrupted has ended, or for `GRACE`.
+    """
 
     def __init__(self, task: asyncio.Task[Any], cancelling: int) -> None:
         self._task = task
         self._cancelling = self._cancelling_seen = cancelling
-        self._delivered = self._ended = False
+        self._delivered = self._ended = self._is_overdue = False
+        self._followers: list[Interruption] = []
+        self._patience: asyncio.TimerHandle | None = None
         loop = task.get_loop()
         if asyncio.current_task(loop) is None and loop.is_running():
             self._deliver()
@@ -41,9 +54,16 @@ class Interruption:
     def end(self, error: BaseException | None) -> bool:
         """Withdraw the interruption, and say whether it, and no other cancellation, caused `error`."""
         self._ended = True
+        if self._patience is not None:
+            self._patience.cancel()
         if not self._delivered:
             return False
         self._delivered = False
+        if _unwinding.get(id(self._task)) is self:
+            del _unwinding[id(self._task)]
+        for follower in self._followers:
+            if not self._task.get_loop().is_closed():
+                self._task.get_loop().call_soon(follower._deliver)
         others = self._task.uncancel()
         # Before 3.13, a TaskGroup that fails can leave the count raised, though nobody cancelled the task.
         is_only_ours = others <= self._cancelling or (
@@ -53,15 +73,24 @@ class Interruption:
         return is_only_ours and is_same_task and isinstance(error, asyncio.CancelledError)
 
     def _deliver(self) -> None:
-        if self._ended:
+        if self._ended or self._delivered:
             return
         seen, self._cancelling_seen = self._cancelling_seen, self._task.cancelling()
-        if self._cancelling_seen > seen:
+        first = _unwinding.get(id(self._task))
+        if first is not None and self._cancelling_seen > self._cancelling and not self._is_overdue:
+            first._followers.append(self)
+            self._patience = self._patience or self._task.get_loop().call_later(GRACE, self._insist)
+        elif self._cancelling_seen > seen:
             # Deliver the other cancellation first. asyncio merges two into one error, and anyio recognises
             # its own only by a message, which ours would overwrite.
             self._task.get_loop().call_soon(self._deliver)
         else:
             self._delivered = self._task.cancel(_INTERRUPTED)
+            _unwinding[id(self._task)] = self
+
+    def _insist(self) -> None:
+        self._is_overdue = True
+        self._deliver()
 
 
 def is_being_cancelled(task: asyncio.Task[Any] | None, cancelling: int, error: BaseException | None) -> bool:

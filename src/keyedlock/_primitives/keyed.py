@@ -19,7 +19,8 @@ from keyedlock._api.terms import OnLost
 from keyedlock._jobs import draining
 from keyedlock._kernel.factory import RequestFactory
 from keyedlock._kernel.memory_backend import MemoryBackend
-from keyedlock._kernel.request import GRACE, Settings
+from keyedlock._kernel.request import Settings
+from keyedlock._loop.cancellation import GRACE
 
 
 class Keyed(PickledAsArguments, Generic[K]):
