@@ -42,3 +42,26 @@ async def test_a_key_keeps_a_few_meters_and_is_forgotten_in_the_end(rate):
     assert len(keys["k"].meters) <= 5 + 1
     await asyncio.sleep(300 * 1000)
     assert not keys
+
+
+@pytest.mark.parametrize("slower", [1.1, 2, 4, 5, 8, 20])
+@pytest.mark.parametrize("changes_after", [1, 3, 10])
+@pytest.mark.parametrize(
+    "rates",
+    [
+        lambda factor: [Window(5, per=factor), Window(10, per=10 * factor)],
+        lambda factor: [Bucket(5, per=factor, burst=5), Bucket(10, per=10 * factor, burst=10)],
+        lambda factor: Reservoir(2, every=10 * factor),
+    ],
+    ids=["windows", "buckets", "reservoir"],
+)
+async def test_longer_periods_admit_nobody_sooner(rates, changes_after, slower):
+    async def starts(factor):
+        times = []
+        limiter = Limiter(lambda key: rates(factor if len(times) >= changes_after else 1))
+        for _ in range(25):
+            times.append(await limiter.run("k", clock))
+        return [time - times[0] for time in times]
+
+    for unchanged, changed in zip(await starts(1), await starts(slower), strict=True):
+        assert changed >= unchanged - 1e-6

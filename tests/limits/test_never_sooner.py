@@ -1,4 +1,7 @@
-"""Whatever periods a function gives, nobody is admitted sooner than by a separate count for each period."""
+"""Whatever periods a function gives, nobody is admitted sooner than by a separate count for each period.
+
+A reservoir is left out, as it keeps the start of its old period and so resets at other moments.
+"""
 
 import os
 from random import Random
@@ -6,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from keyedlock import Bucket, Quota, Reservoir, Window
+from keyedlock import Bucket, Quota, Window
 from keyedlock._admission.key_state import KeyState
 from keyedlock._api.rates import by_state_id
 from keyedlock._api.terms import Limits, Terms
@@ -17,9 +20,6 @@ PERIODS = [0.5, 1, 2, 3, 7, 8, 30, 31, 32, 100, 3600]
 KINDS = {
     "window": lambda random, per: Window(random.randint(3, 12), per=per),
     "bucket": lambda random, per: Bucket(random.randint(1, 4), per=per, burst=random.randint(3, 12)),
-    "reservoir": lambda random, per: Reservoir(
-        random.choice([6, 6, 9]), refill=random.choice([None, None, 6]), every=per
-    ),
     "quota": lambda random, per: Quota(random.randint(3, 40), random.choice(["hour", "day"])),
 }
 
@@ -46,7 +46,7 @@ def check(seed, kinds):
             model.settle(theirs, cost, now)
 
 
-@pytest.mark.parametrize("kinds", [*KINDS, "window window", "bucket bucket", "reservoir reservoir quota"])
+@pytest.mark.parametrize("kinds", [*KINDS, "window window", "bucket bucket", "window bucket quota"])
 def test_a_live_key_admits_no_sooner_than_fixed_limits_would(kinds):
     for seed in range(SEEDS):
         check(seed, kinds.split())

@@ -81,8 +81,8 @@ async def test_a_hold_from_before_the_change_is_settled_on_the_new_period(limite
         plan["k"] = RATES[kind](10, 1)
         await limiter.run("k", echo, cost=2)
         await hold.settle(cost)
-    # A bucket has taken over the level, and cannot tell whose draws it was made of.
-    assert await remaining(limiter) == [8 - (max(4, cost) if kind == "bucket" else cost)]
+    # These have taken over the level, and cannot tell whose draws it was made of.
+    assert await remaining(limiter) == [8 - (max(4, cost) if kind in ("bucket", "reservoir") else cost)]
 
 
 async def test_credit_that_is_added_under_a_new_period_joins_what_was_left(limiter, plan):
@@ -104,11 +104,12 @@ async def test_a_shorter_period_admits_a_waiter(limiter, plan):
 
 
 async def test_each_of_several_rates_keeps_its_own_count(limiter, plan):
-    plan["k"] = [Window(10, per=600, per_call=True), Window(10, per=600), Window(10, per=900)]
+    plan["k"] = [Window(10, per=600, per_call=True), Window(10, per=600), Window(100, per=9000)]
     await limiter.run("k", echo, cost=4)
-    plan["k"] = [Window(10, per=900), Window(10, per=700), Window(10, per=700, per_call=True), Quota(10)]
+    plan["k"] = [Window(100, per=9000), Window(10, per=700), Window(10, per=700, per_call=True), Quota(10)]
     await limiter.run("k", echo, cost=2)
-    assert await remaining(limiter) == [4, 4, 8, 8]
+    # The longer window cannot tell that it has counted the shorter one's admissions already.
+    assert await remaining(limiter) == [100 - 6 - 4, 4, 8, 8]
 
 
 async def test_a_long_log_carries_over_whole(limiter, plan):

@@ -72,7 +72,7 @@ async def test_the_release_shares_each_period_that_our_live_rate_has_had(version
     await ours.change(None, [rate.format(900)])
     await ours.queue(cost=1)
     assert await ours.left() == 5
-    assert [await old.left(), await new.left()] == [6, 5 if "Bucket" in rate else 9]
+    assert [await old.left(), await new.left()] == [6, 9 if "Window" in rate else 5]
     await new.queue(cost=3)
     assert await ours.left() == 2
     assert (await versions["release"].inspect("ls"))["damaged"] == []

@@ -1,21 +1,22 @@
 """What a live rate takes over from the periods that it had before. `carry_over.lua` does the same.
 
 Each period has a meter of its own, as it has under fixed limits. A meter that the rates do not name is a
-*predecessor* of the rate of its kind whose period is nearest, for as long as it counts anything.
+*predecessor* of the rates of its kind, for as long as it counts anything. With several of a kind, there is no
+telling which one it was, so its heirs are the one with the nearest period and all those with longer ones.
 """
 
 import math
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-from keyedlock._admission.meters import BucketMeter, Meter
+from keyedlock._admission.meters import BucketMeter, Meter, ReservoirMeter
 from keyedlock._api.calendar import LONGEST
 from keyedlock._api.rates import Bucket, Quota, Rate, Reservoir
 from keyedlock._api.usage import Allowance
 
 
 def predecessors(meters: dict[str, Meter], rates: Mapping[str, Rate], now: float) -> dict[str, list[Any]]:
-    """Return them by the id of their heir, and drop the meters that count nothing any more."""
+    """Return them by the id of each heir, and drop the meters that count nothing any more."""
     found: dict[str, list[Any]] = {}
     for old_id in [each for each in meters if each not in rates]:
         meter = meters[old_id]
@@ -23,9 +24,12 @@ def predecessors(meters: dict[str, Meter], rates: Mapping[str, Rate], now: float
             del meters[old_id]
         # An id with a "+" is a second meter of one period, which has counted the same draws as the first.
         elif forgettable_at < math.inf and "+" not in old_id:
-            distances = {i: _distance(r, meter.rate) for i, r in rates.items() if _inherits(r, meter.rate)}
-            if distances:
-                found.setdefault(min(distances, key=distances.__getitem__), []).append(meter)
+            old = _period(meter.rate)
+            periods = {i: _period(rate) for i, rate in rates.items() if _inherits(rate, meter.rate)}
+            nearest = min(periods.values(), key=lambda new: max(new, old) / min(new, old), default=old)
+            for state_id, period in periods.items():
+                if period >= min(nearest, old):
+                    found.setdefault(state_id, []).append(meter)
     return found
 
 
@@ -44,12 +48,8 @@ def _period(rate: Rate) -> float:
     return LONGEST[rate.per] if isinstance(rate, Quota) else rate.per
 
 
-def _distance(one: Rate, other: Rate) -> float:
-    return max(_period(one), _period(other)) / min(_period(one), _period(other))
-
-
 class SummedMeters:
-    """A window, reservoir or quota, which also counts what its predecessors still count."""
+    """A window or a quota, which also counts what its predecessors still count."""
 
     def __init__(self, own: Meter, earlier: list[Any], now: float) -> None:
         self._own = own
@@ -92,8 +92,39 @@ class FullestBucket:
         return Allowance(min(lefts), max(filter(None, waits), default=None))
 
 
-Judge: TypeAlias = Meter | SummedMeters | FullestBucket
+class EmptiestReservoir:
+    """A reservoir that goes on with the level and the start of its emptiest predecessor."""
+
+    def __init__(self, own: ReservoirMeter, earlier: list[ReservoirMeter], now: float) -> None:
+        self._own = own
+        self._earlier = earlier
+        self._spent = [found for meter in earlier if (found := meter.spent_under(own.rate, now)) is not None]
+
+    def ready_at(self, cost: int, now: float) -> float:
+        in_the_way = (each.ends_at for each in self._spent if cost > each.level)
+        return max([self._own.ready_at(cost, now), *in_the_way])
+
+    def draw(self, cost: int, now: float, due: float) -> None:
+        if self._spent:
+            level, began, _ = min(self._spent)
+            self._own.draw(0, now, min(began, now))
+            self._own.level = min(self._own.level, level)
+        self._own.draw(cost, now, due)
+        for meter in self._earlier if cost < 0 else ():
+            if meter.level >= 0:  # A debt decides when the meter is dropped, so it is left alone.
+                meter.level -= cost  # Or it would hold back the credit.
+
+    def allowance(self, now: float) -> Allowance:
+        left, resets_in = self._own.allowance(now)
+        for level, _, ends_at in self._spent:
+            left, resets_in = min(left, level), max(resets_in or 0, ends_at - now)
+        return Allowance(left, resets_in)
+
+
+Judge: TypeAlias = Meter | SummedMeters | FullestBucket | EmptiestReservoir
 
 
 def with_predecessors(own: Any, earlier: list[Any], now: float) -> Judge:
+    if isinstance(own.rate, Reservoir):
+        return EmptiestReservoir(own, earlier, now)
     return FullestBucket(own, earlier) if isinstance(own.rate, Bucket) else SummedMeters(own, earlier, now)

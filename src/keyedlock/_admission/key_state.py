@@ -169,9 +169,9 @@ class KeyState:
         self.paused_until = max(self.paused_until, now + seconds)
 
     def add(self, limits: Limits, amount: int, now: float) -> None:
-        for state_id, rate in limits.rates.items():
-            if isinstance(rate, Reservoir):
-                self._meter(state_id, rate, now).draw(-amount, now, now)
+        rates = {state_id: rate for state_id, rate in limits.rates.items() if isinstance(rate, Reservoir)}
+        for _, meter in self._judges(dataclasses.replace(limits, rates=rates), now):
+            meter.draw(-amount, now, now)
 
     def retry_after(self, terms: Terms, now: float) -> float | None:
         """Return the seconds until the rates and any pause allow `terms`, if waiting will help."""

@@ -7,7 +7,7 @@ import bisect
 import copy
 import math
 from collections.abc import Callable
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from keyedlock._admission.window import Carried, WindowMeter
 from keyedlock._api.calendar import period_around
@@ -122,6 +122,12 @@ class BucketMeter:
             lows[index : index + 2] = [(lows[index + 1][0], lows[index][1])]
 
 
+class Remainder(NamedTuple):
+    level: int
+    began: float
+    ends_at: float
+
+
 class ReservoirMeter:
     """What is left, and when the present period began. A reservoir at rest has no period."""
 
@@ -162,10 +168,13 @@ class ReservoirMeter:
             return -math.inf if self._began is None else math.inf
         return self._reaches(self.rate.n) if self.rate.refill == self.rate.n else math.inf
 
-    def carried(self, heir: Reservoir, now: float) -> Carried | None:
-        ends_at = self.forgettable_at() - max(0, (self.rate.every or 0) - (heir.every or 0))
-        amount = min(heir.n, heir.n - self.level)
-        return Carried(amount, ends_at, ends_at) if amount > 0 and ends_at > now else None
+    def spent_under(self, heir: Reservoir, now: float) -> Remainder | None:
+        """Return what is left for `heir`, unless that is all, or the shorter of their periods has passed."""
+        began = self.forgettable_at() - (self.rate.every or 0)
+        ends_at = began + min(self.rate.every or 0, heir.every or 0)
+        return (
+            Remainder(max(0, self.level), began, ends_at) if self.level < heir.n and ends_at > now else None
+        )
 
     def _reaches(self, level: int) -> float:
         every, refill = self.rate.every, self.rate.refill

@@ -27,17 +27,16 @@ local function inherits(rate, old)
   return rate.kind ~= "quota" or period(rate) >= old.per
 end
 
-local function heir_of(old, rates)
-  local heir, nearest
+-- Returns the shortest period that inherits from `old`: the nearest one, or else its own.
+local function shortest_heir(old, rates)
+  local nearest, least = old.per, math.huge
   for _, rate in ipairs(rates) do
-    if inherits(rate, old) then
-      local distance = math.max(period(rate), old.per) / math.min(period(rate), old.per)
-      if not heir or distance < nearest then
-        heir, nearest = rate, distance
-      end
+    local distance = inherits(rate, old) and math.max(period(rate), old.per) / math.min(period(rate), old.per)
+    if distance and distance < least then
+      nearest, least = period(rate), distance
     end
   end
-  return heir
+  return math.min(nearest, old.per)
 end
 
 -- Each returns the amount that a predecessor still counts, when that next falls, and when it ends.
@@ -48,11 +47,6 @@ function carried.window(meter, per, rate)
   local _, whole_in = window.allowance(meter, old)
   local ends_at = whole_in and now + whole_in - math.max(0, per - rate.per) or 0
   return meter.used, ends_at > now and math.min(window.ready_at(meter, old, 1 - meter.used), ends_at), ends_at
-end
-
-function carried.reservoir(meter, per, rate)
-  local ends_at = fresh_at(meter) - math.max(0, per - rate.every)
-  return math.min(rate.n, rate.n - meter.level), ends_at, ends_at
 end
 
 function carried.quota(meter)
@@ -115,18 +109,62 @@ local function fullest_bucket(heir, earlier)
   }
 end
 
+local function emptiest_reservoir(heir, earlier)
+  local spent, emptiest = {}, nil
+  for meter, per in pairs(earlier) do
+    local began = fresh_at(meter) - per
+    local each = { level = math.max(0, meter.level), began = began, ends_at = began + math.min(per, heir.every) }
+    if meter.level < heir.n and each.ends_at > now then
+      spent[#spent + 1] = each
+      if not emptiest or each.level < emptiest.level or (each.level == emptiest.level and began < emptiest.began) then
+        emptiest = each
+      end
+    end
+  end
+  return {
+    ready_at = function(meter, rate, cost)
+      local ready = reservoir.ready_at(meter, rate, cost)
+      for _, each in ipairs(spent) do
+        ready = cost > each.level and math.max(ready, each.ends_at) or ready
+      end
+      return ready
+    end,
+    draw = function(meter, rate, cost, due)
+      if emptiest then
+        reservoir.draw(meter, rate, 0, emptiest.began)
+        meter.level = math.min(meter.level, emptiest.level)
+      end
+      reservoir.draw(meter, rate, cost, due)
+      for other in pairs(cost < 0 and earlier or {}) do
+        other.level = other.level < 0 and other.level or other.level - cost
+      end
+    end,
+    allowance = function(meter, rate)
+      local left, whole_in = reservoir.allowance(meter, rate)
+      for _, each in ipairs(spent) do
+        left, whole_in = math.min(left, each.level), math.max(whole_in or 0, each.ends_at - now)
+      end
+      return left, whole_in
+    end,
+  }
+end
+
+local JUDGES = { window = summed, quota = summed, bucket = fullest_bucket, reservoir = emptiest_reservoir }
+
 return function(unnamed, rates)
   local earlier, found = {}, {}
   for id, meter in pairs(unnamed) do
     local old = now < fresh_at(meter) and fresh_at(meter) < math.huge and rate_of(id, meter)
-    local heir = old and heir_of(old, rates)
-    if heir then
-      earlier[heir] = earlier[heir] or {}
-      earlier[heir][meter] = old.per
+    local shortest = old and shortest_heir(old, rates)
+    for _, rate in ipairs(old and rates or {}) do
+      if inherits(rate, old) and period(rate) >= shortest then
+        earlier[rate] = earlier[rate] or {}
+        earlier[rate][meter] = old.per
+      end
     end
   end
   for heir, meters in pairs(earlier) do
-    found[heir.id] = (heir.kind == "bucket" and fullest_bucket or summed)(heir, meters) or nil
+    found[heir.id] = JUDGES[heir.kind](heir, meters) or nil
   end
   return found
 end

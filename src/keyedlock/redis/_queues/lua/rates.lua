@@ -515,9 +515,11 @@ function all.settle(state, terms, cost, drawn_at)
 end
 
 function all.add(state, terms, amount)
+  local heirs = heirs_among(state, terms)
   for _, rate in ipairs(terms.rates) do
     if rate.kind == "reservoir" then
-      reservoir.draw(meter_of(state, rate), rate, -amount, now)
+      local kind = heirs[rate.id] or reservoir
+      kind.draw(meter_of(state, rate), rate, -amount, now)
     end
   end
 end
