@@ -1,6 +1,7 @@
 """Processes take turns on a shard, so a turn must be short, and waiting for one is no outage."""
 
 import asyncio
+import contextlib
 import time
 
 import pytest
@@ -11,9 +12,10 @@ from keyedlock.postgres._connection.connection import BlockingConnection
 from keyedlock.postgres._queues.operations import KeyOperations
 from tests.support.calls import echo
 from tests.support.remote import LEASE, NO_RENEWAL, soon
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, eventually_sync
 
 KEYS = range(200)
+SPARE = 1000
 
 
 @pytest.fixture
@@ -30,6 +32,18 @@ def turns(monkeypatch):
 
     monkeypatch.setattr(BlockingConnection, "run", counting)
     return lambda: [count for each in counts.values() for count in each]
+
+
+@contextlib.contextmanager
+def stalled(postgres, schema, *first_locks):
+    """Keep the turn on every shard, as a stalled process does until the server ends its transaction."""
+    with postgres.connect() as other, other.transaction():
+        for first in first_locks:
+            other.execute(
+                f"SELECT pg_advisory_xact_lock('{schema}.keyedlock_shards'::regclass::oid::integer, lock)"
+                f" FROM generate_series({first}, {first + 15}) lock"
+            )
+        yield
 
 
 async def test_sweeping_every_shard_takes_two_more_messages(new_lock, proxy, postgres, schema, turns):
@@ -52,16 +66,41 @@ async def test_the_status_of_many_held_keys_takes_one_more_message(new_lock, tur
     assert max(turns()) == 3
 
 
-async def test_a_timeout_while_another_has_the_turn_is_not_blamed_on_an_outage(new_lock, postgres, schema):
+async def test_those_who_go_ahead_of_a_stalled_process_still_take_turns(
+    new_lock, postgres, schema, monkeypatch
+):
+    locks, enter, decisions = [new_lock(lease=NO_RENEWAL) for _ in range(2)], KeyOperations.enter, []
+    await asyncio.gather(*(lock.status("k") for lock in locks))
+    waits_for_a_spare = f"SELECT 1 FROM pg_locks WHERE NOT granted AND objid >= {SPARE}"
+
+    def wait_for_the_other(self, *arguments):
+        decisions.append(self)
+        eventually_sync(lambda: len(decisions) > 1 or postgres.sql(waits_for_a_spare))
+        enter(self, *arguments)
+
+    monkeypatch.setattr(KeyOperations, "enter", wait_for_the_other)
+    with stalled(postgres, schema, 0):
+        holds = await soon(asyncio.gather(*(lock.try_acquire("k") for lock in locks)))
+    assert holds.count(None) == 1
+    assert len(decisions) == 2  # The loser of a race would decide again.
+
+
+async def test_a_second_stalled_process_blocks_nobody_either(new_lock, proxy, postgres, schema):
+    lock = new_lock(proxy.url, lease=3 * LEASE)
+    await lock.status("k")
+    with stalled(postgres, schema, 0, SPARE):
+        await soon(lock.acquire("k"))
+    assert proxy.accepted == 1
+
+
+@pytest.mark.parametrize("timeout", [0.8, 3.5], ids=["the first wait", "the second wait"])
+async def test_a_timeout_while_another_has_the_turn_is_not_blamed_on_an_outage(
+    new_lock, postgres, schema, timeout
+):
     lock = new_lock()
     await lock.status("k")
-    with postgres.connect() as other, other.transaction():
-        other.execute(
-            f"SELECT pg_advisory_xact_lock('{schema}.keyedlock_shards'::regclass::oid::integer, shard)"
-            " FROM generate_series(0, 15) shard"
-        )
-        with pytest.raises(AcquireTimeout) as caught:
-            await lock.acquire("k", timeout=0.8)
+    with stalled(postgres, schema, 0, SPARE), pytest.raises(AcquireTimeout) as caught:
+        await lock.acquire("k", timeout=timeout)
     assert not isinstance(caught.value, BackendUnavailable)
 
 

@@ -158,7 +158,10 @@ class BlockingConnection:
             self.is_waiting = False
         if result.status == pq.ExecStatus.FATAL_ERROR:
             error = errors.error_from_result(result)
-            raise error if error.sqlstate else psycopg.OperationalError(str(error).partition("\n")[0])
+            if not error.sqlstate:
+                raise psycopg.OperationalError(str(error).partition("\n")[0])
+            self._on_answer()  # A lock timeout or a conflict also shows that the server is there.
+            raise error
         if self._warning is not None:
             raise psycopg.OperationalError(self._warning)
         self._on_answer()

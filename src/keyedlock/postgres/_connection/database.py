@@ -5,7 +5,9 @@ fails if any of them has changed since the read. It commits in the same message,
 a client that holds a row lock.
 
 A transaction first takes its shards' advisory locks, which only saves busy processes from retrying. If that
-times out, the locks' holder has stalled, and the transaction goes ahead without them.
+times out, the locks' holder has stalled, and the transaction takes the shards' spare locks instead. Without
+those, all who were held up would race, and the one on the slowest link would lose until its lease ran out. If
+the spare locks time out too, it goes ahead with none.
 """
 
 import functools
@@ -29,7 +31,9 @@ _MADE_BY_ANOTHER = (
     errors.DuplicateTable,
     errors.DuplicateObject,
 )
-_CONFLICTS = (errors.NotNullViolation, errors.LockNotAvailable, errors.DeadlockDetected, errors.QueryCanceled)
+_LOCK_FAILURES = (errors.LockNotAvailable, errors.DeadlockDetected, errors.QueryCanceled)
+# Added to a shard's number, this gives its spare advisory lock.
+_SPARE = 1000
 
 
 def lock_timeout(timing: Timing) -> float:
@@ -40,6 +44,11 @@ def lock_timeout(timing: Timing) -> float:
 def silence_timeout(timing: Timing) -> float:
     """Return how long the server may take to answer. It must be longer than a wait for the locks."""
     return max(timing.attempt_timeout, 2 * lock_timeout(timing))
+
+
+def _locks_of(shards: list[int], timeouts: int) -> list[int]:
+    """Return the advisory locks to take, after that many waits for them have timed out."""
+    return sorted(shard + timeouts * _SPARE for shard in shards) if timeouts < 2 else []
 
 
 class Database:
@@ -96,9 +105,9 @@ class Database:
         """Call a function that concerns no shard. The one message is one transaction."""
         return self.connection.run(f"{self.begin([])}; {self.select(function, **arguments)}")
 
-    def begin(self, shards: list[int]) -> str:
-        """Return the first statement of a transaction, which takes the advisory locks of `shards`."""
-        arguments = f"{VERSION}, ARRAY{shards}::integer[], {self._path}, {self._timeouts}"
+    def begin(self, locks: list[int]) -> str:
+        """Return the first statement of a transaction, which takes those advisory locks."""
+        arguments = f"{VERSION}, ARRAY{locks}::integer[], {self._path}, {self._timeouts}"
         return f"SELECT {self.schema}.keyedlock_begin({arguments})"
 
     def transact(self, shards: list[int], read: str, decide: Callable[[Any], tuple[str | None, T]]) -> T:
@@ -108,9 +117,9 @@ class Database:
         called again if another transaction commits in between.
         """
         run, give_up_at = self.connection.run, time.monotonic() + self._conflict_timeout
-        to_lock, undo = sorted(shards), ""
+        timeouts, undo = 0, ""
         while True:
-            has_read = False
+            to_lock, has_read = _locks_of(shards, timeouts), False
             try:
                 rows = run(
                     f"{undo}BEGIN ISOLATION LEVEL READ COMMITTED; {self._begin_with_locks(to_lock)}; {read}"
@@ -119,22 +128,25 @@ class Database:
                 write, result = decide(rows)
                 run("ROLLBACK" if write is None else f"{write}; COMMIT")
                 return result
-            except _CONFLICTS as conflict:
-                if isinstance(conflict, errors.QueryCanceled) and (has_read or not to_lock):
-                    raise
+            except errors.NotNullViolation:
                 # The compare-and-swap failed. Another transaction made progress, so the server is not stuck.
-                if isinstance(conflict, errors.NotNullViolation):
-                    give_up_at = time.monotonic() + self._conflict_timeout
+                # It did not have our locks, so start again at the first ones, where all meet.
+                timeouts, give_up_at = 0, time.monotonic() + self._conflict_timeout
+            except _LOCK_FAILURES as failure:
+                if to_lock and not has_read:
+                    timeouts += 1
+                elif isinstance(failure, errors.QueryCanceled):
+                    raise
                 elif time.monotonic() > give_up_at:
-                    raise psycopg.OperationalError("other transactions keep its rows locked") from conflict
-                to_lock, undo = sorted(shards) if has_read else [], "ROLLBACK; "
+                    raise psycopg.OperationalError("other transactions keep its rows locked") from failure
+            undo = "ROLLBACK; "
 
-    def _begin_with_locks(self, shards: list[int]) -> str:
-        if len(shards) < 2:
-            return self.begin(shards)
-        # Bound the whole statement, because PostgreSQL's own `lock_timeout` starts anew for each shard.
+    def _begin_with_locks(self, locks: list[int]) -> str:
+        if len(locks) < 2:
+            return self.begin(locks)
+        # Bound the whole statement, because PostgreSQL's own `lock_timeout` starts anew for each lock.
         bound = "SET LOCAL statement_timeout TO"
-        return f"{bound} {self._lock_timeout_ms}; {self.begin(shards)}; {bound} DEFAULT"
+        return f"{bound} {self._lock_timeout_ms}; {self.begin(locks)}; {bound} DEFAULT"
 
     def _find_tables(self) -> tuple[bool, bool]:
         found = self.connection.run(
