@@ -102,12 +102,13 @@ class BlockingConnection:
 
     Attributes:
         is_waiting: Whether its thread is waiting for the server.
+        on_answer: Called on that thread whenever the server has answered.
     """
 
-    def __init__(self, address: Address, on_answer: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, address: Address) -> None:
         self.address = address
         self.is_waiting = False
-        self._on_answer = on_answer
+        self.on_answer: Callable[[], None] = lambda: None
         self._opened: psycopg.Connection[Any] | None = None
         # A duplicate of the socket for `abort`, because libpq may close its own while another thread uses it.
         self._socket: socket.socket | None = None
@@ -126,7 +127,7 @@ class BlockingConnection:
             self.is_waiting = False
         opened.add_notice_handler(self._on_notice)
         self._socket = unpatched("socket", "socket")(fileno=socket.dup(opened.fileno()))
-        self._on_answer()
+        self.on_answer()
 
     def close(self) -> None:
         with self._socket_lock:
@@ -160,11 +161,11 @@ class BlockingConnection:
             error = errors.error_from_result(result)
             if not error.sqlstate:
                 raise psycopg.OperationalError(str(error).partition("\n")[0])
-            self._on_answer()  # A lock timeout or a conflict also shows that the server is there.
+            self.on_answer()  # A lock timeout or a conflict also shows that the server is there.
             raise error
         if self._warning is not None:
             raise psycopg.OperationalError(self._warning)
-        self._on_answer()
+        self.on_answer()
         value = result.get_value(0, 0) if result.ntuples else None
         return json.loads(value) if value else None
 

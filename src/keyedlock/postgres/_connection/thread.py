@@ -87,19 +87,13 @@ class _Round:
 class _Worker:
     """The thread's side. While idle it does not refer to its `ConnectionThread`, so that can be collected."""
 
-    def __init__(
-        self,
-        loop: asyncio.AbstractEventLoop,
-        address: Address,
-        schema: str,
-        timing: Timing,
-        is_read_only: bool,
-    ) -> None:
-        self.connection = BlockingConnection(address, self._report_progress)
+    def __init__(self, loop: asyncio.AbstractEventLoop, database: Database) -> None:
+        self.connection = database.connection
+        self.connection.on_answer = self._report_progress
         self.rounds = unpatched("queue", "SimpleQueue")()
         self.ended: asyncio.Future[None] = loop.create_future()
         self._loop = loop
-        self._database = Database(self.connection, schema, timing, is_read_only=is_read_only)
+        self._database = database
         self._round: _Round | None = None
         self._began = 0.0
 
@@ -148,7 +142,8 @@ class ConnectionThread:
         self._loop = loop
         self._clock = clock_of(loop)
         self._on_request = on_request
-        self._worker = _Worker(loop, address, schema, timing, is_read_only)
+        database = Database(BlockingConnection(address), schema, timing, is_read_only=is_read_only)
+        self._worker = _Worker(loop, database)
         self._timeout = silence_timeout(timing)
         self._watchdog = Watchdog(loop, self._timeout, self._on_silence)
         self._ready: list[Sender] = []
