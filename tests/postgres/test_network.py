@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from keyedlock import BackendUnavailable, Duplicate, HoldLost, Limiter, Reservoir, UniqueJobs
+from keyedlock import BackendUnavailable, Duplicate, HoldLost, Limiter, Reservoir, Semaphore, UniqueJobs
 from keyedlock.postgres._connection import database
 from tests.postgres.helpers import until_listening
 from tests.support.calls import echo
@@ -43,6 +43,20 @@ async def test_a_batch_whose_answer_is_lost_counts_once(connect, proxy):
     await limiter.run("k", echo, cost=2)
     assert b"COMMIT" in lost.result()
     assert (await limiter.usage("k")).rates[0].remaining == 3
+
+
+async def test_live_limits_that_were_held_up_do_not_replace_newer_ones(connect, proxy):
+    before = Semaphore(lambda key: 4, name="n", backend=connect(proxy.url, lease=NO_RENEWAL))
+    after = Semaphore(lambda key: 1, name="n", backend=connect(lease=NO_RENEWAL))
+    await before.status("k")
+    async with after("k"):
+        proxy.hold(REQUESTS)
+        attempt = asyncio.ensure_future(before.try_acquire("k"))
+        await eventually(proxy.held)
+        await asyncio.sleep(0.5)  # Two processes' answers are only told apart to within a round trip.
+        await after.refresh("k")
+        proxy.heal(cut_damaged=False)
+        assert await soon(attempt) is None
 
 
 async def test_a_write_that_arrives_after_its_claim_was_released_does_nothing(

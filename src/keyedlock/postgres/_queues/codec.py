@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 from keyedlock._admission.stored import dump_terms
 from keyedlock._api.status import this_process
 from keyedlock._api.terms import Terms
-from keyedlock._loop.timers import real_monotonic
 from keyedlock._remote.client.batches import Batch, BatchReply, Lease, Operation
 from keyedlock._remote.client.timing import MICROSECONDS
 from keyedlock.postgres._connection.thread import Handler, TransportRequest
@@ -13,11 +12,10 @@ from keyedlock.postgres._schema import id_of
 
 
 class StepTerms(NamedTuple):
-    """A step's terms. If their limits are live, `answered_at` is on the sender's clock, `age` seconds ago."""
+    """A step's terms. If their limits are live, `answered_at` is on the sender's clock."""
 
     text: str
     answered_at: float | None
-    age: float
 
 
 class BatchStep(NamedTuple):
@@ -77,7 +75,4 @@ def _arguments(detail: Terms | bool | Operation) -> tuple[Any, ...]:
 
 
 def _step_terms(terms: Terms) -> StepTerms:
-    answered_at = terms.limits.answered_at
-    return StepTerms(
-        dump_terms(terms), answered_at, 0 if answered_at is None else real_monotonic() - answered_at
-    )
+    return StepTerms(dump_terms(terms), terms.limits.answered_at)

@@ -38,7 +38,12 @@ class KeyOperations:
     max_backdate = 0.010
 
     def __init__(
-        self, sender: StoredSession, sessions: dict[str, StoredSession], last_token: int, now: int
+        self,
+        sender: StoredSession,
+        sessions: dict[str, StoredSession],
+        last_token: int,
+        now: int,
+        local_now: float,
     ) -> None:
         self.last_token = last_token
         self.steps_left = _STEPS
@@ -46,6 +51,7 @@ class KeyOperations:
         self._sender = sender
         self._sessions = sessions
         self._now = now
+        self._local_now = local_now
         self._seconds = now / MICROSECONDS
         self._key: StoredKey
 
@@ -215,7 +221,9 @@ class KeyOperations:
         limits = load_terms(step_terms.text).limits
         if step_terms.answered_at is None:
             return limits
-        return key.date_limits(limits, self._sender.id, step_terms.answered_at, step_terms.age, self._seconds)
+        # Not its age when it was sent: after a wait for the turn, an old answer would pass for the newest.
+        age = self._local_now - step_terms.answered_at
+        return key.date_limits(limits, self._sender.id, step_terms.answered_at, age, self._seconds)
 
     def _learn(self, key: StoredKey, limits: Limits) -> None:
         """Record live limits as the key's newest. Hide the waiters meanwhile, so that none is admitted."""

@@ -6,6 +6,7 @@ A batch is idempotent: the same number gets the same notices back, and only rene
 from collections import Counter, defaultdict
 from typing import Any
 
+from keyedlock._loop.timers import real_monotonic
 from keyedlock._remote.client.batches import BatchReply
 from keyedlock._remote.client.timing import MICROSECONDS
 from keyedlock.postgres._connection.connection import to_json
@@ -43,6 +44,7 @@ class Snapshot:
 
     Attributes:
         call: Reads any further rows that a decision needs.
+        local_now: Our own clock when `now`, the server's, arrived.
         dead_sessions: By shard, the ids of the sessions that have ended or that this batch abandons.
         dead_tickets: By shard, up to `_MOST_REAPED` rows of those sessions' tickets.
     """
@@ -51,6 +53,7 @@ class Snapshot:
         now, shards, sessions, keys, tickets = rows
         self.call = database.call
         self.now: int = now
+        self.local_now = real_monotonic()
         self.shards = {shard: (revision, last_token) for shard, revision, last_token in shards}
         self.sessions: defaultdict[int, dict[str, StoredSession]] = defaultdict(dict)
         for row in sessions:
@@ -145,7 +148,9 @@ class _ShardUpdate:
             batch.shard, batch.session, batch.owner, batch.channel, self._now + batch.lease
         )
         self._revision, last_token = snapshot.shards[batch.shard]
-        self._operations = KeyOperations(self._sender, self._sessions, last_token, self._now)
+        self._operations = KeyOperations(
+            self._sender, self._sessions, last_token, self._now, snapshot.local_now
+        )
         self._keys: dict[str, StoredKey | None] = {}
 
     def apply(self) -> BatchReply:
