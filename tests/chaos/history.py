@@ -90,7 +90,7 @@ class History:
     runs: list[Run] = field(default_factory=list)
     audits: list[Audit] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
-    stalls: list[Fault] = field(default_factory=list)  # As each worker measured its loop and its link.
+    stalls: list[Fault] = field(default_factory=list)  # Of a loop, a link or the line for turns.
     round_trips: dict[str, float] = field(default_factory=dict)  # The latency that each worker was given.
     returned: dict[tuple, list[float]] = field(default_factory=dict)  # Grants, by worker, name and key.
     killed: dict[str, float] = field(default_factory=dict)
@@ -128,6 +128,8 @@ def _read(history, worker, records):
                 history.audits.append(Audit(worker, ended=at, **details))
             case "stall":
                 history.stalls.append(Fault("stall", details["began"], at, worker))
+            case "long line":
+                history.stalls.append(Fault("a long line for turns", details["began"], at))
             case "fault":
                 history.faults.append(Fault(ended=at, **details))
             case "started":

@@ -69,6 +69,8 @@ async def _drain(fleet):
         fleet.recorder.note("complaint", check="commands", text=str(error))
     fleet.signal("probe").touch()
     fleet.wait_until_all_are("done")
+    with contextlib.suppress(TimeoutError):  # What the reaper has not freed by then is found as a leftover.
+        fleet.wait_until(lambda: not fleet.topology.has_claims(), "the reaper", 4 * LEASE)
     fleet.signal("close").touch()
     for worker in fleet.workers.values():
         await worker.result()

@@ -91,6 +91,11 @@ def test_a_loss_needs_a_cause_in_its_own_worker():
     assert not failed_checks(hold(1, 100, lost=102), faults=[LONG_STOP])
 
 
+def test_a_line_for_turns_excuses_every_worker_if_it_lasts():
+    assert failed_checks(hold(1, 100, lost=102), stalls=[Fault("line", 101, 101.3)]) == {"losses"}
+    assert not failed_checks(hold(1, 100, lost=102), stalls=[Fault("line", 101, 102)])
+
+
 def test_only_a_kill_excuses_a_request_that_never_ended():
     request = Request("a", "refresh", "k", 190)
     assert failed_checks(request) == {"answers"}
@@ -169,9 +174,10 @@ def test_nobody_times_out_on_a_free_key():
     assert not failed_checks(request, hold(1, 99, 103))
 
 
-def test_nothing_excuses_a_key_that_is_wedged_at_the_end():
+def test_no_fault_excuses_a_key_that_is_wedged_at_the_end():
     last = Request("a", "hot", "k", 100, timeout=2, is_last=True, ended=102, outcome="AcquireTimeout")
     assert failed_checks(last, faults=[LONG_STOP, FAILOVER]) == {"wedges"}
+    assert not failed_checks(last, stalls=[Fault("line", 100, 102)])
 
 
 def test_the_outer_limits_hold_across_inner_keys():

@@ -24,6 +24,9 @@ class _Redis(contextlib.ExitStack):
     def has_commands(self):
         return any(node.call("KEYS", "*:commands:*:pending") for node in self.masters)
 
+    def has_claims(self):
+        return any(node.call("KEYS", "*:claims") for node in self.masters)
+
     def leftovers(self):
         """Return whatever should have expired and has not."""
         give_up_at = time.monotonic() + EXPIRY_PATIENCE
@@ -93,6 +96,9 @@ class Postgres(contextlib.ExitStack):
 
     def has_commands(self):
         return False
+
+    def has_claims(self):
+        return bool(self.primary.sql(f"SELECT 1 FROM {rules.PREFIX}.keyedlock_claims LIMIT 1"))
 
     def leftovers(self):
         tables = f"{rules.PREFIX}.keyedlock_"

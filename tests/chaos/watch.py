@@ -6,9 +6,19 @@ import threading
 import time
 
 from tests.chaos.connections import HOST, postgres_url
+from tests.chaos.rules import LEASE
 
 TICK = 0.05
 SLOW = 0.1
+
+# On PostgreSQL processes take turns, and the manual requires that all have had one within this time.
+LONGEST_LINE = LEASE / 10
+# How long the first in line has waited. A wait for one stalled process is left out: it must do no harm.
+WAIT_FOR_A_TURN = f"""
+    SELECT extract(epoch FROM now() - min(xact_start) FILTER (WHERE wait_event = 'advisory'))::float
+    FROM pg_stat_get_activity(NULL)
+    HAVING NOT bool_or(state = 'idle in transaction' AND state_change < now() - interval '{LEASE / 6} s')
+"""
 
 
 def note_returned_grants(recorder, is_released):
@@ -88,10 +98,17 @@ class Watch(contextlib.ExitStack):
     def _to_postgres(self):
         import psycopg
 
+        def ping():
+            at = time.monotonic()
+            [waited] = link.execute(WAIT_FOR_A_TURN).fetchone() or [None]
+            if waited is not None and waited > LONGEST_LINE:
+                self._recorder.note("long line", at=at, began=at - waited)
+
         try:
-            link = psycopg.connect(postgres_url(HOST, self._ports), autocommit=True, connect_timeout=3)
+            primary = f"{postgres_url(HOST, self._ports)}?target_session_attrs=read-write"
+            link = psycopg.connect(primary, autocommit=True, connect_timeout=3)
         except psycopg.Error:
             yield None
         else:
             with contextlib.suppress(psycopg.Error), link:
-                yield lambda: link.execute("SELECT 1", prepare=False)
+                yield ping

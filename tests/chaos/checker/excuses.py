@@ -20,7 +20,7 @@ SHORTEST_RESPITE = 0.15
 ROUND_TRIPS_TO_RECONNECT = 10
 
 DATA_LOSS = "Redis lost data"
-CUT_OFF = "its process was cut off or stalled"
+CUT_OFF = "its process was cut off, stalled or kept in line"
 STORES = "claims", "commands"
 
 
@@ -62,6 +62,8 @@ class Excuses:
     def __init__(self, history):
         self._history = history
         self._losses = [fault for fault in history.faults if fault.lost_data_at is not None]
+        lines = [(stall.began, stall.ended) for stall in history.stalls if stall.worker is None]
+        self.long_lines = Spans(lines, SHORTEST_RESPITE, HARMLESS)
         self.long_hindrances = functools.cache(self._long_hindrances)
         self._disturbances = functools.cache(self._all_disturbances)
 

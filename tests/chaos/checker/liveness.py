@@ -47,5 +47,7 @@ def check_wedges(verdict, excuses, history):
     """Once the faults and the work are over, every worker can take the whole of every key."""
     for request in history.requests:
         if request.is_last and request.admitted is None and request.lost is None:
-            verdict.report("wedges", "a key was wedged at the end", request)
+            was_in_line = excuses.long_lines.touch(request.asked, request.ended or history.ended)
+            excuse = was_in_line and "the line for turns was too long to tell"
+            verdict.report("wedges", "a key was wedged at the end", request, excuse)
         verdict.judged["wedges"] += request.is_last
