@@ -50,7 +50,8 @@ async def test_a_dead_process_leaves_only_the_counters_with_nobody_to_sweep(spaw
 
 
 async def test_a_shard_that_stays_in_use_keeps_nothing_of_the_rest(spawn, connect, redis_server, prefix):
-    keeper = KeyedLock(name="keeper", backend=connect(lease=2 * LEASE))
+    # `stored` blocks the loop, on a busy machine for long enough to lose a short lease.
+    keeper = KeyedLock(name="keeper", backend=connect(lease=NO_RENEWAL))
     await asyncio.gather(*map(keeper.acquire, range(100)))
     before = stored(redis_server, prefix)
     assert sum(key.endswith(":state") for key in before) == 16
@@ -62,7 +63,11 @@ async def test_a_shard_that_stays_in_use_keeps_nothing_of_the_rest(spawn, connec
     def contents(found):
         return {key: sorted(members) for key, members in found.items()}
 
-    await eventually(lambda: contents(stored(redis_server, prefix)) == contents(before), interval=0.2)
+    async def is_swept():
+        await asyncio.gather(*map(keeper.status, range(100)))  # Each batch sweeps its shard.
+        return contents(stored(redis_server, prefix)) == contents(before)
+
+    await eventually(is_swept, interval=0.2)
 
 
 @pytest.mark.parametrize("rate", [Window(1, per=60), Bucket(1, per=60), Reservoir(1, every=60), None])
