@@ -128,7 +128,8 @@ def _frame_of(coroutine: object) -> FrameType | None:
 
 
 def _coroutines_of(task: asyncio.Task[Any]) -> Iterator[object]:
-    awaited: object = task.get_coro()
+    # Early versions of 3.12 crash if an eager task that has ended is asked for its coroutine.
+    awaited: object = None if task.done() else task.get_coro()
     while awaited is not None:
         if (names := _CODE_FRAME_AND_AWAITED.get(type(awaited))) is None:
             # What `__await__` and `asend` return has no attribute for the coroutine that it wraps.
