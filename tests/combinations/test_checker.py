@@ -115,7 +115,9 @@ BAD = {
 GOOD = {
     "readers together": History([held("rw", n, n, 5, how="read") for n in (0, 1)]),
     "entering again": History(reentry(token=1)),
-    "a successor beside a lost hold": History([held("inner", 0, 0, 5, lost=at(1)), held("inner", 0.5, 2, 3)]),
+    "a successor beside a long rollback": History(
+        [held("inner", 0, 0, 9, lost=at(1)), held("inner", 0.5, 6, 7)]
+    ),
     "a raised limit": History(
         [held("outer", n, n, 5, options=HEAVY) for n in (1, 2)], scales=[("outer", at(0), 2)]
     ),

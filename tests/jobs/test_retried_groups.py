@@ -12,6 +12,7 @@ pytestmark = on_virtual_clock
 
 async def fail_in_a_group(error, attempts):
     async def fail():
+        await asyncio.sleep(0)  # Python 3.12's TaskGroup cancels its parent for good if an eager task fails.
         raise error
 
     attempts.append(error)

@@ -6,7 +6,7 @@ import anyio
 import pytest
 
 from keyedlock import HoldLost, KeyedLock, Semaphore
-from tests.support.calls import assert_idle, clock, fail, forever, hold_for, spawn
+from tests.support.calls import assert_idle, clock, forever, hold_for, spawn
 from tests.support.clock import now
 from tests.support.distant import DistantBackend
 from tests.support.loops import on_virtual_clock
@@ -178,11 +178,16 @@ async def test_a_loss_and_an_anyio_deadline_in_one_turn_end_in_one_of_them(
     assert task.cancelling() == 0
 
 
+async def fail_soon():
+    await asyncio.sleep(0)
+    raise KeyError
+
+
 async def fail_in_a_group():
     """Before Python 3.13, this leaves the task's count of cancellations raised."""
     try:
         async with asyncio.TaskGroup() as group:
-            group.create_task(fail(KeyError()))
+            group.create_task(fail_soon())
     except* KeyError:
         pass
 

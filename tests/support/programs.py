@@ -93,10 +93,13 @@ async def fail_to_connect(url):
         return type(error).__name__
 
 
+_kept = []
+
+
 async def exit_without_closing(url, prefix, lease):
     """Return with a bare hold, a running job and waiters left over."""
     lock = KeyedLock(name="n", backend=backend_at(url, prefix, lease=lease))
-    await lock.acquire("bare")
+    _kept.append(await lock.acquire("bare"))
     for key in ("bare", "k", "k"):
         lock.submit(key, asyncio.Event().wait)
     await lock.status("k")
