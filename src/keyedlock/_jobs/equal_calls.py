@@ -2,47 +2,119 @@
 
 import dis
 import functools
-from collections.abc import Hashable
-from types import CellType, CodeType, FunctionType
+import sys
+from collections.abc import Collection, Hashable
+from enum import Enum
+from itertools import islice
+from types import CellType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
-# A longer container is compared as it is later, as copying a whole cache for each call would be slow.
-_LONGEST_COPY = 100
+# A larger call is equal to no other, as a snapshot of it would hold up the loop.
+_MOST_VALUES = 5_000
+_MOST_BYTES = 1_000_000
+
+_ATOMS = frozenset({str, bytes, int, bool, type(None)})
 
 
-def signature_of_call(fn: object, args: tuple[Any, ...]) -> Hashable:
-    """Return a value that is equal for equal calls. A later change to a variable does not change it."""
+def signature_of_call(fn: object, args: tuple[Any, ...]) -> Hashable | None:
+    """Return a snapshot that is equal for equal calls, or `None` if the call is too large or opaque."""
+    is_plain = type(fn) in (FunctionType, MethodType, functools.partial)
+    try:
+        return _snapshot([fn if is_plain else _receiver(fn), *args])
+    except Exception:
+        return None
+
+
+def _snapshot(values: list[Any]) -> Hashable:
+    """Walk the values and their parts, with no recursion, and note what each is now."""
+    notes: list[object] = []
     seen: dict[int, int] = {}
-    return _snapshot(fn, seen, copies=True), _snapshot(args, seen, copies=True)
+    # With each value, whether it was reached through an object that is compared by identity.
+    walk = [(value, False) for value in values]
+    for value, is_inside in walk:
+        kind = type(value)
+        if kind in _ATOMS:
+            notes.append((kind, value))
+        elif kind is float:
+            notes.append((kind, repr(value)))  # 0.0 == -0.0
+        elif kind is _Value:
+            notes.append(value)
+        elif id(value) in seen:
+            notes.append(seen[id(value)])
+        elif _is_only_a_name(kind) or ((parts := _parts(value)) is None and is_inside):
+            notes.append(_Value(value))
+        else:
+            if parts is None:
+                # It may be a query, so its attributes count. It may be a session, so theirs do not.
+                parts, is_inside = (_Value(value), object.__getstate__(value)), True
+            if len(walk) + len(parts) > _MOST_VALUES:
+                raise OverflowError
+            if kind is not tuple:  # Whether equal tuples are one object is up to the compiler.
+                seen[id(value)] = len(notes)
+            notes.append((kind, len(parts)))
+            walk += [(part, is_inside) for part in parts]
+    return len(values), *notes
 
 
-def _snapshot(value: Any, seen: dict[int, int], *, copies: bool) -> Hashable:
-    """`copies` says whether to note what a list, dict or set has now, and `seen` stops at a cycle."""
+def _parts(value: Any) -> Collection[object] | None:
+    """Return what `value` consists of, or `None` if it is compared by identity."""
     kind = type(value)
-    parts: Any
-    if kind is tuple and len(value) <= _LONGEST_COPY:
-        return kind, *(_snapshot(item, seen, copies=copies) for item in value)
+    if kind in (tuple, list, set, frozenset):
+        parts: Collection[object] = value
+        return parts
+    if kind in (dict, MappingProxyType):
+        return [part for item in islice(value.items(), _MOST_VALUES) for part in item]
     if kind is FunctionType:
-        # What a closure captures is often a log or a cache that its own run changes.
-        parts, copies = _parts_of_function(value), False
-    elif kind is functools.partial:
-        parts = value.func, value.args, *value.keywords.items()
-    elif copies and kind in (list, dict, set) and len(value) <= _LONGEST_COPY:
-        parts = value.items() if kind is dict else value
-    else:
-        return _Value(value)
-    if id(value) in seen:
-        return seen[id(value)]
-    seen[id(value)] = len(seen)
-    return kind, *(_snapshot(part, seen, copies=copies) for part in parts)
+        return _parts_of_function(value)
+    if kind is MethodType:
+        return value.__func__, _receiver(value.__self__)
+    if kind is functools.partial:
+        return value.func, value.args, value.keywords
+    if _has_identity(kind):
+        return None
+    return _Value(value), *_state(value)
+
+
+def _has_identity(kind: Any) -> bool:
+    """Say whether the type's objects equal only themselves."""
+    return kind.__eq__ is object.__eq__
+
+
+def _is_only_a_name(kind: type) -> bool:
+    """Say whether the attributes are no part of a call. A mock's are its record of calls."""
+    return issubclass(kind, (type, ModuleType, Enum)) or hasattr(kind, "assert_called")
+
+
+def _state(value: object) -> list[object]:
+    """Return what `copy` would rebuild `value` from. `==` can tell neither what it was, nor 1 from True."""
+    if sys.getsizeof(value) > _MOST_BYTES:
+        raise OverflowError
+    try:
+        recipe = value.__reduce_ex__(4)
+    except TypeError:
+        hash(value)  # What is hashable is taken not to change.
+        return []
+    if isinstance(recipe, str):
+        return []
+    # The fourth and fifth are iterators, over the items of a sequence and of a mapping.
+    return [*recipe[1:3], *(list(islice(items or (), _MOST_VALUES)) for items in recipe[3:5])]
+
+
+def _receiver(value: object) -> object:
+    """Return what stands for a method's `self`: its identity, as a client's own calls change its state.
+
+    An unhashable one, such as a dataclass, has said that it is a value which may change.
+    """
+    return id(value), (value if type(value).__hash__ is None else _Value(value))
 
 
 def _parts_of_function(fn: FunctionType) -> list[object]:
     code = fn.__code__
-    parts: list[object] = [id(code), id(fn.__globals__), fn.__defaults__, *(fn.__kwdefaults__ or {}).items()]
+    parts: list[object] = [id(code), id(fn.__globals__), fn.__defaults__, fn.__kwdefaults__]
     for name, cell in zip(code.co_freevars, fn.__closure__ or (), strict=True):
         # A variable that the function assigns is its output, and so must be the very same variable.
-        parts.append(id(cell) if name in _assigned_by(code) else _contents(cell))
+        part = id(cell) if name in _assigned_by(code) else _contents(cell)
+        parts.append(_receiver(part) if name == "self" else part)
     return parts
 
 
@@ -61,17 +133,14 @@ def _contents(cell: CellType) -> object:
 class _Value:
     """Any object as part of a dict's key. Two are equal only if their types are, and `==` plainly says so."""
 
-    __slots__ = ("_hash", "_value")
+    __slots__ = ("_value",)
 
     def __init__(self, value: object) -> None:
         self._value = value
-        try:
-            self._hash = hash(value)
-        except Exception:
-            self._hash = 0
 
     def __hash__(self) -> int:
-        return self._hash
+        kind = type(self._value)
+        return id(self._value if _has_identity(kind) else kind)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, _Value) or type(self._value) is not type(other._value):
