@@ -21,7 +21,9 @@ class _Flights(Table["Flight"]):
 class Flight:
     """A submission and the callers who wait for it. It belongs to none of them."""
 
-    def __init__(self, factory: RequestFactory[Any], spec: JobSpec, flight_id: Hashable) -> None:
+    def __init__(
+        self, factory: RequestFactory[Any], spec: JobSpec, flight_id: tuple[Hashable, Hashable]
+    ) -> None:
         # Each caller keeps its own timeout, as a later one may be more patient than the first.
         untimed = dataclasses.replace(spec, terms=dataclasses.replace(spec.terms, timeout=None))
         self._submission = Submission(factory, untimed, False)
@@ -29,7 +31,8 @@ class Flight:
         self._flights = self._loop_state.extension(_Flights)
         self._hold = self._submission.hold
         self._id = flight_id
-        self._callers: dict[asyncio.Future[None], None] = {}
+        self._callers: dict[asyncio.Future[None], JobSpec] = {}
+        self.strays: set[int] = set()  # The `id` of each joined call that the run turned out not to be.
         self.future = self._submission.future
         if not self.future.done():
             self._flights[flight_id] = self
@@ -49,7 +52,7 @@ class Flight:
             if not terms.wait:
                 raise here.report.reject(AcquireTimeout, spec.key, "a flight is under way")
         caller = DependentFuture(here.loop, (self.future,))
-        self._callers[caller] = None
+        self._callers[caller] = spec
         timer = (
             here.loop.call_later(terms.timeout, self._time_out, caller, is_first) if terms.timeout else None
         )
@@ -86,8 +89,16 @@ class Flight:
         if self._flights.get(self._id) is self:
             del self._flights[self._id]
 
+    def _find_strays(self) -> None:
+        """The run had the first caller's objects, which may have changed while the others' did not."""
+        ran = self._submission.spec
+        others = [s for s in self._callers.values() if s.fn is not ran.fn or s.args is not ran.args]
+        if others and (now := signature_of_call(ran.fn, ran.args)) != self._id[1]:
+            self.strays = {id(spec) for spec in others if signature_of_call(spec.fn, spec.args) != now}
+
     def _land(self, work: object, error: BaseException | None) -> None:
         self._forget()
+        self._find_strays()
         for caller in self._callers:
             if not caller.done():
                 caller.set_result(None)
@@ -98,8 +109,8 @@ async def share_flight(factory: RequestFactory[Any], spec: JobSpec) -> Any:
     trial = factory.request(spec.key, spec.terms)
     is_stuck = await still_deadlocked(lambda: trial.caller_in_the_way(here))
     here.check_open(spec.key)
-    flight_id = (spec.key, signature_of_call(spec.fn, spec.args))
     while True:
+        flight_id = (spec.key, signature_of_call(spec.fn, spec.args) or object())
         flight = here.extension(_Flights).get(flight_id)
         is_first = flight is None
         if flight is None:
@@ -109,6 +120,8 @@ async def share_flight(factory: RequestFactory[Any], spec: JobSpec) -> Any:
         await flight.wait(spec, is_first=is_first)
         if flight.future.cancelled():
             raise here.subject.error(ExecutionCancelled, spec.key, "the flight was cancelled")
+        if id(spec) in flight.strays:
+            continue
         # A flight that was turned away only because its first caller would not wait is no answer for others.
         if is_first or flight.has_started or not isinstance(flight.future.exception(), AcquireTimeout):
             return flight.future.result()
