@@ -22,6 +22,7 @@ class PoolJob(Dependent):
         was_called: Whether the current attempt got as far as calling the user's function.
         is_waiting: Whether it is waiting to begin an attempt, be that the first or a retry.
         waiting_since: When that wait began. It is kept only for `on_event`.
+        failure_to_retry: The error of its last attempt, while it waits for the next.
         may_retry: Cleared at shutdown. A job that would have been retried is then cancelled instead.
         confirmations: For each hold that it has released, what to await for the backend's confirmation.
         work_result: The value and the error of its work, kept here while it awaits `confirmations`.
@@ -31,6 +32,7 @@ class PoolJob(Dependent):
         "cancelled",
         "confirmations",
         "context",
+        "failure_to_retry",
         "followers",
         "has_worker",
         "is_waiting",
@@ -52,6 +54,7 @@ class PoolJob(Dependent):
         self.has_worker = self.cancelled = self.was_called = False
         self.is_waiting = self.may_retry = True
         self.waiting_since: float | None = None
+        self.failure_to_retry: Exception | None = None
         self.confirmations: tuple[Awaitable[None], ...] = ()
         self.work_result: tuple[Any, BaseException | None] | None = None
 

@@ -184,7 +184,7 @@ class Runner:
         if hold is not None and hold.lost:
             raise self._lost_before_start(job)
         args, events = job.arguments(), self.scheduler.events
-        job.is_waiting = False
+        job.is_waiting, job.failure_to_retry = False, None
         job.was_called = True
         acquired_at = 0.0 if events is None else events.acquired(job)
         try:
@@ -208,7 +208,7 @@ class Runner:
     async def _wait_to_retry(self, job: PoolJob, attempt: int, error: Exception, delay: float) -> None:
         scheduler = self.scheduler
         where = scheduler.subject.about(job.key)
-        job.is_waiting = True
+        job.is_waiting, job.failure_to_retry = True, error
         if job.may_retry:
             message = "%s: attempt %d failed with %r. Trying again in %.3g s."
             logger.log(self.retry_log_level, message, where, attempt, error, delay)
