@@ -73,8 +73,17 @@ class WorkFuture(asyncio.Future[T], Dependent):
         return await self
 
 
-def log_dropped(label: str, count: int) -> None:
-    """Say how much queued work the end of the event loop has cancelled, if any."""
-    if count:
-        message = "%s: the event loop ended, and %d queued jobs never ran. Await aclose() before it does."
-        logger.warning(message, label, count)
+def log_dropped(label: str, queued: int, started: Collection[BaseException | None]) -> None:
+    """Say how much work the end of the event loop has cancelled, if any.
+
+    `started` has an item for each job that had started: the failure that it was waiting to retry, if any.
+    """
+    failures = [error for error in started if error is not None]
+    counts = {
+        "queued jobs never ran": queued,
+        "running jobs were cut short": len(started) - len(failures),
+        "failed jobs were not retried": len(failures),
+    }
+    if losses := ", ".join(f"{count} {what}" for what, count in counts.items() if count):
+        message = "%s: the event loop ended, or its tasks were cancelled: %s. Await aclose() before that."
+        logger.warning(message, label, losses, exc_info=failures[0] if failures else None)

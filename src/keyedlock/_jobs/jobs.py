@@ -6,7 +6,14 @@ from contextvars import copy_context
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from keyedlock._api.errors import BackendUnavailable, Deadlock, Duplicate, ExecutionCancelled, QueueFull
+from keyedlock._api.errors import (
+    BackendUnavailable,
+    Closed,
+    Deadlock,
+    Duplicate,
+    ExecutionCancelled,
+    QueueFull,
+)
 from keyedlock._api.events import logger
 from keyedlock._api.keys import check_key
 from keyedlock._api.retry import Retry, check_retry
@@ -18,7 +25,7 @@ from keyedlock._kernel.blocks import is_in_block, still_deadlocked
 from keyedlock._kernel.factory import RequestFactory
 from keyedlock._kernel.request import HELD, WAITING, Acquisition, Confirmation, LoopState, Observer
 from keyedlock._layers.parts import ChainTerms, outer_steps
-from keyedlock._loop.cancellation import Interruption, ShutdownSentinel, is_being_cancelled
+from keyedlock._loop.cancellation import Interruption, ShutdownSentinel, is_being_cancelled, is_cancelling
 
 
 @dataclass(slots=True)
@@ -41,34 +48,48 @@ def check_job(label: str, job_id: Hashable | None, retry: Retry | None) -> None:
 
 
 class Jobs:
-    """One primitive's jobs on one loop. Finds them by id, and cancels queued ones at the loop's shutdown."""
+    """One primitive's jobs on one loop. Finds them by id, and cancels and reports those left at its end."""
 
     def __init__(self, here: LoopState) -> None:
         self.by_id: dict[tuple[Hashable, Hashable], Job] = {}
-        self._queued: dict[asyncio.Future[Any], None] = {}
+        self._queued: dict[Submission, None] = {}
         self._sentinel = ShutdownSentinel(here.loop, "keyedlock backlog", self._cancel_queued)
         self._label = here.subject.label
-        self._dropped = 0
+        self._all_work = here.other_work
 
-    def add_queued(self, future: asyncio.Future[Any]) -> None:
-        self._queued[future] = None
+    def add_queued(self, job: "Submission") -> None:
+        self._queued[job] = None
         self._sentinel.start()
 
-    def remove_queued(self, future: asyncio.Future[Any]) -> bool:
+    def remove_queued(self, job: "Submission") -> bool:
         """Forget that the work was queued. Return whether it may start."""
         may_start = not self._sentinel.loop_is_ending
-        self._dropped += not may_start
-        del self._queued[future]
+        if not may_start and job.is_owed:
+            self.report_losses()
+        del self._queued[job]
         if not self._queued:
             self._sentinel.stop()
-            log_dropped(self._label, self._dropped)
-            self._dropped = 0
         return may_start
 
+    def report_losses(self) -> None:
+        """Log one line for all the jobs that the loop's end has cancelled, though they end one by one."""
+        dropped = self._queued if self._sentinel.loop_is_ending else ()
+        lost = [
+            job
+            for job in self._all_work
+            if isinstance(job, Submission) and job.loop_state.other_work is self._all_work
+            if job.is_owed and (job.is_cancelling or job in dropped)
+        ]
+        for job in lost:
+            job.is_reported = True
+        started = [job.failure_to_retry for job in lost if job.has_started]
+        log_dropped(self._label, len(lost) - len(started), started)
+
     def _cancel_queued(self) -> None:
+        self.report_losses()
         # Last first, so that withdrawing one does not admit the one behind it.
-        for future in list(self._queued)[::-1]:
-            future.cancel()
+        for job in list(self._queued)[::-1]:
+            job.future.cancel()
 
 
 class Job(Observer):
@@ -285,7 +306,7 @@ class InlineJob(Job):
 class Submission(Job):
     """A job with a task of its own, which it starts only once its first hold is granted."""
 
-    __slots__ = ("_context", "_forget_wait", "_is_in_backlog", "_is_spawning", "future")
+    __slots__ = ("_context", "_forget_wait", "_is_in_backlog", "_is_spawning", "future", "is_reported")
 
     awaits_release = False
 
@@ -294,7 +315,7 @@ class Submission(Job):
         Job.__init__(self, factory, spec, is_patient)
         here = self.loop_state
         self._context = copy_context()
-        self._is_spawning = self._is_in_backlog = False
+        self._is_spawning = self._is_in_backlog = self.is_reported = False
         self.future: WorkFuture[Any] = WorkFuture(loop=here.loop)
         self.future.work = self
         try:
@@ -306,7 +327,7 @@ class Submission(Job):
                 return
             if hold.request.state is WAITING:
                 self._is_in_backlog = True
-                here.extension(Jobs).add_queued(self.future)
+                here.extension(Jobs).add_queued(self)
                 self._forget_wait = here.watch_wait(hold, self.future) if is_in_block() else None
             elif isinstance(hold.request.error, QueueFull):
                 self.future.result()  # Raises it at the call, where a producer can slow down.
@@ -320,6 +341,23 @@ class Submission(Job):
     @property
     def is_waiting(self) -> bool:
         return self.hold is not None and self.hold.request.state is WAITING
+
+    @property
+    def is_owed(self) -> bool:
+        """Whether its loss would be news: neither its owner nor `aclose` ended it, and no log has told."""
+        return not (self.future.done() or self.is_reported or isinstance(self.refusal, Closed))
+
+    @property
+    def is_cancelling(self) -> bool:
+        return is_cancelling(self._task)
+
+    @property
+    def has_started(self) -> bool:
+        return self._own_error is not None or (self.hold is not None and self.hold.request.started)
+
+    @property
+    def failure_to_retry(self) -> BaseException | None:
+        return None if self._is_calling else self._own_error
 
     def check_awaitable(self) -> None:
         if self._needs_caller():
@@ -387,7 +425,18 @@ class Submission(Job):
         task.remove_done_callback(self._on_task_done)  # It would cost a fifth of the whole job.
 
     def _on_task_done(self, task: asyncio.Task[None]) -> None:
-        error = asyncio.CancelledError() if task.cancelled() else task.exception()
+        here = self.loop_state
+        try:
+            error = task.exception()
+        except asyncio.CancelledError as cancellation:
+            error = asyncio.CancelledError()  # The caught one refers to this frame, which would be a cycle.
+            if self.is_owed and self.is_cancelling:
+                here.extension(Jobs).report_losses()
+            elif self.is_owed:  # The function awaited something that was cancelled.
+                error = here.subject.error(
+                    ExecutionCancelled, self.spec.key, "the job was cancelled from within"
+                )
+                error.__cause__ = cancellation
         if self.hold is not None:
             self.hold.exit(error)
         self._end(error=error)
@@ -416,7 +465,7 @@ class Submission(Job):
         if self._forget_wait is not None:
             self._forget_wait()
             self._forget_wait = None
-        return self.loop_state.extension(Jobs).remove_queued(self.future)
+        return self.loop_state.extension(Jobs).remove_queued(self)
 
     def _end(self, result: Any = None, error: BaseException | None = None) -> None:
         future = self.future

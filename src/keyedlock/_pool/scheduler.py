@@ -18,7 +18,7 @@ from keyedlock._api.events import EventQueue, Hooks
 from keyedlock._jobs.futures import log_dropped
 from keyedlock._kernel.awaits import Awaited, Dependent
 from keyedlock._loop.burst_log import BurstLog
-from keyedlock._loop.cancellation import ShutdownSentinel
+from keyedlock._loop.cancellation import ShutdownSentinel, is_cancelling
 from keyedlock._pool.job import JobEvents, PoolJob
 
 # Tasks that a job spawns inherit this, so they too may add work while the pool drains.
@@ -216,9 +216,14 @@ class Scheduler(Dependent):
         self.cancel([*queued, *self._ready, *self._started.values()])
 
     def _abort_at_shutdown(self) -> None:
-        log_dropped(
-            self.subject.label, self.pending - sum(1 + len(job.followers) for job in self._started.values())
-        )
+        queued = self.pending - sum(1 + len(job.followers) for job in self._started.values())
+        started = [
+            job.failure_to_retry
+            for job in self._started.values()
+            if is_cancelling(job.task) and not job.cancelled and job.work_result is None
+            for _ in (job, *job.followers)
+        ]
+        log_dropped(self.subject.label, queued, started)
         self.abort()
 
     def take_followers(self, job: PoolJob, limit: int, fits: Callable[[Any], bool]) -> None:
@@ -388,7 +393,7 @@ class Scheduler(Dependent):
     def _end(self, job: PoolJob, value: Any, error: BaseException | None) -> None:
         if self.events is not None:
             self.events.ended(job, error)
-        job.context = None
+        job.context = job.failure_to_retry = None
         self._unfinished -= 1
         if not self._unfinished:
             self._sentinel.stop()
