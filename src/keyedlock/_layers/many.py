@@ -1,17 +1,39 @@
 """Holding several keys at once."""
 
 import dataclasses
-from collections.abc import Mapping
-from types import MappingProxyType, TracebackType
-from typing import Any, Generic
+from collections.abc import Iterator, Mapping
+from types import TracebackType
+from typing import Any, Generic, TypeVar
 
-from keyedlock._api.errors import HoldLost
+from keyedlock._api.errors import HoldLost, show_key
 from keyedlock._api.hold import Hold
 from keyedlock._api.keys import K
 from keyedlock._api.terms import Terms, untimed
 from keyedlock._kernel.factory import RequestFactory
 from keyedlock._kernel.request import Acquisition, Confirmation, LoopState, enclosing_requests
 from keyedlock._layers.parts import ChainTerms, Step, outer_steps
+
+Key = TypeVar("Key")
+H = TypeVar("H")
+
+
+class HoldsByKey(Mapping[Key, H]):
+    """A read-only mapping whose `repr` cuts long keys, as they may be secrets."""
+
+    def __init__(self, holds: dict[Key, H]) -> None:
+        self._holds = holds
+
+    def __getitem__(self, key: Key) -> H:
+        return self._holds[key]
+
+    def __iter__(self) -> Iterator[Key]:
+        return iter(self._holds)
+
+    def __len__(self) -> int:
+        return len(self._holds)
+
+    def __repr__(self) -> str:
+        return "{" + ", ".join(f"{show_key(key)}: {hold!r}" for key, hold in self._holds.items()) + "}"
 
 
 class Many(Generic[K]):
@@ -52,7 +74,7 @@ class Many(Generic[K]):
         if any(map(_has_max_hold, self._terms.values())):
             for each in enclosing_requests(own=True):
                 each.start_max_hold()
-        return MappingProxyType({key: self._holds[key] for key in self._terms})
+        return HoldsByKey({key: self._holds[key] for key in self._terms})
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None

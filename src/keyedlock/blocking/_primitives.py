@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping
 from contextlib import AbstractContextManager
-from types import MappingProxyType
 from typing import Any, Generic, TypedDict, TypeVar, TypeVarTuple, Unpack
 
 import keyedlock
@@ -21,6 +20,7 @@ from keyedlock._jobs.guards import limiter_sources
 from keyedlock._jobs.jobs import check_job
 from keyedlock._kernel.factory import RequestFactory
 from keyedlock._layers.factory import levels_of
+from keyedlock._layers.many import HoldsByKey
 from keyedlock._primitives.counted import ANY_GLOBAL
 from keyedlock._primitives.keyed import Keyed
 from keyedlock._primitives.primitive import factory_of
@@ -181,7 +181,7 @@ class BlockingPrimitive(BlockingKeyed[K]):
         self, keys: tuple[K, ...], options: BlockingOptions
     ) -> AbstractContextManager[Mapping[K, Hold[K]], None]:
         def wrap(portal: Portal, holds: Mapping[K, keyedlock.Hold[K]]) -> Mapping[K, Hold[K]]:
-            return MappingProxyType({key: self._wrap(portal, hold) for key, hold in holds.items()})
+            return HoldsByKey({key: self._wrap(portal, hold) for key, hold in holds.items()})
 
         many = self._inner.many(*keys, **self._checked(options))
         return SyncBlock(self._label, many, wrap, self._waits_for_release)
