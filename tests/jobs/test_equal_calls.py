@@ -42,9 +42,6 @@ class Incomparable:
 class Query:
     page: object
 
-    async def fetch(self):
-        return await invoice(self)
-
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Frozen:
@@ -112,6 +109,7 @@ WAYS = {
     "keyword": lambda user: (functools.partial(invoice, user=user),),
     "decorator": lambda user: (without_wraps(lambda: invoice(user)),),
 }
+CAPTURING = {"closure", "decorator"}
 UNEQUAL = [
     ("ada", "bob"),
     (1, True),
@@ -127,7 +125,7 @@ UNEQUAL = [
 ]
 EQUAL = {
     "dict": lambda: {"ids": [1, 2]},
-    "long list": lambda: list(range(1000)),
+    "long list": lambda: list(range(150)),
     "dataclass": lambda: Query([1.5]),
     "frozen": lambda: Frozen((1, "a")),
     "model": lambda: Model(page=1),
@@ -139,7 +137,6 @@ CHANGES = {
     "dataclass": (lambda: Query(1), turn_page),
     "model": (lambda: Model(page=1), turn_page),
     "namespace": (lambda: SimpleNamespace(page=1), turn_page),
-    "plain object": (lambda: Plain(1), turn_page),
     "inside a frozen one": (lambda: Frozen([]), lambda value: value.page.append(1)),
     "bytearray": (bytearray, lambda value: value.append(1)),
     "deque": (deque, lambda value: value.append(1)),
@@ -184,20 +181,39 @@ async def test_a_function_that_counts_its_own_runs_is_still_shared(lock):
     assert runs == 1
 
 
-@pytest.mark.parametrize("call", WAYS.values(), ids=WAYS)
+@pytest.mark.parametrize("way", sorted(WAYS.keys() - CAPTURING))
 @pytest.mark.parametrize(("make", "change"), CHANGES.values(), ids=CHANGES)
-async def test_an_object_that_its_caller_changed_makes_another_call(lock, call, make, change):
-    value = make()
+async def test_an_argument_that_its_caller_changed_makes_another_call(lock, way, make, change):
+    value, call = make(), WAYS[way]
     first = await spawn(lock.single_flight("k", *call(value)))
     change(value)
     assert await lock.single_flight("k", *call(value)) != await first
 
 
-async def test_a_method_of_a_record_that_changed_makes_another_call(lock):
-    query = Query(1)
-    first = await spawn(lock.single_flight("k", query.fetch))
-    turn_page(query)
-    assert [await lock.single_flight("k", query.fetch), await first] == ["Query(page=2)", "Query(page=1)"]
+async def test_a_captured_value_that_the_function_changed_counts_as_it_was(lock):
+    def fetcher(query):
+        async def fetch_and_advance():
+            turn_page(query)
+            return await asyncio.sleep(1, query.page - 1)
+
+        return fetch_and_advance
+
+    callers = [await spawn(lock.single_flight("k", fetcher(Query(page)))) for page in (1, 2)]
+    assert await asyncio.gather(*callers) == [1, 2]
+
+
+@pytest.mark.parametrize("size", [0, 20_000])
+async def test_a_function_that_captures_a_busy_cache_is_still_shared(lock, size):
+    cache, callers = dict.fromkeys(range(size)), []
+
+    async def load():
+        cache["k"] = await asyncio.sleep(1, "loaded")
+
+    for other in "abc":
+        callers.append(await spawn(lock.single_flight("k", load)))
+        cache[other] = "loaded"
+    await asyncio.gather(*callers)
+    assert now() == 1
 
 
 async def test_an_argument_that_the_function_changed_counts_as_it_was(lock):

@@ -109,12 +109,11 @@ async def test_a_long_queue_needs_no_deep_stack(lock):
 
 
 async def test_a_flight_is_shared_outlives_a_caller_and_caches_nothing(lock):
-    runs = ()
+    runs = []
 
     def caller():
         async def refresh():
-            nonlocal runs
-            runs += (now(),)
+            runs.append(now())
             return await asyncio.sleep(1, len(runs))
 
         return lock.single_flight("k", refresh)
@@ -123,7 +122,7 @@ async def test_a_flight_is_shared_outlives_a_caller_and_caches_nothing(lock):
     callers[0].cancel()
     assert await asyncio.gather(*callers[1:]) == [1] * 9
     assert await caller() == 2
-    assert runs == (0, 1)
+    assert runs == [0, 1]
     await assert_idle(lock)
 
 

@@ -12,6 +12,8 @@ from typing import Any
 # A larger call is equal to no other, as a snapshot of it would hold up the loop.
 _MOST_VALUES = 5_000
 _MOST_BYTES = 1_000_000
+# A larger captured container is likely a cache, and is compared by identity.
+_MOST_CAPTURED = 200
 
 _ATOMS = frozenset({str, bytes, int, bool, type(None)})
 
@@ -19,60 +21,59 @@ _ATOMS = frozenset({str, bytes, int, bool, type(None)})
 def signature_of_call(fn: object, args: tuple[Any, ...]) -> Hashable | None:
     """Return a snapshot that is equal for equal calls, or `None` if the call is too large or opaque."""
     is_plain = type(fn) in (FunctionType, MethodType, functools.partial)
+    return _try_snapshot([fn if is_plain else _receiver(fn), *args], _MOST_VALUES)
+
+
+def _try_snapshot(values: list[Any], most: int) -> Hashable | None:
     try:
-        return _snapshot([fn if is_plain else _receiver(fn), *args])
+        return _snapshot(values, most)
     except Exception:
         return None
 
 
-def _snapshot(values: list[Any]) -> Hashable:
+def _snapshot(walk: list[Any], most: int) -> Hashable:
     """Walk the values and their parts, with no recursion, and note what each is now."""
-    notes: list[object] = []
+    notes: list[object] = [len(walk)]
     seen: dict[int, int] = {}
-    # With each value, whether it was reached through an object that is compared by identity.
-    walk = [(value, False) for value in values]
-    for value, is_inside in walk:
+    for value in walk:
         kind = type(value)
         if kind in _ATOMS:
             notes.append((kind, value))
         elif kind is float:
             notes.append((kind, repr(value)))  # 0.0 == -0.0
-        elif kind is _Value:
+        elif kind is _Value or kind is _Captured:
             notes.append(value)
         elif id(value) in seen:
             notes.append(seen[id(value)])
-        elif _is_only_a_name(kind) or ((parts := _parts(value)) is None and is_inside):
+        elif _is_only_a_name(kind) or (parts := _parts(value, most)) is None:
             notes.append(_Value(value))
         else:
-            if parts is None:
-                # It may be a query, so its attributes count. It may be a session, so theirs do not.
-                parts, is_inside = (_Value(value), object.__getstate__(value)), True
-            if len(walk) + len(parts) > _MOST_VALUES:
+            if len(walk) + len(parts) > most:
                 raise OverflowError
             if kind is not tuple:  # Whether equal tuples are one object is up to the compiler.
                 seen[id(value)] = len(notes)
             notes.append((kind, len(parts)))
-            walk += [(part, is_inside) for part in parts]
-    return len(values), *notes
+            walk += parts
+    return tuple(notes)
 
 
-def _parts(value: Any) -> Collection[object] | None:
+def _parts(value: Any, most: int) -> Collection[object] | None:
     """Return what `value` consists of, or `None` if it is compared by identity."""
     kind = type(value)
     if kind in (tuple, list, set, frozenset):
         parts: Collection[object] = value
         return parts
     if kind in (dict, MappingProxyType):
-        return [part for item in islice(value.items(), _MOST_VALUES) for part in item]
+        return [part for item in islice(value.items(), most) for part in item]
     if kind is FunctionType:
-        return _parts_of_function(value)
+        return _parts_of_function(value) if most > _MOST_CAPTURED else None  # It may capture itself.
     if kind is MethodType:
         return value.__func__, _receiver(value.__self__)
     if kind is functools.partial:
         return value.func, value.args, value.keywords
     if _has_identity(kind):
         return None
-    return _Value(value), *_state(value)
+    return _Value(value), *_state(value, most)
 
 
 def _has_identity(kind: Any) -> bool:
@@ -85,7 +86,7 @@ def _is_only_a_name(kind: type) -> bool:
     return issubclass(kind, (type, ModuleType, Enum)) or hasattr(kind, "assert_called")
 
 
-def _state(value: object) -> list[object]:
+def _state(value: object, most: int) -> list[object]:
     """Return what `copy` would rebuild `value` from. `==` can tell neither what it was, nor 1 from True."""
     if sys.getsizeof(value) > _MOST_BYTES:
         raise OverflowError
@@ -97,15 +98,12 @@ def _state(value: object) -> list[object]:
     if isinstance(recipe, str):
         return []
     # The fourth and fifth are iterators, over the items of a sequence and of a mapping.
-    return [*recipe[1:3], *(list(islice(items or (), _MOST_VALUES)) for items in recipe[3:5])]
+    return [*recipe[1:3], *(list(islice(items or (), most)) for items in recipe[3:5])]
 
 
 def _receiver(value: object) -> object:
-    """Return what stands for a method's `self`: its identity, as a client's own calls change its state.
-
-    An unhashable one, such as a dataclass, has said that it is a value which may change.
-    """
-    return id(value), (value if type(value).__hash__ is None else _Value(value))
+    """Return what stands for a method's `self`: its identity, as a client's own calls change its state."""
+    return id(value), _Value(value)
 
 
 def _parts_of_function(fn: FunctionType) -> list[object]:
@@ -114,7 +112,7 @@ def _parts_of_function(fn: FunctionType) -> list[object]:
     for name, cell in zip(code.co_freevars, fn.__closure__ or (), strict=True):
         # A variable that the function assigns is its output, and so must be the very same variable.
         part = id(cell) if name in _assigned_by(code) else _contents(cell)
-        parts.append(_receiver(part) if name == "self" else part)
+        parts.append(_Captured(part) if type(part).__hash__ is None else part)
     return parts
 
 
@@ -128,6 +126,29 @@ def _contents(cell: CellType) -> object:
         return cell.cell_contents
     except ValueError:  # The variable has no value yet.
         return id(cell)
+
+
+class _Captured:
+    """A mutable value that a function has captured. Two are equal if they are one object, or were alike.
+
+    The one object is most often a log or a cache, which the run itself changes.
+    """
+
+    __slots__ = ("_snapshot", "_value")
+
+    def __init__(self, value: object) -> None:
+        self._value = value
+        self._snapshot = _try_snapshot([value], _MOST_CAPTURED)
+
+    def __hash__(self) -> int:
+        return id(type(self._value))
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _Captured):
+            return False
+        return self._value is other._value or (
+            self._snapshot is not None and self._snapshot == other._snapshot
+        )
 
 
 class _Value:
