@@ -179,3 +179,21 @@ async def test_a_hold_that_a_rollback_takes_is_interrupted_on_time():
     with pytest.raises(HoldLost):
         await KeyedLock(max_hold=1).run("k", work)
     assert now() == 3
+
+
+@on_virtual_clock
+async def test_a_rollback_may_enter_a_reentrant_key_again_while_that_is_kept():
+    lock, undone = KeyedLock(reentrant=True, max_hold=1), []
+
+    async def work():
+        try:
+            await forever()
+        finally:
+            for _ in range(2):
+                await asyncio.sleep(3)
+                undone.append(await lock.run("k", clock))
+
+    with pytest.raises(HoldLost, match="before entering it again"):
+        await lock.run("k", work)
+    assert undone == [4]
+    await assert_idle(lock)

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Hashable
 from typing import Any, final
 
+from keyedlock._api.errors import HoldLost
 from keyedlock._api.hold import Hold
 from keyedlock._api.keys import K
 from keyedlock._api.terms import Terms
@@ -109,7 +110,9 @@ class ReentrantHold(Acquisition[K], Observer):
             await self._own.acquire(here, is_accepted=is_accepted, is_patient=is_patient, check=check)
             self._become_root(task)
             return self
-        if root.lost:
+        # After `max_hold`, the key is kept for the rollback until a deadline.
+        is_kept = root.request.deadline is not None and root._is_rolling_back()
+        if root.lost and not is_kept:
             raise root.request.loss("the caller lost it before entering it again")
         self._root, self.fencing_token = root, root.fencing_token
         self._entered_by = None if task is None else (task, task.cancelling())
@@ -170,6 +173,11 @@ class ReentrantHold(Acquisition[K], Observer):
         for hold in reversed(holds):
             if hold._entered_by is None:
                 hold.finish(error)  # Nobody has to release a hold that is lost.
+
+    def _is_rolling_back(self) -> bool:
+        loss = self.request.error
+        is_interrupted = any(hold._interruption is not None for hold in (self, *self._inner))
+        return is_interrupted and isinstance(loss, HoldLost) and loss.max_hold is not None
 
     def _become_root(self, task: asyncio.Task[Any] | None) -> None:
         self.fencing_token = self._own.fencing_token
