@@ -258,7 +258,7 @@ async def test_draining_behind_a_forgotten_hold_is_warned_of_once(make, method, 
     start(forget()).set_name("forgetful")
     await asyncio.sleep(5000)
     (message,) = caplog.messages
-    assert "600 seconds for a hold that task 'forgetful' acquired" in message
+    assert "key 'k' was acquired by task 'forgetful' at" in message
 
 
 def join_thread(work):

@@ -1,14 +1,14 @@
 """Waiting for work to end: `wait_all` and `aclose`."""
 
 import asyncio
-from functools import partial
 from typing import Any
 
 from keyedlock._api.errors import Closed, Deadlock
+from keyedlock._jobs.jobs import Job
 from keyedlock._kernel.blocks import still_deadlocked
 from keyedlock._kernel.factory import RequestFactory
-from keyedlock._kernel.long_waits import LONG_WAIT, warn_of_unreleased
-from keyedlock._kernel.request import LoopState, Work, enclosing_requests
+from keyedlock._kernel.long_waits import StallWarning, state_of
+from keyedlock._kernel.request import HELD, Acquisition, LoopState, Work, enclosing_requests
 
 # Once `aclose` is out of time, it waits only this long for a backend to hear of the withdrawals.
 _LAST_FLUSH_SECONDS = 0.5
@@ -63,15 +63,21 @@ async def _wait_for(here: LoopState, unfinished: set[Work], deadline: float | No
 
     here.watch(unfinished, on_end)
     timer = None if deadline is None else here.loop.call_at(deadline, over.set)
-    warning = here.deadlines.add(here.clock() + LONG_WAIT, partial(warn_of_unreleased, here), unfinished)
     try:
-        await (over.wait() if unfinished else asyncio.sleep(0))
+        with StallWarning(here.report.log, lambda: _describe(here, unfinished), unfinished.__len__):
+            await (over.wait() if unfinished else asyncio.sleep(0))
     finally:
-        here.deadlines.cancel(warning)
         if timer is not None:
             timer.cancel()
         here.unwatch(unfinished, on_end)
     return bool(unfinished)
+
+
+def _describe(here: LoopState, unfinished: set[Work]) -> str:
+    holds = (work.hold if isinstance(work, Job) else work for work in unfinished)
+    requests = (hold.request for hold in holds if isinstance(hold, Acquisition))
+    first = max(requests, key=lambda request: request.state is HELD, default=None)
+    return f"the work of {here.subject.label} to end" + ("" if first is None else f". {state_of(first)}")
 
 
 async def _flush(factory: RequestFactory[Any], deadline: float | None) -> None:

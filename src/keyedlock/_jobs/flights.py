@@ -3,15 +3,19 @@
 import asyncio
 import dataclasses
 from collections.abc import Hashable
+from contextlib import nullcontext
 from typing import Any
 
 from keyedlock._api.errors import AcquireTimeout, Deadlock, ExecutionCancelled
 from keyedlock._jobs.equal_calls import signature_of_call
 from keyedlock._jobs.jobs import JobSpec, Submission
 from keyedlock._kernel.awaits import DependentFuture
-from keyedlock._kernel.blocks import still_deadlocked
+from keyedlock._kernel.blocks import is_in_block, still_deadlocked
+from keyedlock._kernel.deadlock import detector_of
 from keyedlock._kernel.factory import RequestFactory
+from keyedlock._kernel.long_waits import StallWarning, state_of
 from keyedlock._kernel.request import Table
+from keyedlock._kernel.waits import Join
 
 
 class _Flights(Table["Flight"]):
@@ -51,19 +55,30 @@ class Flight:
             self._submission.check_awaitable()
             if not terms.wait:
                 raise here.report.reject(AcquireTimeout, spec.key, "a flight is under way")
-        caller = DependentFuture(here.loop, (self.future,))
+        # The first caller waits for its own function, so a circle of flights has a later one.
+        is_watched = not is_first and terms.timeout is None
+        caller: DependentFuture
+        if is_watched and is_in_block():
+            detector_of(here.loop).watch_join(caller := Join(here, spec.key, self.future))
+        else:
+            caller = DependentFuture(here.loop, (self.future,))
         self._callers[caller] = spec
         timer = (
             here.loop.call_later(terms.timeout, self._time_out, caller, is_first) if terms.timeout else None
         )
         try:
-            await caller
+            with StallWarning(here.report.log, self._describe) if is_watched else nullcontext():
+                await caller
         except BaseException:
             self._leave(caller)
             raise
         finally:
             if timer is not None:
                 timer.cancel()
+
+    def _describe(self) -> str:
+        hold = self._submission.hold
+        return "a flight to end" + ("" if hold is None else f". {state_of(hold.request)}")
 
     def _leave(self, caller: asyncio.Future[None]) -> None:
         self._callers.pop(caller, None)

@@ -42,6 +42,10 @@ class Dependent:
         """Return work of which some must go on before this can. Return nothing if that is not known."""
         return ()
 
+    def name_of_task(self, task: asyncio.Task[Any]) -> str | None:
+        """Return what messages call a task that it runs, and has a done callback on."""
+        return None
+
 
 class DependentFuture(asyncio.Future[None], Dependent):
     """A future that only the end of some other work completes."""
@@ -214,6 +218,12 @@ def context_of(task: asyncio.Task[Any]) -> Context | None:
         if getattr(wakeup, "__self__", None) is task:
             return context
     return None
+
+
+def runners_of(task: asyncio.Task[Any]) -> list[Dependent]:
+    """Return the work of ours that has a done callback on `task`."""
+    owners = (getattr(callback, "__self__", None) for callback, _ in _callbacks(task))
+    return [owner for owner in owners if isinstance(owner, Dependent)]
 
 
 def _woken_by(future: asyncio.Future[Any]) -> Iterator[asyncio.Task[Any]]:

@@ -1,8 +1,8 @@
 """Ending waits that are certain to last for ever, and warning of those that may.
 
-A wait is watched if it is made inside a block, or once `Standstills` finds that a block awaits it. Each is
-looked at after a second, and then ever less often, as a holder may begin to await its child at any time.
-Waits that fall due together share one search.
+A wait is watched if it is made inside a block, or once `Standstills` finds that a block awaits it. So is a
+`Join`. Each is looked at after a second, and then ever less often, as a holder may begin to await its child
+at any time. Waits that fall due together share one search.
 """
 
 import asyncio
@@ -13,13 +13,13 @@ from typing import Any
 from weakref import WeakSet, WeakValueDictionary
 
 from keyedlock._api.errors import Deadlock
-from keyedlock._kernel.blocks import ThreadBlocks, Waiting, get_front
-from keyedlock._kernel.long_waits import SUSPECT_WAIT, LongWaits
+from keyedlock._kernel.blocks import TURNS_TO_CLOSE, ThreadBlocks, Waiting, get_front
+from keyedlock._kernel.long_waits import SUSPECT_WAIT, LongWaits, is_for_a_rate
 from keyedlock._kernel.request import Acquisition, LoopState
-from keyedlock._kernel.slices import Slices, Steps
+from keyedlock._kernel.slices import END_TURN, Slices, Steps
 from keyedlock._kernel.standstills import Standstills
 from keyedlock._kernel.wait_graph import Key, Node, WaitForGraph
-from keyedlock._kernel.waits import Wait, name_of, names_of, place_of, whole_of
+from keyedlock._kernel.waits import Join, Wait, name_of, names_of, place_of, whole_of
 from keyedlock._loop.burst_log import BurstLog
 from keyedlock._loop.timers import Alarm, Deadlines
 
@@ -28,6 +28,7 @@ _THEN_EVERY = 60.0
 _SEARCH_INTERVAL = 0.1
 _LINES_SHOWN = 10
 _REMEDY = "Take several keys with many(), and await tasks that need a key outside its block"
+_REMEDY_FOR_FLIGHTS = "Do not have a flight's function wait for a flight that leads back to it"
 
 
 class Detector:
@@ -38,7 +39,7 @@ class Detector:
         self._loop = loop
         self._by_owner: dict[Waiting, Wait] = {}
         self._deadlines = Deadlines(loop)
-        self._due: dict[Wait, None] = {}
+        self._due: dict[Wait | Join, None] = {}
         self._on_due = self._fall_due  # Bound once, or each timer would give the collector one more object.
         self._slices = Slices(loop)
         self._alarm = Alarm(loop, self._begin_search)
@@ -60,17 +61,39 @@ class Detector:
         self._adopt(wait := Wait(whole, owner, self._deadlines.clock(), get_front()))
         return partial(self._forget, wait)
 
+    def watch_join(self, join: Join) -> None:
+        self._schedule(join)
+        join.add_done_callback(self._forget)
+
+    def unless_timed(self, tasks: Collection[Node], action: Callable[[], None]) -> None:
+        """Call `action` in a few turns of the loop, unless a timer may end one of `tasks`."""
+
+        def steps() -> Steps[None]:
+            timed = yield from self._graph().timed()
+            for _ in range(TURNS_TO_CLOSE):  # A timer that has just fired is no longer to be seen.
+                yield END_TURN
+            if timed is not None and timed.isdisjoint(tasks):
+                action()
+
+        self._slices.run(steps())
+
+    def _graph(self) -> WaitForGraph:
+        return WaitForGraph(self._loop, self._states, self._by_owner, self._standstills.unwatched)
+
     def _adopt(self, wait: Wait) -> None:
         self._by_owner[wait.owner] = wait
-        wait.timer = self._deadlines.add(wait.began + _AGES[0], self._on_due, wait)
+        self._schedule(wait)
 
-    def _forget(self, wait: Wait) -> None:
+    def _schedule(self, wait: Wait | Join) -> None:
+        wait.timer = self._deadlines.add(wait.began + _next_age(wait.age), self._on_due, wait)
+
+    def _forget(self, wait: Wait | Join) -> None:
         self._deadlines.cancel(wait.timer)
         self._due.pop(wait, None)
         if self._by_owner.get(wait.owner) is wait:
             del self._by_owner[wait.owner]
 
-    def _fall_due(self, wait: Wait) -> None:
+    def _fall_due(self, wait: Wait | Join) -> None:
         if not self._due:
             self._alarm.ring_by(max(self._deadlines.clock(), self._next_search))
         self._due[wait] = None
@@ -79,7 +102,7 @@ class Detector:
         due, self._due, self._next_search = self._due, {}, math.inf
         self._slices.run(self._search(due))
 
-    def _search(self, due: Collection[Wait]) -> Steps[None]:
+    def _search(self, due: Collection[Wait | Join]) -> Steps[None]:
         try:
             now = self._deadlines.clock()
             for wait in due:
@@ -88,11 +111,14 @@ class Detector:
                     self._forget(wait)  # Nobody says when an adopted wait is over.
                 else:
                     wait.age = max(now - wait.began, _next_age(wait.age))  # Rounding must not repeat an age.
-                    wait.timer = self._deadlines.add(wait.began + _next_age(wait.age), self._on_due, wait)
-            graph = WaitForGraph(self._loop, self._states, self._by_owner, self._standstills.unwatched)
+                    self._schedule(wait)
+            graph = self._graph()
             for circle in (yield from graph.circles(due)):
-                yield from self._break(graph, circle)
-            yield from self._warn(due)
+                if graph.waits.keys().isdisjoint(circle):
+                    yield from self._break_joins([node for node in circle if isinstance(node, Join)])
+                else:
+                    yield from self._break(graph, circle)
+            yield from self._warn([wait for wait in due if isinstance(wait, Wait)])
         finally:
             self._next_search = self._deadlines.clock() + _SEARCH_INTERVAL
         if self._due:
@@ -103,7 +129,9 @@ class Detector:
         for wait in due:
             yield None
             # A task that has outlived the blocks that it inherited keeps nobody waiting.
-            if wait.age >= SUSPECT_WAIT and not wait.is_warned_of and wait.inside is not None:
+            if wait.age < SUSPECT_WAIT or wait.is_warned_of or wait.inside is None or wait.is_over:
+                continue
+            if not is_for_a_rate(wait.acquisition.obstacle()):
                 wait.is_warned_of = True
                 if not wait.is_reported:
                     waits.append(wait)
@@ -135,6 +163,24 @@ class Detector:
                     return
                 request = wait.acquisition.request
                 request.refuse(request.loop_state.subject.error(Deadlock, request.key, text))
+
+    def _break_joins(self, joins: list[Join]) -> Steps[None]:
+        """Fail them all at once. A crawler has thousands, and each would need its own search."""
+        if not joins or any(not join.age or join.is_over for join in joins):
+            return  # The circle is gone, or has a new join, whose own search will find it.
+        lines = [
+            f"{name_of(join.owner)} waits{place_of(join.owner)} "
+            f"for the flight of {join.loop_state.subject.about(join.key)}"
+            for join in sorted(joins, key=lambda join: join.began)[-_LINES_SHOWN:]
+        ]
+        text = "\n  ".join(["flights wait for one another in a circle:", *lines, _REMEDY_FOR_FLIGHTS])
+        if not any(join.is_reported or join.loop_state.raises_on_deadlock for join in joins):
+            self._log.warn("deadlocks", "Deadlock: %s", text)
+        for join in joins:
+            yield None
+            join.is_reported = True
+            if join.loop_state.raises_on_deadlock and not join.is_over:
+                join.set_exception(join.loop_state.subject.error(Deadlock, join.key, text))
 
 
 # By the id of the loop. The values are weak, so that a loop that was abandoned leaves nothing here.

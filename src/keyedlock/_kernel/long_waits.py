@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import Context
 from datetime import timedelta
 from typing import Any
@@ -10,11 +10,13 @@ from typing import Any
 from keyedlock._api.capabilities import obstacle_of
 from keyedlock._api.rates import Bucket, Reservoir, Window
 from keyedlock._api.status import Holder
+from keyedlock._kernel.blocks import caller
 from keyedlock._kernel.local_queue import LocalQueue
-from keyedlock._kernel.request import LoopState, Obstacle, Request
+from keyedlock._kernel.request import HELD, LoopState, Obstacle, Request
 from keyedlock._kernel.slices import Slices, Steps
 from keyedlock._kernel.waits import Wait, holder_of, layer_of, listed, name_of, names_of, place_of, whole_of
 from keyedlock._loop.burst_log import BurstLog
+from keyedlock._loop.timers import Alarm
 
 SUSPECT_WAIT = 30.0  # For a wait that looks like part of a deadlock.
 LONG_WAIT = 600.0  # For any other.
@@ -62,14 +64,65 @@ class LongWaits:
                 self._log.warn(topic, "%s", text)
 
 
-def warn_of_unreleased(here: LoopState, unfinished: Iterable[object]) -> None:
-    """Warn if `wait_all` or `aclose` has long waited for a hold from `acquire`, which may be forgotten."""
-    for work in unfinished:
-        if isinstance(work, Request) and hasattr(work, "taker") and work.owner is None:
-            taker = "a task that has ended" if (holder := holder_of(work)) is None else name_of(holder)
-            message = "%s: wait_all() or aclose() has waited %g seconds for a hold that %s acquired."
-            here.report.log.warn("long waits", message, here.subject.about(work.key), LONG_WAIT, taker)
-            return
+class StallWarning:
+    """Goes around a wait for other work, and warns once if none of that ends for a long time.
+
+    Args:
+        describe: Says what is awaited, and who is in the way.
+        remaining: Counts the work, if there is more than one piece.
+    """
+
+    def __init__(
+        self, log: BurstLog, describe: Callable[[], str], remaining: Callable[[], int] = int
+    ) -> None:
+        self._log = log
+        self._describe = describe
+        self._remaining = remaining
+        self._loop = asyncio.get_running_loop()
+        self._owner = caller()
+        self._age = 0.0
+        # Not a plain timer, which would have the task so near that it would count as that task's timeout.
+        self._alarm = Alarm(self._loop, self._look)
+
+    def __enter__(self) -> None:
+        self._look_later()
+
+    def __exit__(self, *_: object) -> None:
+        self._alarm.cancel()
+        del self._alarm, self._owner  # Or the task would last until the next collection.
+
+    def _look_later(self) -> None:
+        self._count = self._remaining()
+        self._age += LONG_WAIT
+        self._alarm.ring_by(self._loop.time() + LONG_WAIT)
+
+    def _look(self) -> None:
+        if self._remaining() != self._count:
+            self._look_later()
+        else:
+            self._log.warn("long waits", "%s", self._text() if self._log.would_show("long waits") else "")
+
+    def _text(self) -> str:
+        owner = self._owner
+        return f"{name_of(owner)} has waited {self._age:.0f} seconds{place_of(owner)} for {self._describe()}."
+
+
+def state_of(request: Request[Any]) -> str:
+    """Say why a request has not ended, for a `StallWarning`."""
+    about = request.loop_state.subject.about(request.key)
+    if request.state is not HELD:
+        return f"{about} has yet to be granted"
+    holder = holder_of(request)
+    who = "a task that has ended" if holder is None else name_of(holder) + place_of(holder)
+    return f"{about} {'was acquired' if request.owner is None else 'is held'} by {who}"
+
+
+def is_for_a_rate(obstacle: Obstacle | None) -> bool:
+    """Say whether a rate or a pause is in the way. No holder is to blame then, and `check_rate` warns."""
+    return obstacle is not None and (
+        obstacle.retry_after() is not None
+        or obstacle_of(obstacle.request.loop_state.keyspace, obstacle.ticket) is not None
+    )
 
 
 def watch_rates(request: Request[Any]) -> None:
@@ -119,8 +172,6 @@ def _describe(
     holders += [listed(processes, len(processes))] if processes else []
     if (outage := obstacle.outage()) is not None:
         reason = f", as {outage}"
-    elif (rate := obstacle_of(there.keyspace, obstacle.ticket)) is not None:
-        reason = f", which is held back by {rate}"
     else:
         reason = f", which is held by {' and '.join(holders)}" if holders else ""
     if isinstance(inside := wait.inside, Request):

@@ -13,11 +13,10 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 from weakref import WeakSet
 
-from keyedlock._api.capabilities import obstacle_of
 from keyedlock._kernel.awaits import Awaited, suspension_of
 from keyedlock._kernel.blocks import ThreadBlocks, Waiting
 from keyedlock._kernel.local_queue import LocalQueue
-from keyedlock._kernel.long_waits import LONG_WAIT, SUSPECT_WAIT, LongWaits, check_rate
+from keyedlock._kernel.long_waits import LONG_WAIT, SUSPECT_WAIT, LongWaits, check_rate, is_for_a_rate
 from keyedlock._kernel.request import WAITING, Acquisition, LoopState, Request
 from keyedlock._kernel.slices import Slices, Steps
 from keyedlock._kernel.waits import Wait, holder_of, is_joining, waiter_of, whole_of
@@ -193,7 +192,7 @@ class Standstills:
             return None  # Its caller has said how long is too long.
         if (obstacle := whole.obstacle()) is None or obstacle.request.loop_state is not here:
             return None  # It is in another primitive's queue too, and that is the one that stands still.
-        if obstacle.retry_after() is not None or obstacle_of(here.keyspace, obstacle.ticket) is not None:
+        if is_for_a_rate(obstacle):
             return None
         watched = self._watch_on(whole, owner := waiter_of(whole))
         if watched and (watched.is_warned_of or watched.inside):

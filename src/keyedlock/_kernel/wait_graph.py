@@ -21,7 +21,7 @@ from keyedlock._kernel.droppable import DroppableHold
 from keyedlock._kernel.local_queue import LocalQueue
 from keyedlock._kernel.request import WAITING, Acquisition, LoopState, Request
 from keyedlock._kernel.slices import END_TURN, Steps
-from keyedlock._kernel.waits import Wait, layer_of, observers_of, whole_of
+from keyedlock._kernel.waits import Join, Wait, layer_of, observers_of, whole_of
 
 # With more objects of one name than this, listing all their keys once beats asking each for every key.
 _FEW_OBJECTS = 8
@@ -100,17 +100,20 @@ class WaitForGraph:
         self._by_scope: defaultdict[object, list[LoopState]] = defaultdict(list)
         self._by_key: dict[object, defaultdict[Hashable, list[LoopState]]] = {}
 
-    def circles(self, roots: Iterable[Wait]) -> Steps[list[set[Node]]]:
+    def circles(self, roots: Iterable[Wait | Join]) -> Steps[list[set[Node]]]:
         """Return the circles that are certain, and that do not wait for another circle."""
         # A circle leads back to its waits, so begin at what they need. That leaves out the crowd behind it.
         needed: dict[Node, None] = {}
         for wait in roots:
             yield None
+            if isinstance(wait, Join):
+                needed[wait] = None
+                continue
             self.waits[wait.acquisition] = wait
             if (request := _waiting_in(wait.acquisition)) is not None:
                 needed[self._ahead_of(wait.acquisition, request)] = None
         yield from self._explore(list(needed))
-        if not (yield from self._stuck(set())) or (timed := (yield from self._timed())) is None:
+        if not (yield from self._stuck(set())) or (timed := (yield from self.timed())) is None:
             return []
         if not (yield from self._stuck(timed)):
             return []
@@ -261,7 +264,7 @@ class WaitForGraph:
                     self._by_key[scope][held].append(state)
         return self._by_key[scope][key.key]
 
-    def _timed(self) -> Steps["set[Node] | None"]:
+    def timed(self) -> Steps["set[Node] | None"]:
         """Return whatever a timeout or a `max_hold` is going to end, or `None` if there is no telling."""
         if (timers := awaits.timers_of(self._loop)) is None:
             return None

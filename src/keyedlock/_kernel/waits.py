@@ -4,15 +4,15 @@ import asyncio
 import itertools
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 from weakref import ref
 
 from keyedlock._api.hold import Hold
-from keyedlock._kernel.awaits import context_of, frames_of
-from keyedlock._kernel.blocks import OpenBlock, Owner, ThreadBlocks, Waiting, get_front, open_from
-from keyedlock._kernel.request import HELD, WAITING, Acquisition, Observer, Request
+from keyedlock._kernel.awaits import DependentFuture, context_of, frames_of, runners_of
+from keyedlock._kernel.blocks import OpenBlock, Owner, ThreadBlocks, Waiting, caller, get_front, open_from
+from keyedlock._kernel.request import HELD, WAITING, Acquisition, LoopState, Observer, Request
 from keyedlock._loop.timers import Deadline
 
 _NOT_THE_USERS = ("keyedlock", "asyncio", "anyio", "concurrent", "contextlib", "queue", "threading")
@@ -76,6 +76,25 @@ class Wait:
         return next((block.hold for block in open_from(self._blocks)), None)
 
 
+class Join(DependentFuture):
+    """A wait, inside a block, for a flight that another caller started."""
+
+    timer: Deadline
+
+    def __init__(self, here: LoopState, key: Hashable, flight: asyncio.Future[Any]) -> None:
+        super().__init__(here.loop, (flight,))
+        self.loop_state = here
+        self.key = key
+        self.owner = caller()
+        self.began = here.clock()
+        self.age = 0.0
+        self.is_reported = False
+
+    @property
+    def is_over(self) -> bool:
+        return self.done()
+
+
 def observers_of(request: Request[Any]) -> Iterator[Observer]:
     """Yield the layers above a request, and then whoever asked for it."""
     observer = request.observer
@@ -101,11 +120,11 @@ def whole_of(request: Request[Any]) -> Acquisition[Any]:
 
 def waiter_of(whole: Acquisition[Any]) -> Waiting:
     """Return the task, thread or job that waits for `whole`."""
-    caller = None if whole.observer is None else whole.observer.caller
-    if isinstance(caller, asyncio.Task) and (context := context_of(caller)) is not None:
+    waiter = None if whole.observer is None else whole.observer.caller
+    if isinstance(waiter, asyncio.Task) and (context := context_of(waiter)) is not None:
         front = context.copy().run(get_front)
-        return front if isinstance(front, ThreadBlocks) else caller
-    return caller
+        return front if isinstance(front, ThreadBlocks) else waiter
+    return waiter
 
 
 def holder_of(hold: Request[Any]) -> Owner:
@@ -128,12 +147,18 @@ def name_of(owner: Waiting) -> str:
         names = (repr(thread.name) for thread in threading.enumerate() if thread.ident == owner.thread_id)
         return f"thread {next(names, owner.thread_id)}"
     if isinstance(owner, asyncio.Task):
-        return f"task {owner.get_name()!r}"
+        given = (runner.name_of_task(owner) for runner in runners_of(owner))
+        return next(filter(None, given), f"task {owner.get_name()!r}")
     return "a callback" if owner is None else "a submitted job"
 
 
 def names_of(owners: Sequence[Waiting]) -> str:
     return listed([name_of(owner) for owner in owners[:_NAMES_SHOWN]], len(owners))
+
+
+def whereabouts(owners: Sequence[Waiting]) -> str:
+    """Name the first few, each with its line of code."""
+    return listed([name_of(owner) + place_of(owner) for owner in owners[:_NAMES_SHOWN]], len(owners))
 
 
 def listed(names: Sequence[str], count: int) -> str:

@@ -1,53 +1,29 @@
-"""The warning for a job that waits for its own pool through other tasks, where no deadlock is proven."""
+"""The warning for work that stands still in a pool's queues."""
 
-from keyedlock._kernel.awaits import Awaited, suspension_of
-from keyedlock._kernel.long_waits import SUSPECT_WAIT
-from keyedlock._loop.timers import Alarm
-from keyedlock._pool.job import PoolJob
-from keyedlock._pool.scheduler import Scheduler
+from collections.abc import Hashable
 
-_MESSAGE = (
-    "%s: a job has waited over %g seconds for work that has not started in its own pool. It keeps its key "
-    "and its worker meanwhile, so this may be a deadlock. Wait for that work outside the job."
-)
+from keyedlock._kernel.long_waits import LONG_WAIT
+from keyedlock._kernel.waits import whereabouts
+from keyedlock._pool.scheduler import LOOK_EVERY, Scheduler
 
 
 class LongPoolWaits:
-    """Looks at what the running jobs await, once one of them has handed in work."""
+    """Warns once of each job that has long kept others from its key, and of a pool in which no job ends."""
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._alarm = Alarm(scheduler.loop, self._check)
-        self._last_awaited: dict[int, set[int]] = {}  # By the job's number, so that nothing is kept alive.
-        self._warned_of: set[int] = set()
+        self._looks: dict[Hashable, int] = {}  # How many in a row have found each obstacle.
 
-    def watch(self) -> None:
-        self._alarm.ring_by(self._scheduler.loop.time() + SUSPECT_WAIT)
-
-    def _check(self) -> None:
+    def look(self) -> None:
         scheduler = self._scheduler
-        running = {job.number: job for job in scheduler.running_jobs()}
-        self._warned_of &= running.keys()
-        before, self._last_awaited = self._last_awaited, {}
-        for number in running.keys() - self._warned_of:
-            awaited = self._last_awaited[number] = self._awaited_if_stalled(running[number])
-            if awaited and awaited == before.get(number):
-                self._warned_of.add(number)
-                about = scheduler.subject.about(running[number].key)
-                scheduler.log.warn("long waits inside a job", _MESSAGE, about, SUSPECT_WAIT)
-        if self._last_awaited:
-            self.watch()
-
-    def _awaited_if_stalled(self, job: PoolJob) -> set[int]:
-        """Return the ids of all that `job` awaits, if that comes down to work that has not started."""
-        assert job.task is not None
-        pending: list[Awaited] = [job.task]
-        seen = {id(job.task)}
-        for work in pending:
-            if work is self._scheduler or self._scheduler.is_wait_for_room(work):
-                continue
-            if not (needs := suspension_of(work).on):
-                return set()
-            pending += (each for each in needs if id(each) not in seen)
-            seen.update(map(id, needs))
-        return seen
+        obstacles = {("its key", job.number): [job] for job in scheduler.keeping_keys()}
+        if working := scheduler.keeping_capacity():
+            obstacles["a worker, or for room", scheduler.ended_count] = working
+        self._looks = {obstacle: self._looks.get(obstacle, 0) + 1 for obstacle in obstacles}
+        for obstacle, jobs in obstacles.items():
+            if self._looks[obstacle] == LONG_WAIT // LOOK_EVERY + 1:
+                message = "%s: work has waited over %g seconds for %s. It is held up by %s."
+                names = whereabouts([job.task for job in jobs])
+                scheduler.log.warn(
+                    "long waits", message, scheduler.subject.label, LONG_WAIT, obstacle[0], names
+                )

@@ -325,8 +325,6 @@ class KeyedPool(Generic[K]):
         state = self._state.get()
         if state.is_closed_to_caller:
             raise _rejected(state, state.closed_error("the pool is closed", key))
-        if state.scheduler.called_from_job():
-            state.long_waits.watch()
         return state
 
     def _state_to_wait_on(self, method: str) -> PoolState:

@@ -13,18 +13,24 @@ from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from keyedlock._api.errors import NO_KEY, Closed, Deadlock, Subject
+from keyedlock._api.errors import NO_KEY, Closed, Deadlock, Subject, show_key
 from keyedlock._api.events import EventQueue, Hooks
 from keyedlock._jobs.futures import log_dropped
 from keyedlock._kernel.awaits import Awaited, Dependent
+from keyedlock._kernel.deadlock import detector_of
+from keyedlock._kernel.long_waits import StallWarning
+from keyedlock._kernel.waits import whereabouts
 from keyedlock._loop.burst_log import BurstLog
 from keyedlock._loop.cancellation import ShutdownSentinel, is_cancelling
+from keyedlock._loop.timers import Alarm
 from keyedlock._pool.job import JobEvents, PoolJob
 
 # Tasks that a job spawns inherit this, so they too may add work while the pool drains.
 _enclosing_job: contextvars.ContextVar[PoolJob | None] = contextvars.ContextVar(
     "keyedlock_pool_job", default=None
 )
+
+LOOK_EVERY = 60.0
 
 
 class RoundRobin(OrderedDict[PoolJob, None]):
@@ -88,6 +94,9 @@ class Scheduler(Dependent):
     """The jobs of one pool on one loop.
 
     A worker is not a task, but one unit of `concurrency`. A job gets a task when it first has a worker.
+
+    Attributes:
+        on_look: Is called every `LOOK_EVERY` seconds while anything waits for the pool.
     """
 
     def __init__(
@@ -119,6 +128,9 @@ class Scheduler(Dependent):
 
         # The jobs that are in `wait_for`, each with its `future` and `cause`.
         self._blocked: dict[PoolJob, tuple[asyncio.Future[None], asyncio.Future[Any]]] = {}
+        self._suspects: list[asyncio.Future[Any]] = []  # The tasks and waits that were last found stuck.
+        self._alarm = Alarm(loop, self._look)
+        self.on_look: Callable[[], None] | None = None
         self._drains: set[_Drain] = set()
         self._sentinel = ShutdownSentinel(loop, subject.label, self._abort_at_shutdown)
         self.log = BurstLog(subject.label, loop)
@@ -155,11 +167,23 @@ class Scheduler(Dependent):
         job = _enclosing_job.get()
         return job is not None and job.task in self._started
 
-    def running_jobs(self) -> list[PoolJob]:
-        return [job for job in self._started.values() if job.has_worker]
+    @property
+    def ended_count(self) -> int:
+        return self._last_number - self._unfinished
 
-    def is_wait_for_room(self, future: object) -> bool:
-        return future in self._awaiting_room
+    def keeping_keys(self) -> list[PoolJob]:
+        """Return the jobs whose functions are running while other jobs wait for their keys."""
+        return [job for job in self._started.values() if not job.is_waiting and self._key_queues.get(job.key)]
+
+    def keeping_capacity(self) -> list[PoolJob]:
+        """Return the jobs with workers, if nothing but their end can give others a worker, or room."""
+        working = [job for job in self._started.values() if job.has_worker]
+        lacks_room = self._awaiting_room and len(working) == len(self._started)
+        return working if self._ready or self._awaiting_worker or lacks_room else []
+
+    def name_of_task(self, task: asyncio.Task[Any]) -> str:
+        key = self._started[task].user_key
+        return f"{'a job' if key is None else f'job {show_key(key)}'} of {self.subject.label}"
 
     def depends_on(self) -> Collection[Awaited]:
         """A job that has not started can do so only after one that has goes on."""
@@ -247,15 +271,22 @@ class Scheduler(Dependent):
             return await asyncio.sleep(0)
         drain = _Drain(self._last_number, self._unfinished, self.loop.create_future())
         self._drains.add(drain)
+
+        def describe() -> str:
+            tasks = [job.task for job in self._started.values()]
+            return f"the work of {self.subject.label} to end. It is held up by {whereabouts(tasks)}"
+
         try:
-            await drain.done
+            with StallWarning(self.log, describe, lambda: drain.remaining):
+                await drain.done
         finally:
             self._drains.discard(drain)
 
     async def wait_for(self, future: asyncio.Future[None], cause: asyncio.Future[Any] | None = None) -> None:
         """Await a future that only the progress of the pool's jobs can complete.
 
-        If the caller is a job, and all running jobs end up waiting like this, one of them gets `Deadlock`.
+        If the caller is a job, and all running jobs end up waiting like this, one of them gets `Deadlock`,
+        unless a timer is going to end one of the waits.
 
         Args:
             cause: The future whose done callback completes `future`, if there is one. It is done a loop turn
@@ -263,13 +294,15 @@ class Scheduler(Dependent):
         """
         job = self.current_job()
         if job is None:
+            self._watch_waits()
             return await future
         self._blocked[job] = future, cause or future
         try:
-            self._break_deadlock()
+            self._watch_waits()
             await future
         finally:
             del self._blocked[job]
+            self._suspects = []
 
     def release_worker(self, job: PoolJob) -> None:
         """Let others use the worker of a job that has started, if it has one. The job keeps its key."""
@@ -329,8 +362,7 @@ class Scheduler(Dependent):
                 waiter.set_result(None)
         while self._free_workers and self._ready and not self.loop_is_ending:
             self._start(self._ready.take())
-        if self._blocked:
-            self._break_deadlock()
+        self._watch_waits()
 
     def _give_worker(self, job: PoolJob) -> None:
         job.has_worker = True
@@ -397,6 +429,7 @@ class Scheduler(Dependent):
         self._unfinished -= 1
         if not self._unfinished:
             self._sentinel.stop()
+            self._alarm.cancel()
         job.end(value, error)
         for drain in self._drains:
             if job.number <= drain.last_number:
@@ -404,12 +437,39 @@ class Scheduler(Dependent):
                 if not drain.remaining and not drain.done.done():
                     drain.done.set_result(None)
 
-    def _break_deadlock(self) -> None:
-        """If no started job can go on, give `Deadlock` to the one that blocked last."""
+    # Waits that may never end
+
+    def _watch_waits(self) -> None:
+        if (
+            self._unfinished > len(self._started)
+            or self._blocked
+            or self._awaiting_room
+            or self._awaiting_worker
+        ):
+            self._alarm.ring_by(self.loop.time() + LOOK_EVERY)
+        if self._blocked and (stuck := self._stuck()) != self._suspects:
+            self._suspects = stuck
+            if stuck:
+                detector_of(self.loop).unless_timed(stuck, lambda: self._break_deadlock(stuck))
+
+    def _look(self) -> None:
+        self._suspects = []  # The timer that was going to end a wait may have been called off.
+        self._watch_waits()
+        if self.on_look is not None:
+            self.on_look()
+
+    def _stuck(self) -> list[asyncio.Future[Any]]:
+        """Return the tasks of the started jobs and what they await, if none of them can go on."""
         if len(self._blocked) + len(self._awaiting_worker) < len(self._started):
-            return
+            return []
         about_to_wake = any(job.cancelled for job in self._started.values())
         if about_to_wake or any(future.done() or cause.done() for future, cause in self._blocked.values()):
+            return []
+        return [*filter(None, self._started), *(future for future, _ in self._blocked.values())]
+
+    def _break_deadlock(self, stuck: list[asyncio.Future[Any]]) -> None:
+        """Give `Deadlock` to the job that blocked last, if nothing has moved."""
+        if self._stuck() != stuck:
             return
         job, (future, _) = next(reversed(self._blocked.items()))
         message = (

@@ -42,7 +42,7 @@ class PoolState:
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
         self.scheduler = runner.scheduler
-        self.long_waits = LongPoolWaits(runner.scheduler)
+        self.scheduler.on_look = LongPoolWaits(runner.scheduler).look
         self.stop_reading_callbacks: set[Callable[[], None]] = set()
         self._closed = self._aborted = False
 
