@@ -11,7 +11,8 @@ from tests.kafka.support import plain, source
 from tests.support import children
 from tests.support.waiting import eventually
 
-RECORDS, KEYS, PARTITIONS = 20_000, 500, 8
+# Twice what the members finish while they come and go, even if a cold broker makes their joins slow.
+RECORDS, KEYS, PARTITIONS = 40_000, 500, 8
 STAGES = 5
 CONCURRENCY = 48
 
