@@ -3,9 +3,10 @@
 A backend's own hooks have dunder names, which keeps them out of its public interface.
 """
 
-from collections.abc import Hashable
+import asyncio
+from collections.abc import Callable, Hashable
 from types import MethodType
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
 from keyedlock._api.errors import BackendUnavailable
 from keyedlock._api.protocols import Backend, Keyspace, Ticket
@@ -100,6 +101,15 @@ def outlasts(ticket: Ticket, error: Exception) -> bool:
     """Say whether a waiting ticket keeps its place, where an outage would turn it away with `error`."""
     outlast = getattr(ticket, "outlast", None)
     return isinstance(error, BackendUnavailable) and outlast is not None and bool(outlast(error))
+
+
+def watch_rollback(ticket: Ticket, on_end: Callable[[], None]) -> asyncio.Task[Any] | None:
+    """Return the task whose block has a ticket that was just lost, if the ticket names one.
+
+    If so, `on_end` is called later: when the block ends, or as soon as it turns out not to be cancelled.
+    """
+    watch = getattr(ticket, "watch_rollback", None)
+    return None if watch is None else cast(asyncio.Task[Any] | None, watch(on_end))
 
 
 def is_down(keyspace: Keyspace, key: Hashable) -> bool:

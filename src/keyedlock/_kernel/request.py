@@ -741,11 +741,32 @@ class Request(Acquisition[K]):
         self.lose(MAX_HOLD_PASSED)
         if self.state is DONE:
             return
-        here, block = self.loop_state, self._block
-        if block and isinstance(block.owner, asyncio.Task) and block.owner.cancelling() > block.cancelling:
+        here = self.loop_state
+        if self._is_rolling_back():
             self._timer = here.deadlines.add(here.clock() + GRACE, Request._pass_on, self)
         else:
             self._pass_on()
+
+    def watch_rollback(self, on_end: Callable[[], None]) -> asyncio.Task[Any] | None:
+        """See `capabilities.watch_rollback`."""
+        here, task = self.loop_state, self.owner
+        if not isinstance(task, asyncio.Task) or here.is_gone:
+            return None
+
+        def watch() -> None:
+            if self._is_rolling_back():
+                here.watch([self], lambda work, error: on_end())
+            else:
+                on_end()
+
+        here.loop.call_soon(watch)  # An `Interruption` may cancel the task only in the next turn.
+        return task
+
+    def _is_rolling_back(self) -> bool:
+        block = self._block
+        if block is None or not isinstance(task := block.owner, asyncio.Task):
+            return False
+        return task.cancelling() > block.cancelling and not task.done()
 
     def _pass_on(self) -> None:
         """Give up the key, while the work goes on."""

@@ -190,5 +190,8 @@ class OwnTicket:
         elif self.observer is not None and not here.is_gone:
             self.observer.on_end(self, here.subject.relabel(error, self.key))
 
+    def watch_rollback(self, on_end: Callable[[], None]) -> asyncio.Task[Any] | None:
+        return self._request.watch_rollback(on_end) if self.started else None
+
     def outlast(self, outage: Exception) -> bool:
         return self._here.outlast(self, self.observer, outage)
