@@ -3,7 +3,7 @@
 import asyncio
 import math
 import zlib
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -131,7 +131,9 @@ class Outbox:
     def __init__(self) -> None:
         self._arrivals: deque[Entry | Operation] = deque()
         self._by_group: OrderedDict[str, deque[Entry | Operation]] = OrderedDict()
-        self.add = self._arrivals.append
+        self._held_groups: Counter[str] = Counter()
+        self._held_back: list[Entry | Operation] = []
+        self.add: Callable[[Entry | Operation], None] = self._arrivals.append
         self.add_first = self._arrivals.appendleft
 
     def __bool__(self) -> bool:
@@ -140,6 +142,24 @@ class Outbox:
     def clear(self) -> None:
         self._arrivals.clear()
         self._by_group.clear()
+        self._held_back.clear()
+
+    def hold_back(self, groups: set[str]) -> None:
+        """Keep what is added to `groups` out of batches, until `resume`."""
+        if groups:
+            self._held_groups.update(groups)
+            self.add = self._add_or_hold_back
+
+    def resume(self, groups: set[str]) -> None:
+        self._held_groups -= Counter(groups)
+        if not self._held_groups:
+            self.add = self._arrivals.append
+        items, self._held_back = self._held_back, []
+        for item in items:
+            self.add(item)
+
+    def _add_or_hold_back(self, item: Entry | Operation) -> None:
+        (self._held_back if item.group in self._held_groups else self._arrivals).append(item)
 
     def compact(self, at_most: int) -> None:
         """Drop withdrawn items, which pile up in an outage. At most `at_most` items are still wanted."""

@@ -16,6 +16,7 @@ from keyedlock._api.events import logger
 from keyedlock._loop.threads import never_collect
 from keyedlock._loop.timers import Alarm
 from keyedlock._remote.client.batches import SHARDS, Batch, BatchCodec, Lease
+from keyedlock._remote.client.rollbacks import Rollbacks
 from keyedlock._remote.client.senders import (
     BACKEND_CLOSED,
     ConnectionState,
@@ -50,7 +51,7 @@ class Shard(RetryingSender):
         super().__init__(link.connection_state, number)
         self.loop = link.connection_state.loop
         self._server_clock = ServerClock(max_age=10 * self._timing.lease)
-        self.tickets = TicketTable(self.loop, self._server_clock, self.send)
+        self.tickets = TicketTable(self.loop, self._server_clock, self.send, link.rollbacks)
         self._link = link
         self._codec = codec
         self._lease = self._new_lease()
@@ -229,7 +230,7 @@ class Shard(RetryingSender):
         )
         self._wants_a_batch = False
         self.tickets.restart_session(
-            old, [] if batch is None else batch.operations, reason, unconfirmed_error
+            old, [] if batch is None else batch.operations, reason, unconfirmed_error, self._timing.lease
         )
         if self.tickets.outbox:
             self.send()
@@ -279,6 +280,7 @@ class Link:
         _disown_after_fork()  # Some servers fork without running the hooks.
         self.connection_state = ConnectionState(loop, timing, driver.transport)
         self.on_reaped = on_reaped
+        self.rollbacks = Rollbacks(loop)
         self.is_closed = False
         self.pid = os.getpid()
         self._id = secrets.token_urlsafe(9)
@@ -318,7 +320,9 @@ class Link:
             await asyncio.gather(*pending)
 
     async def aclose(self, reason: str) -> None:
-        await asyncio.shield(self._close(reason))
+        closing = self._close(reason)
+        self.rollbacks.excuse(asyncio.current_task())  # Its blocks may be unable to end before this returns.
+        await asyncio.shield(closing)
 
     def end(self) -> None:
         """End the requests of a link that the backend has dropped. If that is not sent, the leases expire."""
@@ -347,6 +351,7 @@ class Link:
             batcher.close()
 
     async def _disconnect(self) -> None:
+        await self.rollbacks.wait()
         await self.flush()
         if answers := [answer for batcher in self._batchers for answer in batcher.close()]:
             await asyncio.wait(answers)

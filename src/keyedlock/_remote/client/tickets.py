@@ -24,6 +24,7 @@ from keyedlock._loop.per_loop import clock_of
 from keyedlock._loop.timers import Deadlines
 from keyedlock._remote.client.batches import Batch, Entry, Lease, Operation, Outbox
 from keyedlock._remote.client.grant_timing import Bookings, LateGrants, lead_for
+from keyedlock._remote.client.rollbacks import Rollbacks
 from keyedlock._remote.client.timing import ServerClock
 
 Ts = TypeVarTuple("Ts")
@@ -51,7 +52,11 @@ class TicketTable:
     """Every ticket is in `waiting`, `held` or `leaving`, each oldest first. `send` is called on new work."""
 
     def __init__(
-        self, loop: asyncio.AbstractEventLoop, server_clock: ServerClock, send: Callable[[], None]
+        self,
+        loop: asyncio.AbstractEventLoop,
+        server_clock: ServerClock,
+        send: Callable[[], None],
+        rollbacks: Rollbacks,
     ) -> None:
         self.loop = loop
         self.outbox = Outbox()
@@ -59,6 +64,7 @@ class TicketTable:
         self.held: dict[str, Entry] = {}
         self.leaving: dict[str, Entry] = {}
         self.bookings = Bookings(loop, server_clock)
+        self._rollbacks = rollbacks
         self._operations: dict[str, Operation] = {}
         self._late_grants = LateGrants(server_clock)
         self._flushes: list[_Flush] = []
@@ -190,17 +196,25 @@ class TicketTable:
             _notify(entry.ticket.fail, error)
 
     def restart_session(
-        self, old: Lease, unanswered: list[Operation], reason: str, unconfirmed_error: Exception | None
+        self,
+        old: Lease,
+        unanswered: list[Operation],
+        reason: str,
+        unconfirmed_error: Exception | None,
+        kept_for: float,
     ) -> None:
         """Handle the end of a lease: its holds are lost, and its waiters rejoin at the back.
 
         `unconfirmed_error` is given to releases and operations that the server may or may not have applied.
-        It is `None` if the server certainly applied none of them.
+        It is `None` if the server certainly applied none of them. The server keeps the old session for at
+        most `kept_for` seconds more.
         """
-        had_tickets = bool(self.waiting or self.held or self.leaving)
+        groups = {entry.group for each in (self.waiting, self.held, self.leaving) for entry in each.values()}
         waiting, held = list(self.waiting.values()), list(self.held.values())
         operations = list(self._operations.values())
         self.outbox.clear()
+        # Until the old session is abandoned, a new ticket would find its old self in the way.
+        self.outbox.hold_back(groups)
         self._late_grants.clear()
         for entry in waiting:
             entry.state, entry.booking = "unsent", None
@@ -211,7 +225,8 @@ class TicketTable:
             elif entry.ticket is not None and not entry.is_reported:
                 _notify(entry.ticket.lose, reason)
             self._forget(entry)
-        for ticket in [self._forget(entry) for entry in held]:
+        lost = [self._forget(entry) for entry in held]
+        for ticket in lost:
             _notify(ticket.lose, reason)
         # Requeue after reporting the losses, so that a job retakes its job id before its ticket rejoins.
         for entry in waiting:
@@ -223,16 +238,26 @@ class TicketTable:
                 self._unregister(operation)  # It was about the old session.
             else:
                 self.outbox.add(operation)
-        if had_tickets:
-            self.outbox.add_first(self._register(Operation("abandon", "", old.id)))
+        if groups:
+            self._rollbacks.after(lost, functools.partial(self._abandon, old, groups), kept_for)
 
     def end_all(self, reason: str, error: Exception) -> None:
-        """Turn away every waiter and take back every hold, telling the server if it can still be reached."""
+        """Turn away every waiter and take back every hold, releasing each once its block has rolled back."""
         for entry in [*self.waiting.values(), *self.held.values()]:
-            if (ticket := entry.ticket) is not None and entry.state != "leaving":
-                was_held = entry.state == "held"
+            if (ticket := entry.ticket) is None or entry.state == "leaving":
+                continue
+            if entry.state == "held":
+                _notify(ticket.lose, reason)
+                self._rollbacks.after([ticket], functools.partial(self.leave, entry))
+            else:
                 self.leave(entry)
-                _notify(ticket.lose, reason) if was_held else _notify(ticket.fail, error)
+                _notify(ticket.fail, error)
+
+    def _abandon(self, old: Lease, groups: set[str]) -> None:
+        """Have the server free an old session's keys, so that nobody waits for the end of its lease."""
+        self.outbox.resume(groups)
+        self.outbox.add_first(self._register(Operation("abandon", "", old.id)))
+        self._send()
 
     def _apply_to_waiter(self, entry: Entry, ticket: Ticket, notice: list[Any], lease: Lease) -> None:
         match notice:
