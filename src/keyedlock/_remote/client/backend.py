@@ -65,9 +65,11 @@ class RemoteBackend(ABC):
     async def aclose(self) -> None:
         """Release what this event loop still holds, turn its waiters away with `Closed`, and disconnect.
 
-        Work that still runs learns of it as a lost hold, so drain the primitives first. Later requests on
-        this loop get `Closed`, until the backend is entered again. Other loops, and threads that use
-        `keyedlock.blocking`, are not affected. It may be called again.
+        Work that still runs learns of it as a lost hold, so drain the primitives first. A block of another
+        task that this cancels keeps its key, and is waited for, until it ends or 5 seconds have passed.
+
+        Later requests on this loop get `Closed`, until the backend is entered again. Other loops, and threads
+        that use `keyedlock.blocking`, are not affected. It may be called again.
 
         Cancellation:
             The closing goes on in the background.
