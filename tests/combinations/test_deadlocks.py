@@ -149,8 +149,8 @@ def run(program, on_deadlock, loop, eager):
 @pytest.mark.parametrize("eager", [False, True] if sys.version_info >= (3, 12) else [False])
 def test_a_program_gets_deadlock_exactly_if_it_would_hang(first_seed, loop, eager, monkeypatch):
     kinds, searches = Counter(), []
-    timed = WaitForGraph._timed  # A search gets this far only if it has found a circle.
-    monkeypatch.setattr(WaitForGraph, "_timed", lambda graph: searches.append(1) or timed(graph))
+    timed = WaitForGraph.timed  # A search gets this far only if it has found a circle.
+    monkeypatch.setattr(WaitForGraph, "timed", lambda graph: searches.append(1) or timed(graph))
     for seed in range(first_seed, first_seed + BATCH):
         program = generate(seed)
         searches.clear()
