@@ -93,6 +93,47 @@ async def test_a_job_too_large_for_the_fallback_keeps_its_place_at_the_backend()
     assert ran == ["at the fallback", "first", "second"]
 
 
+@pytest.mark.parametrize("is_minimal", [False, True])
+@pytest.mark.parametrize("share", [1, 3])
+@pytest.mark.parametrize("full_level", ["inner", "outer"])
+async def test_a_backlog_does_not_overtake_those_that_move_to_a_fallback(full_level, share, is_minimal):
+    backend, ran = FlakyBackend(is_minimal=is_minimal, lease=60), []
+
+    def level(name, **options):
+        rate = Window(2 if name == full_level else 100, per=30)
+        return Limiter(rate, fallback=Limiter(), name=name, backend=backend, **options)
+
+    inner = level("inner", within=level("outer"), share=share)
+    jobs = [inner.submit("k", note, ran, number) for number in range(30)]
+    await asyncio.sleep(1)
+    backend.disconnect()
+    await asyncio.gather(*jobs)
+    assert ran == list(range(30))
+
+
+async def test_a_newcomer_that_finds_the_backend_back_stays_behind_in_the_next_outage():
+    backend, ran = FlakyBackend(), []
+    semaphore = Semaphore(1, fallback=(fallback := Semaphore(1)), name="api", backend=backend)
+    backend.disconnect()
+    async with fallback("k"):
+        first = semaphore.submit("k", note, ran, "first")
+        await asyncio.sleep(1.03)
+        backend.reconnect()
+        second = semaphore.submit("k", note, ran, "second")
+        backend.disconnect()
+        await asyncio.sleep(1)
+    await asyncio.gather(first, second)
+    assert ran == ["first", "second"]
+
+
+async def test_waiters_move_to_a_fallback_by_priority():
+    backend, ran = FlakyBackend(), []
+    semaphore = Semaphore(1, fallback=Semaphore(1), name="api", backend=backend)
+    backend.disconnect()
+    await asyncio.gather(*(semaphore.submit("k", note, ran, each, priority=each) for each in (2, 0, 1)))
+    assert ran == [0, 1, 2]
+
+
 @pytest.mark.parametrize("delay", [0.1, 2], ids=["as the outage begins", "once it is down"])
 async def test_the_retry_of_a_job_too_large_for_the_fallback_waits_for_the_backend(delay):
     backend, errors = FlakyBackend(), [OSError()]

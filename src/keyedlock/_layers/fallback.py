@@ -1,6 +1,7 @@
 """`fallback=`: waiting at a primitive in memory while the backend cannot be reached, and going back after."""
 
 import asyncio
+import itertools
 from collections.abc import Callable, Hashable
 from contextvars import Context, copy_context
 from typing import Any
@@ -9,6 +10,7 @@ from keyedlock._api.capabilities import is_down, outage_of, reports_outages
 from keyedlock._api.errors import BackendUnavailable, KeyedLockError
 from keyedlock._api.events import logger
 from keyedlock._kernel.request import WAITING, Confirmation, LoopState, Observer, Obstacle, Request
+from keyedlock._layers.line import Line
 from keyedlock._layers.parts import OwnTicket, Part, Step
 
 _PROBE_INTERVAL = 0.1
@@ -160,15 +162,17 @@ class _Router:
     """Decides where one primitive's requests wait. A key's waiters move together, to keep their order."""
 
     def __init__(self, here: LoopState) -> None:
+        self._arrivals = itertools.count()
         self._here = here
         self._at_backend: dict[Hashable, dict[Failover, None]] = {}
         self._at_fallback: dict[Hashable, dict[Failover, None]] = {}
+        self._moving: dict[Hashable, Line[Failover]] = {}  # Withdrawn, and yet to ask the fallback.
         self._unreachable_key: Hashable | None = None  # Set while the fallback is in use.
         self._probe: asyncio.Task[None] | None = None
 
     def is_diverted(self, request: Request[Any]) -> bool:
         """Say whether a newcomer goes to the fallback. If not, the key's waiters there go back first."""
-        if is_down(self._here.keyspace, request.key):
+        if request.key in self._moving or is_down(self._here.keyspace, request.key):
             return True
         if not self._waiting_at_fallback(request.key):
             return False
@@ -203,10 +207,7 @@ class _Router:
             self._here.loop.call_soon(self._divert_all_that_are_down, context=Context())
         self._unreachable_key = key
         self._at_fallback.setdefault(key, {}).update(waiters)
-        moving = [each for each in waiters if not each.stays_at_backend]
-        _withdraw(moving)
-        for failover in moving:
-            failover.ask_fallback()
+        self._move(key, [each for each in waiters if not each.stays_at_backend])
         if self._probe is None and self._waiting_at_fallback(key):
             self._probe = asyncio.Task(self._await_recovery(), loop=self._here.loop, context=Context())
 
@@ -220,9 +221,25 @@ class _Router:
                 self.note_at_backend(failover)
             return False
         _withdraw(waiters)
-        for failover in waiters:
+        for failover in sorted(waiters, key=lambda each: each.request.terms.priority):
             failover.ask_again()
         return True
+
+    def _move(self, key: Hashable, waiters: list[Failover]) -> None:
+        """Have them ask the fallback in order. Admitting one can set off a newcomer, which joins the line."""
+        is_under_way = key in self._moving
+        line = self._moving.setdefault(key, Line())
+        for failover in waiters:
+            line.add(failover, (failover.request.terms.priority, next(self._arrivals)))
+        _withdraw(waiters)
+        if is_under_way:
+            return
+        try:
+            while line:
+                line.discard(first := line.first())
+                first.ask_fallback()
+        finally:
+            del self._moving[key]
 
     def _divert_all_that_are_down(self) -> None:
         """Spare the requests that came during the outage the rest of their wait."""
