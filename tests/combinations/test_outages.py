@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from keyedlock import (
+    AcquireTimeout,
     BackendUnavailable,
     Bucket,
     KeyedLock,
@@ -160,6 +161,20 @@ async def test_a_timeout_behind_a_request_that_is_stuck_in_an_outage_is_the_outa
         await lock.acquire("k", timeout=3)
     backend.reconnect()
     await first
+
+
+async def test_a_timeout_is_not_blamed_on_an_outage_that_a_fallback_covers():
+    backend = FlakyBackend(unavailable_after=10)
+    outer = Limiter(Window(1, per=60), fallback=Limiter(), name="provider", backend=backend)
+    inner = Semaphore(4, within=outer, name="tenants", backend=FlakyBackend(delay=0.01))
+    await inner.run("k", asyncio.sleep, 0)
+    jobs = [inner.submit("k", asyncio.sleep, 0) for _ in range(2)]
+    await asyncio.sleep(1)
+    backend.disconnect()
+    with pytest.raises(AcquireTimeout) as caught:
+        await inner.acquire("k", timeout=1)
+    assert not isinstance(caught.value, BackendUnavailable)
+    await asyncio.gather(*jobs)
 
 
 async def test_closing_in_an_outage_keeps_to_its_timeout():

@@ -618,6 +618,8 @@ class FairShareQueue:
         elif not self.is_blocked(chain):
             self._window = min(self._window + 1, _LARGEST_WINDOW)
         self.remove(chain)
+        if self.last_obstacle is not None and chain.is_fallback:
+            self.last_obstacle = None  # It may be an outage, which the fallback covers.
         self._misses = 0
         if self._time_needed:
             self._time_needed *= _EASING
