@@ -186,10 +186,8 @@ def _why_ahead(facts, ahead, behind):
 
 
 def _may_overtake(facts, ahead, behind):
-    if ahead.fell_back or behind.fell_back:
-        return True  # A fallback's queue knows nothing of the backend's.
-    if ahead.started == NEVER and facts.fallbacks(ahead) and facts.waited_in_outage(ahead):
-        return True  # It may have been in that queue.
+    if behind.fell_back and _never_fits(facts, ahead):
+        return True  # It is too much for a fallback, and waits for the backend.
     servers = {each.backend for each in facts.chain(ahead)[:-1]}
     if any(s in servers and ahead.asked < when < behind.started for s, when in facts.history.evictions):
         return True  # An operator may have given its key to the next waiter while it waited at the outer.
@@ -327,10 +325,9 @@ def _was_unreachable(facts, attempt):
     """
     is_stuck = any(
         job.request.how == "submit"
-        and job.request.on == attempt.request.on
+        and any(each.within and each in facts.chain(attempt) for each in facts.chain(job))
         and job.asked <= attempt.answered <= job.answered
         and job is not attempt
-        and len(facts.chain(job)) > 1
         and _never_fits(facts, job)
         for job in facts.attempts
     )

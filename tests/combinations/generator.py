@@ -28,6 +28,7 @@ FEATURES = (
     *("within", "twins", "servers", "outages", "own_error", "evictions", "fallback", "max_hold"),
     *("max_waiters", "live", "weights", "priorities", "timeouts", "reentry", "nesting", "many"),
     *("successors", "failures", "cancels", "hooks", "wait_all", "aclose", "crowds", "enqueue"),
+    "backlogs",
 )
 _COMMON = {"within": 0.8, "servers": 0.6, "outages": 0.7, "fallback": 0.7}
 _RARE = {"own_error": 0.2, "aclose": 0.25, "crowds": 0.15}
@@ -70,6 +71,7 @@ class _Generator:
         primitives = tuple(replace(each, hooks=self.hooks(each)) for each in self.so_far.primitives)
         tasks = [self.worker() for _ in range(self.random.randint(3, 14))]
         tasks += self.crowd() if self.uses("crowds") else []
+        tasks += self.backlogs() if self.uses("backlogs") else []
         tasks += [(self.start(), step) for step in self.disturbances()]
         self.random.shuffle(tasks)
         return replace(self.so_far, primitives=primitives, tasks=tuple(tasks))
@@ -157,6 +159,16 @@ class _Generator:
         """So many requests for one key at once that not all can be sent ahead to an outer."""
         start, primitive = self.start(), self.pick(self.everyone())
         return [(start, replace(self.request(primitive, depth=2), keys="a")) for _ in range(24)]
+
+    def backlogs(self):
+        """Have an outage begin while a key has more jobs than can be sent ahead, and a fallback to go to."""
+        for primitive in self.everyone():
+            covered = [each for each in self.so_far.chain(primitive.id) if each.fallback]
+            servers = [server for each in covered if (server := self.so_far.server(each))]
+            if servers and primitive.kind != "ReadWriteLock" and self.chance(0.5):
+                job = Request("submit", primitive.id, self.pick(self.keys), (self.pause(),))
+                outage = Outage(self.pick(servers).name, self.pick([0.75, 1.5, 3]))
+                yield self.start(), *[job] * self.pick([6, 24]), self.pause(), outage
 
     def disturbances(self):
         for _ in range(self.pick([1, 2, 4]) if self.uses("cancels") else 0):

@@ -74,6 +74,12 @@ BAD = {
     ),
     "a loss from nowhere": ("losses", History([held("lock", 0, 0, 2, lost=at(1))])),
     "a later request first": ("order", History([held("lock", 0, 4, 5), held("lock", 1, 2, 3)])),
+    "a later request first, at a fallback": (
+        "order",
+        History(
+            [held("covered", 0, 4, 5), held("covered", 1, 1.5, 2, fell_back=AT_FALLBACK)], outages=OUTAGE
+        ),
+    ),
     "an urgent request last": (
         "order",
         History([held("lock", 0, 2, 3), held("lock", 1, 4, 5, options={"priority": -1})]),
