@@ -177,6 +177,26 @@ async def test_a_timeout_is_not_blamed_on_an_outage_that_a_fallback_covers():
     await asyncio.gather(*jobs)
 
 
+@pytest.mark.parametrize("covered", ["inner", "outer"])
+async def test_one_levels_fallback_does_not_stand_in_for_the_other_level(covered):
+    backend, ran = FlakyBackend(), []
+
+    def level(name, **options):
+        return Limiter(fallback=Limiter() if name == covered else None, name=name, backend=backend, **options)
+
+    inner = level("inner", within=level("outer"))
+    backend.disconnect()
+    job = inner.submit("k", note, ran, "job")
+    for key in "k", "another":
+        with pytest.raises(BackendUnavailable):
+            await inner.acquire(key)
+    await asyncio.sleep(10)
+    assert ran == []
+    backend.reconnect()
+    await job
+    assert ran == ["job"]
+
+
 async def test_closing_in_an_outage_keeps_to_its_timeout():
     backend = FlakyBackend(unavailable_after=10)
     lock = KeyedLock(name="jobs", backend=backend)
