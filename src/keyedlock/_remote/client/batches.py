@@ -121,6 +121,11 @@ class Operation:
     def is_idempotent(self) -> bool:
         return self.name not in ("settle", "add")
 
+    @property
+    def is_upkeep(self) -> bool:
+        """Whether it serves the session's tickets, as a recheck does, and no caller asked for it."""
+        return self.future is None and self.is_idempotent
+
 
 class Outbox:
     """What waits for a batch: in arrival order if one batch can take it all, and else round-robin by key.

@@ -167,7 +167,10 @@ class TicketTable:
                 operation.future.set_result(operation.answer)
 
     def give_up(self, error: Exception, *, requests_before: float, releases_before: float) -> None:
-        """Fail what has waited too long for the server. A release is still sent, but not waited for."""
+        """Fail what has waited too long for the server. A release is still sent, but not waited for.
+
+        Upkeep is kept for as long as the lease, because waiters that outlast the outage depend on it.
+        """
         # This is called many times in an outage, so skip the waiters that have already chosen to outlast it.
         asked_up_to = self._outlasting_up_to if isinstance(error, BackendUnavailable) else -math.inf
         self._outlasting_up_to = max(asked_up_to, requests_before)
@@ -177,7 +180,7 @@ class TicketTable:
         for entry in list(itertools.takewhile(lambda e: e.since <= releases_before, self.leaving.values())):
             self.report_unconfirmed(entry, error)
         for operation in list(self._operations.values()):
-            if operation.since <= requests_before:
+            if operation.since <= requests_before and not operation.is_upkeep:
                 self._drop(operation, error)
         self._end_flushes(lambda flush: flush.since <= releases_before)
         self.outbox.compact(at_most=len(self.waiting) + len(self.leaving) + len(self._operations))
@@ -234,7 +237,7 @@ class TicketTable:
         for operation in operations:
             if unconfirmed_error is not None and operation in unanswered and not operation.is_idempotent:
                 self._drop(operation, unconfirmed_error)
-            elif operation.future is None and operation.is_idempotent:
+            elif operation.is_upkeep:
                 self._unregister(operation)  # It was about the old session.
             else:
                 self.outbox.add(operation)
