@@ -45,3 +45,18 @@ async def test_jobs_run_though_their_wait_ended_in_the_outage(cut_off, proxy, ob
     await until_given_up(limiter)
     proxy.heal()
     assert await soon(asyncio.gather(*jobs), 10) == [0, 1]
+
+
+async def test_limits_that_a_held_back_job_brought_in_the_outage_apply_after_it(cut_off, proxy):
+    limit = 1
+    outer = Limiter(lambda key: Window(limit, per=NO_RENEWAL), name="n", backend=cut_off)
+    inner = Limiter(within=outer, outer_key=str)
+    await inner.run("k", echo)
+    jobs = [inner.submit("k", echo, number) for number in range(3)]
+    await until_waiting(outer, 1)
+    await go_down(proxy, outer)
+    limit = 10
+    jobs.append(inner.submit("k", echo, 3))
+    await until_given_up(outer)
+    proxy.heal()
+    assert await soon(asyncio.gather(*jobs), 10) == [0, 1, 2, 3]

@@ -43,6 +43,7 @@ from keyedlock._layers.parts import ChainTerms, OwnTicket, Part, outer_steps
 
 # An outer that takes this long to answer is as good as full, and what waits for it must not pile up.
 _SLOW_ANSWER = 0.25
+_REFRESH_AGAIN_AFTER = 0.5
 _FIRST_WINDOW = 16
 _LARGEST_WINDOW = 256
 # If other keys won the slots that this key freed, it sends nothing extra for this many releases.
@@ -665,7 +666,19 @@ class FairShareQueue:
             limits, last = terms.limits, self._last_limits.get((there, key))
             if limits.answered_at is not None and (last is None or not are_alike(last, limits)):
                 self._last_limits[there, key] = limits
-                there.loop.create_task(_refresh(there, key, limits), context=Context())
+                there.loop.create_task(self._refresh(there, key, limits), context=Context())
+
+    async def _refresh(self, there: LoopState, key: Hashable, limits: Limits) -> None:
+        # The request itself meets any other error when its turn comes.
+        with contextlib.suppress(KeyedLockError, TypeError, ValueError):
+            while True:
+                with contextlib.suppress(BackendUnavailable):
+                    await there.refresh(key, limits)
+                    return
+                # Chains that outlast the outage may be waiting for just these limits.
+                await asyncio.sleep(_REFRESH_AGAIN_AFTER)
+                if not self.sent or self._last_limits[there, key] is not limits:
+                    return
 
     def _skip(self, unless_left: float) -> None:
         line = self.at_own_key if self._keeping_place else self.backlog
@@ -724,9 +737,3 @@ class _Confirmations:
 
 def _is_down(obstacle: Obstacle) -> bool:
     return is_down(obstacle.request.loop_state.keyspace, obstacle.ticket.key)
-
-
-async def _refresh(there: LoopState, key: Hashable, limits: Limits) -> None:
-    # The request itself meets any such error when its turn comes.
-    with contextlib.suppress(KeyedLockError, TypeError, ValueError):
-        await there.refresh(key, limits)
