@@ -51,7 +51,7 @@ class Shard(RetryingSender):
         super().__init__(link.connection_state, number)
         self.loop = link.connection_state.loop
         self._server_clock = ServerClock(max_age=10 * self._timing.lease)
-        self.tickets = TicketTable(self.loop, self._server_clock, self.send, link.rollbacks)
+        self.tickets = TicketTable(self.loop, self._server_clock, self.send, link.rollbacks, link.listen)
         self._link = link
         self._codec = codec
         self._lease = self._new_lease()
@@ -202,8 +202,6 @@ class Shard(RetryingSender):
                 self._alarm.ring_by(self._recheck_at)
             else:
                 tickets.apply(notice, lease)
-                if notice[0] == "blocked" and tickets.waiting:
-                    self._link.listen()
 
     def _on_alarm(self) -> None:
         now, tickets = self._clock(), self.tickets

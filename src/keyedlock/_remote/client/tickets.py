@@ -49,7 +49,10 @@ class _Flush(NamedTuple):
 
 
 class TicketTable:
-    """Every ticket is in `waiting`, `held` or `leaving`, each oldest first. `send` is called on new work."""
+    """Every ticket is in `waiting`, `held` or `leaving`, each oldest first.
+
+    `send` is called on new work, and `listen` when a ticket has to wait for a notice.
+    """
 
     def __init__(
         self,
@@ -57,6 +60,7 @@ class TicketTable:
         server_clock: ServerClock,
         send: Callable[[], None],
         rollbacks: Rollbacks,
+        listen: Callable[[], None],
     ) -> None:
         self.loop = loop
         self.outbox = Outbox()
@@ -73,6 +77,7 @@ class TicketTable:
         self._log = BurstLog("The backend", loop)
         self._server_clock = server_clock
         self._send = send
+        self._listen = listen
         self._outlasting_up_to = -math.inf
         self._numbers = map(str, itertools.count(1))
         # For each key, the waiter with the newest estimate of when the rates will admit someone.
@@ -344,6 +349,8 @@ class TicketTable:
         _notify(ticket.blocked)
         if not ticket.terms.wait:
             self.leave(entry)
+        if self.waiting:
+            self._listen()
 
     def _plan_withdrawal(self, entry: Entry, ticket: Ticket) -> None:
         """Have a waiter leave the server's queue while a grant could still reach it before its timeout.
