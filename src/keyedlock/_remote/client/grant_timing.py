@@ -1,4 +1,4 @@
-"""Grants under a rate that reach this process before their start time, or long after it.
+"""Grants that reach this process before their start time, or long after it.
 
 Early: across a slow link, asking only when a rate is due would waste a round trip of the rate each time. So
 the server *books* a waiter a little ahead. It draws the cost as of the moment that the rate allows, and the
@@ -6,7 +6,8 @@ work starts at that moment.
 
 Late: while our loop is blocked, other processes' batches go on admitting our waiters at the rate. Starting
 them all when the loop wakes would exceed the rate. So their grants are given back, and they return to the
-front of the queue in their original order.
+front of the queue in their original order. The same goes for a late grant with a `max_hold`: the server
+counts that from the grant, so it would take the key away before the work had had its time and rolled back.
 """
 
 import asyncio
@@ -14,6 +15,7 @@ import contextvars
 from collections import deque
 from collections.abc import Callable
 
+from keyedlock._api.terms import Limits
 from keyedlock._remote.client.batches import Booking, Entry, Operation
 from keyedlock._remote.client.timing import MICROSECONDS, ServerClock
 
@@ -21,7 +23,9 @@ from keyedlock._remote.client.timing import MICROSECONDS, ServerClock
 _SLOW_ROUND_TRIP = 0.003
 _LONGEST_LEAD = 1.0
 
-_MAX_LATENESS = 0.1
+_MAX_LATENESS_FOR_RATES = 0.1
+# This much may come off the grace in which work that outlasts its `max_hold` rolls back.
+_MAX_LATENESS_FOR_MAX_HOLD = 1.0
 # After this many, a late grant is accepted, or a process that is always slow would never start its work.
 _MAX_GIVE_BACKS = 3
 
@@ -90,9 +94,15 @@ class LateGrants:
         self.by_key: dict[str, dict[Entry, Operation]] = {}
         self._server_clock = server_clock
 
-    def is_too_late(self, entry: Entry, granted_at: int, now: float) -> bool:
+    def is_too_late(self, entry: Entry, limits: Limits, granted_at: int, now: float) -> bool:
+        if limits.rates and entry.was_queued:
+            allowed = _MAX_LATENESS_FOR_RATES
+        elif limits.max_hold is not None:
+            allowed = _MAX_LATENESS_FOR_MAX_HOLD
+        else:
+            return False
         lateness = now - self._server_clock.earliest(granted_at) - 2 * self._server_clock.round_trip
-        return lateness > _MAX_LATENESS and entry.was_queued and entry.times_late < _MAX_GIVE_BACKS
+        return lateness > allowed and entry.times_late < _MAX_GIVE_BACKS
 
     def is_overtaking(self, entry: Entry, token: int) -> bool:
         """Say whether this grant would start ahead of an earlier one that is being given back."""
@@ -104,9 +114,9 @@ class LateGrants:
         entry.first_token = entry.first_token or token
         self.by_key.setdefault(entry.key, {})[entry] = operation
 
-    def confirm(self, entry: Entry, operation: Operation) -> None:
-        if self.by_key.get(entry.key, {}).get(entry) is operation:
-            self.forget(entry)
+    def is_latest(self, entry: Entry, operation: Operation) -> bool:
+        """Say whether the entry has had no grant since the one that `operation` gives back."""
+        return self.by_key.get(entry.key, {}).get(entry) is operation
 
     def forget(self, entry: Entry) -> None:
         others = self.by_key.get(entry.key)

@@ -140,8 +140,8 @@ class TicketTable:
         """Act on a notice. Ignore an unknown kind, which a later version may have added."""
         kind, number = notice[0], notice[1]
         if (entry := self.waiting.get(number)) is not None and entry.ticket is not None:
-            if kind == "granted" and not entry.was_queued and not self._has_early_or_late():
-                # The common case, for speed. It never queued, so it is neither late nor out of order.
+            if kind == "granted" and not self._may_be_mistimed(entry, entry.ticket):
+                # The common case, for speed.
                 _, _, token, at, *admitted_terms = notice
                 entry.admitted_terms = admitted_terms[0] if admitted_terms else False
                 self._grant(entry, entry.ticket, token, at, lease)
@@ -167,7 +167,7 @@ class TicketTable:
         for operation in batch.operations:
             self._unregister(operation)
             if (returned := self._returning(operation)) is not None:
-                self._late_grants.confirm(returned, operation)
+                self._confirm_give_back(returned, operation)
             if operation.future is not None and not operation.future.done():
                 operation.future.set_result(operation.answer)
 
@@ -284,28 +284,36 @@ class TicketTable:
                     )
             case ["blocked", _, ready, *obstacle]:
                 entry.obstacle = obstacle[0] if obstacle else None
-                self._block(entry, ticket, ready)
+                self._note_ready(entry, ready)
+                self._block(entry, ticket)
             case ["due", _, recheck_at, ready, *obstacle]:
                 entry.obstacle = obstacle[0] if obstacle else None
                 self._schedule_recheck(entry, recheck_at, ready)
-            # Enter again. A waiter is expired or evicted only if it was booked.
-            case ["again" | "expired" | "evicted", *_]:
-                entry.state, entry.booking = "unsent", None
+            case ["again", *_]:
+                entry.state = "unsent"
                 self.outbox.add(entry)
                 self._send()
+            case ["expired" | "evicted", *_]:
+                # It lost a grant that was booked or was being given back, and its place with it. The key's
+                # other waiters go to the back too, or they would start ahead of it.
+                for each in [each for each in self.waiting.values() if each.key == entry.key]:
+                    self._rejoin(each)
             case ["unfit", *_]:
                 _notify(self._forget(entry).fail, NeverFits(NEVER_FITS))
             case ["refused", _, reason, *_]:
                 self._reject(entry, BackendError(reason))
 
-    def _has_early_or_late(self) -> bool:
+    def _may_be_mistimed(self, entry: Entry, ticket: Ticket) -> bool:
+        """Say whether a grant could be too late, or ahead of one that is booked or is being given back."""
+        if entry.was_queued or ticket.terms.limits.max_hold is not None:
+            return True
         return bool(self.bookings.by_key or self._late_grants.by_key)
 
     def _accept_or_give_back(self, entry: Entry, ticket: Ticket, token: int, at: int, lease: Lease) -> None:
         late = self._late_grants
         if late.is_overtaking(entry, token):
             self._give_back(entry, token)
-        elif ticket.terms.limits.rates and late.is_too_late(entry, at, self._clock()):
+        elif late.is_too_late(entry, ticket.terms.limits, at, self._clock()):
             entry.times_late += 1
             self._give_back(entry, token)
             self.bookings.start_all(entry.key)
@@ -313,10 +321,28 @@ class TicketTable:
             self._grant(entry, ticket, token, at, lease)
 
     def _give_back(self, entry: Entry, token: int) -> None:
-        entry.was_queued = True
+        if entry.ticket is not None and not entry.ticket.terms.wait:
+            self._rejoin(entry)  # The server would put it in the queue.
+            return
         entry.booking, operation = None, Operation("give_back", entry.key, entry.number)
         self._late_grants.note(entry, token, operation)
         self.tell(operation)
+
+    def _confirm_give_back(self, entry: Entry, operation: Operation) -> None:
+        if self._late_grants.is_latest(entry, operation):
+            self._late_grants.forget(entry)
+            if not entry.was_queued and entry.ticket is not None:
+                self._block(entry, entry.ticket)  # The server says "blocked" only to a ticket that enters.
+
+    def _rejoin(self, entry: Entry) -> None:
+        """Leave, and enter at the back under a new number, so that notices on their way do not apply."""
+        if (ticket := entry.ticket) is not None:
+            entry.is_reported = True
+            self.leave(entry)
+            successor = self.enter(ticket, entry.key, entry.group)
+            successor.times_late = entry.times_late
+            shard, _ = ticket.receipt
+            ticket.receipt = shard, successor
 
     def _returning(self, operation: Operation) -> Entry | None:
         """Return the waiter whose grant the operation gives back, if that is what it does."""
@@ -339,8 +365,7 @@ class TicketTable:
             _notify(entry.ticket.lose, MAX_HOLD_PASSED)
         self.leave(entry)
 
-    def _block(self, entry: Entry, ticket: Ticket, ready: int) -> None:
-        self._note_ready(entry, ready)
+    def _block(self, entry: Entry, ticket: Ticket) -> None:
         entry.was_queued = True
         if not ticket.terms.wait:
             entry.state = "unsent"  # The server kept nothing of it, so there is nothing to withdraw.
