@@ -1,12 +1,27 @@
 """One primitive's requests for one key, on one loop. The backend has the queue that decides."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from keyedlock._api.protocols import Ticket
 from keyedlock._kernel.blocks import OpenBlock
 
 T = TypeVar("T", bound=Ticket)
+
+
+@dataclass(slots=True)
+class Front:
+    """A queue's oldest waiter, and when `Standstills` first saw it as that.
+
+    Attributes:
+        patience: Doubles with each of the queue's warnings, so that a run of slow holders gets few.
+    """
+
+    oldest: Ticket | None = None
+    since: float = 0.0
+    is_warned_of: bool = False
+    patience: int = 1
 
 
 class LocalQueue(Generic[T]):
@@ -20,7 +35,7 @@ class LocalQueue(Generic[T]):
         is_reported: Whether the log has been told that the waiters have long to wait for a rate.
     """
 
-    __slots__ = ("holders", "is_reported", "queued", "waiters", "waking")
+    __slots__ = ("front", "holders", "is_reported", "queued", "waiters", "waking")
 
     def __init__(self) -> None:
         self.holders: dict[T, OpenBlock | None] = {}
@@ -28,6 +43,7 @@ class LocalQueue(Generic[T]):
         self.queued = 0
         self.waking = 0
         self.is_reported = False
+        self.front: Front | None = None
 
     def ahead_of(self, ticket: T) -> Iterator[T]:
         """Yield the waiters that go before `ticket`, which may be one of them or a newcomer."""

@@ -9,13 +9,12 @@ import asyncio
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 from weakref import WeakSet
 
 from keyedlock._kernel.awaits import Awaited, suspension_of
 from keyedlock._kernel.blocks import ThreadBlocks, Waiting
-from keyedlock._kernel.local_queue import LocalQueue
+from keyedlock._kernel.local_queue import Front
 from keyedlock._kernel.long_waits import LONG_WAIT, SUSPECT_WAIT, LongWaits, check_rate, is_for_a_rate
 from keyedlock._kernel.request import WAITING, Acquisition, LoopState, Request
 from keyedlock._kernel.slices import Slices, Steps
@@ -30,20 +29,6 @@ _WANTS_A_KEY = "The holder waits for a key too, so this may be a deadlock."
 
 # A task, a job's future, or the id of a thread, which has new `ThreadBlocks` for each call outside a block.
 _Identity: TypeAlias = object
-
-
-@dataclass(slots=True)
-class _Front:
-    """A queue's oldest waiter, and when it was first seen as that.
-
-    Attributes:
-        patience: Doubles with each of the queue's warnings, so that a run of slow holders gets few.
-    """
-
-    oldest: Request[Any] | None = None
-    since: float = 0.0
-    is_warned_of: bool = False
-    patience: int = 1
 
 
 class Standstills:
@@ -69,7 +54,6 @@ class Standstills:
         self._watched = watched
         self._adopt = adopt
         self._contended: WeakSet[LoopState] = WeakSet()
-        self._fronts: dict[LocalQueue[Request[Any]], _Front] = {}
         self._alarm = Alarm(loop, lambda: slices.run(self._look()))
 
     def look_at(self, here: LoopState) -> None:
@@ -97,12 +81,12 @@ class Standstills:
                 waits.append(wait)
         self._long_waits.warn_of(waits)
 
-    def _find_still(self) -> Steps[dict[Request[Any], _Front]]:
+    def _find_still(self) -> Steps[dict[Request[Any], Front]]:
         """Return the oldest waiters that were so at the last look too."""
-        states, before, now = list(self._contended), self._fronts, self._loop.time()
+        states, now = list(self._contended), self._loop.time()
         youngest = math.inf
         self._contended.clear()
-        self._fronts, still = {}, {}
+        still = {}
         for here in states:
             here.on_contention = self.look_at
             for key in list(here.queues):
@@ -116,7 +100,7 @@ class Standstills:
                     youngest = 0.0  # Nobody is going to tell us of its next waiter.
                     continue
                 check_rate(oldest)  # Those ahead of it may have spent what was left when it came.
-                front = self._fronts[queue] = before.get(queue) or _Front()
+                front = queue.front = queue.front or Front()
                 if front.oldest is oldest:
                     still[oldest] = front
                 else:
@@ -182,7 +166,7 @@ class Standstills:
                 self._adopt(Wait(whole, owner, self._loop.time(), awaited_in=hold))
         return sign
 
-    def _overdue(self, oldest: Request[Any], front: _Front, sign: str) -> Wait | None:
+    def _overdue(self, oldest: Request[Any], front: Front, sign: str) -> Wait | None:
         """Return the wait of `oldest`, if it is time for a warning that it does not get otherwise."""
         here, whole = oldest.loop_state, whole_of(oldest)
         age = (SUSPECT_WAIT if sign else LONG_WAIT) * front.patience
