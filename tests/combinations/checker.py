@@ -13,6 +13,7 @@ from tests.combinations.history import NEVER
 _EPSILON = 1e-6
 _BACKDATING = 0.010  # A bucket may date an admission so far back.
 _TIME_TO_RECOVER = 1.0  # A backend that is down is asked twice a second.
+_PROBE_INTERVAL = 0.1  # One that reports no outages is asked so often while a fallback has waiters.
 _PREDECESSORS_IN_USE = 2  # The latest may still be ending.
 
 
@@ -356,8 +357,10 @@ def fallbacks(facts):
                 continue
             # It may have waited at a later level since, and a minimal backend does not say that it is back.
             is_prompt = not primitive.within and len(attempt.request.keys) == 1
-            is_prompt = is_prompt and not facts.program.server(primitive).is_minimal
-            since = attempt.started.time - _TIME_TO_RECOVER if is_prompt else attempt.asked.time
+            if facts.program.server(primitive).is_minimal:
+                since = attempt.asked.time - facts.latency(attempt) - _PROBE_INTERVAL
+            else:
+                since = attempt.started.time - _TIME_TO_RECOVER if is_prompt else attempt.asked.time
             if not facts.had_outage([primitive], since, attempt.started.time):
                 yield "a fallback admitted while its backend was up", attempt
 

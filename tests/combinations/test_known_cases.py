@@ -19,6 +19,7 @@ from keyedlock import (
     Window,
 )
 from tests.combinations.flaky import FlakyBackend, ServerGone
+from tests.support.calls import append
 from tests.support.clock import now
 from tests.support.loops import on_virtual_clock
 
@@ -247,3 +248,16 @@ async def test_waiter_gets_the_backends_own_error_whatever_its_constructor(level
     assert waiter.done()
     assert isinstance(waiter.exception(), ServerGone)
     assert not primitive.active_keys
+
+
+async def test_enqueue_keeps_order_at_a_fallback_with_more_slots():
+    backend, outer, started = FlakyBackend(), Semaphore(1), []
+    inner = Semaphore(1, name="inner", backend=backend, within=outer, fallback=Semaphore(4))
+    backend.disconnect()
+    blocker = await outer.acquire()
+    first = inner.submit("k", append, started, "first")
+    second = await inner.enqueue("k", append, started, "second", outer_key="free")
+    await asyncio.sleep(10)
+    await blocker.release()
+    await asyncio.gather(first, second)
+    assert started == ["first", "second"]

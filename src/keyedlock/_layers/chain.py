@@ -138,7 +138,7 @@ class Chain(Acquisition[K], Observer):
         request.join(here, self, True)
         self.observer = observer
         # One slot lets only one of the key's chains reach the outer, so turns are fair without a backlog.
-        self.keeps_place = terms.limits.slots == 1 and observer is not None and observer.wants_place
+        self.keeps_place = observer is not None and observer.wants_place and terms.has_one_slot
         # A key has a queue only while one of its chains waits.
         if terms.share and (queue := here.extension(FairShareQueues).get(self.key)) is not None:
             self._join(queue)

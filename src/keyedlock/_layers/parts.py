@@ -40,6 +40,12 @@ class ChainTerms(Terms):
     fallback: Step | Exception | None = None
 
     @property
+    def has_one_slot(self) -> bool:
+        """Whether its own key admits one at a time, in an outage too."""
+        fallback = self.fallback.terms if isinstance(self.fallback, Step) else self
+        return self.limits.slots == fallback.limits.slots == 1
+
+    @property
     def only_spends(self) -> bool:
         steps = (*self.outer, self.fallback) if isinstance(self.fallback, Step) else self.outer
         # A dataclass with slots is a new class, which a bare `super()` does not know.
