@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import contextvars
+import gc
 import operator
 import re
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -303,3 +305,21 @@ def test_a_thread_that_is_busy_under_its_key_is_not_warned_of(hurried, caplog):
             time.sleep(0.5)
         assert waiter.result() == 0
     assert not caplog.messages
+
+
+@on_virtual_clock
+async def test_a_queue_that_stood_still_keeps_nothing_once_it_is_gone():
+    class Key:
+        pass
+
+    lock, key = KeyedLock(), Key()
+    jobs = [lock.submit(key, asyncio.sleep, 12) for _ in range(2)]
+    kept = weakref.ref(key)
+    del key
+    await asyncio.sleep(11)
+    for job in reversed(jobs):
+        job.cancel()
+    await lock.wait_all()
+    del jobs, job
+    gc.collect()
+    assert kept() is None

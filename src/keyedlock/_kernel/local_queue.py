@@ -16,12 +16,14 @@ class Front:
 
     Attributes:
         patience: Doubles with each of the queue's warnings, so that a run of slow holders gets few.
+        waiters: What the last look found in the queues that stood still, if this was one.
     """
 
     oldest: Ticket | None = None
     since: float = 0.0
     is_warned_of: bool = False
     patience: int = 1
+    waiters: object = None
 
 
 class LocalQueue(Generic[T]):

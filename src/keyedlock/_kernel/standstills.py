@@ -10,7 +10,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, TypeAlias
-from weakref import WeakSet
+from weakref import WeakSet, ref
 
 from keyedlock._kernel.awaits import Awaited, suspension_of
 from keyedlock._kernel.blocks import ThreadBlocks, Waiting
@@ -31,12 +31,12 @@ _WANTS_A_KEY = "The holder waits for a key too, so this may be a deadlock."
 _Identity: TypeAlias = object
 
 
-class Standstills:
-    """The queues of one loop.
+class _Waiters(dict[_Identity, Acquisition[Any]]):
+    """Only the queues that stood still refer to it strongly, so that it does not outlive them."""
 
-    Attributes:
-        unwatched: Who waits in the queues that stood still at the last look, and for what.
-    """
+
+class Standstills:
+    """The queues of one loop."""
 
     def __init__(
         self,
@@ -47,7 +47,7 @@ class Standstills:
         watched: Mapping[Waiting, Wait],
         adopt: Callable[[Wait], object],
     ) -> None:
-        self.unwatched: dict[_Identity, Acquisition[Any]] = {}
+        self._unwatched = ref(_Waiters())
         self._loop = loop
         self._states = states
         self._long_waits = long_waits
@@ -55,6 +55,11 @@ class Standstills:
         self._adopt = adopt
         self._contended: WeakSet[LoopState] = WeakSet()
         self._alarm = Alarm(loop, lambda: slices.run(self._look()))
+
+    @property
+    def unwatched(self) -> Mapping[_Identity, Acquisition[Any]]:
+        """Who waits in the queues that stood still at the last look, and for what."""
+        return self._unwatched() or {}
 
     def look_at(self, here: LoopState) -> None:
         """Have the next look take in a primitive, which need not ask again until then."""
@@ -64,7 +69,7 @@ class Standstills:
 
     def _look(self) -> Steps[None]:
         still = yield from self._find_still()
-        self.unwatched = yield from self._waiters_in(still)
+        self._unwatched = ref((yield from self._waiters_in(still)))
         holds = yield from self._holds_before(still)
         seen: set[object] = set()
         waits = []
@@ -97,6 +102,7 @@ class Standstills:
                 self._contended.add(here)
                 queue = here.queue(key)
                 if (oldest := next(iter(queue.waiters), None)) is None:
+                    queue.front = queue.front and Front(patience=queue.front.patience)
                     youngest = 0.0  # Nobody is going to tell us of its next waiter.
                     continue
                 check_rate(oldest)  # Those ahead of it may have spent what was left when it came.
@@ -104,15 +110,16 @@ class Standstills:
                 if front.oldest is oldest:
                     still[oldest] = front
                 else:
-                    front.oldest, front.since, front.is_warned_of = oldest, now, False
+                    front.oldest, front.since, front.is_warned_of, front.waiters = oldest, now, False, None
                 youngest = min(youngest, now - front.since)
         # Ever less often while all is old news, or a month's wait on a virtual clock would take minutes.
         self._alarm.ring_by(now + max(_LOOK_EVERY, (youngest - LONG_WAIT) / 4))
         return still
 
-    def _waiters_in(self, still: Iterable[Request[Any]]) -> Steps[dict[_Identity, Acquisition[Any]]]:
-        waiters = {}
-        for oldest in still:
+    def _waiters_in(self, still: Mapping[Request[Any], Front]) -> Steps[_Waiters]:
+        waiters = _Waiters()
+        for oldest, front in still.items():
+            front.waiters = waiters
             for request in list(oldest.loop_state.queue(oldest.key).waiters):
                 yield None
                 owner = waiter_of(whole := whole_of(request))
