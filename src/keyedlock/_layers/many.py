@@ -11,7 +11,7 @@ from keyedlock._api.keys import K
 from keyedlock._api.terms import Terms, untimed
 from keyedlock._kernel.factory import RequestFactory
 from keyedlock._kernel.request import Acquisition, Confirmation, LoopState, enclosing_requests
-from keyedlock._layers.parts import ChainTerms, Step, outer_steps
+from keyedlock._layers.parts import ChainTerms, Step, has_max_hold
 
 Key = TypeVar("Key")
 H = TypeVar("H")
@@ -71,7 +71,7 @@ class Many(Generic[K]):
                 if loss is not None:
                     raise loss from error
             raise
-        if any(map(_has_max_hold, self._terms.values())):
+        if any(map(has_max_hold, self._terms.values())):
             for each in enclosing_requests(own=True):
                 each.start_max_hold()
         return HoldsByKey({key: self._holds[key] for key in self._terms})
@@ -98,11 +98,6 @@ class Many(Generic[K]):
     def _exit_all(self, error: BaseException | None) -> list[tuple[Exception | None, Confirmation]]:
         """Release every key before anything is awaited, so that a cancellation cannot leave some held."""
         return [request.exit(error) for request in reversed(self._holds.values())]
-
-
-def _has_max_hold(terms: Terms) -> bool:
-    levels = terms, *(step.terms for step in outer_steps(terms))
-    return any(each.limits.max_hold is not None for each in levels)
 
 
 def _plan(there: LoopState, wanted: dict[Any, Terms], ranks: list[object]) -> dict[Any, Terms]:

@@ -63,11 +63,15 @@ def outer_steps(terms: Terms) -> tuple[Step, ...]:
     return steps
 
 
+def has_max_hold(terms: Terms) -> bool:
+    """Say whether the request's own level has one, or any level beyond it."""
+    levels = terms, *(step.terms for step in outer_steps(terms))
+    return any(each.limits.max_hold is not None for each in levels)
+
+
 def untimed_levels(terms: Terms) -> Terms:
     """Return `terms` with every level `untimed`. A loss still does to the work what it would have done."""
-    if terms.limits.max_hold is None and all(
-        step.terms.limits.max_hold is None for step in outer_steps(terms)
-    ):
+    if not has_max_hold(terms):
         return terms
     changed = dataclasses.replace(untimed(terms), on_lost="cancel" if terms.cancels_on_loss else "continue")
     if type(changed) is ChainTerms:
