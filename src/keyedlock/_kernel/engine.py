@@ -6,6 +6,7 @@ as they cannot stall without the engine stalling too.
 
 import itertools
 import time
+from collections import deque
 from collections.abc import Callable, Hashable
 from weakref import WeakValueDictionary
 
@@ -15,7 +16,7 @@ from keyedlock._api.errors import LOOP_ENDED, NEVER_FITS, Closed, NeverFits
 from keyedlock._api.protocols import Ticket
 from keyedlock._api.rates import Rate
 from keyedlock._api.status import Holder, Status, this_process
-from keyedlock._api.terms import Limits
+from keyedlock._api.terms import Limits, Terms
 from keyedlock._api.usage import Allowance
 from keyedlock._kernel.wall_clock import calendar_of
 from keyedlock._loop.timers import Deadline, Deadlines
@@ -44,17 +45,22 @@ class _TimedKey(KeyState):
         self.alarm: Deadline | None = None
 
 
+def _takes_turns(terms: Terms) -> bool:
+    return terms.wait and terms.weight == terms.limits.slots and terms.limits.answered_at is None
+
+
 class Engine:
     """The keys of one name. `bind` moves the engine to the running loop, and returns that loop's deadlines.
 
     Attributes:
         keys: Each key's state. Most keys have one holder and no rates, and such a key maps straight to its
-            ticket until something else is asked of it.
+            ticket, or after `line_up` to a deque of that ticket and its waiters. It gets a `KeyState` when
+            anything else is asked of it.
         is_contested: Whether it has left a loop that could run again, so that each call must check the loop.
     """
 
     def __init__(self, bind: Callable[[], Deadlines], *, is_contested: bool) -> None:
-        self.keys: dict[Hashable, _TimedKey | Ticket] = {}
+        self.keys: dict[Hashable, _TimedKey | Ticket | deque[Ticket]] = {}
         self.anchor = self.keys  # Both a state and a ticket lead back to this engine.
         self.is_contested = is_contested
         self.max_backdate = MAX_BACKDATE
@@ -74,6 +80,9 @@ class Engine:
                 self.keys[ticket.key] = ticket
                 self.admitted(ticket)
                 return
+            if self.line_up(ticket):
+                ticket.blocked()
+                return
             state = self._state_of(ticket.key)
         was_admitted = state.enter(ticket, self._clock(), self)
         if state.head_due < NEVER:
@@ -81,11 +90,36 @@ class Engine:
         if not was_admitted:
             ticket.blocked()
 
+    def line_up(self, ticket: Ticket) -> bool:
+        """Queue a ticket, and return `True`, if there is nothing for the rules to decide but arrival order.
+
+        That is so while all the key's tickets have the very same fixed terms, and each takes every slot.
+        """
+        line, terms = self.keys.get(ticket.key), ticket.terms
+        if type(line) is not deque:
+            if line is None or isinstance(line, (_TimedKey, deque)) or not _takes_turns(terms):
+                return False
+            line = self.keys[ticket.key] = deque([line])
+        if line[0].terms is not terms:
+            return False
+        clock = self._clock
+        ticket.receipt = clock()
+        line.append(ticket)
+        return True
+
     def leave(self, ticket: Ticket) -> None:
         state = self.keys.get(ticket.key)
         if state is ticket:
             del self.keys[ticket.key]
-        elif type(state) is _TimedKey:
+        elif type(state) is deque and state[0] is ticket:
+            state.popleft()
+            if state:
+                state[0].grant(next(tokens))
+            else:
+                del self.keys[ticket.key]
+        elif state is not None:
+            if type(state) is not _TimedKey:
+                state = self._state_of(ticket.key)
             head = state.waiters.head
             if head is not None and head is not ticket and ticket not in state.holders:
                 state.waiters.remove(ticket)  # Nobody is admitted sooner for it.
@@ -189,7 +223,11 @@ class Engine:
         if isinstance(found, _TimedKey):
             return found
         state = self.keys[key] = _TimedKey(self, key)
-        if found is not None:
+        if isinstance(found, deque):
+            state.hold(found.popleft())
+            for waiter in found:
+                state.waiters.add(waiter)
+        elif found is not None:
             state.hold(found)
         return state
 

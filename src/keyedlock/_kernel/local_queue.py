@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from keyedlock._api.protocols import Ticket
-from keyedlock._kernel.blocks import OpenBlock
 
 T = TypeVar("T", bound=Ticket)
 
@@ -30,7 +29,7 @@ class LocalQueue(Generic[T]):
     """The holders and the waiters of a key that has had more than one request.
 
     Attributes:
-        holders: Each with its block, once its work has started.
+        holders: In order of admission.
         waiters: In order of arrival.
         queued: How many of the waiters the backend has told to wait. The others are not answered yet.
         waking: How many of the holders have not started their work.
@@ -40,7 +39,7 @@ class LocalQueue(Generic[T]):
     __slots__ = ("front", "holders", "is_reported", "queued", "waiters", "waking")
 
     def __init__(self) -> None:
-        self.holders: dict[T, OpenBlock | None] = {}
+        self.holders: dict[T, None] = {}
         self.waiters: dict[T, None] = {}
         self.queued = 0
         self.waking = 0

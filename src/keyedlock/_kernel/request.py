@@ -411,15 +411,42 @@ class Request(Acquisition[K]):
         ):
             return await self.acquire()
         here, key, limits = bound.state, self.key, self.terms.limits
-        if limits.rates or engine.is_contested or engine.keys.setdefault(key, self) is not self:
+        if limits.rates or engine.is_contested:
             return await self.acquire(here)
-        here.queues[key] = self
-        self.loop_state = here
+        if engine.keys.setdefault(key, self) is self:
+            here.queues[key] = self
+            self.loop_state = here
+            self.fencing_token = next(tokens)
+            clock = here.clock
+            self.granted_at = clock()
+        elif (
+            self.terms.timeout is None
+            and here.max_waiters is None
+            and here.events is None
+            and type(queue := here.queues.get(key)) is LocalQueue
+            and not is_in_block()
+            and engine.line_up(self)
+        ):
+            self.loop_state, self._queue = here, queue
+            self.state, self.is_queued = WAITING, True
+            queue.waiters[self] = None
+            queue.queued += 1
+            self.observer = waiter = _Waiter()
+            waiter.future, waiter.caller, waiter.is_patient = Future(loop=here.loop), task, False
+            try:
+                await waiter.future
+                if self.error is not None:
+                    raise self.error
+            except BaseException as error:
+                self.finish(error)
+                raise
+            self.observer = None
+            queue.waking -= 1
+        else:
+            return await self.acquire(here)
         self.state = HELD
         self.started = True
-        self.fencing_token = next(tokens)
-        clock, front = here.clock, get_front()
-        self.granted_at = now = clock()
+        front = get_front()
         if front.hold is None and front.outer is None:
             self._block = block = OpenBlock()
             block.hold = self
@@ -432,7 +459,7 @@ class Request(Acquisition[K]):
         if limits.max_hold is not None:
             self.start_max_hold()
         if here.events is not None:
-            self._asked = now, copy_context()
+            self._asked = self.granted_at, copy_context()
             here.events.tell(new_event("acquired", here.subject.name, key, self.fencing_token, 0.0))
         return self
 
@@ -444,15 +471,21 @@ class Request(Acquisition[K]):
         if (
             engine is not None
             and block is not None
-            and self._queue is None
+            and self.error is None
             and not here.watchers
-            and engine.keys.get(key) is self
             and (expired is None or not expired())
+            and ((is_alone := engine.keys.get(key) is self) or here.loop.is_running())
         ):
-            del here.queues[key]
+            if self._queue is None:
+                del here.queues[key]
+            else:
+                self._leave_queue()
             self.state = DONE
             self._block = self._asked = block.hold = block.owner = None
-            del engine.keys[key]
+            if is_alone:
+                del engine.keys[key]
+            else:
+                engine.leave(self)
             if self._timer is not None:
                 here.deadlines.cancel(self._timer)
             if here.events is not None:
@@ -574,10 +607,9 @@ class Request(Acquisition[K]):
     def begin(self, task: asyncio.Task[Any] | None) -> None:
         self.state = HELD
         self.started = True
-        self._block = block = open_block(self, task)
-        if (queue := self._queue) is not None:
-            queue.waking -= 1
-            queue.holders[self] = block
+        self._block = open_block(self, task)
+        if self._queue is not None:
+            self._queue.waking -= 1
         if self.terms.limits.max_hold is not None:
             self.start_max_hold()
 
@@ -603,9 +635,7 @@ class Request(Acquisition[K]):
     def move_block(self, task: asyncio.Task[Any]) -> None:
         """Make the hold a block of `task`, in whose context this must run."""
         self.detach()
-        self._block = block = open_block(self, task)
-        if self._queue is not None and self in self._queue.holders:
-            self._queue.holders[self] = block
+        self._block = open_block(self, task)
 
     def finish(self, error: BaseException | None) -> Confirmation:
         state = self.state
@@ -833,7 +863,7 @@ class Request(Acquisition[K]):
             queue.waiters[self] = None
             queue.queued += self.is_queued
         else:
-            queue.holders[self] = self._block
+            queue.holders[self] = None
             queue.waking += self.state is GRANTED
         return queue
 
@@ -994,7 +1024,7 @@ class LoopState:
         """Return the holders of `key` with their blocks. Unlike `queue`, it leaves a lone holder alone."""
         found = self.queues.get(key)
         if isinstance(found, LocalQueue):
-            return list(found.holders.items())
+            return [(holder, holder._block) for holder in found.holders]
         return [] if found is None or found.state is WAITING else [(found, found._block)]
 
     def all_work(self) -> list[Work]:
@@ -1026,9 +1056,7 @@ class LoopState:
             ]
         # This misses only the holds that are lost, or were taken through another primitive of the same name.
         owner = caller()
-        return [
-            r for r, block in self.queue(key).holders.items() if block is not None and block.owner is owner
-        ]
+        return [r for r, block in self.holders(key) if block is not None and block.owner is owner]
 
     def needs_caller(self, key: Hashable, terms: Terms, waiter: Request[Any] | None = None) -> bool:
         """Say whether `terms` fit only after the caller leaves its blocks. A `waiter` also waits its turn."""
