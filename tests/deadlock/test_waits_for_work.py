@@ -151,3 +151,37 @@ async def test_a_long_drain_of_work_that_moves_is_not_warned_of(make, caplog):
         runner.submit("k", asyncio.sleep, 200)
     await runner.aclose()
     assert (caplog.messages, now()) == ([], 4000)
+
+
+@on_virtual_clock
+async def test_a_drain_is_warned_of_once_however_often_its_work_stalls(caplog):
+    lock = KeyedLock()
+    for key in 1, 2, 3:
+        lock.submit(key, asyncio.sleep, 1000 * key)
+    await lock.wait_all()
+    assert len(caplog.messages) == 1
+
+
+@on_virtual_clock
+async def test_each_caller_of_a_hung_flight_has_its_own_ten_minutes(caplog):
+    lock, gate, callers = KeyedLock(), asyncio.Event(), []
+    for name in "first", "second", "third":
+        callers.append(asyncio.create_task(lock.single_flight("k", gate.wait), name=name))
+        await asyncio.sleep(250)
+    for name in "second", "third":
+        await asyncio.sleep(99)
+        assert not caplog.messages
+        await asyncio.sleep(151)
+        [message] = caplog.messages
+        assert message.startswith(f"task {name!r} has waited over 600 seconds")
+        caplog.clear()
+    gate.set()
+    assert await asyncio.gather(*callers) == [True] * 3
+
+
+@on_virtual_clock
+async def test_a_pool_that_has_been_idle_is_still_warned_of(caplog):
+    async with KeyedPool() as pool:
+        for _ in range(2):
+            await asyncio.gather(pool.submit("k", asyncio.sleep, 1000), pool.submit("k", asyncio.sleep, 1))
+    assert len(caplog.messages) == 2

@@ -6,8 +6,9 @@ from typing import Any
 from keyedlock._api.errors import Closed, Deadlock
 from keyedlock._jobs.jobs import Job
 from keyedlock._kernel.blocks import still_deadlocked
+from keyedlock._kernel.deadlock import detector_of
 from keyedlock._kernel.factory import RequestFactory
-from keyedlock._kernel.long_waits import StallWarning, state_of
+from keyedlock._kernel.long_waits import state_of
 from keyedlock._kernel.request import HELD, Acquisition, LoopState, Work, enclosing_requests
 
 # Once `aclose` is out of time, it waits only this long for a backend to hear of the withdrawals.
@@ -64,8 +65,8 @@ async def _wait_for(here: LoopState, unfinished: set[Work], deadline: float | No
     here.watch(unfinished, on_end)
     timer = None if deadline is None else here.loop.call_at(deadline, over.set)
     try:
-        with StallWarning(here.report.log, lambda: _describe(here, unfinished), unfinished.__len__):
-            await (over.wait() if unfinished else asyncio.sleep(0))
+        work, stalls = over.wait() if unfinished else asyncio.sleep(0), detector_of(here.loop).stalls
+        await stalls.wait(work, here.report.log, lambda: _describe(here, unfinished), unfinished.__len__)
     finally:
         if timer is not None:
             timer.cancel()

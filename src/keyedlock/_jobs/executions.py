@@ -6,7 +6,8 @@ from typing import Any, Generic
 
 from keyedlock._api.errors import Deadlock, ExecutionCancelled
 from keyedlock._api.keys import K
-from keyedlock._kernel.long_waits import StallWarning, state_of
+from keyedlock._kernel.deadlock import detector_of
+from keyedlock._kernel.long_waits import state_of
 from keyedlock._kernel.request import Request, Table, enclosing_requests
 
 
@@ -47,8 +48,9 @@ class Execution(Generic[K]):
         if not self.done() and not here.is_gone:
             if self._request in enclosing_requests(own=True):
                 raise here.subject.error(Deadlock, self.key, "this task awaits its own execution")
-            with StallWarning(here.report.log, lambda: f"an execution to end. {state_of(self._request)}"):
-                await self._ended.wait()
+            await detector_of(here.loop).stalls.wait(
+                self._ended.wait(), here.report.log, lambda: f"an execution to end. {state_of(self._request)}"
+            )
         if isinstance(self._error, Exception):
             raise self._error
         if self._error is not None or not self.done():

@@ -3,7 +3,6 @@
 import asyncio
 import dataclasses
 from collections.abc import Hashable
-from contextlib import nullcontext
 from typing import Any
 
 from keyedlock._api.errors import AcquireTimeout, Deadlock, ExecutionCancelled
@@ -13,7 +12,7 @@ from keyedlock._kernel.awaits import DependentFuture
 from keyedlock._kernel.blocks import is_in_block, still_deadlocked
 from keyedlock._kernel.deadlock import detector_of
 from keyedlock._kernel.factory import RequestFactory
-from keyedlock._kernel.long_waits import StallWarning, state_of
+from keyedlock._kernel.long_waits import state_of
 from keyedlock._kernel.request import Table
 from keyedlock._kernel.waits import Join
 
@@ -67,7 +66,9 @@ class Flight:
             here.loop.call_later(terms.timeout, self._time_out, caller, is_first) if terms.timeout else None
         )
         try:
-            with StallWarning(here.report.log, self._describe) if is_watched else nullcontext():
+            if is_watched:
+                await detector_of(here.loop).stalls.wait(caller, here.report.log, self._describe)
+            else:
                 await caller
         except BaseException:
             self._leave(caller)

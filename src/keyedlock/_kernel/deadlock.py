@@ -14,7 +14,7 @@ from weakref import WeakSet, WeakValueDictionary
 
 from keyedlock._api.errors import Deadlock
 from keyedlock._kernel.blocks import TURNS_TO_CLOSE, ThreadBlocks, Waiting, get_front
-from keyedlock._kernel.long_waits import SUSPECT_WAIT, LongWaits, is_for_a_rate
+from keyedlock._kernel.long_waits import SUSPECT_WAIT, LongWaits, StallWatch, is_for_a_rate
 from keyedlock._kernel.request import Acquisition, LoopState
 from keyedlock._kernel.slices import END_TURN, Slices, Steps
 from keyedlock._kernel.standstills import Standstills
@@ -46,6 +46,7 @@ class Detector:
         self._next_search = -math.inf  # It is infinite during a search.
         self._log = BurstLog("keyedlock", loop)
         self._long_waits = LongWaits(loop, self._states, self._slices, self._log)
+        self.stalls = StallWatch(loop, self._slices)
         self._standstills = Standstills(
             loop, self._states, self._slices, self._long_waits, self._by_owner, self._adopt
         )

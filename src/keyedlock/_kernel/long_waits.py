@@ -2,10 +2,10 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
 from contextvars import Context
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeAlias
 
 from keyedlock._api.capabilities import obstacle_of
 from keyedlock._api.rates import Bucket, Reservoir, Window
@@ -22,6 +22,10 @@ SUSPECT_WAIT = 30.0  # For a wait that looks like part of a deadlock.
 LONG_WAIT = 600.0  # For any other.
 _STATUS_TIMEOUT = 2.0
 _WAITS_ASKED_ABOUT = 5
+_LOOK_EVERY = 60.0
+
+# For each stall, something that stays the same for as long as it lasts, and the function that warns of it.
+Stalls: TypeAlias = Mapping[Hashable, Callable[[], None]]
 
 
 class LongWaits:
@@ -64,51 +68,72 @@ class LongWaits:
                 self._log.warn(topic, "%s", text)
 
 
-class StallWarning:
-    """Goes around a wait for other work, and warns once if none of that ends for a long time.
+class StallWatch:
+    """Looks every minute at one loop's waits for other work, and warns once of each stall that lasts."""
 
-    Args:
-        describe: Says what is awaited, and who is in the way.
-        remaining: Counts the work, if there is more than one piece.
-    """
+    def __init__(self, loop: asyncio.AbstractEventLoop, slices: Slices) -> None:
+        self._loop = loop
+        # With each function, how many looks in a row have found each of its stalls.
+        self._watched: dict[object, tuple[Callable[[], Stalls], dict[Hashable, int]]] = {}
+        self._alarm = Alarm(loop, lambda: slices.run(self._look()))
 
-    def __init__(
-        self, log: BurstLog, describe: Callable[[], str], remaining: Callable[[], int] = int
+    def watch(self, work: object, find_stalls: Callable[[], Stalls]) -> None:
+        """Call `find_stalls` at each look, until `forget(work)`."""
+        if not self._watched:
+            self._alarm.ring_by(self._loop.time() + _LOOK_EVERY)
+        self._watched[work] = find_stalls, {}
+
+    def forget(self, work: object) -> None:
+        self._watched.pop(work, None)
+        if not self._watched:
+            self._alarm.cancel()
+
+    async def wait(
+        self,
+        work: Awaitable[object],
+        log: BurstLog,
+        describe: Callable[[], str],
+        remaining: Callable[[], int] = int,
     ) -> None:
-        self._log = log
-        self._describe = describe
-        self._remaining = remaining
-        self._loop = asyncio.get_running_loop()
-        self._owner = caller()
-        self._age = 0.0
-        # Not a plain timer, which would have the task so near that it would count as that task's timeout.
-        self._alarm = Alarm(self._loop, self._look)
+        """Await `work`, and warn once if none of it ends for a long time.
 
-    def __enter__(self) -> None:
-        self._look_later()
+        Args:
+            describe: Says what is awaited, and who is in the way.
+            remaining: Counts the work, if there is more than one piece.
+        """
+        owner = caller()
 
-    def __exit__(self, *_: object) -> None:
-        self._alarm.cancel()
-        del self._alarm, self._owner  # Or the task would last until the next collection.
+        def text() -> str:
+            return f"{name_of(owner)} has waited over {LONG_WAIT:g} seconds{place_of(owner)} for {describe()}"
 
-    def _look_later(self) -> None:
-        self._count = self._remaining()
-        self._age += LONG_WAIT
-        self._alarm.ring_by(self._loop.time() + LONG_WAIT)
+        def warn() -> None:
+            self.forget(work)
+            log.warn("long waits", "%s.", text() if log.would_show("long waits") else "")
 
-    def _look(self) -> None:
-        if self._remaining() != self._count:
-            self._look_later()
-        else:
-            self._log.warn("long waits", "%s", self._text() if self._log.would_show("long waits") else "")
+        self.watch(work, lambda: {remaining(): warn})
+        try:
+            await work
+        finally:
+            self.forget(work)
 
-    def _text(self) -> str:
-        owner = self._owner
-        return f"{name_of(owner)} has waited {self._age:.0f} seconds{place_of(owner)} for {self._describe()}."
+    def _look(self) -> Steps[None]:
+        if self._watched:
+            self._alarm.ring_by(self._loop.time() + _LOOK_EVERY)
+        for work in list(self._watched):
+            yield None
+            if work not in self._watched:
+                continue
+            find_stalls, before = self._watched[work]
+            stalls = find_stalls()
+            looks = {stall: before.get(stall, 0) + 1 for stall in stalls}
+            self._watched[work] = find_stalls, looks
+            for stall, warn in stalls.items():
+                if looks[stall] == LONG_WAIT // _LOOK_EVERY + 1:
+                    warn()
 
 
 def state_of(request: Request[Any]) -> str:
-    """Say why a request has not ended, for a `StallWarning`."""
+    """Say why a request has not ended, for `StallWatch.wait`."""
     about = request.loop_state.subject.about(request.key)
     if request.state is not HELD:
         return f"{about} has yet to be granted"

@@ -11,6 +11,7 @@ import heapq
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from keyedlock._api.errors import NO_KEY, Closed, Deadlock, Subject, show_key
@@ -18,19 +19,16 @@ from keyedlock._api.events import EventQueue, Hooks
 from keyedlock._jobs.futures import log_dropped
 from keyedlock._kernel.awaits import Awaited, Dependent
 from keyedlock._kernel.deadlock import detector_of
-from keyedlock._kernel.long_waits import StallWarning
+from keyedlock._kernel.long_waits import LONG_WAIT, Stalls
 from keyedlock._kernel.waits import whereabouts
 from keyedlock._loop.burst_log import BurstLog
 from keyedlock._loop.cancellation import ShutdownSentinel, is_cancelling
-from keyedlock._loop.timers import Alarm
 from keyedlock._pool.job import JobEvents, PoolJob
 
 # Tasks that a job spawns inherit this, so they too may add work while the pool drains.
 _enclosing_job: contextvars.ContextVar[PoolJob | None] = contextvars.ContextVar(
     "keyedlock_pool_job", default=None
 )
-
-LOOK_EVERY = 60.0
 
 
 class RoundRobin(OrderedDict[PoolJob, None]):
@@ -96,7 +94,7 @@ class Scheduler(Dependent):
     A worker is not a task, but one unit of `concurrency`. A job gets a task when it first has a worker.
 
     Attributes:
-        on_look: Is called every `LOOK_EVERY` seconds while anything waits for the pool.
+        warns_of_stalls: Whether to warn of jobs that stand still in its queues. Kafka has its own warnings.
     """
 
     def __init__(
@@ -129,8 +127,9 @@ class Scheduler(Dependent):
         # The jobs that are in `wait_for`, each with its `future` and `cause`.
         self._blocked: dict[PoolJob, tuple[asyncio.Future[None], asyncio.Future[Any]]] = {}
         self._suspects: list[asyncio.Future[Any]] = []  # The tasks and waits that were last found stuck.
-        self._alarm = Alarm(loop, self._look)
-        self.on_look: Callable[[], None] | None = None
+        self._detector = detector_of(loop)
+        self.warns_of_stalls = False
+        self._is_watched = False  # Set from the first wait until no job is left.
         self._drains: set[_Drain] = set()
         self._sentinel = ShutdownSentinel(loop, subject.label, self._abort_at_shutdown)
         self.log = BurstLog(subject.label, loop)
@@ -166,20 +165,6 @@ class Scheduler(Dependent):
         """Return whether the current task is, or was spawned by, a job that still runs."""
         job = _enclosing_job.get()
         return job is not None and job.task in self._started
-
-    @property
-    def ended_count(self) -> int:
-        return self._last_number - self._unfinished
-
-    def keeping_keys(self) -> list[PoolJob]:
-        """Return the jobs whose functions are running while other jobs wait for their keys."""
-        return [job for job in self._started.values() if not job.is_waiting and self._key_queues.get(job.key)]
-
-    def keeping_capacity(self) -> list[PoolJob]:
-        """Return the jobs with workers, if nothing but their end can give others a worker, or room."""
-        working = [job for job in self._started.values() if job.has_worker]
-        lacks_room = self._awaiting_room and len(working) == len(self._started)
-        return working if self._ready or self._awaiting_worker or lacks_room else []
 
     def name_of_task(self, task: asyncio.Task[Any]) -> str:
         key = self._started[task].user_key
@@ -277,8 +262,7 @@ class Scheduler(Dependent):
             return f"the work of {self.subject.label} to end. It is held up by {whereabouts(tasks)}"
 
         try:
-            with StallWarning(self.log, describe, lambda: drain.remaining):
-                await drain.done
+            await self._detector.stalls.wait(drain.done, self.log, describe, lambda: drain.remaining)
         finally:
             self._drains.discard(drain)
 
@@ -429,7 +413,9 @@ class Scheduler(Dependent):
         self._unfinished -= 1
         if not self._unfinished:
             self._sentinel.stop()
-            self._alarm.cancel()
+            if self._is_watched:
+                self._is_watched = False
+                self._detector.stalls.forget(self)
         job.end(value, error)
         for drain in self._drains:
             if job.number <= drain.last_number:
@@ -440,23 +426,42 @@ class Scheduler(Dependent):
     # Waits that may never end
 
     def _watch_waits(self) -> None:
-        if (
+        if not self._is_watched and (
             self._unfinished > len(self._started)
             or self._blocked
             or self._awaiting_room
             or self._awaiting_worker
         ):
-            self._alarm.ring_by(self.loop.time() + LOOK_EVERY)
+            self._is_watched = True
+            self._detector.stalls.watch(self, self._look)
         if self._blocked and (stuck := self._stuck()) != self._suspects:
             self._suspects = stuck
             if stuck:
-                detector_of(self.loop).unless_timed(stuck, lambda: self._break_deadlock(stuck))
+                self._detector.unless_timed(stuck, lambda: self._break_deadlock(stuck))
 
-    def _look(self) -> None:
+    def _look(self) -> Stalls:
         self._suspects = []  # The timer that was going to end a wait may have been called off.
         self._watch_waits()
-        if self.on_look is not None:
-            self.on_look()
+        return self._stalls() if self.warns_of_stalls else {}
+
+    def _stalls(self) -> Stalls:
+        """Each running job that keeps others from its key is one. So is a lack of workers, or of room."""
+        stalls: dict[Hashable, Callable[[], None]] = {
+            job.number: partial(self._warn, "its key", [job])
+            for job in self._started.values()
+            if not job.is_waiting and self._key_queues.get(job.key)
+        }
+        working = [job for job in self._started.values() if job.has_worker]
+        lacks_room = self._awaiting_room and len(working) == len(self._started)
+        if working and (self._ready or self._awaiting_worker or lacks_room):
+            ended_count = self._last_number - self._unfinished
+            stalls["capacity", ended_count] = partial(self._warn, "a worker, or for room", working)
+        return stalls
+
+    def _warn(self, lacking: str, in_the_way: list[PoolJob]) -> None:
+        message = "%s: work has waited over %g seconds for %s. It is held up by %s."
+        names = whereabouts([job.task for job in in_the_way])
+        self.log.warn("long waits", message, self.subject.label, LONG_WAIT, lacking, names)
 
     def _stuck(self) -> list[asyncio.Future[Any]]:
         """Return the tasks of the started jobs and what they await, if none of them can go on."""

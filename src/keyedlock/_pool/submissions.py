@@ -27,7 +27,6 @@ from keyedlock._jobs.futures import WorkFuture
 from keyedlock._kernel.awaits import Awaited, DependentFuture
 from keyedlock._loop.cancellation import unwinding
 from keyedlock._pool.job import PoolJob
-from keyedlock._pool.long_waits import LongPoolWaits
 from keyedlock._pool.outcomes import BatchFailed, Done, Failed, raise_skipped
 from keyedlock._pool.runner import Function, Runner
 
@@ -42,7 +41,7 @@ class PoolState:
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
         self.scheduler = runner.scheduler
-        self.scheduler.on_look = LongPoolWaits(runner.scheduler).look
+        self.scheduler.warns_of_stalls = True
         self.stop_reading_callbacks: set[Callable[[], None]] = set()
         self._closed = self._aborted = False
 
