@@ -65,8 +65,9 @@ def outer_steps(terms: Terms) -> tuple[Step, ...]:
 
 def has_max_hold(terms: Terms) -> bool:
     """Say whether the request's own level has one, or any level beyond it."""
-    levels = terms, *(step.terms for step in outer_steps(terms))
-    return any(each.limits.max_hold is not None for each in levels)
+    if terms.limits.max_hold is not None:
+        return True
+    return type(terms) is ChainTerms and any(has_max_hold(step.terms) for step in terms.outer)
 
 
 def untimed_levels(terms: Terms) -> Terms:
