@@ -12,7 +12,7 @@ from keyedlock._api.checks import Duration
 from keyedlock._api.construction import checked_subject
 from keyedlock._api.errors import Deadlock, KeyedLockError, QueueFull
 from keyedlock._api.events import OnEvent, hooks_of
-from keyedlock._api.keys import GLOBAL, K, check_key
+from keyedlock._api.keys import GLOBAL, PLAIN_KEY_TYPES, K, check_key
 from keyedlock._api.retry import Retry, check_retry
 from keyedlock._layers.factory import levels_of, outer_key_of
 from keyedlock._loop.per_loop import PerLoop
@@ -203,7 +203,8 @@ class KeyedPool(Generic[K]):
         batch_items = list(items)
         keys: list[Hashable] = [key(item) for item in batch_items]
         for each in keys:
-            check_key(self._label, each, allow_empty=True)
+            if type(each) not in PLAIN_KEY_TYPES:
+                check_key(self._label, each, allow_empty=True)
         state = self._open_state()
         state.runner.check_can_wait_for(keys)
         batch = ItemBatch(state.runner, fn, batch_items, keys, skips=on_failure != "continue")
@@ -316,7 +317,8 @@ class KeyedPool(Generic[K]):
             await state.abort_and_wait()
 
     def _check_job(self, key: Hashable, fn: Function) -> PoolState:
-        check_key(self._label, key, allow_empty=True)
+        if type(key) not in PLAIN_KEY_TYPES:
+            check_key(self._label, key, allow_empty=True)
         if not callable(fn):
             checks.function(f"{self._label}: fn", fn)
         return self._open_state(key)

@@ -7,7 +7,7 @@ import inspect
 import logging
 import math
 from collections.abc import Awaitable, Callable, Container, Coroutine, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import CoroutineType
 from typing import Any
 
@@ -22,7 +22,9 @@ from keyedlock._api.events import logger
 from keyedlock._api.hold import Hold
 from keyedlock._api.retry import Retry
 from keyedlock._jobs.calls import retrying
+from keyedlock._kernel.factory import RequestFactory
 from keyedlock._kernel.request import enclosing_requests
+from keyedlock._layers.factory import fallback_of, levels_of
 from keyedlock._layers.parts import untimed_levels
 from keyedlock._pool.job import PoolJob
 from keyedlock._pool.scheduler import Scheduler
@@ -43,7 +45,7 @@ class _Progress:
     retry_at: float = -math.inf
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, slots=True)
 class Runner:
     """How one pool runs its functions. A job that waits to retry, or for the lock, releases its worker.
 
@@ -57,6 +59,12 @@ class Runner:
     lock: KeyedLock[Any] | None = None
     retry_log_level: int = logging.INFO
     awaits_release: bool = True
+    _counts_max_hold: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        of_lock = self.lock is not None and _may_have_max_hold(factory_of(self.lock))
+        of_limiter = self.throttle is not None and _may_have_max_hold(self.throttle.factory)
+        self._counts_max_hold = of_lock or of_limiter
 
     def run(self, job: PoolJob, fn: Function) -> Coroutine[Any, Any, Any]:
         """Return the coroutine that does the job."""
@@ -193,7 +201,7 @@ class Runner:
                 job.was_called = False  # Another attempt would do no better.
                 label = self.scheduler.subject.label
                 raise TypeError(f"{label}: {fn!r} must be async, but returned {type(work).__name__}.")
-            value = await (work if hold is None and self.throttle is None else _within_max_hold(work))
+            value = await (_within_max_hold(work) if self._counts_max_hold else work)
         except BaseException as error:
             if events is not None:
                 events.released(job, acquired_at, error if isinstance(error, Exception) else None)
@@ -227,17 +235,21 @@ class Runner:
         return self.scheduler.subject.error(HoldLost, job.key, "the hold was lost before the job ran")
 
 
-def _within_max_hold(work: Awaitable[Any]) -> Awaitable[Any]:
+def _may_have_max_hold(factory: RequestFactory[Any] | None) -> bool:
+    """Say whether any level has one, or the fallback of any."""
+    return factory is not None and any(
+        level.settings.max_hold is not None or _may_have_max_hold(fallback_of(level))
+        for level in levels_of(factory)
+    )
+
+
+async def _within_max_hold(work: Awaitable[Any]) -> Any:
     """Count the `max_hold` of the job's holds for `work` alone, as the waits around it are not its fault."""
-
-    async def counted() -> Any:
-        with contextlib.ExitStack() as stack:
-            for request in requests:
+    with contextlib.ExitStack() as stack:
+        for request in enclosing_requests(own=True):
+            if request.loop_state.max_hold is not None:
                 stack.enter_context(request.counting_max_hold())
-            return await work
-
-    requests = [each for each in enclosing_requests(own=True) if each.loop_state.max_hold is not None]
-    return counted() if requests else work
+        return await work
 
 
 def _lock_key(key: Hashable) -> Hashable:

@@ -22,7 +22,7 @@ from typing import Any, Self
 
 from keyedlock._api.errors import NO_KEY, Closed, ExecutionCancelled
 from keyedlock._api.events import logger
-from keyedlock._api.keys import check_key
+from keyedlock._api.keys import PLAIN_KEY_TYPES, check_key
 from keyedlock._jobs.futures import WorkFuture
 from keyedlock._kernel.awaits import Awaited, DependentFuture
 from keyedlock._loop.cancellation import unwinding
@@ -383,7 +383,8 @@ class Stream:
         key, failure = None, None
         try:
             found = self._key(item)
-            check_key(self._scheduler.subject.label, found, allow_empty=True)
+            if type(found) not in PLAIN_KEY_TYPES:
+                check_key(self._scheduler.subject.label, found, allow_empty=True)
             key = found
         except Exception as error:
             failure = error

@@ -93,7 +93,7 @@ class Throttle:
         retries_limiter_errors: bool,
     ) -> None:
         self._scheduler = scheduler
-        self._factory = factory_of(limiter)
+        self.factory = factory_of(limiter)
         self._key_of = key_of
         self._retries_limiter_errors = retries_limiter_errors
         self._log = scheduler.log
@@ -134,7 +134,7 @@ class Throttle:
                 # Release that worker on the next loop turn, unless the request is granted before then.
                 worker_release = loop.call_soon(scheduler.release_worker, job)
                 try:
-                    hold = self._factory.request(key, untimed_levels(self._factory.terms(key, {})))
+                    hold = self.factory.request(key, untimed_levels(self.factory.terms(key, {})))
                     await hold.__aenter__()
                     return await job.call_and_release(hold, admitted)
                 except Exception as error:
