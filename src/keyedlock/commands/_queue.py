@@ -259,8 +259,6 @@ class CommandQueue:
         command_id = self._text("an id", command_id)
         store = self._open_state(command_id).context.store
         admission = await self._call_store(command_id, store.add_again(command_id, settings.max_pending))
-        if admission is None:
-            raise self._unknown(command_id)
         if admission == "full":
             raise self._full(command_id)
         if admission == "stripped":
@@ -277,10 +275,8 @@ class CommandQueue:
             KeyError: No such command is on record.
         """
         command_id = self._text("an id", command_id)
-        details = await self._call_store(command_id, self._states.get().context.store.details(command_id))
-        if details is None:
-            raise self._unknown(command_id)
-        return info_of(details)
+        store = self._states.get().context.store
+        return info_of(await self._call_store(command_id, store.details(command_id)))
 
     def find(
         self, *, state: State | None = None, type: str | None = None, key: Hashable = None
@@ -361,8 +357,6 @@ class CommandQueue:
         """
         command_id = self._text("an id", command_id)
         state = await self._call_store(command_id, self._states.get().context.store.cancel(command_id))
-        if state is None:
-            raise self._unknown(command_id)
         return state == "cancelled"
 
     async def serve(self, *, concurrency: int = 10) -> None:
@@ -476,17 +470,19 @@ class CommandQueue:
         run = queue_state.callers_run()
         return run if run is not None and run.handler is asyncio.current_task() else None
 
-    async def _call_store(self, command_id: str, operation: Awaitable[T]) -> T:
+    async def _call_store(self, command_id: str, operation: Awaitable[T | None]) -> T:
+        """Return the store's answer. `None` means that it has no such command."""
         try:
-            return await operation
+            answer = await operation
         except KeyedLockError as error:
             raise self._settings.relabel(error, command_id) from error.__cause__
+        if answer is None:
+            about = self._settings.about(command_id)
+            raise KeyError(f"{about}: it was never enqueued, or retention has passed.")
+        return answer
 
     async def _read(self, queue_state: QueueState, command_id: str) -> CommandRecord:
-        record = await self._call_store(command_id, queue_state.context.store.read(command_id))
-        if record is None:
-            raise self._unknown(command_id)
-        return record
+        return await self._call_store(command_id, queue_state.context.store.read(command_id))
 
     async def _find(self, search: Search) -> AsyncIterator[CommandInfo]:
         with self._settings.labelling(None):
@@ -557,11 +553,6 @@ class CommandQueue:
     def _full(self, command_id: str) -> QueueFull:
         return self._settings.error(
             QueueFull, command_id, f"max_pending={self._settings.max_pending} is reached"
-        )
-
-    def _unknown(self, command_id: str) -> KeyError:
-        return KeyError(
-            f"{self._settings.about(command_id)}: it was never enqueued, or retention has passed."
         )
 
 
