@@ -56,8 +56,6 @@ async def retrying(
 ) -> T:
     """Return the result of the first attempt that succeeds, or raise the error of the last.
 
-    It awaits nothing but `attempt` and `pause`, so a thread can drive it with `send(None)` if those block.
-
     Args:
         retry: The user's policy.
         attempt: Makes one attempt.
