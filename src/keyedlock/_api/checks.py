@@ -1,5 +1,6 @@
 """Argument checks, so that a mistake is a plain error at the call."""
 
+import functools
 import inspect
 import math
 import operator
@@ -69,6 +70,13 @@ def flag(what: str, value: bool) -> bool:
     if not isinstance(value, bool):
         raise TypeError(f"{what} must be True or False, not {type(value).__name__}.")
     return value
+
+
+def name_of_function(fn: object) -> str:
+    """Name it for a message. Its `repr` would show a partial's arguments, or a method's object."""
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    return str(getattr(fn, "__qualname__", type(fn).__qualname__))
 
 
 def function(what: str, value: object) -> None:

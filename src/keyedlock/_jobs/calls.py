@@ -1,9 +1,12 @@
 """Calling a user's function: under a hold, so that `current_hold` can find it, and again if it fails."""
 
+import inspect
 from collections.abc import Awaitable, Callable, Mapping
-from contextvars import ContextVar
+from contextvars import ContextVar, Token
+from types import CoroutineType
 from typing import Any, TypeVar
 
+from keyedlock._api.checks import name_of_function
 from keyedlock._api.retry import Retry, delay_after
 from keyedlock._jobs.executions import note_result
 from keyedlock._kernel.request import Acquisition, LoopState
@@ -11,6 +14,22 @@ from keyedlock._kernel.request import Acquisition, LoopState
 T = TypeVar("T")
 
 _enclosing: ContextVar[tuple[Acquisition[Any], ...]] = ContextVar("keyedlock.holds", default=())
+_get_enclosing, _set_enclosing = _enclosing.get, _enclosing.set
+
+
+def expose(hold: Acquisition[Any]) -> Token[tuple[Acquisition[Any], ...]]:
+    """Have `current_hold` find `hold` in the running context."""
+    outer = _get_enclosing()
+    # Finished holds are left out, or a job that submits its successor would keep them all.
+    return _set_enclosing((hold, *(each for each in outer if not each.is_over)) if outer else (hold,))
+
+
+def check_awaitable(hold: Acquisition[Any], fn: object, pending: object) -> None:
+    if not inspect.isawaitable(pending):
+        raise TypeError(
+            f"{hold.request.loop_state.subject.label}: {name_of_function(fn)} was called and returned "
+            f"{type(pending).__name__}, which cannot be awaited. Pass an async function."
+        )
 
 
 async def call_holding(
@@ -19,20 +38,12 @@ async def call_holding(
     args: tuple[Any, ...],
     kwargs: Mapping[str, Any] | None = None,
 ) -> T:
-    outer = _enclosing.get()
-    # Finished holds are left out, or a job that submits its successor would keep them all.
-    token = _enclosing.set((hold, *(each for each in outer if not each.is_over)) if outer else (hold,))
+    token = expose(hold)
     try:
         pending = fn(*args, **kwargs) if kwargs else fn(*args)
-        try:
-            result = await pending
-        except TypeError:
-            if hasattr(pending, "__await__") or hasattr(pending, "gi_code"):
-                raise
-            raise TypeError(
-                f"{hold.request.loop_state.subject.label}: {fn!r} was called and returned "
-                f"{type(pending).__name__}, which cannot be awaited. Pass an async function."
-            ) from None
+        if type(pending) is not CoroutineType:
+            check_awaitable(hold, fn, pending)
+        result: T = await pending
     finally:
         try:  # noqa: SIM105 (`suppress` would add a fifth to the call)
             _enclosing.reset(token)

@@ -4,11 +4,10 @@ import asyncio
 from typing import Any
 
 from keyedlock._api.errors import ExecutionCancelled
-from keyedlock._jobs.jobs import JobSpec, Submission
-from keyedlock._kernel.factory import RequestFactory
+from keyedlock._jobs.submissions import Submission
 
 
-class _EnqueuedJob(Submission):
+class EnqueuedJob(Submission):
     """It is patient only once it has a place. Until then, its caller is there to hear of an outage.
 
     Attributes:
@@ -17,11 +16,25 @@ class _EnqueuedJob(Submission):
 
     __slots__ = ("answered",)
 
+    may_be_patient = False
     wants_place = True
 
-    def __init__(self, factory: RequestFactory[Any], spec: JobSpec) -> None:
-        self.answered: asyncio.Future[None] = factory.states.get().loop.create_future()
-        super().__init__(factory, spec, False)
+    async def enqueue(self) -> asyncio.Future[Any]:
+        """Return the future once the job has a place. If this raises, the function never starts."""
+        self.answered: asyncio.Future[None] = self.loop_state.loop.create_future()
+        self.enter()
+        try:
+            await self.answered
+        except asyncio.CancelledError:
+            self.future.cancel()
+            raise
+        if self.future.cancelled():
+            raise self.loop_state.subject.error(
+                ExecutionCancelled, self.key, "the job was cancelled before it was queued"
+            )
+        if self.future.done():
+            self.future.result()  # It has had no turn to run, so this raises why it was turned away.
+        return self.future
 
     def on_blocked(self, source: object) -> None:
         self._wake_caller()
@@ -37,22 +50,5 @@ class _EnqueuedJob(Submission):
 
     def _wake_caller(self) -> None:
         if not self.answered.done():
-            self.is_patient = self.spec.terms.timeout is None
+            self.is_patient = self.terms.timeout is None
             self.answered.set_result(None)
-
-
-async def enqueue(factory: RequestFactory[Any], spec: JobSpec) -> asyncio.Future[Any]:
-    """Queue a job, and return its future once it has a place. If this raises, the function never starts."""
-    job = _EnqueuedJob(factory, spec)
-    try:
-        await job.answered
-    except asyncio.CancelledError:
-        job.future.cancel()
-        raise
-    if job.future.cancelled():
-        raise factory.subject.error(
-            ExecutionCancelled, spec.key, "the job was cancelled before it was queued"
-        )
-    if job.future.done():
-        job.future.result()  # It has had no turn to run, so this raises why it was turned away.
-    return job.future

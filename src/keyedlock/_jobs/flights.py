@@ -6,8 +6,10 @@ from collections.abc import Hashable
 from typing import Any
 
 from keyedlock._api.errors import AcquireTimeout, Deadlock, ExecutionCancelled
+from keyedlock._api.terms import Terms
 from keyedlock._jobs.equal_calls import signature_of_call
-from keyedlock._jobs.jobs import JobSpec, Submission
+from keyedlock._jobs.jobs import Function
+from keyedlock._jobs.submissions import Submission
 from keyedlock._kernel.awaits import DependentFuture
 from keyedlock._kernel.blocks import is_in_block, still_deadlocked
 from keyedlock._kernel.deadlock import detector_of
@@ -15,6 +17,22 @@ from keyedlock._kernel.factory import RequestFactory
 from keyedlock._kernel.long_waits import state_of
 from keyedlock._kernel.request import Table
 from keyedlock._kernel.waits import Join
+
+
+@dataclasses.dataclass(slots=True)
+class Call:
+    """One call of `single_flight`."""
+
+    key: Hashable
+    terms: Terms
+    fn: Function
+    args: tuple[Any, ...]
+
+
+class _Run(Submission):
+    __slots__ = ()
+
+    may_be_patient = False  # Its callers are there to hear of an outage.
 
 
 class _Flights(Table["Flight"]):
@@ -25,18 +43,18 @@ class Flight:
     """A submission and the callers who wait for it. It belongs to none of them."""
 
     def __init__(
-        self, factory: RequestFactory[Any], spec: JobSpec, flight_id: tuple[Hashable, Hashable]
+        self, factory: RequestFactory[Any], call: Call, flight_id: tuple[Hashable, Hashable]
     ) -> None:
         # Each caller keeps its own timeout, as a later one may be more patient than the first.
-        untimed = dataclasses.replace(spec, terms=dataclasses.replace(spec.terms, timeout=None))
-        self._submission = Submission(factory, untimed, False)
+        terms = dataclasses.replace(call.terms, timeout=None)
+        self._submission = _Run(factory, call.key, terms, call.fn, call.args)
+        self.future = self._submission.enter()
         self._loop_state = self._submission.loop_state
         self._flights = self._loop_state.extension(_Flights)
         self._hold = self._submission.hold
         self._id = flight_id
-        self._callers: dict[asyncio.Future[None], JobSpec] = {}
+        self._callers: dict[asyncio.Future[None], Call] = {}
         self.strays: set[int] = set()  # The `id` of each joined call that the run turned out not to be.
-        self.future = self._submission.future
         if not self.future.done():
             self._flights[flight_id] = self
             self._loop_state.watch([self._submission], self._land)
@@ -45,23 +63,23 @@ class Flight:
     def has_started(self) -> bool:
         return self._hold is not None and self._hold.request.started
 
-    async def wait(self, spec: JobSpec, *, is_first: bool) -> None:
+    async def wait(self, call: Call, *, is_first: bool) -> None:
         """Wait until `future` is done."""
-        here, terms = self._loop_state, spec.terms
+        here, terms = self._loop_state, call.terms
         if self.future.done():
             return
         if not is_first:
             self._submission.check_awaitable()
             if not terms.wait:
-                raise here.report.reject(AcquireTimeout, spec.key, "a flight is under way")
+                raise here.report.reject(AcquireTimeout, call.key, "a flight is under way")
         # The first caller waits for its own function, so a circle of flights has a later one.
         is_watched = not is_first and terms.timeout is None
         caller: DependentFuture
         if is_watched and is_in_block():
-            detector_of(here.loop).watch_join(caller := Join(here, spec.key, self.future))
+            detector_of(here.loop).watch_join(caller := Join(here, call.key, self.future))
         else:
             caller = DependentFuture(here.loop, (self.future,))
-        self._callers[caller] = spec
+        self._callers[caller] = call
         timer = (
             here.loop.call_later(terms.timeout, self._time_out, caller, is_first) if terms.timeout else None
         )
@@ -98,7 +116,7 @@ class Flight:
         if hold is not None and is_waiting:
             caller.set_exception(hold.timeout_error(text))
         else:
-            caller.set_exception(here.subject.error(AcquireTimeout, self._submission.spec.key, text))
+            caller.set_exception(here.subject.error(AcquireTimeout, self._submission.key, text))
         self._leave(caller)
 
     def _forget(self) -> None:
@@ -107,10 +125,10 @@ class Flight:
 
     def _find_strays(self) -> None:
         """The run had the first caller's objects, which may have changed while the others' did not."""
-        ran = self._submission.spec
+        ran = self._submission
         others = [s for s in self._callers.values() if s.fn is not ran.fn or s.args is not ran.args]
         if others and (now := signature_of_call(ran.fn, ran.args)) != self._id[1]:
-            self.strays = {id(spec) for spec in others if signature_of_call(spec.fn, spec.args) != now}
+            self.strays = {id(call) for call in others if signature_of_call(call.fn, call.args) != now}
 
     def _land(self, work: object, error: BaseException | None) -> None:
         self._forget()
@@ -120,23 +138,23 @@ class Flight:
                 caller.set_result(None)
 
 
-async def share_flight(factory: RequestFactory[Any], spec: JobSpec) -> Any:
+async def share_flight(factory: RequestFactory[Any], call: Call) -> Any:
     here = factory.states.get()
-    trial = factory.request(spec.key, spec.terms)
+    trial = factory.request(call.key, call.terms)
     is_stuck = await still_deadlocked(lambda: trial.caller_in_the_way(here))
-    here.check_open(spec.key)
+    here.check_open(call.key)
     while True:
-        flight_id = (spec.key, signature_of_call(spec.fn, spec.args) or object())
+        flight_id = (call.key, signature_of_call(call.fn, call.args) or object())
         flight = here.extension(_Flights).get(flight_id)
         is_first = flight is None
         if flight is None:
             if is_stuck:
-                raise here.report.reject(Deadlock, spec.key, "this task holds what the flight would wait for")
-            flight = Flight(factory, spec, flight_id)
-        await flight.wait(spec, is_first=is_first)
+                raise here.report.reject(Deadlock, call.key, "this task holds what the flight would wait for")
+            flight = Flight(factory, call, flight_id)
+        await flight.wait(call, is_first=is_first)
         if flight.future.cancelled():
-            raise here.subject.error(ExecutionCancelled, spec.key, "the flight was cancelled")
-        if id(spec) in flight.strays:
+            raise here.subject.error(ExecutionCancelled, call.key, "the flight was cancelled")
+        if id(call) in flight.strays:
             continue
         # A flight that was turned away only because its first caller would not wait is no answer for others.
         if is_first or flight.has_started or not isinstance(flight.future.exception(), AcquireTimeout):

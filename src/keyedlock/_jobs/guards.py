@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from keyedlock._api import checks
+from keyedlock._api.checks import name_of_function
 
 Getter: TypeAlias = Callable[[tuple[Any, ...], Mapping[str, Any]], Any]
 
@@ -18,7 +19,7 @@ def signature_of(label: str, fn: Callable[..., Any]) -> inspect.Signature:
     )
     if not is_async:
         raise TypeError(
-            f"{label}: guard needs an async function, and {fn!r} is not one. "
+            f"{label}: guard needs an async function, and {name_of_function(fn)} is not one. "
             "For a plain one, use the class from keyedlock.blocking. In a generator, use `async with` "
             "around the part that needs the key."
         )

@@ -221,8 +221,8 @@ def context_of(task: asyncio.Task[Any]) -> Context | None:
 
 
 def runners_of(task: asyncio.Task[Any]) -> list[Dependent]:
-    """Return the work of ours that has a done callback on `task`."""
-    owners = (getattr(callback, "__self__", None) for callback, _ in _callbacks(task))
+    """Return the work of ours that has, or is, a done callback on `task`."""
+    owners = (getattr(callback, "__self__", callback) for callback, _ in _callbacks(task))
     return [owner for owner in owners if isinstance(owner, Dependent)]
 
 

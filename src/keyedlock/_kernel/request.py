@@ -397,8 +397,8 @@ class Request(Acquisition[K]):
     is_queued: bool
     _is_settled: bool
 
-    # The quick path. For a key in memory that has no rates and no other request, `acquire` and `exit` come
-    # down to these two. They call little, as each call would add a twentieth to such a hold.
+    # The quick path, for a key in memory. It skips the steps that have nothing to do, and calls little, as
+    # each call would add a twentieth to a hold. It decides nothing: the engine says whose turn it is.
 
     async def __aenter__(self) -> Hold[K]:
         bound = self.states.bound
@@ -466,40 +466,48 @@ class Request(Acquisition[K]):
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        here, key, block = self.loop_state, self.key, self._block
-        engine, expired = here.engine, self.expired
-        if (
-            engine is not None
-            and block is not None
-            and self.error is None
-            and not here.watchers
-            and (expired is None or not expired())
-            and ((is_alone := engine.keys.get(key) is self) or here.loop.is_running())
-        ):
-            if self._queue is None:
-                del here.queues[key]
-            else:
-                self._leave_queue()
-            self.state = DONE
-            self._block = self._asked = block.hold = block.owner = None
-            if is_alone:
-                del engine.keys[key]
-            else:
-                engine.leave(self)
-            if self._timer is not None:
-                here.deadlines.cancel(self._timer)
-            if here.events is not None:
-                clock = here.clock
-                held = clock() - self.granted_at
-                here.events.tell(
-                    new_event("released", here.subject.name, key, self.fencing_token, None, held)
-                )
-        elif self.error is not None:
+        if self._exit_quickly():
+            return
+        if self.error is not None:
             await super().__aexit__(kind, error, traceback)
         elif (confirmation := self.finish(error)) is not None and (
             error is None or isinstance(error, Exception)
         ):
             await confirmation
+
+    def exit(self, error: BaseException | None) -> tuple[Exception | None, Confirmation]:
+        return (None, None) if self._exit_quickly() else super().exit(error)
+
+    def _exit_quickly(self) -> bool:
+        """Do what `finish` comes down to for a block that is not lost or watched, or else return `False`."""
+        if (block := self._block) is None or self.observer is not None:
+            return False
+        here, key = self.loop_state, self.key
+        if (
+            (engine := here.engine) is None
+            or self.error is not None
+            or here.watchers
+            or (self.expired is not None and self.expired())
+            or not ((is_alone := engine.keys.get(key) is self) or here.loop.is_running())
+        ):
+            return False
+        if self._queue is None:
+            del here.queues[key]
+        else:
+            self._leave_queue()
+        self.state = DONE
+        self._block = self._asked = block.hold = block.owner = None
+        if self._timer is not None:
+            here.deadlines.cancel(self._timer)
+        if is_alone:
+            del engine.keys[key]
+        else:
+            engine.leave(self)
+        if here.events is not None:
+            clock = here.clock
+            held = clock() - self.granted_at
+            here.events.tell(new_event("released", here.subject.name, key, self.fencing_token, None, held))
+        return True
 
     # The caller's side: see `Hold` and `Acquisition`.
 
@@ -535,6 +543,21 @@ class Request(Acquisition[K]):
             await here.ask(self.key, here.keyspace.settle(ticket, cost))
 
     def enter(self, here: "LoopState", observer: Observer | None = None, is_accepted: bool = False) -> None:
+        if (  # The quick path, for a free key.
+            (engine := here.engine) is not None
+            and here.events is None
+            and not self.terms.limits.rates
+            and not engine.is_contested
+            and engine.keys.setdefault(self.key, self) is self
+        ):
+            here.queues[self.key] = self
+            self.loop_state, self.observer, self.state = here, observer, GRANTED
+            self.fencing_token = next(tokens)
+            clock = here.clock
+            self.granted_at = clock()
+            if observer is not None:
+                observer.on_granted(self)
+            return
         # Join before calling the backend. It may reject the other waiters, and an empty queue is deleted.
         self.join(here, observer, is_accepted)
         self.receipt = None

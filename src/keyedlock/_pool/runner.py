@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from types import CoroutineType
 from typing import Any
 
+from keyedlock._api.checks import name_of_function
 from keyedlock._api.errors import (
     AcquireTimeout,
     BackendUnavailable,
@@ -200,7 +201,9 @@ class Runner:
             if type(work) is not CoroutineType and not inspect.isawaitable(work):
                 job.was_called = False  # Another attempt would do no better.
                 label = self.scheduler.subject.label
-                raise TypeError(f"{label}: {fn!r} must be async, but returned {type(work).__name__}.")
+                raise TypeError(
+                    f"{label}: {name_of_function(fn)} must be async, but returned {type(work).__name__}."
+                )
             value = await (_within_max_hold(work) if self._counts_max_hold else work)
         except BaseException as error:
             if events is not None:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Hashable, Iterable
-from typing import Any, Unpack, cast
+from typing import Any, TypeVar, Unpack, cast
 
 from keyedlock._api import checks
 from keyedlock._api.checks import Duration
@@ -15,13 +15,16 @@ from keyedlock._api.rates import Rate, by_state_id
 from keyedlock._api.retry import Retry, check_retry
 from keyedlock._api.terms import Limits, OnLost
 from keyedlock._api.usage import Usage
-from keyedlock._jobs.enqueue import enqueue
+from keyedlock._jobs.enqueue import EnqueuedJob
 from keyedlock._jobs.guards import limiter_sources
-from keyedlock._jobs.jobs import InlineJob, Jobs, JobSpec, check_job, submit
+from keyedlock._jobs.jobs import InlineJob, Job, JobIds, check_job
+from keyedlock._jobs.submissions import Submission
 from keyedlock._loop.timers import real_monotonic
 from keyedlock._primitives.changing_rates import ChangingRates
 from keyedlock._primitives.counted import ANY_GLOBAL, Counted
 from keyedlock._primitives.primitive import AsyncFunction, P, T, Ts
+
+J = TypeVar("J", bound=Job)
 
 
 class Limiter(Counted[K]):
@@ -110,9 +113,7 @@ class Limiter(Counted[K]):
         """
         if job_id is None and retry is None:
             return await super().run(key, fn, *args, **options)
-        return cast(
-            T, await InlineJob(self._factory, self._spec(key, fn, args, job_id, retry, options)).run()
-        )
+        return cast(T, await self._job(InlineJob, key, fn, args, job_id, retry, options).run())
 
     def submit(
         self,
@@ -129,7 +130,7 @@ class Limiter(Counted[K]):
         Raises:
             Duplicate: This process has a job with that id. If another process has, the future gets the error.
         """
-        return submit(self._factory, self._spec(key, fn, args, job_id, retry, options))
+        return self._job(Submission, key, fn, args, job_id, retry, options).enter()
 
     async def enqueue(
         self,
@@ -149,7 +150,7 @@ class Limiter(Counted[K]):
             Duplicate: `job_id` is taken, in any process.
             ExecutionCancelled: `cancel` was called for this job before it had a place.
         """
-        return await enqueue(self._factory, self._spec(key, fn, args, job_id, retry, options))
+        return await self._job(EnqueuedJob, key, fn, args, job_id, retry, options).enqueue()
 
     def cancel(self, key: K | Global, job_id: Hashable) -> bool:
         """Cancel this process's job with that id, and say whether there was one.
@@ -158,7 +159,7 @@ class Limiter(Counted[K]):
         """
         check_key(self._label, key)
         check_key(self._label, job_id, what="job_id")
-        job = self._factory.states.get().extension(Jobs).by_id.get((key, job_id))
+        job = self._factory.states.get().extension(JobIds).get((key, job_id))
         if job is not None:
             job.cancel()
         return job is not None
@@ -236,17 +237,18 @@ class Limiter(Counted[K]):
             asked_at,
         )
 
-    def _spec(
+    def _job(
         self,
+        kind: type[J],
         key: K | Global,
         fn: Any,
         args: tuple[Any, ...],
         job_id: Hashable | None,
         retry: Retry | None,
         options: Options,
-    ) -> JobSpec:
+    ) -> J:
         check_job(self._label, job_id, retry)
-        return JobSpec(key, self._terms_to_call(key, fn, options), fn, args, job_id, retry)
+        return kind(self._factory, key, self._terms_to_call(key, fn, options), fn, args, job_id, retry)
 
 
 def _check_rate(about: str, rate: object) -> None:

@@ -14,10 +14,11 @@ from keyedlock._api.retry import Retry
 from keyedlock._api.terms import Terms
 from keyedlock._jobs import guards
 from keyedlock._jobs.calls import call_holding, innermost_hold
-from keyedlock._jobs.enqueue import enqueue
+from keyedlock._jobs.enqueue import EnqueuedJob
 from keyedlock._jobs.executions import Execution, execution_of
-from keyedlock._jobs.flights import share_flight
-from keyedlock._jobs.jobs import InlineJob, JobSpec, submit
+from keyedlock._jobs.flights import Call, share_flight
+from keyedlock._jobs.jobs import InlineJob
+from keyedlock._jobs.submissions import Submission
 from keyedlock._kernel.factory import RequestFactory
 from keyedlock._layers.many import Many
 from keyedlock._primitives.keyed import Keyed
@@ -90,7 +91,11 @@ class Primitive(Keyed[K]):
             QueueFull: `max_waiters` is reached.
             Closed: `aclose` was called.
         """
-        return submit(self._factory, JobSpec(key, self._terms_to_call(key, fn, options), fn, args))
+        factory = self._factory
+        terms = factory.plain_terms if callable(fn) and not options else None
+        if terms is None or type(key) not in factory.key_forms.unchecked or not key:
+            terms = self._terms_to_call(key, fn, options)
+        return Submission(factory, key, terms, fn, args).enter()
 
     async def enqueue(
         self, key: K | Global, fn: Callable[[*Ts], Awaitable[T]], /, *args: *Ts, **options: Unpack[Options]
@@ -111,7 +116,9 @@ class Primitive(Keyed[K]):
             BackendUnavailable: The backend did not confirm a place in time.
             Closed: `aclose` was called.
         """
-        return await enqueue(self._factory, JobSpec(key, self._terms_to_call(key, fn, options), fn, args))
+        return await EnqueuedJob(
+            self._factory, key, self._terms_to_call(key, fn, options), fn, args
+        ).enqueue()
 
     async def single_flight(
         self, key: K | Global, fn: Callable[[*Ts], Awaitable[T]], /, *args: *Ts, **options: Unpack[Options]
@@ -129,8 +136,8 @@ class Primitive(Keyed[K]):
         Raises:
             ExecutionCancelled: The shared work was cancelled, as by `aclose`.
         """
-        spec = JobSpec(key, self._terms_to_call(key, fn, options), fn, args)
-        return cast(T, await share_flight(self._factory, spec))
+        call = Call(key, self._terms_to_call(key, fn, options), fn, args)
+        return cast(T, await share_flight(self._factory, call))
 
     def current_execution(self, key: K) -> Execution[K] | None:
         """Return the work that holds `key` in this process, the oldest if there are several."""
@@ -188,8 +195,8 @@ class Primitive(Keyed[K]):
                 elif terms is None or type(key) not in factory.key_forms.unchecked or not key:
                     terms = factory.terms(key, options)
                 if retry is not None:
-                    spec = JobSpec(key, terms, functools.partial(fn, **kwargs), args, retry=retry)
-                    return cast(T, await InlineJob(factory, spec).run())
+                    job = InlineJob(factory, key, terms, functools.partial(fn, **kwargs), args, retry=retry)
+                    return cast(T, await job.run())
                 hold = request(key, terms)
                 async with hold:
                     return await call_holding(hold, fn, args, kwargs)

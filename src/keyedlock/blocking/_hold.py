@@ -10,6 +10,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 import keyedlock
 from keyedlock._api import checks
+from keyedlock._api.checks import name_of_function
 from keyedlock._api.keys import K
 from keyedlock._jobs import guards
 from keyedlock.blocking._calls import PortalCall, call
@@ -90,8 +91,9 @@ def check_plain(label: str, fn: object) -> None:
 
 def _not_plain(label: str, fn: object) -> TypeError:
     return TypeError(
-        f"{label} from keyedlock.blocking needs a plain function, and {fn!r} is not one. For an async "
-        "function, use the async class. In a generator, use `with` around the part that needs the key."
+        f"{label} from keyedlock.blocking needs a plain function, and {name_of_function(fn)} is not one. "
+        "For an async function, use the async class. In a generator, use `with` around the part that needs "
+        "the key."
     )
 
 
@@ -103,7 +105,9 @@ def call_holding(owner: object, hold: Hold[Any], fn: Callable[..., T], args: tup
         _enclosing.reset(token)
     if inspect.iscoroutine(result):
         result.close()
-        raise TypeError(f"{hold._label} from keyedlock.blocking cannot await what {fn!r} returned.")
+        raise TypeError(
+            f"{hold._label} from keyedlock.blocking cannot await what {name_of_function(fn)} returned."
+        )
     if isinstance(result, _DEFERRED):
         # `check_plain` cannot see through a decorator, which may or may not have consumed the generator.
         inner = inspect.unwrap(fn.func if isinstance(fn, functools.partial) else fn)

@@ -4,13 +4,14 @@ import asyncio
 import contextlib
 import itertools
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, TypeVar
 
 from keyedlock._api.hold import Hold
 from keyedlock._api.retry import Retry, delay_after
 from keyedlock._api.terms import Terms
 from keyedlock._jobs.calls import innermost_hold
-from keyedlock._jobs.jobs import InlineJob, JobSpec
+from keyedlock._jobs.jobs import InlineJob
 from keyedlock._kernel.factory import RequestFactory
 from keyedlock.blocking._calls import PortalCall, current_caller, latest_caller, portal_for
 from keyedlock.blocking._portal import Portal
@@ -42,7 +43,7 @@ class ThreadJob:
         self._factory = factory
         self._retry = retry
         retry_on_the_loop = retry and Retry(retry.attempts, delay=lambda attempt, error: self._delay)
-        self._spec = JobSpec(key, terms, self._attempt, (), job_id, retry_on_the_loop)
+        self._new_job = partial(InlineJob, factory, key, terms, self._attempt, (), job_id, retry_on_the_loop)
         self._portal = portal_for(factory.subject.label)
         self._attempted = asyncio.Event()
         self._caller = current_caller()
@@ -89,12 +90,12 @@ class ThreadJob:
             self._task.cancel()
         await asyncio.wait([self._task])
         self._task = None  # Free it on the loop: see `PortalCall._run`.
-        del self._spec  # It refers to this object, and the cycle would keep the caller's error alive.
+        del self._new_job  # It refers to this object, and the cycle would keep the caller's error alive.
 
     async def _run_job(self) -> None:
         self._caller.blocks.act()
         try:
-            await InlineJob(self._factory, self._spec).run()
+            await self._new_job().run()
         except Exception as error:
             if not self._admitted.done():
                 if error is self._failure:
