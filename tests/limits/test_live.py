@@ -1,11 +1,10 @@
 """Limits that come from a function: the newest answer judges all of a key's waiters."""
 
 import asyncio
-import time
 
 import pytest
 
-from keyedlock import Bucket, Limiter, NeverFits, Quota, Reservoir, Retry, Semaphore, Window, blocking
+from keyedlock import Bucket, Limiter, NeverFits, Quota, Retry, Semaphore, Window, blocking
 from keyedlock._admission.window import WindowMeter
 from tests.support.calls import echo
 from tests.support.remote import soon, until_waiting
@@ -110,20 +109,6 @@ async def test_what_can_never_fit_is_a_value_error_too(ask):
     with pytest.raises(ValueError, match=r"Limiter 'n', key 'k': .* can never fit") as caught:
         Limiter(Quota(5), concurrency=2, name="n")("k", **ask)
     assert (type(caught.value), caught.value.key) == (NeverFits, "k")
-
-
-async def test_a_period_that_keeps_changing_gets_one_warning_that_points_to_quota(caplog):
-    limiter = Limiter(lambda key: Reservoir(10, refill=1, every=10**6 - time.monotonic() % 1000))
-    for _ in range(50):
-        await limiter.run("k", echo)
-    assert caplog.text.count("use Quota") == 1
-
-
-async def test_a_period_for_each_key_gets_no_warning(caplog):
-    limiter = Limiter(lambda key: Reservoir(10, refill=1, every=1 + key))
-    for key in [*range(300)] * 2:
-        await limiter.run(key, echo)
-    assert not caplog.records
 
 
 def test_threads_can_refresh_and_read_usage():

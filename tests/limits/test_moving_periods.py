@@ -44,6 +44,25 @@ async def test_a_key_keeps_a_few_meters_and_is_forgotten_in_the_end(rate):
     assert not keys
 
 
+async def test_a_key_keeps_one_meter_for_a_reservoir_with_a_first_fill():
+    backend, admitted = MemoryBackend(), 0
+    limiter = Limiter(lambda key: Reservoir(5, refill=1, every=1000 - now()), name="n", backend=backend)
+    for _ in range(300):
+        admitted += await limiter.try_acquire("k") is not None
+        await asyncio.sleep(1)
+    assert admitted == 5
+    assert len(backend.keyspace("n", on_reaped=None).keys["k"].meters) == 1
+
+
+async def test_the_time_before_a_change_passes_under_the_old_period():
+    plan = {"k": Reservoir(5, refill=1, every=10)}
+    limiter = Limiter(plan.get)
+    await limiter.run("k", clock)
+    await asyncio.sleep(25)
+    plan["k"] = Reservoir(5, refill=1, every=13)
+    assert [await limiter.run("k", clock) for _ in range(3)] == pytest.approx([25, 33, 46])
+
+
 @pytest.mark.parametrize("slower", [1.1, 2, 4, 5, 8, 20])
 @pytest.mark.parametrize("changes_after", [1, 3, 10])
 @pytest.mark.parametrize(
@@ -52,8 +71,10 @@ async def test_a_key_keeps_a_few_meters_and_is_forgotten_in_the_end(rate):
         lambda factor: [Window(5, per=factor), Window(10, per=10 * factor)],
         lambda factor: [Bucket(5, per=factor, burst=5), Bucket(10, per=10 * factor, burst=10)],
         lambda factor: Reservoir(2, every=10 * factor),
+        lambda factor: Reservoir(5, refill=2, every=10 * factor),
+        lambda factor: Reservoir(1, refill=3, every=10 * factor),
     ],
-    ids=["windows", "buckets", "reservoir"],
+    ids=["windows", "buckets", "reservoir", "first fill", "small first fill"],
 )
 async def test_longer_periods_admit_nobody_sooner(rates, changes_after, slower):
     async def starts(factor):

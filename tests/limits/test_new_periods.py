@@ -16,6 +16,8 @@ RATES = {
     "shrinking window": lambda n, step: Window(n, per=3600 - step),
     "bucket": lambda n, step: Bucket(1, per=3600 * 1.1**step, burst=n),
     "reservoir": lambda n, step: Reservoir(n, every=3600 - step),
+    "first fill": lambda n, step: Reservoir(n, refill=1, every=3600 - step),
+    "small first fill": lambda n, step: Reservoir(n, refill=n + 9, every=3600 * 1.1**step),
     "quota": lambda n, step: Quota(n, "month" if step else "week", ZONES[step % 3]),
 }
 every_rate = pytest.mark.parametrize("rate", RATES.values(), ids=RATES)
@@ -93,6 +95,30 @@ async def test_credit_that_is_added_under_a_new_period_joins_what_was_left(limit
     assert [await is_admitted(limiter, cost) for cost in (4, 3)] == [False, True]
 
 
+@pytest.mark.parametrize("refills", [(5, 1), (1, 5)])
+async def test_a_reservoir_that_gains_or_loses_a_first_fill_keeps_its_level(limiter, plan, refills):
+    plan["k"] = Reservoir(5, refill=refills[0], every=3600)
+    await limiter.run("k", echo, cost=4)
+    plan["k"] = Reservoir(5, refill=refills[1], every=7200)
+    assert [await is_admitted(limiter) for _ in range(2)] == [True, False]
+
+
+async def test_a_first_fill_is_gone_after_its_period(limiter, plan):
+    plan["k"] = Reservoir(10, refill=1, every=0.001)
+    for _ in range(11):
+        await soon(limiter.run("k", echo))
+    plan["k"] = Reservoir(10, refill=1, every=3600)
+    assert sum([await is_admitted(limiter) for _ in range(10)]) <= 1
+
+
+async def test_each_of_several_first_fills_follows_its_own_period(limiter, plan):
+    for step in range(3):
+        rates = [Reservoir(10, refill=1, every=600 + step), Reservoir(100, refill=1, every=9000 + step)]
+        plan["k"] = rates[:: (-1) ** step]
+        await limiter.run("k", echo)
+    assert await remaining(limiter) == [7, 97]
+
+
 async def test_a_shorter_period_admits_a_waiter(limiter, plan):
     plan["k"] = Window(1, per=3600)
     await limiter.run("k", echo)
@@ -136,6 +162,15 @@ async def test_fixed_limits_keep_a_count_of_their_own(limiter, plan, connect):
     ]
 
 
+async def test_fixed_limits_beside_a_moving_period_get_only_one_more_first_fill(limiter, plan, connect):
+    fixed, admitted = Limiter(Reservoir(2, refill=1, every=3600), name="n", backend=connect()), 0
+    for step in range(1, 9):
+        admitted += await is_admitted(fixed)
+        plan["k"] = Reservoir(2, refill=1, every=3600 + (-1) ** step * step)
+        admitted += await is_admitted(limiter)
+    assert admitted == 4
+
+
 async def test_a_day_does_not_take_over_what_a_month_has_spent(limiter, plan):
     plan["k"] = Quota(1000, "month")
     await limiter.run("k", echo, cost=500)
@@ -160,7 +195,7 @@ async def test_credit_that_fixed_limits_add_can_be_spent_under_live_ones(limiter
     assert [await is_admitted(limiter) for _ in range(2)] == [True, False]
 
 
-@pytest.mark.parametrize("kind", ["shrinking window", "bucket", "reservoir"])
+@pytest.mark.parametrize("kind", ["shrinking window", "bucket", "reservoir", "first fill"])
 async def test_many_periods_at_once_count_each_request(limiter, plan, kind):
     admitted, n = 0, 50
     for step in range(n + 10):

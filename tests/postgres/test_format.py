@@ -78,6 +78,15 @@ def test_meters_keep_their_format(rate, text):
     assert loaded.allowance(140.0) == meter.allowance(140.0)
 
 
+def test_a_reservoir_that_has_moved_keeps_its_format():
+    meter = new_meter(Reservoir(9, refill=7, every=30))
+    meter.draw(5, 100.0, 100.0)
+    meter.change_period(RATES[RESERVOIR], 110.0)
+    text = '{"began":100.0,"has_moved":true,"level":4,"rate":' + RESERVOIR + "}"
+    loaded = load_meter(json.loads(text), None)
+    assert to_json(dump_meter(meter, None)) == to_json(dump_meter(loaded, None)) == text
+
+
 def test_a_bucket_keeps_the_rate_that_it_was_drawn_under():
     meter = new_meter(RATES[BUCKET])
     meter.draw(2, 100.0, 100.0)

@@ -41,6 +41,23 @@ async def test_idle_keys_leave_only_the_counters(connect, redis_server, prefix):
     await eventually(lambda: not stored(redis_server, prefix), 4 * LEASE + SLACK, interval=0.1)
 
 
+async def test_a_first_fill_keeps_one_meter_whatever_its_periods(connect, redis_server, prefix):
+    plan = {}
+    limiter = Limiter(plan.get, name="n", backend=connect())
+
+    def kept():
+        with redis_server.client(decode_responses=True) as client:
+            return {field for key in client.keys(f"{prefix}:*:kept") for field in client.hkeys(key)}
+
+    for every in range(100, 110):
+        plan["k"] = Reservoir(5, refill=1, every=every)
+        await limiter.try_acquire("k")
+    assert kept() == {"token", "f('n','k')", "rr109.0 ('n','k')"}
+    plan["k"] = Reservoir(5, every=109)
+    await limiter.add("k", 1)
+    assert kept() == {"token"}
+
+
 async def test_a_dead_process_leaves_only_the_counters_with_nobody_to_sweep(spawn, redis_server, prefix):
     child = spawn(programs.occupy, redis_server.url, prefix, LEASE, slots=3, requests=300)
     await child.receive()

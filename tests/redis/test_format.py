@@ -4,6 +4,7 @@ The process that made it died holding one key, and its token counters were then 
 """
 
 import json
+import zlib
 from pathlib import Path
 from types import SimpleNamespace
 from uuid import UUID
@@ -62,3 +63,19 @@ async def test_a_dead_holder_is_reaped_and_tokens_go_on_from_the_counter(stored)
     async with stored.lock(42, timeout=30) as hold:
         assert hold.fencing_token == 5 * 10**15 + 1
     assert [event.key for event in stored.events if event.kind == "reaped"] == [42]
+
+
+async def test_a_listed_first_fill_moves_to_a_new_period(own_redis):
+    text = "('n','k')"
+    with own_redis.client() as client:
+        client.eval(
+            "redis.call('HSET', KEYS[1], 'f' .. ARGV[1], cmsgpack.pack({['r9000000000.0'] = true}), "
+            "'rr9000000000.0 ' .. ARGV[1], "
+            "cmsgpack.pack({level = 3, began = 1, refill = 1, has_moved = true}))",
+            1,
+            f"keyedlock:v1:{{{zlib.crc32(text.encode()) % 16}}}:kept",
+            text,
+        )
+    async with RedisBackend(own_redis.url) as backend:
+        limiter = Limiter(lambda key: Reservoir(10, refill=1, every=YEARS), name="n", backend=backend)
+        assert (await limiter.usage("k")).rates[0].remaining == 3

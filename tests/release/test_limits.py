@@ -80,6 +80,26 @@ async def test_the_release_shares_each_period_that_our_live_rate_has_had(version
     assert [each["period"] for each in key["rates"]] == [600, 900]
 
 
+async def test_the_release_shares_a_first_fill_that_has_moved_to_a_new_period(versions):
+    rate = "Reservoir(10, refill=1, every={})"
+    ours = versions["ours"].puppet(OneKey, None, [rate.format(600)], True)
+    old, new = (versions["release"].puppet(OneKey, None, [rate.format(per)], True) for per in (600, 900))
+    await old.queue(cost=1)
+    await ours.queue(cost=2)
+    await old.queue(cost=1)
+    await ours.change(None, [rate.format(900)])
+    await ours.queue(cost=1)
+    await new.queue(cost=3)
+    await ours.change(None, [rate.format(1200)])
+    await ours.queue(cost=1)
+    assert await ours.left() == 1
+    for version in "ours", "release":
+        listing = await versions[version].inspect("ls")
+        assert listing["damaged"] == []
+        [key] = listing["keys"]
+        assert [each["period"] for each in key["rates"]] == [1200]
+
+
 async def test_a_grant_that_is_never_used_is_refunded_to_its_quota(sides, tmp_path):
     holder, waiter = (side.puppet(OneKey, 1, [QUOTA]) for side in sides)
     await holder.queue(cost=1)

@@ -3,6 +3,9 @@
 Each period has a meter of its own, as it has under fixed limits. A meter that the rates do not name is a
 *predecessor* of the rates of its kind, for as long as it counts anything. With several of a kind, there is no
 telling which one it was, so its heirs are the one with the nearest period and all those with longer ones.
+
+A reservoir with a *first fill*, whose `refill` is not its `n`, is never forgotten. A meter for each period
+would hand that fill out again and stay for good, so its one meter moves to each new period.
 """
 
 import math
@@ -15,18 +18,39 @@ from keyedlock._api.rates import Bucket, Quota, Rate, Reservoir
 from keyedlock._api.usage import Allowance
 
 
+def move_first_fills(meters: dict[str, Any], rates: Mapping[str, Rate], now: float) -> None:
+    """Give each such reservoir that has no meter one that the rates do not name, the nearest pairs first.
+
+    A meter that has moved before goes ahead of the rest. Fixed limits may still use one of those, and would
+    get their first fill again each time that it was taken.
+    """
+    pairs = [
+        (not meter.has_moved, _distance(_period(rate), _period(meter.rate)), state_id, old_id)
+        for state_id, rate in rates.items()
+        if _has_first_fill(rate) and (state_id not in meters or meters[state_id].forgettable_at() <= now)
+        for old_id, meter in meters.items()
+        if old_id not in rates and _has_first_fill(meter.rate) and meter.rate.per_call == rate.per_call
+    ]
+    served = set()
+    for *_, state_id, old_id in sorted(pairs):
+        if state_id not in served and old_id in meters:
+            served.add(state_id)
+            meters[state_id] = meters.pop(old_id)
+            meters[state_id].change_period(rates[state_id], now)
+
+
 def predecessors(meters: dict[str, Meter], rates: Mapping[str, Rate], now: float) -> dict[str, list[Any]]:
     """Return them by the id of each heir, and drop the meters that count nothing any more."""
     found: dict[str, list[Any]] = {}
     for old_id in [each for each in meters if each not in rates]:
         meter = meters[old_id]
-        if (forgettable_at := meter.forgettable_at()) <= now:
+        if meter.forgettable_at() <= now:
             del meters[old_id]
         # An id with a "+" is a second meter of one period, which has counted the same draws as the first.
-        elif forgettable_at < math.inf and "+" not in old_id:
+        elif "+" not in old_id and (not isinstance(meter, ReservoirMeter) or meter.refilled_at() > now):
             old = _period(meter.rate)
             periods = {i: _period(rate) for i, rate in rates.items() if _inherits(rate, meter.rate)}
-            nearest = min(periods.values(), key=lambda new: max(new, old) / min(new, old), default=old)
+            nearest = min(periods.values(), key=lambda new: _distance(new, old), default=old)
             for state_id, period in periods.items():
                 if period >= min(nearest, old):
                     found.setdefault(state_id, []).append(meter)
@@ -37,9 +61,17 @@ def _inherits(rate: Rate, old: Rate) -> bool:
     if type(rate) is not type(old) or rate.per_call != old.per_call:
         return False
     if isinstance(rate, Reservoir):
-        return rate.refill == rate.n
+        return rate.every is not None
     # What a month has spent says nothing about today.
     return not isinstance(rate, Quota) or _period(rate) >= _period(old)
+
+
+def _has_first_fill(rate: Rate) -> bool:
+    return isinstance(rate, Reservoir) and rate.every is not None and rate.refill != rate.n
+
+
+def _distance(period: float, other: float) -> float:
+    return max(period, other) / min(period, other)
 
 
 def _period(rate: Rate) -> float:

@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator
 from typing import Protocol
 
-from keyedlock._admission.carry_over import Judge, predecessors, with_predecessors
+from keyedlock._admission.carry_over import Judge, move_first_fills, predecessors, with_predecessors
 from keyedlock._admission.meters import Calendar, Meter, epoch_calendar, new_meter
 from keyedlock._admission.waiters import Waiters
 from keyedlock._api.protocols import Ticket
@@ -158,12 +158,12 @@ class KeyState:
     def settle(self, ticket: Ticket, cost: int, now: float) -> None:
         extra, limits = cost - ticket.terms.cost, ticket.terms.limits
         rates = {state_id: rate for state_id, rate in limits.rates.items() if not rate.per_call}
+        limits = dataclasses.replace(limits, rates=rates)
         if extra > 0:
-            for _, meter in self._judges(dataclasses.replace(limits, rates=rates), now):
+            for _, meter in self._judges(limits, now):
                 meter.draw(extra, now, now)
         elif extra < 0:
-            for state_id, rate in rates.items():
-                self._meter(state_id, rate, now).refund(-extra, ticket.receipt, now)
+            self._refund(limits, -extra, ticket.receipt, now)
 
     def pause(self, seconds: float, now: float) -> None:
         self.paused_until = max(self.paused_until, now + seconds)
@@ -202,6 +202,12 @@ class KeyState:
         """Return when this key, left alone, equals one that was never used."""
         return max([self.paused_until, *(meter.forgettable_at() for meter in self.meters.values())])
 
+    def _refund(self, limits: Limits, cost: int, drawn_at: float, now: float) -> None:
+        if limits.answered_at is not None:
+            move_first_fills(self.meters, limits.rates, now)
+        for state_id, rate in limits.rates.items():
+            self._meter(state_id, rate, now).refund(1 if rate.per_call else cost, drawn_at, now)
+
     def _trial(self) -> "KeyState":
         """Return a state to ask, as asking starts a reservoir's period and may change its amounts."""
         trial = KeyState(self.calendar)
@@ -232,24 +238,28 @@ class KeyState:
 
     def _judges(self, limits: Limits, now: float) -> Iterator[tuple[Rate, Judge]]:
         """Yield each rate and its meter, which for a live rate takes in those of its earlier periods."""
-        earlier = {} if limits.answered_at is None else predecessors(self.meters, limits.rates, now)
+        earlier = {}
+        if limits.answered_at is not None:
+            move_first_fills(self.meters, limits.rates, now)
+            earlier = predecessors(self.meters, limits.rates, now)
         for state_id, rate in limits.rates.items():
             meter = self._meter(state_id, rate, now)
             yield rate, with_predecessors(meter, earlier[state_id], now) if state_id in earlier else meter
 
     def ready_at(self, terms: Terms, now: float) -> float:
         """Return when the pause and all the rates allow `terms`."""
-        ready = self.paused_until
-        for state_id, rate in terms.limits.rates.items():
+        ready, limits = self.paused_until, terms.limits
+        if limits.answered_at is not None and not self.meters.keys() <= limits.rates.keys():
+            for rate, judge in self._judges(limits, now):
+                ready = max(ready, judge.ready_at(1 if rate.per_call else terms.cost, now))
+            return ready
+        for state_id, rate in limits.rates.items():
             meter = self.meters.get(state_id)
             if meter is None or meter.rate is not rate:
                 meter = self._meter(state_id, rate, now)
             allowed = meter.ready_at(1 if rate.per_call else terms.cost, now)
             if allowed > ready:
                 ready = allowed
-        if terms.limits.answered_at is not None and len(self.meters) > len(terms.limits.rates):
-            for rate, judge in self._judges(terms.limits, now):
-                ready = max(ready, judge.ready_at(1 if rate.per_call else terms.cost, now))
         return ready
 
     def _can_never_fit(self, terms: Terms, now: float) -> bool:

@@ -131,11 +131,12 @@ class Remainder(NamedTuple):
 class ReservoirMeter:
     """What is left, and when the present period began. A reservoir at rest has no period."""
 
-    __slots__ = ("_began", "level", "rate")
+    __slots__ = ("_began", "has_moved", "level", "rate")
 
     def __init__(self, rate: Reservoir) -> None:
         self.rate = rate
         self.level = rate.n
+        self.has_moved = False
         self._began: float | None = None
 
     def ready_at(self, cost: int, now: float) -> float:
@@ -157,24 +158,30 @@ class ReservoirMeter:
             self.level += amount
 
     def allowance(self, now: float) -> Allowance:
-        trial, refill = copy.copy(self), self.rate.refill
+        trial = copy.copy(self)
         trial._catch_up(now)
-        is_refilling = refill is not None and self._began is not None and trial._began is not None
-        return Allowance(max(0, trial.level), trial._reaches(refill or 0) - now if is_refilling else None)
+        is_refilling = self.rate.refill is not None and self._began is not None and trial._began is not None
+        return Allowance(max(0, trial.level), trial.refilled_at() - now if is_refilling else None)
 
     def forgettable_at(self) -> float:
         if self.rate.every is None:
             # Even at a level of `n`, since the next request may come with another `n`.
             return -math.inf if self._began is None else math.inf
-        return self._reaches(self.rate.n) if self.rate.refill == self.rate.n else math.inf
+        return self.refilled_at() if self.rate.refill == self.rate.n else math.inf
+
+    def refilled_at(self) -> float:
+        return self._reaches(self.rate.refill or 0)
+
+    def change_period(self, rate: Reservoir, now: float) -> None:
+        self._catch_up(now)  # The time until now has passed under the old one.
+        self.rate, self.has_moved = rate, True
 
     def spent_under(self, heir: Reservoir, now: float) -> Remainder | None:
         """Return what is left for `heir`, unless that is all, or the shorter of their periods has passed."""
-        began = self.forgettable_at() - (self.rate.every or 0)
+        began = self.refilled_at() - (self.rate.every or 0)
         ends_at = began + min(self.rate.every or 0, heir.every or 0)
-        return (
-            Remainder(max(0, self.level), began, ends_at) if self.level < heir.n and ends_at > now else None
-        )
+        is_spent = self.level < max(heir.n, heir.refill or 0)
+        return Remainder(max(0, self.level), began, ends_at) if is_spent and ends_at > now else None
 
     def _reaches(self, level: int) -> float:
         every, refill = self.rate.every, self.rate.refill

@@ -35,7 +35,8 @@ def dump_meter(meter: Meter, pages: LogPages) -> dict[str, Any]:
                 "rate": rate,
             }
         case ReservoirMeter():
-            return {"began": meter._began, "level": meter.level, "rate": rate}
+            moved = {"has_moved": True} if meter.has_moved else {}
+            return {"began": meter._began, **moved, "level": meter.level, "rate": rate}
         case QuotaMeter():
             return {"end": meter.end, "rate": rate, "spent": meter.spent, "start": meter.start}
     raise TypeError(f"{type(meter).__name__} has no stored format.")
@@ -55,6 +56,7 @@ def load_meter(fields: dict[str, Any], pages: LogPages) -> Meter:
         case Reservoir():
             reservoir = ReservoirMeter(rate)
             reservoir._began, reservoir.level = fields["began"], fields["level"]
+            reservoir.has_moved = fields.get("has_moved", False)
             return reservoir
         case Quota():
             quota = QuotaMeter(rate, epoch_calendar)

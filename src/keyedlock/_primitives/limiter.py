@@ -20,7 +20,6 @@ from keyedlock._jobs.guards import limiter_sources
 from keyedlock._jobs.jobs import InlineJob, Job, JobIds, check_job
 from keyedlock._jobs.submissions import Submission
 from keyedlock._loop.timers import real_monotonic
-from keyedlock._primitives.changing_rates import ChangingRates
 from keyedlock._primitives.counted import ANY_GLOBAL, Counted
 from keyedlock._primitives.primitive import AsyncFunction, P, T, Ts
 
@@ -85,7 +84,6 @@ class Limiter(Counted[K]):
         self._rates = rates
         self._concurrency = concurrency
         depends_on_key = any(map(callable, (*rates, concurrency)))
-        self._changing_rates = ChangingRates(self._label)
         self._factory.set_limits(
             self._live_limits if depends_on_key else self._limits_of(cast(K, GLOBAL), None)
         )
@@ -218,9 +216,7 @@ class Limiter(Counted[K]):
         return self._guard(sources, options, check_retry(f"{self._label}: retry", retry))
 
     def _live_limits(self, key: K) -> Limits:
-        limits = self._limits_of(key, real_monotonic())
-        self._changing_rates.watch(key, limits.rates)
-        return limits
+        return self._limits_of(key, real_monotonic())
 
     def _limits_of(self, key: K, asked_at: float | None) -> Limits:
         rates: list[Rate] = []

@@ -1,6 +1,5 @@
 -- What a live rate takes over from the periods that it had before, as in `_admission/carry_over.py`.
--- Returns a function of some live rates, and of the key's meters that they do not name. That gives, by the id of each
--- rate that has predecessors, what to use in place of its kind.
+-- Returns two functions of some live rates, and of the key's meters that they do not name.
 
 -- Returns what a meter's id says of its rate. A quota's period is the longest that it can be.
 local function rate_of(id, meter)
@@ -22,16 +21,32 @@ local function inherits(rate, old)
   if rate.kind ~= old.kind or rate.per_call ~= old.per_call then
     return false
   elseif rate.kind == "reservoir" then
-    return rate.refill == rate.n
+    return rate.every ~= nil
   end
   return rate.kind ~= "quota" or period(rate) >= old.per
+end
+
+local function distance_between(rate, old)
+  return math.max(period(rate), old.per) / math.min(period(rate), old.per)
+end
+
+-- The amounts that a reservoir with a first fill was last used with. Nil for any other meter.
+local function first_fill_of(meter, per)
+  local refill = fresh_at(meter) == math.huge and (rates_used[meter] or meter).refill
+  return refill and { refill = refill, every = per } or nil
+end
+
+-- Returns when a meter stops counting for its heirs.
+local function counts_until(meter, per)
+  local old = first_fill_of(meter, per)
+  return old and reaches(meter, old, old.refill) or fresh_at(meter) < math.huge and fresh_at(meter) or 0
 end
 
 -- Returns the shortest period that inherits from `old`: the nearest one, or else its own.
 local function shortest_heir(old, rates)
   local nearest, least = old.per, math.huge
   for _, rate in ipairs(rates) do
-    local distance = inherits(rate, old) and math.max(period(rate), old.per) / math.min(period(rate), old.per)
+    local distance = inherits(rate, old) and distance_between(rate, old)
     if distance and distance < least then
       nearest, least = period(rate), distance
     end
@@ -112,9 +127,9 @@ end
 local function emptiest_reservoir(heir, earlier)
   local spent, emptiest = {}, nil
   for meter, per in pairs(earlier) do
-    local began = fresh_at(meter) - per
+    local began = counts_until(meter, per) - per
     local each = { level = math.max(0, meter.level), began = began, ends_at = began + math.min(per, heir.every) }
-    if meter.level < heir.n and each.ends_at > now then
+    if meter.level < math.max(heir.n, heir.refill) and each.ends_at > now then
       spent[#spent + 1] = each
       if not emptiest or each.level < emptiest.level or (each.level == emptiest.level and began < emptiest.began) then
         emptiest = each
@@ -151,10 +166,53 @@ end
 
 local JUDGES = { window = summed, quota = summed, bucket = fullest_bucket, reservoir = emptiest_reservoir }
 
-return function(unnamed, rates)
+local function goes_first(one, other)
+  for i = 1, #one do
+    if one[i] ~= other[i] then
+      return one[i] < other[i]
+    end
+  end
+  return false
+end
+
+-- Gives each reservoir with a first fill that has no meter one of `unnamed`, and returns the new meters by id.
+-- An estimate changes only `unnamed`.
+local function move_first_fills(state, unnamed, rates, is_estimate)
+  local candidates, moved = {}, {}
+  for _, rate in ipairs(rates) do
+    local is_wanting = rate.every and rate.refill ~= rate.n and fresh_at(find_meter(state, rate)) <= now
+    for old_id, meter in pairs(is_wanting and unnamed or {}) do
+      local old = rate_of((string.gsub(old_id, "%++$", "")), meter)
+      local amounts = old and inherits(rate, old) and first_fill_of(meter, old.per)
+      if amounts then
+        local pair = { meter.has_moved and 0 or 1, distance_between(rate, old), rate.id, old_id }
+        pair.rate, pair.old_id, pair.amounts = rate, old_id, amounts
+        table.insert(candidates, pair)
+      end
+    end
+  end
+  table.sort(candidates, goes_first)
+  for _, pair in ipairs(candidates) do
+    local old = unnamed[pair.old_id]
+    if old and not moved[pair.rate.id] then
+      local meter = is_estimate and {} or meter_of(state, pair.rate)
+      meter.level, meter.began, meter.limit, meter.has_moved = old.level, old.began, old.limit, true
+      reservoir.draw(meter, pair.amounts, 0, now) -- The time until now has passed under the old period.
+      moved[pair.rate.id], unnamed[pair.old_id] = meter, nil
+      if not is_estimate then
+        old.fresh, rates_used[old] = 0, nil -- Saving drops it.
+      end
+    end
+  end
+  return moved
+end
+
+-- Returns, by the id of each rate that has predecessors, what to use in place of its kind.
+local function judges(unnamed, rates)
   local earlier, found = {}, {}
   for id, meter in pairs(unnamed) do
-    local old = now < fresh_at(meter) and fresh_at(meter) < math.huge and rate_of(id, meter)
+    local old = rate_of(id, meter)
+    old = old and now < counts_until(meter, old.per) and old
     local shortest = old and shortest_heir(old, rates)
     for _, rate in ipairs(old and rates or {}) do
       if inherits(rate, old) and period(rate) >= shortest then
@@ -168,3 +226,5 @@ return function(unnamed, rates)
   end
   return found
 end
+
+return { move_first_fills = move_first_fills, judges = judges }

@@ -368,19 +368,54 @@ local function fresh_at(meter)
   return rate and kinds[rate.kind].fresh_at(meter, rate) or meter.fresh or math.huge
 end
 
+-- `kept` cannot be searched by key, so it lists the ids of each key's reservoirs that have a first fill.
+local function first_fill_ids(state)
+  local packed = redis.call("HGET", kept_key, "f" .. state.key)
+  return packed and cmsgpack.unpack(packed) or {}
+end
+
+local function list_first_fill(state, rate_id, is_listed)
+  local ids = first_fill_ids(state)
+  ids[rate_id] = is_listed
+  if next(ids) then
+    redis.call("HSET", kept_key, "f" .. state.key, cmsgpack.pack(ids))
+  else
+    redis.call("HDEL", kept_key, "f" .. state.key)
+  end
+end
+
+local function load_persistent(state, rate_id)
+  local packed = redis.call("HGET", kept_key, persistent_field(state, rate_id))
+  if packed then
+    local meter = cmsgpack.unpack(packed)
+    state.meters[rate_id], persistent[meter], meter.fresh = meter, true, nil
+    return meter
+  end
+end
+
+local has_first_fills_loaded = {}
+
+local function load_first_fills(state)
+  if not has_first_fills_loaded[state] then
+    state.meters = state.meters or {}
+    for rate_id in pairs(first_fill_ids(state)) do
+      if not state.meters[rate_id] then
+        load_persistent(state, rate_id)
+      end
+    end
+    has_first_fills_loaded[state] = true
+  end
+end
+
 local function find_meter(state, rate)
   state.meters = state.meters or {}
-  local meter = state.meters[rate.id]
-  if not meter then
-    local packed = rate.kind == "reservoir" and redis.call("HGET", kept_key, persistent_field(state, rate.id))
-    meter = packed and cmsgpack.unpack(packed) or kinds[rate.kind].new(rate)
-    state.meters[rate.id], persistent[meter], meter.fresh = meter, packed, not packed and 0 or nil
-  elseif rate.kind == "reservoir" and rates_used[meter] ~= rate and fresh_at(meter) <= now then
-    -- A reservoir at rest may be dropped at any time, so start a new one whether or not it has been.
-    local old = meter
-    meter = kinds[rate.kind].new(rate)
-    state.meters[rate.id], persistent[meter], meter.fresh = meter, persistent[old], 0
+  local old = state.meters[rate.id] or (rate.kind == "reservoir" and load_persistent(state, rate.id))
+  -- A reservoir at rest may be dropped at any time, so start a new one whether or not it has been.
+  if old and not (rate.kind == "reservoir" and rates_used[old] ~= rate and fresh_at(old) <= now) then
+    return old
   end
+  local meter = kinds[rate.kind].new(rate)
+  state.meters[rate.id], persistent[meter], meter.fresh = meter, old and persistent[old], 0
   return meter
 end
 
@@ -411,24 +446,37 @@ local function names(rates, id)
   end
 end
 
--- Returns, by id, what stands in for the kind of each live rate that has had other periods.
-local function heirs_among(state, terms)
+-- Returns, by id, what stands in for the kind of each live rate that has had other periods; and the meters that have
+-- moved to a new period, which an estimate does not find in `state`.
+local function heirs_among(state, terms, is_estimate)
+  if not terms.live then
+    return NO_HEIRS, NO_HEIRS
+  end
+  for _, rate in ipairs(terms.rates) do
+    if rate.every then
+      load_first_fills(state)
+    end
+  end
   local unnamed
-  for id, meter in pairs(terms.live and state.meters or NO_HEIRS) do
+  for id, meter in pairs(state.meters or NO_HEIRS) do
     if not names(terms.rates, id) then
       unnamed = unnamed or {}
       unnamed[id] = meter
     end
   end
-  return unnamed and carry_over()(unnamed, terms.rates) or NO_HEIRS
+  if not unnamed then
+    return NO_HEIRS, NO_HEIRS
+  end
+  local moved = carry_over().move_first_fills(state, unnamed, terms.rates, is_estimate)
+  return carry_over().judges(unnamed, terms.rates), moved
 end
 
 function all.ready_at(state, terms, is_estimate)
-  local get_meter, heirs = is_estimate and peek_meter or meter_of, heirs_among(state, terms)
+  local get_meter, heirs, moved = is_estimate and peek_meter or meter_of, heirs_among(state, terms, is_estimate)
   local ready, exceeds_refill, slowest = state.paused or 0, false, nil
   for _, rate in ipairs(terms.rates) do
     local kind = heirs[rate.id] or kinds[rate.kind]
-    local allowed = kind.ready_at(get_meter(state, rate), rate, rate.per_call and 1 or terms.cost)
+    local allowed = kind.ready_at(moved[rate.id] or get_meter(state, rate), rate, rate.per_call and 1 or terms.cost)
     if allowed > ready then
       ready, slowest = allowed, allowed > now and rate.id or nil
     end
@@ -438,9 +486,10 @@ function all.ready_at(state, terms, is_estimate)
 end
 
 function all.allowances(state, terms)
-  local parts, heirs = {}, heirs_among(state, terms)
+  local parts, heirs, moved = {}, heirs_among(state, terms, true)
   for i, rate in ipairs(terms.rates) do
-    local left, whole_in = (heirs[rate.id] or kinds[rate.kind]).allowance(peek_meter(state, rate), rate)
+    local meter = moved[rate.id] or peek_meter(state, rate)
+    local left, whole_in = (heirs[rate.id] or kinds[rate.kind]).allowance(meter, rate)
     parts[i] = string.format(",[%d,%s]", math.max(0, left), whole_in and string.format("%.17g", whole_in) or "null")
   end
   return table.concat(parts)
@@ -484,7 +533,7 @@ function all.may_book(state, terms)
       return false
     end
   end
-  return log_reads_left > 0 and not next(heirs_among(state, terms))
+  return log_reads_left > 0 and not next((heirs_among(state, terms)))
 end
 
 function all.draw(state, terms, due)
@@ -497,18 +546,25 @@ function all.draw(state, terms, due)
 end
 
 function all.refund(state, terms, ticket)
+  heirs_among(state, terms) -- Its meter may have moved to another period.
   for _, rate in ipairs(terms.rates) do
     kinds[rate.kind].refund(meter_of(state, rate), rate, rate.per_call and 1 or terms.cost, ticket.at)
   end
 end
 
 function all.settle(state, terms, cost, drawn_at)
-  local heirs = heirs_among(state, terms)
+  local by_cost = { live = terms.live, rates = {} }
   for _, rate in ipairs(terms.rates) do
-    if cost > terms.cost and not rate.per_call then
+    if not rate.per_call then
+      table.insert(by_cost.rates, rate)
+    end
+  end
+  local heirs = heirs_among(state, by_cost)
+  for _, rate in ipairs(by_cost.rates) do
+    if cost > terms.cost then
       local kind = heirs[rate.id] or kinds[rate.kind]
       kind.draw(meter_of(state, rate), rate, cost - terms.cost, now)
-    elseif not rate.per_call then
+    else
       kinds[rate.kind].refund(meter_of(state, rate), rate, terms.cost - cost, drawn_at)
     end
   end
@@ -530,11 +586,17 @@ function all.save(state)
   for rate_id, meter in pairs(state.meters) do
     local meter_fresh = fresh_at(meter)
     if meter_fresh == math.huge then
-      state.meters[rate_id], meter.fresh = nil, nil
+      local refill = (rates_used[meter] or meter).refill
+      if refill and not meter.refill then
+        list_first_fill(state, rate_id, true)
+      end
+      state.meters[rate_id], meter.fresh, meter.refill = nil, nil, refill
       redis.call("HSET", kept_key, persistent_field(state, rate_id), cmsgpack.pack(meter))
     else
       if persistent[meter] then
         redis.call("HDEL", kept_key, persistent_field(state, rate_id))
+        list_first_fill(state, rate_id, nil)
+        meter.refill = nil
       end
       if meter_fresh <= now then
         state.meters[rate_id] = nil
