@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from keyedlock import AcquireTimeout, Bucket, Limiter, Quota, Reservoir, Window
+from keyedlock import GLOBAL, AcquireTimeout, Bucket, Limiter, Quota, Reservoir, Window
 from tests.support.calls import echo
 from tests.support.remote import soon, until_waiting
 
@@ -117,6 +117,20 @@ async def test_each_of_several_first_fills_follows_its_own_period(limiter, plan)
         plan["k"] = rates[:: (-1) ** step]
         await limiter.run("k", echo)
     assert await remaining(limiter) == [7, 97]
+
+
+async def test_a_grant_that_is_never_used_is_refunded_under_the_new_period(connect, plan):
+    outer = Limiter(concurrency=1)
+    limiter = Limiter(plan.get, name="n", backend=connect(), within=outer)
+    plan["k"] = Reservoir(10, refill=1, every=3600)
+    async with limiter("k", cost=2):
+        waiter = limiter.submit("k", echo, cost=3)
+        await until_waiting(outer, 1, GLOBAL)
+        plan["k"] = Reservoir(10, refill=1, every=7200)
+        await limiter.add("k", 1)
+        waiter.cancel()
+        await until_waiting(outer, 0, GLOBAL)
+    assert await remaining(limiter) == [10 - 2 + 1]
 
 
 async def test_a_shorter_period_admits_a_waiter(limiter, plan):

@@ -106,10 +106,7 @@ class KeyState:
         terms = ticket.terms
         self.used -= terms.weight
         if not ticket.started:
-            for state_id, rate in terms.limits.rates.items():
-                self._meter(state_id, rate, now).refund(
-                    1 if rate.per_call else terms.cost, ticket.receipt, now
-                )
+            self._refund(terms.limits, terms.cost, ticket.receipt, now)
 
     def admit(self, now: float, decisions: Decisions) -> None:
         """Admit waiters from the head for as long as they fit."""
