@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 from collections import ChainMap
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, Generic
 
 from keyedlock._api import checks
@@ -18,6 +19,7 @@ from keyedlock._api.rates import Reservoir
 from keyedlock._api.status import Status
 from keyedlock._api.terms import Limits, OnLost, Terms
 from keyedlock._api.usage import Usage, usage_of
+from keyedlock._kernel.answers import Answers
 from keyedlock._kernel.deadlock import detector_of
 from keyedlock._kernel.droppable import DroppableHold
 from keyedlock._kernel.long_waits import watch_rates
@@ -56,6 +58,7 @@ class RequestFactory(Generic[K]):
         self.key_forms = KeyForms(self.subject.label, lambda: self.active_keys().copy())
         self.settings = settings
         self.accepted = accepted
+        self.answers = Answers(self.subject)
         self._limits_of: Callable[[K], Limits] = lambda key: _NO_LIMITS
         # The last `timeout` that was a request's only option, and its terms. Most callers pass a constant.
         self.timed: tuple[object, Terms] = object(), Terms(_NO_LIMITS)
@@ -65,7 +68,7 @@ class RequestFactory(Generic[K]):
         if isinstance(limits, Limits):
             self.plain_terms = Terms(limits, on_lost=self.on_lost)
         else:
-            self._limits_of = limits
+            self._limits_of = partial(self.answers.ask, limits)
 
     def limits(self, key: K) -> Limits:
         return self._limits_of(key) if self.plain_terms is None else self.plain_terms.limits
