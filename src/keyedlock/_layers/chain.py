@@ -22,11 +22,13 @@ from keyedlock._api.errors import (
     BackendUnavailable,
     HoldLost,
     KeyedLockError,
+    NeverFits,
     QueueFull,
     copy_of,
 )
 from keyedlock._api.keys import K
 from keyedlock._api.terms import Limits, are_alike
+from keyedlock._kernel.answers import Answers, Newest
 from keyedlock._kernel.request import (
     WAITING,
     Acquisition,
@@ -39,7 +41,7 @@ from keyedlock._kernel.request import (
 )
 from keyedlock._layers.fallback import Failover
 from keyedlock._layers.line import Line, Order
-from keyedlock._layers.parts import ChainTerms, OwnTicket, Part, outer_steps
+from keyedlock._layers.parts import ChainTerms, OwnTicket, Part, follow_answers, outer_steps
 
 # An outer that takes this long to answer is as good as full, and what waits for it must not pile up.
 _SLOW_ANSWER = 0.25
@@ -69,9 +71,11 @@ class Chain(Acquisition[K], Observer):
     """
 
     __slots__ = (
+        "_answers",
         "_confirmation",
         "_context",
         "_counted_by",
+        "_followed",
         "_outer_asked_at",
         "_parts",
         "_queue",
@@ -84,13 +88,15 @@ class Chain(Acquisition[K], Observer):
 
     request: Request[K]
 
-    def __init__(self, request: Request[K], terms: ChainTerms) -> None:
+    def __init__(self, request: Request[K], terms: ChainTerms, answers: Answers) -> None:
         self.request = request
         self.key = request.key
         self.terms = terms
         self.fencing_token = 0
         self.observer = None
         self.keeps_place = False
+        self._answers = answers
+        self._followed: tuple[Newest, ...] = ()
         self._parts: list[Part] = []
         self._queue: FairShareQueue | None = None
         self._context: Context | None = None  # The requester's, while it waits.
@@ -146,6 +152,7 @@ class Chain(Acquisition[K], Observer):
             self.send()
         if request.state is WAITING:
             self._context = copy_context()
+            self._followed = follow_answers(self._answers, self.key, terms)
             self._ensure_queue()
             # The outer levels count it as their work from now on, so that closing them waits for it.
             self._counted_by = tuple(step.factory.states.get() for step in outer_steps(terms))
@@ -284,6 +291,11 @@ class Chain(Acquisition[K], Observer):
         request, fallback = self.request, self.terms.fallback
         here = request.loop_state
         self.turn_came_at = here.clock()
+        try:
+            request.terms = self._answers.updated(self.key, request.terms)
+        except NeverFits as error:
+            request.refuse(error)
+            return
         if fallback is None:
             self._parts.append(part := OwnTicket(request))
             part.enter(here, self, True)
@@ -300,7 +312,8 @@ class Chain(Acquisition[K], Observer):
         # One that keeps its place waits for its own ticket's answer, which alone says that it has the place.
         if self.request.state is WAITING and not self.keeps_place:
             if self._queue is not None and not self.request.is_queued:
-                self._queue.send_new_limits(self)
+                self._queue.send_new_limits(self.request.loop_state, self.key, self.terms.limits)
+                self._pass_on_outer_limits(self._queue)
             self._report_blocked()
 
     def skip(self, unless_left: float) -> bool:
@@ -374,11 +387,11 @@ class Chain(Acquisition[K], Observer):
                 queue.unblock(self)
             step = outer[len(parts) - 1]
             try:
-                there = step.factory.states.get()
-            except RuntimeError as error:  # Another loop has it.
+                there, terms = step.factory.states.get(), step.terms_for(self.terms)
+            except (RuntimeError, NeverFits) as error:  # Another loop has it, or its limits have fallen.
                 request.refuse(error)
             else:
-                self._ask(step.factory.request(step.key, step.terms_for(self.terms)), there)
+                self._ask(step.factory.request(step.key, terms), there)
             return
         if queue is not None:
             if outer and here.clock() - self._outer_asked_at > _SLOW_ANSWER and not queue.is_blocked(self):
@@ -399,10 +412,16 @@ class Chain(Acquisition[K], Observer):
         parts = self._parts
         if self.request.state is not WAITING or not parts or parts[-1] is not part or parts[-1].fencing_token:
             return
+        if self._queue is not None and len(parts) == 1 and not self.request.is_queued:
+            self._pass_on_outer_limits(self._queue)
         self._report_blocked()
         if (queue := self._queue) is not None and self._parts is parts:
             queue.last_obstacle = self.obstacle()
             queue.note_blocked(self, len(parts) > 1)
+
+    def _pass_on_outer_limits(self, queue: "FairShareQueue") -> None:
+        for step in outer_steps(self.terms):
+            queue.send_new_limits(step.factory.states.get(), step.key, step.terms.limits)
 
     def _report_blocked(self) -> None:
         self.request.note_blocked(self)
@@ -435,6 +454,7 @@ class Chain(Acquisition[K], Observer):
         """Give back every part, now that the request has ended."""
         here, queue, observer = self.request.loop_state, self._queue, self.observer
         self._queue = self._context = self._skipped_for = self.observer = None
+        self._followed = ()
         if queue is not None:
             queue.remove(self)
         self._confirmation = _release(self._parts, self.request.error)
@@ -659,14 +679,12 @@ class FairShareQueue:
             if not chain.is_patient:
                 chain.request.refuse(copy_of(outage))
 
-    def send_new_limits(self, chain: Chain[Any]) -> None:
-        """Pass on the live limits that a chain brings, as no backend hears of it while it is held back."""
-        outer = ((step.factory.states.get(), step.key, step.terms) for step in outer_steps(chain.terms))
-        for there, key, terms in (chain.request.loop_state, chain.key, chain.terms), *outer:
-            limits, last = terms.limits, self._last_limits.get((there, key))
-            if limits.answered_at is not None and (last is None or not are_alike(last, limits)):
-                self._last_limits[there, key] = limits
-                there.loop.create_task(self._refresh(there, key, limits), context=Context())
+    def send_new_limits(self, there: LoopState, key: Hashable, limits: Limits) -> None:
+        """Pass on live limits that a chain brings for a level that does not hear of it yet."""
+        last = self._last_limits.get((there, key))
+        if limits.answered_at is not None and (last is None or not are_alike(last, limits)):
+            self._last_limits[there, key] = limits
+            there.loop.create_task(self._refresh(there, key, limits), context=Context())
 
     async def _refresh(self, there: LoopState, key: Hashable, limits: Limits) -> None:
         # The request itself meets any other error when its turn comes.

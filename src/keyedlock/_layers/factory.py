@@ -49,11 +49,14 @@ class ChainFactory(RequestFactory[K]):
 
     def set_limits(self, limits: Limits | Callable[[K], Limits]) -> None:
         outer, outer_key, share, fallback = self.links
-        self._limits_of = (lambda key: limits) if isinstance(limits, Limits) else limits
+        if not isinstance(limits, Limits):
+            super().set_limits(limits)
+            return
+        self._limits_of = lambda key: limits
         others_are_fixed = all(
             factory is None or factory.plain_terms is not None for factory in (outer, fallback)
         )
-        if isinstance(limits, Limits) and others_are_fixed and outer_key is None and not callable(share):
+        if others_are_fixed and outer_key is None and not callable(share):
             self.plain_terms = self._read(GLOBAL, {}, limits)
 
     async def status(self, key: K) -> Status:
@@ -78,7 +81,7 @@ class ChainFactory(RequestFactory[K]):
 
     def _new_chain(self, key: K, terms: Terms) -> Chain[K]:
         assert type(terms) is ChainTerms
-        return Chain(self._new_request(key, terms), terms)
+        return Chain(self._new_request(key, terms), terms, self.answers)
 
     def _read(self, key: object, options: Options, limits: Limits) -> Terms:
         outer = self.links.outer

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, Protocol
 
 from keyedlock._api.terms import Terms, untimed
+from keyedlock._kernel.answers import Answers, Newest
 from keyedlock._kernel.factory import RequestFactory
 from keyedlock._kernel.request import Confirmation, LoopState, Observer, Obstacle, Request
 
@@ -18,8 +19,8 @@ class Step(NamedTuple):
     terms: Terms
 
     def terms_for(self, inner: Terms) -> Terms:
-        """Return its terms with what `try_acquire` and `many` change afterwards, as `inner` has that."""
-        terms = self.terms
+        """Return its terms with the newest limits, and what `try_acquire` or `many` changed in `inner`."""
+        terms = self.factory.answers.updated(self.key, self.terms)
         if terms.wait is inner.wait and terms.priority == inner.priority:
             return terms
         return dataclasses.replace(terms, wait=inner.wait, priority=inner.priority)
@@ -61,6 +62,18 @@ def outer_steps(terms: Terms) -> tuple[Step, ...]:
         if type(step.terms) is ChainTerms:
             steps += outer_steps(step.terms)
     return steps
+
+
+def follow_answers(answers: Answers, key: Hashable, terms: Terms) -> tuple[Newest, ...]:
+    """Return the newest live limits of every level and fallback. Keep them while the request may yet ask."""
+    followed: tuple[Newest, ...] = (
+        () if terms.limits.answered_at is None else (answers.follow(key, terms.limits),)
+    )
+    if type(terms) is ChainTerms:
+        for step in *terms.outer, terms.fallback:
+            if isinstance(step, Step):
+                followed += follow_answers(step.factory.answers, step.key, step.terms)
+    return followed
 
 
 def has_max_hold(terms: Terms) -> bool:

@@ -1,0 +1,106 @@
+"""A request that reaches a backend long after its function was asked goes by the newest answer."""
+
+import asyncio
+import gc
+import weakref
+
+import pytest
+
+from keyedlock import GLOBAL, Limiter, NeverFits, Retry, Semaphore, Window
+from tests.support.calls import echo
+from tests.support.remote import soon, until_waiting
+
+
+@pytest.fixture
+def plan():
+    return {GLOBAL: Window(100, per=3600)}
+
+
+@pytest.fixture
+def outer(connect, plan):
+    return Limiter(plan.get, name="outer", backend=connect())
+
+
+def cancel(jobs):
+    for job in jobs:
+        job.cancel()
+
+
+@pytest.mark.parametrize("brought_by", ["refresh", "the outer's request", "the inner's request"])
+@pytest.mark.parametrize("has_middle", [False, True])
+async def test_a_stricter_outer_holds_back_work_that_was_submitted_before(
+    outer, plan, brought_by, has_middle
+):
+    inner = Limiter(concurrency=1, within=Limiter(within=outer) if has_middle else outer)
+    async with inner("k"):
+        jobs = [inner.submit("k", echo) for _ in range(5)]
+        plan[GLOBAL] = Window(2, per=3600)
+        if brought_by == "refresh":
+            await outer.refresh()
+        elif brought_by == "the outer's request":
+            await outer.run(GLOBAL, echo, cost=0)
+        else:
+            jobs.append(inner.submit("k", echo))
+    await until_waiting(outer, 1, GLOBAL)
+    await soon(jobs[0])
+    assert sum(job.done() for job in jobs) == 1
+    cancel(jobs)
+
+
+async def test_work_that_no_longer_fits_the_outer_is_refused_when_it_gets_there(outer, plan):
+    inner = Limiter(concurrency=1, within=outer)
+    async with inner("k"):
+        large, small = inner.submit("k", echo, cost=50), inner.submit("k", echo)
+        plan[GLOBAL] = Window(2, per=3600)
+        await outer.refresh()
+    with pytest.raises(NeverFits) as caught:
+        await soon(large)
+    assert caught.value.name == "outer"
+    await soon(small)
+
+
+async def test_work_that_waits_for_its_own_key_passes_on_the_outers_new_limits(outer, plan):
+    inner = Limiter(concurrency=1, within=outer)
+    plan[GLOBAL] = Window(1, per=3600)
+    async with inner("k"):
+        waiter = outer.submit(GLOBAL, echo)
+        await until_waiting(outer, 1, GLOBAL)
+        plan[GLOBAL] = Window(2, per=3600)
+        job = inner.submit("k", echo)
+        await soon(waiter)
+        job.cancel()
+
+
+@pytest.mark.parametrize("cost", [1, 3])
+async def test_work_in_the_backlog_goes_by_the_newest_limits_of_its_own_key(connect, cost):
+    plan, outer = {"k": Window(100, per=3600)}, Semaphore(1)
+    inner = Limiter(plan.get, name="n", backend=connect(), within=outer)
+    await inner.run("k", echo, cost=2)
+    async with outer():
+        jobs = [inner.submit("k", echo, cost=cost) for _ in range(3)]
+        await until_waiting(outer, 1, GLOBAL)
+        await until_waiting(inner, 2)
+        plan["k"] = Window(2, per=3600)
+        await inner.refresh("k")
+        jobs[0].cancel()
+        await until_waiting(outer, 0, GLOBAL)
+    if cost == 3:
+        errors = await soon(asyncio.gather(*jobs[1:], return_exceptions=True))
+        assert [type(error) for error in errors] == [NeverFits] * 2
+    else:
+        await until_waiting(inner, 2)
+        assert (await inner.status("k")).holders == ()
+    cancel(jobs)
+
+
+async def test_no_key_is_remembered_once_its_work_has_ended():
+    class Key:
+        pass
+
+    key, outer = Key(), Semaphore(lambda key: 1)
+    inner = Limiter(concurrency=1, within=outer, outer_key=lambda key: key)
+    await asyncio.gather(*[inner.submit(key, echo, retry=Retry(2)) for _ in range(3)])
+    await asyncio.sleep(0)
+    key = weakref.ref(key)
+    gc.collect()
+    assert key() is None
