@@ -93,6 +93,23 @@ async def test_work_in_the_backlog_goes_by_the_newest_limits_of_its_own_key(conn
     cancel(jobs)
 
 
+@pytest.mark.parametrize("is_within", [False, True])
+async def test_a_retry_on_an_idle_key_goes_by_the_newest_limits(outer, plan, is_within):
+    attempts = []
+
+    async def flaky():
+        attempts.append(None)
+        plan[GLOBAL] = Window(1, per=3600)
+        await outer.refresh()
+        raise OSError
+
+    limiter = Limiter(within=outer) if is_within else outer
+    job = limiter.submit(GLOBAL, flaky, retry=Retry(3, delay=0))
+    await until_waiting(outer, 1, GLOBAL)
+    assert len(attempts) == 1
+    job.cancel()
+
+
 async def test_no_key_is_remembered_once_its_work_has_ended():
     class Key:
         pass

@@ -15,7 +15,7 @@ from keyedlock._api.terms import Limits, Terms
 from keyedlock._jobs.calls import call_holding, retrying
 from keyedlock._kernel.factory import RequestFactory
 from keyedlock._kernel.request import Acquisition, Confirmation, LoopState, Observer, Table
-from keyedlock._layers.parts import ChainTerms, outer_steps
+from keyedlock._layers.parts import ChainTerms, follow_answers, outer_steps
 from keyedlock._loop.cancellation import Interruption, is_being_cancelled
 
 Function: TypeAlias = Callable[..., Awaitable[Any]]
@@ -44,6 +44,7 @@ class Job(Observer):
     __slots__ = (
         "_backoff",
         "_factory",
+        "_followed",
         "_has_result",
         "_is_calling",
         "_outer_states",
@@ -94,6 +95,7 @@ class Job(Observer):
         self._outer_states = outer_states = self._open_outer_states() if type(terms) is ChainTerms else ()
         if job_id is not None:
             self._take_id()
+        self._followed = None if retry is None else follow_answers(factory.answers, key, terms)
         here.other_work[self] = None
         for there in outer_states:
             there.other_work[self] = None
@@ -110,7 +112,7 @@ class Job(Observer):
         here, confirmation = self.loop_state, None
         if here.other_work.pop(self, True):
             return None
-        self.hold = self._own_error = None
+        self.hold = self._own_error = self._followed = None
         if not (self._reservation or self._outer_states or here.watchers):
             return None
         if not here.loop.is_running() and here.is_gone:
@@ -159,7 +161,8 @@ class Job(Observer):
             elif self.refusal is not None:
                 raise self.refusal
             else:
-                self.hold = hold = self._factory.request(self.key, self.terms)
+                terms = self._factory.answers.updated(self.key, self.terms)
+                self.hold = hold = self._factory.request(self.key, terms)
                 await hold.acquire(is_accepted=True, is_patient=self.is_patient)
         except Exception as error:
             # An error that turns a retry away shows the failure that called for the retry.
