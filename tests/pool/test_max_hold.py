@@ -7,6 +7,7 @@ import pytest
 from keyedlock import HoldLost, KeyedLock, KeyedPool, Limiter, Retry, Semaphore
 from tests.pool.helpers import Log
 from tests.support.clock import now, until_blocked
+from tests.support.distant import DownBackend
 from tests.support.loops import on_virtual_clock
 
 pytestmark = on_virtual_clock
@@ -71,3 +72,30 @@ async def test_the_wait_for_a_worker_does_not_count(option):
 async def test_a_limiter_with_no_slots_still_interrupts_at_its_max_hold():
     with pytest.raises(HoldLost, match="max_hold"):
         await KeyedPool(limiter=Limiter(max_hold=1)).submit("k", asyncio.sleep, 2)
+
+
+@pytest.fixture(params=["lock", "limiter", "outer"])
+def in_an_outage(request):
+    """A pool's options, with a primitive whose backend is down, and its fallback with a `max_hold` of 10."""
+    fallback = Semaphore(1, max_hold=10)
+    shared = Semaphore(1, name="n", backend=DownBackend(), fallback=fallback)
+    if request.param == "lock":
+        return {"lock": KeyedLock(within=shared, outer_key=str)}, fallback
+    limiter = shared if request.param == "limiter" else Limiter(within=shared, outer_key=str)
+    return {"limiter": limiter, "limiter_key": str}, fallback
+
+
+async def test_the_wait_for_a_worker_does_not_count_toward_a_fallbacks_max_hold(in_an_outage):
+    (options, fallback), log = in_an_outage, Log()
+    fallback.submit("k", asyncio.sleep, 1)
+    async with KeyedPool(concurrency=1, **options) as pool:
+        future = pool.submit("k", log.work, "job", 9)
+        await asyncio.sleep(0.5)
+        pool.submit("has the only worker", asyncio.sleep, 5)
+    assert (future.result(), log.ended) == ("job", {"job": 14.5})
+
+
+async def test_a_fallbacks_max_hold_ends_a_job_that_hangs(in_an_outage):
+    with pytest.raises(HoldLost, match="max_hold"):
+        await KeyedPool(**in_an_outage[0]).submit("k", asyncio.sleep, 100)
+    assert now() == 10

@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 
-from keyedlock import MemoryBackend
+from keyedlock import BackendUnavailable, MemoryBackend
 
 
 class DistantBackend:
@@ -75,3 +75,21 @@ class DistantWithLimits(DistantBackend):
 class _KeyspaceWithLimits(_DistantKeyspace):
     def obstacle(self, ticket):
         return self._near.obstacle(ticket)
+
+
+class DownBackend:
+    """A backend that can never be reached."""
+
+    def keyspace(self, name, on_reaped):
+        return _DownKeyspace(MemoryBackend().keyspace(name, on_reaped), lambda call, *args: None)
+
+
+class _DownKeyspace(_DistantKeyspace):
+    def enter(self, ticket):
+        ticket.fail(BackendUnavailable("it is down"))
+
+    async def flush(self):
+        pass
+
+    async def status(self, key):
+        raise BackendUnavailable("it is down")

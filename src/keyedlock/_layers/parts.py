@@ -77,17 +77,31 @@ def follow_answers(answers: Answers, key: Hashable, terms: Terms) -> tuple[Newes
 
 
 def has_max_hold(terms: Terms) -> bool:
-    """Say whether the request's own level has one, or any level beyond it."""
+    """Say whether the request's own level has one, or any level beyond it, or the fallback of any."""
     if terms.limits.max_hold is not None:
         return True
-    return type(terms) is ChainTerms and any(has_max_hold(step.terms) for step in terms.outer)
+    if type(terms) is not ChainTerms:
+        return False
+    if isinstance(terms.fallback, Step) and has_max_hold(terms.fallback.terms):
+        return True
+    return any(has_max_hold(step.terms) for step in terms.outer)
+
+
+def untimed_key(terms: Terms) -> Terms:
+    """Return `terms` with its own key `untimed`, be that from the backend or from the fallback."""
+    terms = untimed(terms)
+    if type(terms) is ChainTerms and isinstance(step := terms.fallback, Step) and has_max_hold(step.terms):
+        return dataclasses.replace(terms, fallback=step._replace(terms=untimed_levels(step.terms)))
+    return terms
 
 
 def untimed_levels(terms: Terms) -> Terms:
     """Return `terms` with every level `untimed`. A loss still does to the work what it would have done."""
     if not has_max_hold(terms):
         return terms
-    changed = dataclasses.replace(untimed(terms), on_lost="cancel" if terms.cancels_on_loss else "continue")
+    changed = dataclasses.replace(
+        untimed_key(terms), on_lost="cancel" if terms.cancels_on_loss else "continue"
+    )
     if type(changed) is ChainTerms:
         changed.outer = tuple(step._replace(terms=untimed_levels(step.terms)) for step in changed.outer)
     return changed
