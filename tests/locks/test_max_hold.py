@@ -8,7 +8,7 @@ import pytest
 from keyedlock import HoldLost, KeyedLock, KeyedPool, Semaphore
 from tests.support.calls import assert_idle, clock, forever, spawn
 from tests.support.clock import now
-from tests.support.distant import DistantBackend
+from tests.support.distant import DistantBackend, DownBackend
 from tests.support.loops import on_virtual_clock
 
 pytestmark = pytest.mark.usefixtures("no_errors_logged")
@@ -197,3 +197,11 @@ async def test_a_rollback_may_enter_a_reentrant_key_again_while_that_is_kept():
         await lock.run("k", work)
     assert undone == [4]
     await assert_idle(lock)
+
+
+@on_virtual_clock
+async def test_the_wait_for_a_later_key_does_not_count_toward_a_fallbacks_max_hold():
+    fallback = Semaphore(1, max_hold=10)
+    shared = Semaphore(1, name="n", backend=DownBackend(), fallback=fallback)
+    fallback.submit("b", asyncio.sleep, 8)
+    assert await times_of_hanging_in(shared.many("a", "b")) == pytest.approx((8, 18))

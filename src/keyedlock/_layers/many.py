@@ -8,10 +8,10 @@ from typing import Any, Generic, TypeVar
 from keyedlock._api.errors import HoldLost, show_key
 from keyedlock._api.hold import Hold
 from keyedlock._api.keys import K
-from keyedlock._api.terms import Terms, untimed
+from keyedlock._api.terms import Terms
 from keyedlock._kernel.factory import RequestFactory
 from keyedlock._kernel.request import Acquisition, Confirmation, LoopState, enclosing_requests
-from keyedlock._layers.parts import ChainTerms, Step, has_max_hold
+from keyedlock._layers.parts import ChainTerms, Step, has_max_hold, untimed_key
 
 Key = TypeVar("Key")
 H = TypeVar("H")
@@ -114,7 +114,7 @@ def _plan(there: LoopState, wanted: dict[Any, Terms], ranks: list[object]) -> di
         raise there.subject.relabel(error, key) from None
     keys = sorted(rank_of, key=rank_of.__getitem__)
     # The wait for the later keys must not count toward `max_hold`.
-    plan = {key: wanted[key] if key is keys[-1] else untimed(wanted[key]) for key in keys}
+    plan = {key: wanted[key] if key is keys[-1] else untimed_key(wanted[key]) for key in keys}
     chained = {key: terms for key, terms in plan.items() if isinstance(terms, ChainTerms)}
     if steps := [step for terms in chained.values() for step in terms.outer]:
         factory = steps[0].factory
