@@ -14,12 +14,14 @@ class Front:
     """A queue's oldest waiter, and when `Standstills` first saw it as that.
 
     Attributes:
+        due: When a rate was to admit it, if that was asked.
         patience: Doubles with each of the queue's warnings, so that a run of slow holders gets few.
         waiters: What the last look found in the queues that stood still, if this was one.
     """
 
     oldest: Ticket | None = None
     since: float = 0.0
+    due: float | None = None
     is_warned_of: bool = False
     patience: int = 1
     waiters: object = None
