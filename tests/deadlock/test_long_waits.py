@@ -162,3 +162,60 @@ async def test_a_wait_of_under_ten_minutes_is_not_warned_of(rate, timeout, is_ou
     primitive = KeyedLock(within=Limiter(rate)) if is_outer else Limiter(rate)
     await asyncio.gather(*(enter(primitive("k", timeout=timeout)) for _ in "12"), return_exceptions=True)
     assert not caplog.messages
+
+
+async def keep_asking(primitive, seconds):
+    while True:
+        await primitive.run("k", asyncio.sleep, seconds, priority=-1)
+
+
+@on_virtual_clock
+@pytest.mark.parametrize("levels", [1, 2, 3])
+@pytest.mark.parametrize("lacking", ["rate", "slot"])
+@pytest.mark.parametrize("is_nested", [False, True])
+async def test_a_request_that_urgent_ones_starve_is_warned_of_once(levels, lacking, is_nested, caplog, start):
+    primitive = Limiter(Bucket(1, per=7)) if lacking == "rate" else Limiter(concurrency=1)
+    for _ in range(levels - 1):
+        primitive = Limiter(within=primitive)
+    for _ in range(3):
+        start(keep_asking(primitive, 0 if lacking == "rate" else 7))
+    await asyncio.sleep(1)
+    starved = start(inside(KeyedLock()("a"), primitive("k")) if is_nested else enter(primitive("k")))
+    await asyncio.sleep(590)
+    assert len(caplog.messages) == (is_nested and lacking == "slot")
+    await asyncio.sleep(3000)
+    [message] = caplog.messages
+    assert message.startswith(f"task {starved.get_name()!r} has waited")
+    assert ("as Bucket(" if lacking == "rate" else "is held by") in message
+
+
+@on_virtual_clock
+@pytest.mark.parametrize(("timeout", "warnings"), [(None, 1), (9000, 0)])
+@pytest.mark.parametrize("rates", [(), (Window(5, per=1),)])
+async def test_a_pause_that_keeps_being_renewed_is_warned_of_once(rates, timeout, warnings, caplog, start):
+    limiter = Limiter(*rates, concurrency=1)
+    start(enter(limiter("k", timeout=timeout)))
+    for _ in range(100):
+        await limiter.pause("k", 60)
+        await asyncio.sleep(30)
+    assert ["as a pause keeps putting it off" in each for each in caplog.messages] == [True] * warnings
+
+
+@on_virtual_clock
+@pytest.mark.parametrize(("per", "warnings"), [(60, 0), (600, 0), (3600, 1)])
+async def test_a_backlog_that_goes_at_its_rate_gets_no_further_warning(per, warnings, caplog):
+    limiter = Limiter(Window(1, per=per))
+    await asyncio.gather(*(enter(limiter("k")) for _ in range(20)))
+    assert len(caplog.messages) == warnings
+
+
+@on_virtual_clock
+async def test_a_request_that_is_starved_past_the_time_that_was_logged_is_warned_of(caplog, start):
+    limiter = Limiter(Window(1, per=3600))
+    start(keep_asking(limiter, 0))
+    await asyncio.sleep(1)
+    start(enter(limiter("k")))
+    await asyncio.sleep(50_000)
+    announcement, warning = caplog.messages
+    assert "a request has to wait 1:00:00" in announcement
+    assert "keeps putting it off" in warning

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from keyedlock._api.capabilities import obstacle_of
 from keyedlock._api.rates import Bucket, Reservoir, Window
 from keyedlock._api.status import Holder
-from keyedlock._kernel.blocks import caller
+from keyedlock._kernel.blocks import Waiting, caller
 from keyedlock._kernel.local_queue import LocalQueue
 from keyedlock._kernel.request import HELD, LoopState, Obstacle, Request
 from keyedlock._kernel.slices import Slices, Steps
@@ -103,12 +103,10 @@ class StallWatch:
         """
         owner = caller()
 
-        def text() -> str:
-            return f"{name_of(owner)} has waited over {LONG_WAIT:g} seconds{place_of(owner)} for {describe()}"
-
         def warn() -> None:
             self.forget(work)
-            log.warn("long waits", "%s.", text() if log.would_show("long waits") else "")
+            text = f"{has_waited_long(owner)} for {describe()}" if log.would_show("long waits") else ""
+            log.warn("long waits", "%s.", text)
 
         self.watch(work, lambda: {remaining(): warn})
         try:
@@ -132,6 +130,11 @@ class StallWatch:
                     warn()
 
 
+def has_waited_long(owner: Waiting) -> str:
+    """Begin the warning of a stall. A task shows its line of code only while it is suspended."""
+    return f"{name_of(owner)} has waited over {LONG_WAIT:g} seconds{place_of(owner)}"
+
+
 def state_of(request: Request[Any]) -> str:
     """Say why a request has not ended, for `StallWatch.wait`."""
     about = request.loop_state.subject.about(request.key)
@@ -143,7 +146,7 @@ def state_of(request: Request[Any]) -> str:
 
 
 def is_for_a_rate(obstacle: Obstacle | None) -> bool:
-    """Say whether a rate or a pause is in the way. No holder is to blame then, and `check_rate` warns."""
+    """Say whether a rate or a pause is in the way. No holder is to blame then."""
     return obstacle is not None and (
         obstacle.retry_after() is not None
         or obstacle_of(obstacle.request.loop_state.keyspace, obstacle.ticket) is not None
@@ -197,6 +200,10 @@ def _describe(
     holders += [listed(processes, len(processes))] if processes else []
     if (outage := obstacle.outage()) is not None:
         reason = f", as {outage}"
+    elif (rate := obstacle_of(there.keyspace, obstacle.ticket)) is not None:
+        reason, owners = f", as {rate} keeps putting it off. More urgent requests may be spending it", []
+    elif obstacle.retry_after() is not None:
+        reason, owners = ", as a pause keeps putting it off", []
     else:
         reason = f", which is held by {' and '.join(holders)}" if holders else ""
     if isinstance(inside := wait.inside, Request):

@@ -16,7 +16,7 @@ from keyedlock._kernel.awaits import Awaited, suspension_of
 from keyedlock._kernel.blocks import ThreadBlocks, Waiting
 from keyedlock._kernel.local_queue import Front
 from keyedlock._kernel.long_waits import LONG_WAIT, SUSPECT_WAIT, LongWaits, check_rate, is_for_a_rate
-from keyedlock._kernel.request import WAITING, Acquisition, LoopState, Request
+from keyedlock._kernel.request import WAITING, Acquisition, LoopState, Obstacle, Request
 from keyedlock._kernel.slices import Slices, Steps
 from keyedlock._kernel.waits import Wait, holder_of, is_joining, waiter_of, whole_of
 from keyedlock._loop.timers import Alarm
@@ -72,7 +72,7 @@ class Standstills:
         self._unwatched = ref((yield from self._waiters_in(still)))
         holds = yield from self._holds_before(still)
         seen: set[object] = set()
-        waits = []
+        waits: dict[Acquisition[Any], Wait] = {}  # Under `within`, one may be the oldest at several levels.
         for oldest, front in still.items():
             signs = []
             for hold in holds.get((oldest.loop_state.scope, oldest.key), ()):
@@ -83,8 +83,8 @@ class Standstills:
             if (wait := self._overdue(oldest, front, signs[0] if signs and all(signs) else "")) is not None:
                 front.is_warned_of = True
                 front.patience *= 2
-                waits.append(wait)
-        self._long_waits.warn_of(waits)
+                waits[wait.acquisition] = wait
+        self._long_waits.warn_of(list(waits.values()))
 
     def _find_still(self) -> Steps[dict[Request[Any], Front]]:
         """Return the oldest waiters that were so at the last look too."""
@@ -110,7 +110,7 @@ class Standstills:
                 if front.oldest is oldest:
                     still[oldest] = front
                 else:
-                    front.oldest, front.since, front.is_warned_of, front.waiters = oldest, now, False, None
+                    front = queue.front = Front(oldest, now, patience=front.patience)
                 youngest = min(youngest, now - front.since)
         # Ever less often while all is old news, or a month's wait on a virtual clock would take minutes.
         self._alarm.ring_by(now + max(_LOOK_EVERY, (youngest - LONG_WAIT) / 4))
@@ -175,22 +175,38 @@ class Standstills:
 
     def _overdue(self, oldest: Request[Any], front: Front, sign: str) -> Wait | None:
         """Return the wait of `oldest`, if it is time for a warning that it does not get otherwise."""
-        here, whole = oldest.loop_state, whole_of(oldest)
-        age = (SUSPECT_WAIT if sign else LONG_WAIT) * front.patience
-        if front.is_warned_of or self._loop.time() < front.since + age:
+        whole, waited = whole_of(oldest), self._loop.time() - front.since
+        if front.is_warned_of or waited < SUSPECT_WAIT or (obstacle := whole.obstacle()) is None:
+            return None
+        is_here, needs_rate = obstacle.request.loop_state is oldest.loop_state, is_for_a_rate(obstacle)
+        if not is_here and whole_of(obstacle.request) is whole:
+            return None  # It is in another primitive's queue too, and that is the one that stands still.
+        if needs_rate or not is_here:
+            sign = ""  # This key's holders are not what is in the way.
+        if waited < (age := (SUSPECT_WAIT if sign else LONG_WAIT) * front.patience):
             return None
         if not sign and whole.request.terms.timeout is not None:
             return None  # Its caller has said how long is too long.
-        if (obstacle := whole.obstacle()) is None or obstacle.request.loop_state is not here:
-            return None  # It is in another primitive's queue too, and that is the one that stands still.
-        if is_for_a_rate(obstacle):
+        if needs_rate and self._is_on_schedule(obstacle, front):
             return None
         watched = self._watch_on(whole, owner := waiter_of(whole))
-        if watched and (watched.is_warned_of or watched.inside):
+        if watched and (watched.is_warned_of or (watched.inside and not needs_rate)):
             return None
+        if watched:
+            watched.is_warned_of = True
         wait = Wait(whole, owner, front.since)
-        wait.age, wait.sign = age, sign
+        wait.age, wait.sign = waited if needs_rate else age, sign
         return wait
+
+    def _is_on_schedule(self, obstacle: Obstacle, front: Front) -> bool:
+        """Say whether a wait for a rate or a pause may still end when it was going to."""
+        now, there = self._loop.time(), obstacle.request.loop_state
+        if front.due is None:
+            seconds = obstacle.retry_after()
+            if seconds is None:  # Only `add` helps, and `check_rate` says so.
+                return there.queue(obstacle.request.key).is_reported
+            front.due = now + seconds
+        return now <= front.due + _LOOK_EVERY
 
     def _watch_on(self, whole: Acquisition[Any], owner: Waiting) -> Wait | None:
         wait = self._watched.get(owner)
