@@ -1,6 +1,7 @@
 """Waits for a pool that get no `Deadlock`: those that a timer ends, and those that are logged."""
 
 import asyncio
+import contextlib
 
 import pytest
 
@@ -140,3 +141,35 @@ async def test_a_timeout_that_ends_no_job_does_not_put_off_deadlock():
     future = pool.submit("site", pool.enqueue, "child", echo, 1)
     assert await kinds(future, pool.aclose(20)) == [Deadlock, None]
     assert now() == 0
+
+
+@pytest.mark.parametrize("way", ["process", "cancelled stream", "stream", "source"])
+async def test_a_wait_for_work_that_was_told_to_stop_is_logged_once(way, caplog, start):
+    pool, gate = KeyedPool(name="crawl"), asyncio.Event()
+
+    async def stubborn(item):
+        while not gate.is_set():
+            with contextlib.suppress(asyncio.CancelledError):
+                await gate.wait()
+
+    async def source():
+        yield await stubborn(1) if way == "source" else 1
+
+    async def use():
+        if way == "process":
+            await pool.process([1], stubborn, key=str)
+        async with pool.stream(source(), stubborn, key=str):
+            await asyncio.sleep(2)
+
+    task = start(use())
+    await asyncio.sleep(1)
+    if way in ("process", "cancelled stream"):
+        task.cancel()
+    await asyncio.sleep(598)
+    early = list(caplog.messages)
+    await asyncio.sleep(5000)
+    gate.set()
+    await asyncio.wait([task])
+    [message] = caplog.messages
+    assert not early
+    assert f"KeyedPool 'crawl' at {__file__}:" in message.split("held up by")[1].replace('"', "")

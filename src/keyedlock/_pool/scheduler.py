@@ -9,7 +9,7 @@ import asyncio
 import contextvars
 import heapq
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Awaitable, Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -256,15 +256,26 @@ class Scheduler(Dependent):
             return await asyncio.sleep(0)
         drain = _Drain(self._last_number, self._unfinished, self.loop.create_future())
         self._drains.add(drain)
-
-        def describe() -> str:
-            tasks = [job.task for job in self._started.values()]
-            return f"the work of {self.subject.label} to end. It is held up by {whereabouts(tasks)}"
-
         try:
-            await self._detector.stalls.wait(drain.done, self.log, describe, lambda: drain.remaining)
+            await self.wait_for_end(
+                drain.done, lambda: [job.task for job in self._started.values()], lambda: drain.remaining
+            )
         finally:
             self._drains.discard(drain)
+
+    async def wait_for_end(
+        self,
+        work: Awaitable[object],
+        tasks: Callable[[], Iterable[asyncio.Task[Any] | None]],
+        remaining: Callable[[], int],
+    ) -> None:
+        """Await `work`, and warn of the `tasks` that hold it up if `remaining` stays the same for long."""
+
+        def describe() -> str:
+            running = [task for task in tasks() if task is not None and not task.done()]
+            return f"the work of {self.subject.label} to end. It is held up by {whereabouts(running)}"
+
+        await self._detector.stalls.wait(work, self.log, describe, remaining)
 
     async def wait_for(self, future: asyncio.Future[None], cause: asyncio.Future[Any] | None = None) -> None:
         """Await a future that only the progress of the pool's jobs can complete.

@@ -152,7 +152,8 @@ class ItemBatch:
             if self._unfinished and not isinstance(error, GeneratorExit):
                 self._finished = scheduler.loop.create_future()
                 with unwinding():
-                    await self._finished
+                    jobs = self._unfinished
+                    await scheduler.wait_for_end(self._finished, lambda: (j.task for j in jobs), jobs.__len__)
             raise
         if self._has_cancelled_jobs:
             raise scheduler.subject.error(Closed, NO_KEY, "it was closed before the batch was done")
@@ -436,8 +437,15 @@ class Stream:
         await (self._scheduler.wait_for(change) if detect_deadlock else change)
 
     async def _wait_until_finished(self) -> None:
-        while not self._is_finished:
-            await self._next_change()
+        async def finished() -> None:
+            while not self._is_finished:
+                await self._next_change()
+
+        if not self._is_finished:
+            jobs = self._unfinished
+            await self._scheduler.wait_for_end(
+                finished(), lambda: (*(job.task for job in jobs), self._reader), jobs.__len__
+            )
 
 
 class _StreamJob(PoolJob):
