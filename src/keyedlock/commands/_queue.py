@@ -39,6 +39,7 @@ from keyedlock.commands._context import CompletionWatcher, QueueContext, QueueSe
 from keyedlock.commands._info import CommandInfo, info_of
 from keyedlock.commands._memory_store import MemoryCommandStore
 from keyedlock.commands._replica import QueueState, Replica
+from keyedlock.commands._result_watch import ResultWatch
 from keyedlock.commands._run import Run, live_run
 from keyedlock.commands._store import (
     UNFINISHED,
@@ -391,7 +392,7 @@ class CommandQueue:
             with unwinding():
                 while not replica.finished.is_set():
                     with contextlib.suppress(asyncio.CancelledError):
-                        await replica.finished.wait()
+                        await queue_state.wait_for(replica)
             raise
         if replica.error is not None:
             raise replica.error
@@ -422,11 +423,11 @@ class CommandQueue:
         try:
             async with asyncio.timeout(seconds):
                 for replica in queue_state.replicas:
-                    await replica.finished.wait()
+                    await queue_state.wait_for(replica)
         except TimeoutError:
             interrupted = sum(replica.interrupt() for replica in queue_state.replicas)
             for replica in queue_state.replicas:
-                await replica.finished.wait()
+                await queue_state.wait_for(replica)
         queue_state.close()
         await queue_state.context.store.aclose()
         if interrupted:
@@ -496,7 +497,7 @@ class CommandQueue:
         run, hint = live_run(), asyncio.Event()
         if run is not None and run.context.identity != queue_state.context.identity:
             run = None
-        record = waiting_slot = warning = None
+        record = waiting_slot = warning = watch = None
         try:
             async with asyncio.timeout(seconds):
                 with queue_state.context.completions.watching(command_id, hint.set):
@@ -516,6 +517,9 @@ class CommandQueue:
                             waiting_slot.begin_wait(command_id)
                             if seconds is None:
                                 warning = self._warn_later(queue_state, run, command_id, record)
+                        if run is None and seconds is None:
+                            watch = watch or ResultWatch(queue_state, command_id, hint.set)
+                            await watch.report()
                         await hint.wait()
                 # A caller that holds a lock does not wait for a free worker, since the handlers that have
                 # the workers may be waiting for that lock.
@@ -526,6 +530,8 @@ class CommandQueue:
         finally:
             if warning is not None:
                 warning.cancel()
+            if watch is not None:
+                watch.cancel()
             if waiting_slot is not None:
                 waiting_slot.end_wait(command_id)
         return record

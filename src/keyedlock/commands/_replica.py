@@ -6,6 +6,8 @@ import math
 from collections.abc import Hashable, Mapping
 
 from keyedlock._api.errors import LOOP_ENDED, BackendError, BackendUnavailable, Closed, KeyedLockError
+from keyedlock._kernel.deadlock import detector_of
+from keyedlock._kernel.waits import whereabouts
 from keyedlock._loop.burst_log import BurstLog
 from keyedlock._loop.timers import Alarm
 from keyedlock.commands._command import Registration
@@ -211,6 +213,16 @@ class QueueState:
         """Return what `live_run` does, but only if that run is one of this queue's."""
         run = live_run()
         return run if run is not None and run.context is self.context else None
+
+    async def wait_for(self, replica: Replica) -> None:
+        """Wait until a replica that is stopping has finished, and warn if none of its runs ends for long."""
+
+        def describe() -> str:
+            tasks = [run.handler if run.handler and not run.handler.done() else task for task, run in runs]
+            return f"the work of {self.context.settings.label} to end. It is held up by {whereabouts(tasks)}"
+
+        runs = replica.runs.items()
+        await detector_of(self.loop).stalls.wait(replica.finished.wait(), self.log, describe, runs.__len__)
 
     def close(self) -> None:
         self.is_closing = self.is_closed = True
