@@ -210,3 +210,30 @@ async def test_a_parent_that_goes_on_during_the_search_lets_its_child_in(turns):
 
     await cancel_during_the_search(asyncio.create_task(holding(lock("k"), start_and_wait)))
     assert await kinds(*children) == ["entered"]
+
+
+@on_virtual_clock
+@pytest.mark.parametrize("abort", ["task group", "aclose"])
+async def test_an_abort_that_may_come_from_outside_does_not_put_off_deadlock(abort):
+    lock, jobs = KeyedLock(), KeyedLock()
+
+    def circle():
+        return holding(lock("k"), gather, child_of(lock))
+
+    if abort == "task group":
+        (error,) = await outcomes(task_group(circle, lambda: asyncio.sleep(20)))
+    else:
+        error, _ = await outcomes(jobs.submit("k", circle), jobs.aclose(20))
+    assert is_deadlock(error)
+    assert now() < 2
+
+
+@on_virtual_clock
+async def test_a_holder_that_joins_a_flight_behind_itself_raises_whatever_its_timeout():
+    lock = KeyedLock()
+    async with lock("k"):
+        first = asyncio.create_task(lock.single_flight("k", asyncio.sleep, 0, "done"))
+        await asyncio.sleep(0.5)
+        with pytest.raises(Deadlock):
+            await lock.single_flight("k", asyncio.sleep, 0, "done", timeout=20)
+    assert (await first, now()) == ("done", 0.5)
