@@ -24,6 +24,16 @@ def signature_of_call(fn: object, args: tuple[Any, ...]) -> Hashable | None:
     return _try_snapshot([fn if is_plain else _receiver(fn), *args], _MOST_VALUES)
 
 
+def is_unchanged(before: Hashable, now: Hashable) -> bool:
+    """Compare two signatures of one call. Unlike `==`, this notices a change inside a captured value."""
+    return before == now and _captured_in(before) == _captured_in(now)
+
+
+def _captured_in(signature: Hashable) -> list[Hashable]:
+    notes = signature if isinstance(signature, tuple) else ()
+    return [note.snapshot for note in notes if type(note) is _Captured]
+
+
 def _try_snapshot(values: list[Any], most: int) -> Hashable | None:
     try:
         return _snapshot(values, most)
@@ -113,6 +123,8 @@ def _parts_of_function(fn: FunctionType) -> list[object]:
         # A variable that the function assigns is its output, and so must be the very same variable.
         part = id(cell) if name in _assigned_by(code) else _contents(cell)
         parts.append(_Captured(part) if type(part).__hash__ is None else part)
+    if vars(fn).keys() - {"__wrapped__"}:
+        parts.append(_Captured(vars(fn)))
     return parts
 
 
@@ -134,11 +146,11 @@ class _Captured:
     The one object is most often a log or a cache, which the run itself changes.
     """
 
-    __slots__ = ("_snapshot", "_value")
+    __slots__ = ("_value", "snapshot")
 
     def __init__(self, value: object) -> None:
         self._value = value
-        self._snapshot = _try_snapshot([value], _MOST_CAPTURED)
+        self.snapshot = _try_snapshot([value], _MOST_CAPTURED)
 
     def __hash__(self) -> int:
         return id(type(self._value))
@@ -146,9 +158,7 @@ class _Captured:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, _Captured):
             return False
-        return self._value is other._value or (
-            self._snapshot is not None and self._snapshot == other._snapshot
-        )
+        return self._value is other._value or (self.snapshot is not None and self.snapshot == other.snapshot)
 
 
 class _Value:

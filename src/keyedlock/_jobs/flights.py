@@ -7,7 +7,7 @@ from typing import Any
 
 from keyedlock._api.errors import AcquireTimeout, Deadlock, ExecutionCancelled
 from keyedlock._api.terms import Terms
-from keyedlock._jobs.equal_calls import signature_of_call
+from keyedlock._jobs.equal_calls import is_unchanged, signature_of_call
 from keyedlock._jobs.jobs import Function
 from keyedlock._jobs.submissions import Submission
 from keyedlock._kernel.awaits import DependentFuture
@@ -127,7 +127,7 @@ class Flight:
         """The run had the first caller's objects, which may have changed while the others' did not."""
         ran = self._submission
         others = [s for s in self._callers.values() if s.fn is not ran.fn or s.args is not ran.args]
-        if others and (now := signature_of_call(ran.fn, ran.args)) != self._id[1]:
+        if others and not is_unchanged(self._id[1], now := signature_of_call(ran.fn, ran.args)):
             self.strays = {id(call) for call in others if signature_of_call(call.fn, call.args) != now}
 
     def _land(self, work: object, error: BaseException | None) -> None:
