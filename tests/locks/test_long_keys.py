@@ -1,6 +1,7 @@
 """A key may be a secret, such as an API token, so no text of ours shows a long one whole."""
 
 import dataclasses
+import functools
 import uuid
 
 import pytest
@@ -50,3 +51,12 @@ async def test_pools_and_unique_jobs_cut_it():
         done = await pool.process([1], echo, key=lambda _: TOKEN)
         failed = await pool.process([OSError()] * 2, fail, key=lambda _: TOKEN, on_failure="skip")
     assert TOKEN not in repr([caught.value, done, failed])
+
+
+async def test_a_function_is_named_without_what_is_bound_to_it():
+    lock, plain = KeyedLock(), functools.partial(len, TOKEN)
+    async with KeyedPool() as pool:
+        for call in lock.run, lock.submit, pool.submit:
+            with pytest.raises(TypeError, match=": len ") as caught:
+                await call("k", plain)
+            assert TOKEN not in str(caught.value)
