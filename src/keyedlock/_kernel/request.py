@@ -14,6 +14,7 @@ from asyncio import Future, get_running_loop
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import Context, copy_context
+from functools import partial
 from itertools import islice
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Final, NamedTuple, Protocol, TypeAlias, TypeVar, cast, final
@@ -60,7 +61,7 @@ from keyedlock._kernel.local_queue import LocalQueue
 from keyedlock._kernel.reporter import Reporter
 from keyedlock._loop.cancellation import GRACE, Interruption
 from keyedlock._loop.per_loop import PerLoop, clock_of, running_task, task_running_on
-from keyedlock._loop.timers import Deadline, Deadlines
+from keyedlock._loop.timers import Deadline, Deadlines, has_lapsed
 
 T = TypeVar("T")
 
@@ -404,14 +405,13 @@ class Request(Acquisition[K]):
         bound = self.states.bound
         if (
             bound is None
-            or (engine := bound.state.engine) is None
             or self.state is not NEW
             or (task := running_task()) is None
             or task.get_loop() is not bound.loop
         ):
             return await self.acquire()
         here, key, limits = bound.state, self.key, self.terms.limits
-        if limits.rates or engine.is_contested:
+        if (engine := here.engine) is None or limits.rates or engine.is_contested:
             return await self.acquire(here)
         if engine.keys.setdefault(key, self) is self:
             here.queues[key] = self
@@ -622,8 +622,8 @@ class Request(Acquisition[K]):
                 here.watch_rates(self)
 
     def start(self, task: asyncio.Task[Any] | None) -> None:
-        if self.error is None and self.expired is None and self._asked is None:
-            self.begin(task)  # There is nothing to check or report.
+        if self.error is None and self._asked is None and (self.expired is None or not self.expired()):
+            self.begin(task)  # There is nothing to raise or report.
         else:
             super().start(task)
 
@@ -773,22 +773,22 @@ class Request(Acquisition[K]):
         here = self.loop_state
         if here.max_hold is None or self._timer is not None or self.error is not None:
             return
-        clock, has_lapsed = here.clock, self.expired
+        clock = here.clock
         expiry = clock() + here.max_hold
         self._timer = here.deadlines.add(expiry, Request._expire, self)
-        self.expired = lambda: clock() >= expiry or (has_lapsed is not None and has_lapsed())
+        self.expired = partial(has_lapsed, clock, expiry, self.expired)
 
     @contextmanager
     def counting_max_hold(self) -> Iterator[None]:
         """Count `max_hold` for one stretch of a hold whose terms are `untimed`."""
-        has_lapsed = self.expired
+        expired = self.expired
         self.start_max_hold()
         try:
             yield
         finally:
             if self.state is HELD and self._timer is not None and not self.lost:
                 self.loop_state.deadlines.cancel(self._timer)
-                self._timer, self.expired = None, has_lapsed
+                self._timer, self.expired = None, expired
 
     def _expire(self) -> None:
         self.lose(MAX_HOLD_PASSED)

@@ -51,6 +51,11 @@ T = TypeVar("T")
 Deadline: TypeAlias = list[Any]
 
 
+def has_lapsed(clock: Callable[[], float], expiry: float, otherwise: Callable[[], bool] | None) -> bool:
+    """Say whether `expiry` has come, or a hold has lapsed `otherwise`."""
+    return clock() >= expiry or (otherwise is not None and otherwise())
+
+
 class Deadlines:
     """A heap of timers on one loop timer. Unlike the loop's, they never pile up cancelled, or fire early."""
 
@@ -80,7 +85,7 @@ class Deadlines:
             return
         self._cancelled += 1
         if 2 * self._cancelled > len(heap):
-            heap[:] = sorted(each for each in heap if each[2] is not None)
+            heap[:] = sorted([each for each in heap if each[2] is not None])
             self._cancelled = 0
 
     def clear(self) -> None:

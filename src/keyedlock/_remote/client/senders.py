@@ -85,7 +85,9 @@ class RetryingSender(ABC):
 
     def down(self) -> KeyedLockError | None:
         """Return why the server counts as down, if it does."""
-        for sender in self, self._probe():
+        if (probe := self._probe()) is None and self.failure is None:
+            return None
+        for sender in self, probe:
             if (
                 sender is not None
                 and isinstance(sender.failure, BackendUnavailable)

@@ -21,7 +21,7 @@ from keyedlock._api.protocols import Ticket
 from keyedlock._api.rates import Quota
 from keyedlock._loop.burst_log import BurstLog
 from keyedlock._loop.per_loop import clock_of
-from keyedlock._loop.timers import Deadlines
+from keyedlock._loop.timers import Deadlines, has_lapsed
 from keyedlock._remote.client.batches import Batch, Entry, Lease, Operation, Outbox
 from keyedlock._remote.client.grant_timing import Bookings, LateGrants, lead_for
 from keyedlock._remote.client.rollbacks import Rollbacks
@@ -352,13 +352,12 @@ class TicketTable:
         self._take_out(entry)
         entry.state, entry.drawn_at = "held", at
         self.held[entry.number] = entry
-        max_hold = ticket.terms.limits.max_hold
-        if max_hold is None:
-            _notify(ticket.grant, token, lease.expired)
-            return
-        clock, expiry = self._clock, self._server_clock.earliest(at) + max_hold
-        entry.timer = self._deadlines.add(expiry, self._expire, entry)
-        _notify(ticket.grant, token, lambda: clock() >= expiry or lease.expired())
+        max_hold, expired = ticket.terms.limits.max_hold, lease.expired
+        if max_hold is not None:
+            expiry = self._server_clock.earliest(at) + max_hold
+            entry.timer = self._deadlines.add(expiry, self._expire, entry)
+            expired = functools.partial(has_lapsed, self._clock, expiry, expired)
+        _notify(ticket.grant, token, expired)
 
     def _expire(self, entry: Entry) -> None:
         if entry.ticket is not None:
@@ -463,7 +462,8 @@ class TicketTable:
             del self.held[entry.number]
         elif entry.state == "leaving":
             del self.leaving[entry.number]
-            self._count_as_flushed(entry.number)
+            if self._flushes:
+                self._count_as_flushed(entry.number)
         else:
             del self.waiting[entry.number]
             entry.booking = None

@@ -107,14 +107,15 @@ class QueueCodec:
 
     def encode(self, batch: Batch, lease: Lease, deadline: int, waiting: int) -> ScriptCall:
         steps = []
-        positions: dict[Terms, int] = {}
+        positions: dict[Terms, str] = {}
         texts: dict[str, int] = {}  # Positions in ARGV, where terms follow the batch itself.
 
         def refer_to(terms: Terms) -> str:
             if terms not in positions:
-                positions[terms] = texts.setdefault(encode_terms(terms, batch.server_time), len(texts) + 2)
+                text = encode_terms(terms, batch.server_time)
+                positions[terms] = str(texts.setdefault(text, len(texts) + 2))
             if (answered_at := terms.limits.answered_at) is None:
-                return str(positions[terms])
+                return positions[terms]
             age = real_monotonic() - answered_at
             return f"[{positions[terms]},{answered_at * MICROSECONDS:.0f},{age * MICROSECONDS:.0f}]"
 
