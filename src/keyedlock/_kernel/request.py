@@ -11,7 +11,7 @@ import asyncio
 import os
 from abc import abstractmethod
 from asyncio import Future, get_running_loop
-from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import Context, copy_context
 from functools import partial
@@ -60,7 +60,7 @@ from keyedlock._kernel.engine import Engine, tokens
 from keyedlock._kernel.local_queue import LocalQueue
 from keyedlock._kernel.reporter import Reporter
 from keyedlock._loop.cancellation import GRACE, Interruption
-from keyedlock._loop.per_loop import PerLoop, clock_of, running_task, task_running_on
+from keyedlock._loop.per_loop import PerLoop, clock_of, running_task
 from keyedlock._loop.timers import Deadline, Deadlines, has_lapsed
 
 T = TypeVar("T")
@@ -256,8 +256,8 @@ class Acquisition(Hold[K]):
         request = self.request
         if request.state is not NEW:
             raise RuntimeError("A request can be entered once. Call the primitive again for each block.")
-        here = here or request.states.get()
-        task, is_nested = task_running_on(here.loop), is_in_block()
+        task, is_nested = running_task(), is_in_block()
+        here = here or request.states.get_in(task)
         if is_nested and is_in_own_block(task) and self.caller_in_the_way(here):
             await self._refuse_deadlock(here)
         self.enter(here, _Patient() if is_patient else None, is_accepted)
@@ -401,18 +401,22 @@ class Request(Acquisition[K]):
     # The quick path, for a key in memory. It skips the steps that have nothing to do, and calls little, as
     # each call would add a twentieth to a hold. It decides nothing: the engine says whose turn it is.
 
-    async def __aenter__(self) -> Hold[K]:
+    def __aenter__(self) -> Coroutine[Any, Any, Hold[K]]:
         bound = self.states.bound
+        if bound is None or bound.state.engine is None or self.terms.limits.rates:
+            return self.acquire()
+        return self._acquire_quickly(bound.state)
+
+    async def _acquire_quickly(self, here: "LoopState") -> Hold[K]:
         if (
-            bound is None
+            (engine := here.engine) is None
+            or engine.is_contested
             or self.state is not NEW
             or (task := running_task()) is None
-            or task.get_loop() is not bound.loop
+            or task.get_loop() is not here.loop
         ):
             return await self.acquire()
-        here, key, limits = bound.state, self.key, self.terms.limits
-        if (engine := here.engine) is None or limits.rates or engine.is_contested:
-            return await self.acquire(here)
+        key = self.key
         if engine.keys.setdefault(key, self) is self:
             here.queues[key] = self
             self.loop_state = here
@@ -456,7 +460,7 @@ class Request(Acquisition[K]):
             set_front(block)
         else:
             self._block = open_block(self, task)
-        if limits.max_hold is not None:
+        if self.terms.limits.max_hold is not None:
             self.start_max_hold()
         if here.events is not None:
             self._asked = self.granted_at, copy_context()

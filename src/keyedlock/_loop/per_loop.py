@@ -27,12 +27,11 @@ USE_A_SERVER_OR_BLOCKING = (
 _lock = ForkSafeLock()
 
 if sys.version_info >= (3, 12):
-    task_running_on = running_task = asyncio.current_task
+    running_task = asyncio.current_task
 else:
     # `current_task` is a Python function around this table, and makes a system call to find the loop.
     _tasks_by_loop: dict[AbstractEventLoop, asyncio.Task[Any]] = vars(asyncio.tasks)["_current_tasks"]
     _running_tasks = _tasks_by_loop.values()
-    task_running_on = _tasks_by_loop.get
 
     def running_task() -> asyncio.Task[Any] | None:
         """Return the caller's task. A caller that is in none may get another thread's."""
@@ -120,6 +119,13 @@ class PerLoop(Generic[T]):
                 self.bound = None
                 self.bound = bound = self._bindings.get(loop) or self._bind(loop)
         return bound.state
+
+    def get_in(self, task: asyncio.Task[Any] | None) -> T:
+        """Do as `get`, in a coroutine of the running `task`. This spares Python 3.11 a system call."""
+        bound = self.bound
+        if bound is not None and task is not None and task.get_loop() is bound.loop:
+            return bound.state
+        return self.get()
 
     def peek(self) -> T | None:
         """Return the running loop's state, if any. A state that is not shared is seen from anywhere."""

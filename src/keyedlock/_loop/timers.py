@@ -83,6 +83,9 @@ class Deadlines:
         if heap[-1] is deadline:
             heap.pop()
             return
+        if heap[0] is deadline:
+            heapq.heappop(heap)
+            return
         self._cancelled += 1
         if 2 * self._cancelled > len(heap):
             heap[:] = sorted([each for each in heap if each[2] is not None])

@@ -106,8 +106,6 @@ class LateGrants:
 
     def is_overtaking(self, entry: Entry, token: int) -> bool:
         """Say whether this grant would start ahead of an earlier one that is being given back."""
-        if not self.by_key:
-            return False
         self.forget(entry)
         rank = entry.first_token or token
         return any(other.first_token < rank for other in self.by_key.get(entry.key, ()))

@@ -139,14 +139,16 @@ class TicketTable:
     def apply(self, notice: list[Any], lease: Lease) -> None:
         """Act on a notice. Ignore an unknown kind, which a later version may have added."""
         kind, number = notice[0], notice[1]
-        if (entry := self.waiting.get(number)) is not None and entry.ticket is not None:
-            if kind == "granted" and not self._may_be_mistimed(entry, entry.ticket):
-                # The common case, for speed.
-                _, _, token, at, *admitted_terms = notice
-                entry.admitted_terms = admitted_terms[0] if admitted_terms else False
-                self._grant(entry, entry.ticket, token, at, lease)
+        if (entry := self.waiting.get(number)) is not None and (ticket := entry.ticket) is not None:
+            if kind != "granted" or entry.was_queued or self.bookings.by_key or self._late_grants.by_key:
+                self._apply_to_waiter(entry, ticket, notice, lease)
+                return
+            # The common case, for speed. Only a `max_hold` can make such a grant too late.
+            entry.admitted_terms = notice[4] if len(notice) > 4 else False
+            if ticket.terms.limits.max_hold is None:
+                self._grant(entry, ticket, notice[2], notice[3], lease)
             else:
-                self._apply_to_waiter(entry, entry.ticket, notice, lease)
+                self._accept_or_give_back(entry, ticket, notice[2], notice[3], lease)
         elif kind == "answer" and number in self._operations:
             self._operations[number].answer = notice[2:]
         elif kind == "refused" and number in self._operations:
@@ -303,15 +305,9 @@ class TicketTable:
             case ["refused", _, reason, *_]:
                 self._reject(entry, BackendError(reason))
 
-    def _may_be_mistimed(self, entry: Entry, ticket: Ticket) -> bool:
-        """Say whether a grant could be too late, or ahead of one that is booked or is being given back."""
-        if entry.was_queued or ticket.terms.limits.max_hold is not None:
-            return True
-        return bool(self.bookings.by_key or self._late_grants.by_key)
-
     def _accept_or_give_back(self, entry: Entry, ticket: Ticket, token: int, at: int, lease: Lease) -> None:
         late = self._late_grants
-        if late.is_overtaking(entry, token):
+        if late.by_key and late.is_overtaking(entry, token):
             self._give_back(entry, token)
         elif late.is_too_late(entry, ticket.terms.limits, at, self._clock()):
             entry.times_late += 1
