@@ -105,7 +105,7 @@ async def test_only_a_later_caller_of_a_hung_flight_is_warned_of(caplog):
     lock, gate = KeyedLock(), asyncio.Event()
     callers = asyncio.gather(lock.single_flight("k", gate.wait), lock.single_flight("k", gate.wait))
     [message] = await logged_by(asyncio.wait([callers]), caplog)
-    assert "for a flight to end. KeyedLock, key 'k' is held by task" in message
+    assert "for a flight to end. KeyedLock, key 'k' is held by job 'k' of KeyedLock" in message
     gate.set()
     assert await callers == [True, True]
 
