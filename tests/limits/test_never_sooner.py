@@ -1,6 +1,6 @@
 """Whatever periods a function gives, nobody is admitted sooner than by a separate count for each period.
 
-A reservoir is left out, as it keeps the start of its old period and so resets at other moments.
+A reservoir's period is not changed, as it keeps the start of its old period and so resets at other moments.
 """
 
 import os
@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from keyedlock import Bucket, Quota, Window
+from keyedlock import Bucket, Quota, Reservoir, Window
 from keyedlock._admission.key_state import KeyState
 from keyedlock._api.rates import by_state_id
 from keyedlock._api.terms import Limits, Terms
@@ -21,6 +21,11 @@ KINDS = {
     "window": lambda random, per: Window(random.randint(3, 12), per=per),
     "bucket": lambda random, per: Bucket(random.randint(1, 4), per=per, burst=random.randint(3, 12)),
     "quota": lambda random, per: Quota(random.randint(3, 40), random.choice(["hour", "day"])),
+}
+TWINS = KINDS | {
+    "quota": lambda random, per: Quota(random.randint(3, 40), "hour"),
+    "reservoir": lambda random, per: Reservoir(random.randint(3, 12), every=per),
+    "credit": lambda random, per: Reservoir(random.randint(3, 40)),
 }
 
 
@@ -50,3 +55,29 @@ def check(seed, kinds):
 def test_a_live_key_admits_no_sooner_than_fixed_limits_would(kinds):
     for seed in range(SEEDS):
         check(seed, kinds.split())
+
+
+def check_twins(seed, kind, answered_at):
+    """The model has one rate. The key has that rate too, somewhere among twins that come and go."""
+    random, key, model, now = Random(seed), KeyState(), KeyState(), 0.0
+    per = random.choice(PERIODS)
+    draw = TWINS[kind]
+    kept = draw(random, per)
+    theirs = SimpleNamespace(terms=Terms(Limits(None, by_state_id([kept]), None)))
+    for _ in range(150):
+        now += random.choice([0, 0, 0.25, 0.25, 0.5, 1, 4, 30])
+        rates = [kept, *(draw(random, per) for _ in range(random.choice([0, 1, 1, 2])))]
+        random.shuffle(rates)
+        ours = SimpleNamespace(terms=Terms(Limits(None, by_state_id(rates), None, answered_at)))
+        ready, bound = key.ready_at(ours.terms, now), model.ready_at(theirs.terms, now)
+        assert ready > now or bound <= now + 1e-9, f"Seed {seed} admits at {now}, before {bound}."
+        if ready <= now:
+            key.draw(ours, now, now)
+            model.draw(theirs, now, now)
+
+
+@pytest.mark.parametrize("answered_at", [None, 1], ids=["fixed", "live"])
+@pytest.mark.parametrize("kind", TWINS)
+def test_adding_removing_and_reordering_twins_admits_no_sooner(kind, answered_at):
+    for seed in range(SEEDS):
+        check_twins(seed, kind, answered_at)

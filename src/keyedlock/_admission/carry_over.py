@@ -1,4 +1,4 @@
-"""What a live rate takes over from the periods that it had before. `carry_over.lua` does the same.
+"""What a rate takes over from meters other than its own. `carry_over.lua` does the same.
 
 Each period has a meter of its own, as it has under fixed limits. A meter that the rates do not name is a
 *predecessor* of the rates of its kind, for as long as it counts anything. With several of a kind, there is no
@@ -6,8 +6,12 @@ telling which one it was, so its heirs are the one with the nearest period and a
 
 A reservoir with a *first fill*, whose `refill` is not its `n`, is never forgotten. A meter for each period
 would hand that fill out again and stay for good, so its one meter moves to each new period.
+
+Rates of one kind and period are *twins*. Their ids go by position, so after any change to the list, live or
+fixed, what a rate has spent may be in a twin's meter.
 """
 
+import copy
 import math
 from collections.abc import Mapping
 from typing import Any, TypeAlias
@@ -16,6 +20,21 @@ from keyedlock._admission.meters import BucketMeter, Meter, ReservoirMeter
 from keyedlock._api.calendar import LONGEST
 from keyedlock._api.rates import Bucket, Quota, Rate, Reservoir
 from keyedlock._api.usage import Allowance
+
+
+def match_twin_levels(meters: dict[str, Any], rates: Mapping[str, Rate], now: float) -> None:
+    """If any of some twin reservoirs is new to its meter, have each go on from the others' meters."""
+    in_use = {
+        i: copy.copy(m) for i, m in meters.items() if type(m) is ReservoirMeter and m.forgettable_at() > now
+    }
+    changed = {_first_twin(i) for i, rate in rates.items() if i not in in_use or in_use[i].rate != rate}
+    for state_id, rate in rates.items():
+        if isinstance(rate, Reservoir) and _first_twin(state_id) in changed:
+            twins = [m for m in _twins(in_use, state_id) if _has_first_fill(m.rate) == _has_first_fill(rate)]
+            if twins:
+                if state_id not in in_use:
+                    meters[state_id] = ReservoirMeter(rate)
+                meters[state_id].join(twins, rate)
 
 
 def move_first_fills(meters: dict[str, Any], rates: Mapping[str, Rate], now: float) -> None:
@@ -46,8 +65,7 @@ def predecessors(meters: dict[str, Meter], rates: Mapping[str, Rate], now: float
         meter = meters[old_id]
         if meter.forgettable_at() <= now:
             del meters[old_id]
-        # An id with a "+" is a second meter of one period, which has counted the same draws as the first.
-        elif "+" not in old_id and (not isinstance(meter, ReservoirMeter) or meter.refilled_at() > now):
+        elif _first_twin(old_id) not in rates and _adds_anything(old_id, meter, now):
             old = _period(meter.rate)
             periods = {i: _period(rate) for i, rate in rates.items() if _inherits(rate, meter.rate)}
             nearest = min(periods.values(), key=lambda new: _distance(new, old), default=old)
@@ -55,6 +73,21 @@ def predecessors(meters: dict[str, Meter], rates: Mapping[str, Rate], now: float
                 if period >= min(nearest, old):
                     found.setdefault(state_id, []).append(meter)
     return found
+
+
+def _adds_anything(state_id: str, meter: Meter, now: float) -> bool:
+    if isinstance(meter, ReservoirMeter):
+        return meter.refilled_at() > now
+    return isinstance(meter, BucketMeter) or state_id == _first_twin(state_id)
+
+
+def _first_twin(state_id: str) -> str:
+    """Every list that has any of the twins has this one, so its meter has seen all their draws."""
+    return state_id.rstrip("+")
+
+
+def _twins(by_id: Mapping[str, Any], state_id: str) -> list[Any]:
+    return [each for i, each in by_id.items() if i != state_id and _first_twin(i) == _first_twin(state_id)]
 
 
 def _inherits(rate: Rate, old: Rate) -> bool:
@@ -81,32 +114,36 @@ def _period(rate: Rate) -> float:
 
 
 class SummedMeters:
-    """A window or a quota, which also counts what its predecessors still count."""
+    """A window or a quota, which counts what its first twin has spent and what its predecessors still count."""
 
-    def __init__(self, own: Meter, earlier: list[Any], now: float) -> None:
-        self._own = own
+    def __init__(self, own: Meter, first: Meter, earlier: list[Any], now: float) -> None:
+        self._own, self._first = own, first
+        self._smaller_by: int = first.rate.n - own.rate.n
         self._carried = [found for meter in earlier if (found := meter.carried(own.rate, now)) is not None]
 
     def ready_at(self, cost: int, now: float) -> float:
         """If a predecessor is in the way, this is when it next gives something back, and so may be early."""
-        ready, spent = self._own.ready_at(cost, now), sum(each.amount for each in self._carried)
+        cost += self._smaller_by
+        ready, spent = self._first.ready_at(cost, now), sum(each.amount for each in self._carried)
         if not spent:
             return ready
         falls_at = min(each.falls_at for each in self._carried)
-        return max(ready, min(self._own.ready_at(cost + spent, now), falls_at))
+        return max(ready, min(self._first.ready_at(cost + spent, now), falls_at))
 
     def draw(self, cost: int, now: float, due: float) -> None:
+        # Version 0.2 reads a later twin's own meter. Only asking drops what has expired from it.
+        self._own.ready_at(0, now)
         self._own.draw(cost, now, due)
 
     def allowance(self, now: float) -> Allowance:
-        left, resets_in = self._own.allowance(now)
+        left, resets_in = self._first.allowance(now)
         for amount, _, ends_at in self._carried:
-            left, resets_in = max(0, left - amount), max(resets_in or 0, ends_at - now)
-        return Allowance(left, resets_in)
+            left, resets_in = left - amount, max(resets_in or 0, ends_at - now)
+        return Allowance(left - self._smaller_by, resets_in)
 
 
 class FullestBucket:
-    """A bucket that owes as much as any predecessor. In a sum, they would all refill at once."""
+    """A bucket that owes as much as any predecessor or twin. In a sum, they would all refill at once."""
 
     def __init__(self, own: BucketMeter, earlier: list[BucketMeter]) -> None:
         self._own = own
@@ -117,7 +154,7 @@ class FullestBucket:
 
     def draw(self, cost: int, now: float, due: float) -> None:
         owed = [meter.owed_at(due) for meter in self._all]
-        self._own.draw(cost + max(owed) - owed[0], now, due)
+        self._own.draw(cost + (max(owed) - owed[0]), now, due)
 
     def allowance(self, now: float) -> Allowance:
         lefts, waits = zip(*(meter.allowance(now) for meter in self._all), strict=True)
@@ -153,10 +190,20 @@ class EmptiestReservoir:
         return Allowance(left, resets_in)
 
 
-Judge: TypeAlias = Meter | SummedMeters | FullestBucket | EmptiestReservoir
+Judge: TypeAlias = SummedMeters | FullestBucket | EmptiestReservoir
 
 
-def with_predecessors(own: Any, earlier: list[Any], now: float) -> Judge:
+def judge_of(
+    state_id: str, meters: dict[str, Any], rates: Mapping[str, Rate], earlier: list[Any], now: float
+) -> Judge:
+    own = meters[state_id]
     if isinstance(own.rate, Reservoir):
         return EmptiestReservoir(own, earlier, now)
-    return FullestBucket(own, earlier) if isinstance(own.rate, Bucket) else SummedMeters(own, earlier, now)
+    if not isinstance(own.rate, Bucket):
+        return SummedMeters(own, meters[_first_twin(state_id)], earlier, now)
+    # A twin's level passes to the slowest bucket that keeps up with it, and to all that are slower.
+    slower = [rate.n for rate in _twins(rates, state_id) if rate.n < own.rate.n]
+    twins = [
+        m for m in _twins(meters, state_id) if m.pace > max(slower, default=0) and m.forgettable_at() > now
+    ]
+    return FullestBucket(own, earlier + twins)

@@ -7,10 +7,9 @@ an argument. After any change, the caller calls `admit`, and calls it again at `
 import copy
 import dataclasses
 import math
-from collections.abc import Iterator
 from typing import Protocol
 
-from keyedlock._admission.carry_over import Judge, move_first_fills, predecessors, with_predecessors
+from keyedlock._admission.carry_over import Judge, judge_of, match_twin_levels, move_first_fills, predecessors
 from keyedlock._admission.meters import Calendar, Meter, epoch_calendar, new_meter
 from keyedlock._admission.waiters import Waiters
 from keyedlock._api.protocols import Ticket
@@ -145,7 +144,7 @@ class KeyState:
         terms = ticket.terms
         ticket.receipt = now
         limits = terms.limits
-        if limits.answered_at is not None and len(self.meters) > len(limits.rates):
+        if self._reads_other_meters(limits):
             for rate, meter in self._judges(limits, now):
                 meter.draw(1 if rate.per_call else terms.cost, now, due)
             return
@@ -189,7 +188,8 @@ class KeyState:
         return slowest
 
     def allowances(self, limits: Limits, now: float) -> list[Allowance]:
-        return [meter.allowance(now) for _, meter in self._trial()._judges(limits, now)]
+        found = (meter.allowance(now) for _, meter in self._trial()._judges(limits, now))
+        return [Allowance(max(0, left), resets_in) for left, resets_in in found]
 
     def longest_wait(self, now: float) -> float | None:
         head = self.waiters.head
@@ -200,6 +200,7 @@ class KeyState:
         return max([self.paused_until, *(meter.forgettable_at() for meter in self.meters.values())])
 
     def _refund(self, limits: Limits, cost: int, drawn_at: float, now: float) -> None:
+        match_twin_levels(self.meters, limits.rates, now)
         if limits.answered_at is not None:
             move_first_fills(self.meters, limits.rates, now)
         for state_id, rate in limits.rates.items():
@@ -233,20 +234,30 @@ class KeyState:
         meter.rate = rate
         return meter
 
-    def _judges(self, limits: Limits, now: float) -> Iterator[tuple[Rate, Judge]]:
-        """Yield each rate and its meter, which for a live rate takes in those of its earlier periods."""
+    def _reads_other_meters(self, limits: Limits) -> bool:
+        for state_id in self.meters:
+            if state_id not in limits.rates:
+                return True
+        return len(limits.rates) > 1 and "+" in "".join(limits.rates)
+
+    def _judges(self, limits: Limits, now: float) -> list[tuple[Rate, Judge]]:
+        """Return each rate and its meter, which takes in its twins, and a live rate's earlier periods."""
+        match_twin_levels(self.meters, limits.rates, now)
         earlier = {}
         if limits.answered_at is not None:
             move_first_fills(self.meters, limits.rates, now)
             earlier = predecessors(self.meters, limits.rates, now)
         for state_id, rate in limits.rates.items():
-            meter = self._meter(state_id, rate, now)
-            yield rate, with_predecessors(meter, earlier[state_id], now) if state_id in earlier else meter
+            self._meter(state_id, rate, now)
+        return [
+            (rate, judge_of(state_id, self.meters, limits.rates, earlier.get(state_id, []), now))
+            for state_id, rate in limits.rates.items()
+        ]
 
     def ready_at(self, terms: Terms, now: float) -> float:
         """Return when the pause and all the rates allow `terms`."""
         ready, limits = self.paused_until, terms.limits
-        if limits.answered_at is not None and not self.meters.keys() <= limits.rates.keys():
+        if self._reads_other_meters(limits):
             for rate, judge in self._judges(limits, now):
                 ready = max(ready, judge.ready_at(1 if rate.per_call else terms.cost, now))
             return ready

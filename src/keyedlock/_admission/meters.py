@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 from keyedlock._admission.window import Carried, WindowMeter
 from keyedlock._api.calendar import period_around
 from keyedlock._api.rates import Bucket, Quota, Rate, Reservoir, Window
-from keyedlock._api.usage import Allowance
+from keyedlock._api.usage import Allowance, limit_of
 
 # How many past levels a bucket keeps for working out refunds.
 MAX_LOWS = 8
@@ -41,7 +41,7 @@ class Meter(Protocol):
         """Give back part of a draw, unless time has already done so."""
 
     def allowance(self, now: float) -> Allowance:
-        """Return what is left. Asking changes nothing."""
+        """Return what is left, which a debt may take below 0. Asking changes nothing."""
 
     def forgettable_at(self) -> float:
         """Return when this state equals that of a key that was never used."""
@@ -73,6 +73,10 @@ class BucketMeter:
         else:
             self._lows = [(due, 0.0)]
         self._owed, self._at, self._drawn_under = owed + cost, due, self.rate
+
+    @property
+    def pace(self) -> int:
+        return self._drawn_under.n
 
     def owed_at(self, due: float) -> float:
         if due < self._at:
@@ -176,6 +180,18 @@ class ReservoirMeter:
         self._catch_up(now)  # The time until now has passed under the old one.
         self.rate, self.has_moved = rate, True
 
+    def join(self, twins: list["ReservoirMeter"], rate: Reservoir) -> None:
+        """Share their period, and have no more left in it than any of them that is as large as `rate`."""
+        self.rate, own_start = rate, self._began
+        for twin in twins:
+            if twin._began is None or (
+                own_start is not None and twin._began + (rate.every or math.inf) <= own_start
+            ):
+                continue
+            self._began = twin._began if self._began is None else max(self._began, twin._began)
+            if limit_of(twin.rate) >= limit_of(rate):
+                self.level = min(self.level, twin.level)
+
     def spent_under(self, heir: Reservoir, now: float) -> Remainder | None:
         """Return what is left for `heir`, unless that is all, or the shorter of their periods has passed."""
         began = self.refilled_at() - (self.rate.every or 0)
@@ -232,7 +248,7 @@ class QuotaMeter:
 
     def allowance(self, now: float) -> Allowance:
         self._catch_up(now)
-        return Allowance(max(0, self.rate.n - self.spent), self.end - now)
+        return Allowance(self.rate.n - self.spent, self.end - now)
 
     def forgettable_at(self) -> float:
         return self.end if self.spent else -math.inf

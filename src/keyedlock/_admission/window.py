@@ -76,9 +76,7 @@ class WindowMeter:
 
     def allowance(self, now: float) -> Allowance:
         self._forget_expired(now)
-        return Allowance(
-            max(0, self.rate.n - self._used), self.forgettable_at() - now if self._times else None
-        )
+        return Allowance(self.rate.n - self._used, self.forgettable_at() - now if self._times else None)
 
     def forgettable_at(self) -> float:
         return self._times[-1][-1] + self.rate.per if self._times else -math.inf

@@ -1,9 +1,17 @@
--- What a live rate takes over from the periods that it had before, as in `_admission/carry_over.py`.
--- Returns two functions of some live rates, and of the key's meters that they do not name.
+-- What a rate takes over from meters other than its own, as in `_admission/carry_over.py`.
+-- Returns the rest of `heirs_among`. `unnamed` has the key's meters that the rates do not name, if they are live.
+
+local function first_twin(id)
+  return (string.gsub(id, "%++$", ""))
+end
+
+local function are_twins(id, other)
+  return id ~= other and first_twin(id) == first_twin(other)
+end
 
 -- Returns what a meter's id says of its rate. A quota's period is the longest that it can be.
 local function rate_of(id, meter)
-  local letter, seconds, per_call = string.match(id, "^(%a)([-%d.e]+)(c?)$")
+  local letter, seconds, per_call = string.match(first_twin(id), "^(%a)([-%d.e]+)(c?)$")
   local kind = meter.ends and "quota" or ({ w = "window", b = "bucket", r = "reservoir" })[letter]
   seconds = tonumber(seconds or "")
   if not (kind and seconds) then
@@ -68,7 +76,7 @@ function carried.quota(meter)
   return meter.n - meter.level, meter.ends, meter.ends
 end
 
-local function summed(heir, earlier)
+local function summed(heir, earlier, first)
   local kind, spent, falls_at, ends_at = kinds[heir.kind], 0, math.huge, 0
   for meter, per in pairs(earlier) do
     local amount, falls, ends = carried[heir.kind](meter, per, heir)
@@ -76,16 +84,17 @@ local function summed(heir, earlier)
       spent, falls_at, ends_at = spent + amount, math.min(falls_at, falls), math.max(ends_at, ends)
     end
   end
-  return spent > 0 and {
+  return (spent > 0 or first) and {
     draw = kind.draw,
     ready_at = function(meter, rate, cost)
+      meter = first or meter
       local ready = kind.ready_at(meter, rate, cost)
       local is_too_much = kind == window and cost + spent > rate.n
       return math.max(ready, is_too_much and falls_at or math.min(kind.ready_at(meter, rate, cost + spent), falls_at))
     end,
     allowance = function(meter, rate)
-      local left, whole_in = kind.allowance(meter, rate)
-      return left - spent, math.max(whole_in or 0, ends_at - now)
+      local left, whole_in = kind.allowance(first or meter, rate)
+      return left - spent, spent > 0 and math.max(whole_in or 0, ends_at - now) or whole_in
     end,
   }
 end
@@ -111,7 +120,7 @@ local function fullest_bucket(heir, earlier)
       for other, its_rate in pairs(others) do
         most = math.max(most, bucket.owed_at(other, its_rate, due))
       end
-      bucket.draw(meter, rate, cost + most - own, due)
+      bucket.draw(meter, rate, cost + (most - own), due)
     end,
     allowance = function(meter, rate)
       local left, whole_in = bucket.allowance(meter, rate)
@@ -175,14 +184,44 @@ local function goes_first(one, other)
   return false
 end
 
--- Gives each reservoir with a first fill that has no meter one of `unnamed`, and returns the new meters by id.
--- An estimate changes only `unnamed`.
-local function move_first_fills(state, unnamed, rates, is_estimate)
-  local candidates, moved = {}, {}
+-- If any of some twin reservoirs is new to its meter, each shares the others' period, and has no more left in it than
+-- any of them that is as large. Returns the changed meters by id.
+local function match_twin_levels(state, rates, is_estimate)
+  local changed, matched = {}, {}
+  for _, rate in ipairs(rates) do
+    if rate.kind == "reservoir" and is_new_to_meter(state, rate) then
+      changed[first_twin(rate.id)] = true
+    end
+  end
+  for _, rate in ipairs(rates) do
+    local own = changed[first_twin(rate.id)] and find_meter(state, rate)
+    for id, twin in pairs(own and state.meters or {}) do
+      local is_alike = (fresh_at(twin) == math.huge) == (rate.refill ~= rate.n)
+      local is_in_use = are_twins(id, rate.id) and twin.began and fresh_at(twin) > now
+      if is_alike and is_in_use and twin.began + (rate.every or math.huge) > (own.began or 0) then
+        local so_far = matched[rate.id] or own
+        local level = (twin.limit or 0) >= limit_of(rate) and math.min(so_far.level, twin.level) or so_far.level
+        matched[rate.id] = { level = level, began = math.max(so_far.began or 0, twin.began) }
+      end
+    end
+  end
+  for _, rate in ipairs(is_estimate and {} or rates) do
+    if matched[rate.id] then
+      local meter = meter_of(state, rate)
+      meter.level, meter.began, matched[rate.id] = matched[rate.id].level, matched[rate.id].began, meter
+    end
+  end
+  return matched
+end
+
+-- Gives each reservoir with a first fill that has no meter one of `unnamed`, and adds it to `moved`.
+-- An estimate changes only those two.
+local function move_first_fills(state, unnamed, rates, moved, is_estimate)
+  local candidates = {}
   for _, rate in ipairs(rates) do
     local is_wanting = rate.every and rate.refill ~= rate.n and fresh_at(find_meter(state, rate)) <= now
     for old_id, meter in pairs(is_wanting and unnamed or {}) do
-      local old = rate_of((string.gsub(old_id, "%++$", "")), meter)
+      local old = rate_of(old_id, meter)
       local amounts = old and inherits(rate, old) and first_fill_of(meter, old.per)
       if amounts then
         local pair = { meter.has_moved and 0 or 1, distance_between(rate, old), rate.id, old_id }
@@ -196,7 +235,7 @@ local function move_first_fills(state, unnamed, rates, is_estimate)
     local old = unnamed[pair.old_id]
     if old and not moved[pair.rate.id] then
       local meter = is_estimate and {} or meter_of(state, pair.rate)
-      meter.level, meter.began, meter.limit, meter.has_moved = old.level, old.began, old.limit, true
+      meter.level, meter.began, meter.has_moved = old.level, old.began, true
       reservoir.draw(meter, pair.amounts, 0, now) -- The time until now has passed under the old period.
       moved[pair.rate.id], unnamed[pair.old_id] = meter, nil
       if not is_estimate then
@@ -204,15 +243,30 @@ local function move_first_fills(state, unnamed, rates, is_estimate)
       end
     end
   end
-  return moved
 end
 
--- Returns, by the id of each rate that has predecessors, what to use in place of its kind.
-local function judges(unnamed, rates)
+-- A twin's level passes to the slowest bucket that keeps up with it, and to all that are slower.
+local function add_twin_buckets(state, rates, heir, earlier)
+  local slower = 0
+  for _, rate in ipairs(rates) do
+    if are_twins(rate.id, heir.id) and rate.n < heir.n then
+      slower = math.max(slower, rate.n)
+    end
+  end
+  for id, meter in pairs(state.meters or {}) do
+    if are_twins(id, heir.id) and meter.n > slower and bucket.fresh_at(meter, heir) > now then
+      earlier[meter] = heir.per
+    end
+  end
+end
+
+-- Returns, by the id of each rate that reads other meters, what to use in place of its kind.
+local function judges(state, unnamed, rates)
   local earlier, found = {}, {}
   for id, meter in pairs(unnamed) do
     local old = rate_of(id, meter)
-    old = old and now < counts_until(meter, old.per) and old
+    local is_repeat = old and JUDGES[old.kind] == summed and id ~= first_twin(id)
+    old = old and not is_repeat and not names(rates, first_twin(id)) and now < counts_until(meter, old.per) and old
     local shortest = old and shortest_heir(old, rates)
     for _, rate in ipairs(old and rates or {}) do
       if inherits(rate, old) and period(rate) >= shortest then
@@ -221,10 +275,20 @@ local function judges(unnamed, rates)
       end
     end
   end
-  for heir, meters in pairs(earlier) do
-    found[heir.id] = JUDGES[heir.kind](heir, meters) or nil
+  for _, heir in ipairs(rates) do
+    local meters, first = earlier[heir] or {}, nil
+    if heir.kind == "bucket" then
+      add_twin_buckets(state, rates, heir, meters)
+    elseif JUDGES[heir.kind] == summed and heir.id ~= first_twin(heir.id) then
+      first = peek_meter(state, { id = first_twin(heir.id), kind = heir.kind, n = heir.n })
+    end
+    found[heir.id] = (first or next(meters)) and JUDGES[heir.kind](heir, meters, first) or nil
   end
   return found
 end
 
-return { move_first_fills = move_first_fills, judges = judges }
+return function(state, unnamed, rates, is_estimate)
+  local moved = match_twin_levels(state, rates, is_estimate)
+  move_first_fills(state, unnamed, rates, moved, is_estimate)
+  return judges(state, unnamed, rates), moved
+end

@@ -419,9 +419,14 @@ local function find_meter(state, rate)
   return meter
 end
 
+local function limit_of(rate)
+  return rate.burst or rate.refill or rate.n
+end
+
 local function meter_of(state, rate)
   local meter = find_meter(state, rate)
-  rates_used[meter] = rate
+  rates_used[meter], meter.limit = rate, limit_of(rate)
+  meter.first_fill = rate.refill and rate.refill ~= rate.n and rate.n or nil
   return meter
 end
 
@@ -433,11 +438,6 @@ local function peek_meter(state, rate)
   return is_reservoir and { level = meter.level, began = meter.began, n = meter.n } or meter
 end
 
-local carry_over = lazily(function()
-  -- include: carry_over
-end)
-local NO_HEIRS = {}
-
 local function names(rates, id)
   for _, rate in ipairs(rates) do
     if rate.id == id then
@@ -446,29 +446,49 @@ local function names(rates, id)
   end
 end
 
--- Returns, by id, what stands in for the kind of each live rate that has had other periods; and the meters that have
--- moved to a new period, which an estimate does not find in `state`.
-local function heirs_among(state, terms, is_estimate)
-  if not terms.live then
-    return NO_HEIRS, NO_HEIRS
-  end
-  for _, rate in ipairs(terms.rates) do
-    if rate.every then
-      load_first_fills(state)
+local function is_new_to_meter(state, rate)
+  local meter = find_meter(state, rate)
+  return fresh_at(meter) <= now or meter.limit ~= limit_of(rate) or (meter.first_fill or meter.limit) ~= rate.n
+end
+
+-- Loads the persistent meters that a reservoir may go on from.
+local function load_related(state, rate, is_live)
+  if rate.every and (is_live or (rate.refill ~= rate.n and is_new_to_meter(state, rate))) then
+    load_first_fills(state)
+  elseif not rate.every and is_new_to_meter(state, rate) then
+    local id = rate.id .. "+"
+    while state.meters[id] or load_persistent(state, id) do
+      id = id .. "+"
     end
   end
-  local unnamed
+end
+
+local carry_over = lazily(function()
+  -- include: carry_over
+end)
+local NO_HEIRS = {}
+
+-- Returns, by id, what stands in for the kind of each rate that has twins or predecessors; and the meters that have
+-- taken another's level, which an estimate does not find in `state`.
+local function heirs_among(state, terms, is_estimate)
+  local has_twins, unnamed
+  for _, rate in ipairs(terms.rates) do
+    has_twins = has_twins or string.sub(rate.id, -1) == "+"
+    if rate.kind == "reservoir" then
+      load_related(state, rate, terms.live)
+    end
+  end
   for id, meter in pairs(state.meters or NO_HEIRS) do
-    if not names(terms.rates, id) then
+    has_twins = has_twins or string.sub(id, -1) == "+"
+    if terms.live and not names(terms.rates, id) then
       unnamed = unnamed or {}
       unnamed[id] = meter
     end
   end
-  if not unnamed then
+  if not (unnamed or has_twins) then
     return NO_HEIRS, NO_HEIRS
   end
-  local moved = carry_over().move_first_fills(state, unnamed, terms.rates, is_estimate)
-  return carry_over().judges(unnamed, terms.rates), moved
+  return carry_over()(state, unnamed or {}, terms.rates, is_estimate)
 end
 
 function all.ready_at(state, terms, is_estimate)
@@ -525,7 +545,7 @@ end
 
 -- Whether the cost can be drawn as of a later time. Reservoirs and quotas must allow it now, as they cannot be drawn in
 -- the future. A window's time is only a guess once the budget for reading logs is spent, and so is that of a
--- rate with predecessors.
+-- rate that reads other meters.
 function all.may_book(state, terms)
   for _, rate in ipairs(terms.rates) do
     local is_present_only = rate.kind == "reservoir" or rate.kind == "quota"
@@ -541,7 +561,6 @@ function all.draw(state, terms, due)
   for _, rate in ipairs(terms.rates) do
     local meter, kind = meter_of(state, rate), heirs[rate.id] or kinds[rate.kind]
     kind.draw(meter, rate, rate.per_call and 1 or terms.cost, due)
-    meter.limit = rate.burst or rate.refill or rate.n -- For the inspector.
   end
 end
 
