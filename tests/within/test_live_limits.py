@@ -6,7 +6,9 @@ import weakref
 
 import pytest
 
-from keyedlock import GLOBAL, Limiter, NeverFits, Retry, Semaphore, Window
+from keyedlock import GLOBAL, KeyedLock, KeyedPool, Limiter, NeverFits, Retry, Semaphore, Window
+from keyedlock._primitives.primitive import factory_of
+from tests.support.backends import on_servers
 from tests.support.calls import echo
 from tests.support.remote import soon, until_waiting
 
@@ -121,3 +123,59 @@ async def test_no_key_is_remembered_once_its_work_has_ended():
     key = weakref.ref(key)
     gc.collect()
     assert key() is None
+
+
+@pytest.mark.parametrize("level", ["its own", "the outer's"])
+async def test_many_asks_for_its_later_keys_under_the_newest_limits(connect, level):
+    plan = dict.fromkeys(["a", "b", GLOBAL], 2)
+    outer = None if level == "its own" else Semaphore(plan.get, name="outer", backend=connect())
+    slots = Semaphore(plan.get, name="n", backend=connect(), within=outer)
+
+    async def take_both():
+        async with slots.many("a", "b", weight=2):
+            pass
+
+    first, last = sorted("ab", key=factory_of(slots).states.get().keyspace.rank)
+    async with slots(first):
+        taker = asyncio.create_task(take_both())
+        await until_waiting(slots, 1, first)
+        primitive, key = (slots, last) if outer is None else (outer, GLOBAL)
+        plan[key] = 1
+        await primitive.refresh(key)
+    with pytest.raises(NeverFits):
+        await soon(taker)
+    assert (await slots.status(first)).holders == ()
+
+
+@pytest.mark.parametrize("through", ["limiter", "lock"])
+async def test_a_pools_queued_jobs_go_by_the_newest_limits(outer, plan, through):
+    async def tighten():
+        plan[GLOBAL] = Window(1, per=3600)
+        await outer.refresh()
+
+    pool = KeyedPool(concurrency=1, **{through: outer if through == "limiter" else KeyedLock(within=outer)})
+    jobs = [pool.submit("k", work) for work in (tighten, echo, echo)]
+    await until_waiting(outer, 1, GLOBAL)
+    assert [job.done() for job in jobs[1:]] == [False, False]
+    cancel(jobs)
+    await soon(pool.aclose())
+
+
+@on_servers
+async def test_a_waiter_that_moves_to_its_fallback_goes_by_the_newest_limits(connect, proxy):
+    plan = {"k": Window(100, per=3600)}
+    local = Limiter(plan.get)
+    backend = connect(proxy.url, unavailable_after=0.3)
+    limiter = Limiter(Window(1, per=3600), fallback=local, name="n", backend=backend)
+    await limiter.run("k", echo)
+    jobs = [limiter.submit("k", echo) for _ in range(3)]
+    await until_waiting(limiter, 3)
+    plan["k"] = Window(1, per=3600)
+    await local.refresh("k")
+    proxy.refuse()
+    proxy.cut()
+    await limiter.try_acquire("k")  # Notices the outage.
+    await until_waiting(local, 2)
+    await soon(jobs[0])
+    assert [job.done() for job in jobs] == [True, False, False]
+    cancel(jobs)

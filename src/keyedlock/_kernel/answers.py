@@ -1,7 +1,7 @@
 """The newest live limits of a key, for a request that reaches the backend long after it asked for its own.
 
 A backend keeps a key's newest answer only while the key has holders or waiters. Work that waits elsewhere,
-as for another level or for a retry, may find the key idle, and would be admitted by its old answer.
+as for another level, another key or a retry, may find the key idle, and would be admitted by its old answer.
 """
 
 import dataclasses

@@ -11,7 +11,7 @@ from keyedlock._api.keys import K
 from keyedlock._api.terms import Terms
 from keyedlock._kernel.factory import RequestFactory
 from keyedlock._kernel.request import Acquisition, Confirmation, LoopState, enclosing_requests
-from keyedlock._layers.parts import ChainTerms, Step, has_max_hold, untimed_key
+from keyedlock._layers.parts import ChainTerms, Step, follow_answers, has_max_hold, untimed_key
 
 Key = TypeVar("Key")
 H = TypeVar("H")
@@ -57,12 +57,14 @@ class Many(Generic[K]):
         ranks: list[object] = []  # A backend keeps to an order only while its ranks are in use.
         in_order |= _plan(here, {k: terms for k, terms in self._terms.items() if k not in in_order}, ranks)
         began, last = here.clock(), next(reversed(in_order), None)
+        answers = self._factory.answers
+        followed = [follow_answers(answers, key, terms) for key, terms in in_order.items()]
         try:
             for key, terms in in_order.items():
                 if terms.timeout:
                     left = max(0.0, terms.timeout - (here.clock() - began))
                     terms = dataclasses.replace(terms, timeout=left, wait=left > 0)
-                request = self._factory.request(key, terms)
+                request = self._factory.request(key, answers.updated(key, terms))
                 await request.acquire(check=self._check_none_is_lost if key is last else None)
                 self._holds[key] = request
         except BaseException as error:
@@ -71,6 +73,7 @@ class Many(Generic[K]):
                 if loss is not None:
                     raise loss from error
             raise
+        del followed  # Answers are kept only while something refers to them.
         if any(map(has_max_hold, self._terms.values())):
             for each in enclosing_requests(own=True):
                 each.start_max_hold()
