@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from keyedlock import Bucket, Limiter, NeverFits, Quota, Retry, Semaphore, Window, blocking
+from keyedlock import Bucket, Limiter, NeverFits, Quota, Reservoir, Retry, Semaphore, Window, blocking
 from keyedlock._admission.window import WindowMeter
 from tests.support.calls import echo
 from tests.support.remote import soon, until_waiting
@@ -125,3 +125,16 @@ def test_a_window_that_has_shrunk_below_a_waiters_cost_is_never_ready_for_it():
     meter.draw(3, 0, 0)
     meter.rate = Window(2, per=1)
     assert meter.ready_at(3, 0.5) == float("inf")
+
+
+async def test_a_refused_request_does_not_decide_how_fast_a_debt_was_paid(connect):
+    plan = {"k": Reservoir(1, every=0.05)}
+    limiter = Limiter(plan.get, name="n", backend=connect())
+    async with limiter("k") as hold:
+        await hold.settle(10**12)
+    await asyncio.sleep(0.06)  # A reset is now due.
+    plan["k"] = Reservoir(10**6, every=0.05)
+    assert await limiter.try_acquire("k") is None
+    plan["k"] = Reservoir(1, every=0.05)
+    [left] = (await limiter.usage("k")).rates
+    assert left.resets_in > 0.05 * (10**12 - 10**5)

@@ -144,10 +144,14 @@ class ReservoirMeter:
         self._began: float | None = None
 
     def ready_at(self, cost: int, now: float) -> float:
-        self._catch_up(now)
-        if cost <= self.level:
+        meter = self
+        # Only a change of level records a reset. Or its amount would depend on who happened to ask first.
+        if self._began is not None and self._began + (self.rate.every or math.inf) <= now:
+            meter = copy.copy(self)
+        meter._catch_up(now)
+        if cost <= meter.level:
             return -math.inf
-        return math.inf if cost > (self.rate.refill or -1) else self._reaches(cost)
+        return math.inf if cost > (self.rate.refill or -1) else meter._reaches(cost)
 
     def draw(self, cost: int, now: float, due: float) -> None:
         self._catch_up(now)

@@ -258,7 +258,11 @@ local function catch_up(meter, rate)
   end
 end
 
+-- Only a change of level records a reset. Or its amount would depend on who happened to ask first.
 function reservoir.ready_at(meter, rate, cost)
+  if meter.began then
+    meter = { level = meter.level, began = meter.began }
+  end
   catch_up(meter, rate)
   if cost <= meter.level then
     return 0
