@@ -100,6 +100,19 @@ async def test_the_release_shares_a_first_fill_that_has_moved_to_a_new_period(ve
         assert [each["period"] for each in key["rates"]] == [1200]
 
 
+@pytest.mark.parametrize(
+    "rate", ["Window({0}, per=600)", "Quota({0}, 'month')", "Bucket(1, per=600, burst={0})", "Reservoir({0})"]
+)
+async def test_rates_of_one_period_are_shared_in_the_order_of_their_list(sides, versions, rate):
+    first, second = (side.puppet(OneKey, None, [rate.format(100), rate.format(10)]) for side in sides)
+    await first.queue(cost=4)
+    await second.queue(cost=3)
+    assert await versions["ours"].puppet(OneKey, None, [rate.format(10)]).left() == 3
+    for each in first, second:
+        await each.queue(cost=4)
+    assert (await first.status())["waiting"] == 2
+
+
 async def test_a_grant_that_is_never_used_is_refunded_to_its_quota(sides, tmp_path):
     holder, waiter = (side.puppet(OneKey, 1, [QUOTA]) for side in sides)
     await holder.queue(cost=1)

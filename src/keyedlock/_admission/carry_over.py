@@ -114,7 +114,7 @@ def _period(rate: Rate) -> float:
 
 
 class SummedMeters:
-    """A window or a quota, which counts what its first twin has spent and what its predecessors still count."""
+    """A window or a quota, which counts what its first twin does, and what its predecessors still count."""
 
     def __init__(self, own: Meter, first: Meter, earlier: list[Any], now: float) -> None:
         self._own, self._first = own, first

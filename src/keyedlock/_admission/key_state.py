@@ -236,7 +236,7 @@ class KeyState:
 
     def _reads_other_meters(self, limits: Limits) -> bool:
         for state_id in self.meters:
-            if state_id not in limits.rates:
+            if state_id not in limits.rates and (limits.answered_at is not None or "+" in state_id):
                 return True
         return len(limits.rates) > 1 and "+" in "".join(limits.rates)
 

@@ -186,11 +186,11 @@ class ReservoirMeter:
 
     def join(self, twins: list["ReservoirMeter"], rate: Reservoir) -> None:
         """Share their period, and have no more left in it than any of them that is as large as `rate`."""
-        self.rate, own_start = rate, self._began
+        self.rate = rate
+        # A first fill's meter is kept for good, so its level may be from long ago.
+        since = self._began if rate.every and rate.refill != rate.n else None
         for twin in twins:
-            if twin._began is None or (
-                own_start is not None and twin._began + (rate.every or math.inf) <= own_start
-            ):
+            if twin._began is None or (since is not None and twin._began + (rate.every or 0) <= since):
                 continue
             self._began = twin._began if self._began is None else max(self._began, twin._began)
             if limit_of(twin.rate) >= limit_of(rate):

@@ -195,10 +195,13 @@ local function match_twin_levels(state, rates, is_estimate)
   end
   for _, rate in ipairs(rates) do
     local own = changed[first_twin(rate.id)] and find_meter(state, rate)
+    own = own and fresh_at(own) <= now and reservoir.new(rate) or own
+    -- A first fill's meter is kept for good, so its level may be from long ago.
+    local since = own and rate.every and rate.refill ~= rate.n and own.began
     for id, twin in pairs(own and state.meters or {}) do
       local is_alike = (fresh_at(twin) == math.huge) == (rate.refill ~= rate.n)
       local is_in_use = are_twins(id, rate.id) and twin.began and fresh_at(twin) > now
-      if is_alike and is_in_use and twin.began + (rate.every or math.huge) > (own.began or 0) then
+      if is_alike and is_in_use and (not since or twin.began + rate.every > since) then
         local so_far = matched[rate.id] or own
         local level = (twin.limit or 0) >= limit_of(rate) and math.min(so_far.level, twin.level) or so_far.level
         matched[rate.id] = { level = level, began = math.max(so_far.began or 0, twin.began) }

@@ -457,9 +457,10 @@ end
 
 -- Loads the persistent meters that a reservoir may go on from.
 local function load_related(state, rate, is_live)
-  if rate.every and (is_live or (rate.refill ~= rate.n and is_new_to_meter(state, rate))) then
+  local is_new = is_new_to_meter(state, rate)
+  if rate.every and (is_live or is_new) then
     load_first_fills(state)
-  elseif not rate.every and is_new_to_meter(state, rate) then
+  elseif is_new then
     local id = rate.id .. "+"
     while state.meters[id] or load_persistent(state, id) do
       id = id .. "+"
