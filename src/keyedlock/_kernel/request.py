@@ -495,10 +495,10 @@ class Request(Acquisition[K]):
             or not ((is_alone := engine.keys.get(key) is self) or here.loop.is_running())
         ):
             return False
-        if self._queue is None:
+        if (queue := self._queue) is not None:
+            del queue.holders[self]
+        if queue is None or not (queue.waiters or queue.holders):
             del here.queues[key]
-        else:
-            self._leave_queue()
         self.state = DONE
         self._block = self._asked = block.hold = block.owner = None
         if self._timer is not None:
