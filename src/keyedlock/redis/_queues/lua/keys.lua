@@ -42,7 +42,7 @@ local function save_key(key, state)
     fresh = math.max(fresh, rates().save(state))
   end
   local is_idle = state.holders == 0 and state.waiting == 0
-  if is_idle then
+  if is_idle and state.live then -- Even setting a missing field to nil can make Lua rebuild the table.
     state.live = nil
   end
   if fresh > now then

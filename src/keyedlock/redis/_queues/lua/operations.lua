@@ -7,9 +7,10 @@ function operations.enter(number, key, reference)
   local state, name = open_key_if_room(key), me .. ":" .. number
   -- The nils presize the table, for speed.
   local ticket = { key = key, terms = text_at(reference), place = nil, token = nil, at = nil }
-  if state.holders == 0 and state.waiting == 0 then
+  local is_idle = state.holders == 0 and state.waiting == 0
+  if is_idle and state.live then
     state.live = nil
-  elseif type(reference) == "table" and learn_limits(state, reference) and state.head then
+  elseif not is_idle and type(reference) == "table" and learn_limits(state, reference) and state.head then
     review(state)
   end
   local terms, never_fits = apply_live(state, ticket)

@@ -65,7 +65,7 @@ local function remove(state, name, ticket)
   if ticket.token then
     index[ticket.place], state.holders = false, state.holders - 1
     state.used = state.used - terms_of(ticket.terms).weight
-    if state.holders == 0 then
+    if state.holders == 0 and state.expires then
       state.expires = nil
     end
   else

@@ -430,7 +430,9 @@ end
 local function meter_of(state, rate)
   local meter = find_meter(state, rate)
   rates_used[meter], meter.limit = rate, limit_of(rate)
-  meter.first_fill = rate.refill and rate.refill ~= rate.n and rate.n or nil
+  if rate.refill then
+    meter.first_fill = rate.refill ~= rate.n and rate.n or nil
+  end
   return meter
 end
 
@@ -476,6 +478,13 @@ local NO_HEIRS = {}
 -- Returns, by id, what stands in for the kind of each rate that has twins or predecessors; and the meters that have
 -- taken another's level, which an estimate does not find in `state`.
 local function heirs_among(state, terms, is_estimate)
+  -- The common case, for speed: one rate, and no meter but its own.
+  local first, meters = terms.rates[1], state.meters
+  if meters and first and not terms.rates[2] and first.kind ~= "reservoir" then
+    if next(meters) == first.id and not next(meters, first.id) then
+      return NO_HEIRS, NO_HEIRS
+    end
+  end
   local has_twins, unnamed
   for _, rate in ipairs(terms.rates) do
     has_twins = has_twins or string.sub(rate.id, -1) == "+"
