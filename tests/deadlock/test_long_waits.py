@@ -194,6 +194,7 @@ async def test_a_request_that_urgent_ones_starve_is_warned_of_once(levels, lacki
 @pytest.mark.parametrize("rates", [(), (Window(5, per=1),)])
 async def test_a_pause_that_keeps_being_renewed_is_warned_of_once(rates, timeout, warnings, caplog, start):
     limiter = Limiter(*rates, concurrency=1)
+    await limiter.pause("k", 60)
     start(enter(limiter("k", timeout=timeout)))
     for _ in range(100):
         await limiter.pause("k", 60)
