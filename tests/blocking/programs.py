@@ -122,6 +122,22 @@ def ctrl_c_while_waiting():
     api.run("k", int, job_id=1)
 
 
+def ctrl_c_that_does_not_wake_the_main_thread():
+    """The system may give a signal to any thread, or give it just before the main one goes to sleep."""
+
+    def interrupt():
+        until_waiting(lock, "k")
+        signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+
+    hold = lock.acquire("k")
+    threading.Thread(target=interrupt).start()
+    try:
+        lock.acquire("k")
+    except KeyboardInterrupt:
+        hold.release()
+    assert not lock.active_keys
+
+
 def ctrl_c_at_the_grant_and_the_release():
     """The hook holds up the loop, so the interruption lands when the engine has already acted."""
     moment, interrupted = None, threading.Event()

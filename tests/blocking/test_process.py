@@ -25,7 +25,14 @@ def run(*arguments, left_held=()):
 
 
 @on_servers
-@pytest.mark.parametrize("program", ["ctrl_c_while_waiting", "ctrl_c_at_the_grant_and_the_release"])
+@pytest.mark.parametrize(
+    "program",
+    [
+        "ctrl_c_while_waiting",
+        "ctrl_c_that_does_not_wake_the_main_thread",
+        "ctrl_c_at_the_grant_and_the_release",
+    ],
+)
 def test_an_interruption_leaves_nothing_queued_or_held(program, url, prefix):
     run(program, url, prefix)
 

@@ -27,6 +27,7 @@ Ts = TypeVarTuple("Ts")
 _STOP_TIMEOUT = 5.0
 _FLUSH_TIMEOUT = 1.0
 _TIME_TO_SUSPEND = 0.005
+_LOOK_FOR_SIGNALS_EVERY = 1.0
 _AN_HOUR = 3600.0
 _FAILED = (
     "The background loop of keyedlock.blocking failed. The threads' holds are lost and their waiters get "
@@ -58,7 +59,12 @@ class ThreadWakeup:
             self._lock.release()
 
     def wait(self, timeout: float | None = None) -> bool:
-        return bool(self._lock.acquire(True, -1 if timeout is None else timeout))
+        if timeout is not None:
+            return bool(self._lock.acquire(True, timeout))
+        # A signal does not end the wait if another thread gets it, or if it comes just before the sleep.
+        while not self._lock.acquire(True, _LOOK_FOR_SIGNALS_EVERY):
+            pass
+        return True
 
 
 class GreenletWakeup:
