@@ -7,7 +7,7 @@ import pytest
 
 from keyedlock import AcquireTimeout, KeyedLock, MemoryBackend, Semaphore
 from keyedlock._kernel.engine import Engine
-from keyedlock._kernel.request import Request
+from keyedlock._kernel.request import LoopState
 from tests.support.calls import spawn
 from tests.support.clock import VirtualLoop, now
 from tests.support.loops import on_virtual_clock
@@ -66,8 +66,9 @@ def histories():
 def test_random_programs_go_the_same_way_without_them(monkeypatch):
     quick = histories()
     monkeypatch.setattr(Engine, "line_up", lambda self, ticket: False)
-    monkeypatch.setattr(Request, "__aenter__", Request.acquire)
-    monkeypatch.setattr(Request, "_exit_quickly", lambda self: False)
+    # Every part of the quick path begins by asking the primitive for its engine.
+    no_engine = property(lambda self: None, lambda self, engine: None)
+    monkeypatch.setattr(LoopState, "engine", no_engine, raising=False)
     for seed, (with_them, without) in enumerate(zip(quick, histories(), strict=True)):
         assert with_them == without, f"seed {seed}"
 
