@@ -458,8 +458,7 @@ class TicketTable:
             del self.held[entry.number]
         elif entry.state == "leaving":
             del self.leaving[entry.number]
-            if self._flushes:
-                self._count_as_flushed(entry.number)
+            self._count_as_flushed(entry.number)
         else:
             del self.waiting[entry.number]
             entry.booking = None
