@@ -24,7 +24,7 @@ def expose(hold: Acquisition[Any]) -> Token[tuple[Acquisition[Any], ...]]:
     return _set_enclosing((hold, *(each for each in outer if not each.is_over)) if outer else (hold,))
 
 
-def check_awaitable(hold: Acquisition[Any], fn: object, pending: object) -> None:
+def require_awaitable(hold: Acquisition[Any], fn: object, pending: object) -> None:
     if not inspect.isawaitable(pending):
         raise TypeError(
             f"{hold.request.loop_state.subject.label}: {name_of_function(fn)} was called and returned "
@@ -42,7 +42,7 @@ async def call_holding(
     try:
         pending = fn(*args, **kwargs) if kwargs else fn(*args)
         if type(pending) is not CoroutineType:
-            check_awaitable(hold, fn, pending)
+            require_awaitable(hold, fn, pending)
         result: T = await pending
     finally:
         try:  # noqa: SIM105 (`suppress` would add a fifth to the call)

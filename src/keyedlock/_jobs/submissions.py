@@ -14,7 +14,7 @@ from keyedlock._api.errors import (
     show_key,
 )
 from keyedlock._api.events import logger
-from keyedlock._jobs.calls import check_awaitable, expose
+from keyedlock._jobs.calls import expose, require_awaitable
 from keyedlock._jobs.executions import note_result
 from keyedlock._jobs.futures import WorkFuture, log_dropped
 from keyedlock._jobs.jobs import Job
@@ -205,7 +205,7 @@ class Submission(Job, Dependent):
                     expose(hold)
                     pending = fn(*self.args)
                     if type(pending) is not CoroutineType:
-                        check_awaitable(hold, fn, pending)
+                        require_awaitable(hold, fn, pending)
                     result = await pending
                 except BaseException as error:
                     self._is_calling = False
