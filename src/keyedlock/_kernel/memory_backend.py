@@ -3,7 +3,7 @@
 import asyncio
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any, Generic, NoReturn, Protocol, TypeVar, cast
+from typing import Any, Generic, NoReturn, Protocol, Self, TypeVar, cast
 
 from keyedlock._api.protocols import Keyspace
 from keyedlock._api.status import Holder
@@ -66,6 +66,15 @@ class MemoryBackend:
         """Return the keys of `name`. Primitives call this; see `Backend`."""
         self._deadlines.get()
         return self._engines.get(name, lambda: Engine(self._deadlines.get, is_contested=self._is_contested))
+
+    async def aclose(self) -> None:
+        """Do nothing, as there is nothing to disconnect. A program can thus close any backend in one way."""
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.aclose()
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A MemoryBackend cannot be pickled, as its keys exist only in this process.")
