@@ -86,26 +86,28 @@ def observe_connecting(
 
 @contextlib.contextmanager
 def _replaced(owner: object, methods: dict[str, Any]) -> Iterator[None]:
-    attributes = vars(owner)
-    earlier = {name: attributes[name] for name in methods if name in attributes}
-    attributes.update(methods)
+    # Not through `vars`, after which Python 3.11 is slower to read any attribute of the owner.
+    earlier = {name: getattr(owner, name) for name in methods}
+    for name, method in methods.items():
+        setattr(owner, name, method)
     try:
         yield
     finally:
-        for name in methods:
-            del attributes[name]
-        attributes.update(earlier)
+        for name, method in earlier.items():
+            delattr(owner, name)
+            if getattr(owner, name, None) != method:  # Somebody else had replaced it.
+                setattr(owner, name, method)
 
 
 async def _create(
     create: Any, observer: SocketObserver, protocol_factory: Callable[[], Any], *args: Any, **kwargs: Any
 ) -> Any:
     def make_protocol() -> Any:
-        protocol = protocol_factory()
-        if isinstance(protocol, asyncio.StreamReaderProtocol):
-            vars(protocol)["data_received"] = functools.partial(observer.on_data, protocol.data_received)
+        protocol: Any = protocol_factory()
+        if issubclass(type(protocol), asyncio.StreamReaderProtocol):
+            protocol.data_received = functools.partial(observer.on_data, protocol.data_received)
             # That made a cycle, whose collection would log the socket's error as never retrieved.
-            if (closed := vars(protocol).get("_closed")) is not None:
+            if (closed := getattr(protocol, "_closed", None)) is not None:
                 closed.add_done_callback(lambda closed: closed.cancelled() or closed.exception())
         return protocol
 
