@@ -23,6 +23,7 @@ TERMS = [
         Terms(Limits(3, {}, None), weight=2),
         Terms(Limits(3, {}, None), wait=False),
         Terms(Limits(1, {}, 1)),
+        Terms(Limits(1, {}, None), label='"weight":2,"max_hold":1,"kind"'),
         Terms(Limits(None, by_state_id([Window(2, per=1)]), None)),
     )
 ]
@@ -109,14 +110,14 @@ class Process:
             return ["leave", *self._open.pop(random.randrange(len(self._open))), random.random() < 0.9]
         self._tickets += 1
         self._open.append((str(self._tickets), key))
-        return ["enter", *self._open[-1], 2 + random.choices(range(len(TERMS)), [12, 4, 2, 3, 1])[0]]
+        return ["enter", *self._open[-1], 2 + random.choices(range(len(TERMS)), [10, 4, 2, 3, 2, 1])[0]]
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_the_shortcut_changes_nothing(client, seed):
     client.flushall()
-    with_shortcut = variant(client, "return take_shortcut()", 'return "quick " .. take_shortcut()')
-    without = variant(client, "ok and take_shortcut", "false")
+    with_shortcut = variant(client, 'return "ok " .. now_text', 'return "quick ok " .. now_text')
+    without = variant(client, "ok and answer", "false")
     dump = client.register_script(DUMP)
     ours, theirs = queue_keys("with", 0), queue_keys("without", 0)
     random, now, quick = Random(seed), EPOCH, 0

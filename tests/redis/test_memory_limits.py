@@ -138,6 +138,15 @@ async def test_an_expiry_that_cannot_be_removed_is_reported(connect, caplog, pre
     assert caplog.text.count("may not run PERSIST") == (not may_persist)
 
 
+async def test_a_server_that_has_no_persist_command_is_reported_likewise(connect, caplog):
+    with RedisServer(rename_command='PERSIST ""') as server:
+        async with connect(server.url) as earlier, connect(server.url) as later:
+            await KeyedLock(name="n", backend=earlier).acquire("k")
+            server.call("CONFIG", "SET", "maxmemory", "100mb", "maxmemory-policy", "volatile-lru")
+            assert len((await KeyedLock(name="n", backend=later).status("k")).holders) == 1
+    assert "may not run PERSIST" in caplog.text
+
+
 async def test_an_expiry_from_before_redis_evicted_is_removed(new_lock, own_redis):
     await new_lock(own_redis.url).acquire("k")
     [state] = own_redis.call("KEYS", "*:state")

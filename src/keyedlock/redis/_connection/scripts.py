@@ -24,7 +24,7 @@ _HEADERS: dict[Form, str] = {
     "read-only": "#!lua flags=no-writes\nlocal is_full = false\n",
 }
 _INCLUDE = re.compile(r"^ *-- include: (.+)$", re.MULTILINE)
-_SHARED_PARTS = ("clock", "rights")
+_SHARED_PARTS = ("clock", "may_run", "rights")
 
 
 def redis_key(prefix: str, shard: int, part: str) -> str:
@@ -64,7 +64,9 @@ class ScriptCall(NamedTuple):
         script, keys, arguments, _ = self
         # Cache only short lists of keys: there are few of them, and they recur.
         start = (_cached_command_start if len(keys) <= 5 else _command_start)(script, form, with_source, keys)
-        rest = "".join([f"${len(argument)}\r\n{argument}\r\n" for argument in arguments])
+        rest = ""
+        for argument in arguments:
+            rest += f"${len(argument)}\r\n{argument}\r\n"
         return b"*%d\r\n%b%b" % (3 + len(keys) + len(arguments), start, rest.encode("ascii"))
 
 

@@ -4,11 +4,12 @@
 -- ARGV[1]  cursor   SSCAN's
 -- ARGV[2]  count
 -- Returns  JSON: [the next cursor, [id]]
+-- include: may_run
 
 local pending_key, places_key, cursor, count = KEYS[1], KEYS[2], ARGV[1], tonumber(ARGV[2])
 local backlog = redis.call("SCARD", pending_key)
 local surplus = backlog - (tonumber(redis.call("HGET", places_key, ":count")) or 0)
-local may_scan = redis.acl_check_cmd("SSCAN", pending_key, "0")
+local may_scan = may_run("SSCAN", pending_key, "0")
 if surplus > 0 and not may_scan then
   return redis.error_reply("NOPERM this user may not run SSCAN on " .. pending_key)
 end

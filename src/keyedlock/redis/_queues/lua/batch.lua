@@ -24,6 +24,24 @@ local me, number, deadline, lease, waiting, evicts, batch, owner, channel, first
 
 local NO_DEADLINE = "9999999999999999"
 local NEVER = 2 ^ 53
+
+local wanted = { "shard", "s" .. me, "m" .. me }
+for i = 1, #batch, 4 do
+  local kind, id, key = batch[i], batch[i + 1], batch[i + 2]
+  wanted[#wanted + 1] = "k" .. key
+  if kind == "leave" then
+    wanted[#wanted + 1] = "t" .. me .. ":" .. id
+  end
+end
+local packed = redis.call("HMGET", state_key, unpack(wanted))
+-- Redis evicts one key at a time. A shard that lacks one would wedge its queues, so the rest count as lost too.
+local ttl = redis.call("PTTL", order_key)
+local is_intact = packed[1] and ttl ~= -2 and redis.call("PTTL", leases_key) ~= -2
+
+do
+  -- include: shortcut
+end
+
 local UNREADABLE = "what Redis has stored for it is damaged, or is of a later version"
 
 local function text_at(reference)
@@ -45,30 +63,7 @@ local function terms_of(text)
   return terms
 end
 
-local wanted = { "shard", "s" .. me, "m" .. me }
-for i = 1, #batch, 4 do
-  local kind, id, key = batch[i], batch[i + 1], batch[i + 2]
-  wanted[#wanted + 1] = "k" .. key
-  if kind == "leave" then
-    wanted[#wanted + 1] = "t" .. me .. ":" .. id
-  end
-end
-local packed = redis.call("HMGET", state_key, unpack(wanted))
--- Redis evicts one key at a time. A shard that lacks one would wedge its queues, so the rest count as lost too.
-local ttl = redis.call("PTTL", order_key)
-local is_intact = packed[1] and ttl ~= -2 and redis.call("PTTL", leases_key) ~= -2
-
-local function plan_shortcut()
-  -- include: shortcut
-end
-if is_intact and not is_full then
-  local ok, take_shortcut = pcall(plan_shortcut)
-  if ok and take_shortcut then
-    return take_shortcut()
-  end
-end
-
--- include: store
+-- include: may_run, store
 
 remember(wanted, is_intact and packed or {})
 local shard = read("shard") or { serial = 0, sweep_at = 0, expires = 0 }
@@ -188,7 +183,7 @@ if now >= math.min(shard.watch_at or 0, session.watch_at or 0) then
 end
 if evicts and not shard.is_lasting then
   shard.is_lasting = true
-  if is_intact and ttl >= 0 and not redis.acl_check_cmd("PERSIST", state_key) then
+  if is_intact and ttl >= 0 and not may_run("PERSIST", state_key) then
     notify(me, ',["evictable",""]')
   end
 end

@@ -12,12 +12,6 @@ local stored = redis.call("HMGET", kept_key, "recovery", "promotion", "token")
 local record, last_promotion, last_grant = stored[1] and cmsgpack.unpack(stored[1]), stored[2], tonumber(stored[3])
 local recovery = {}
 
--- A command that is refused would show in the ACL log, and asking about one that was renamed raises.
-local function may_run(...)
-  local is_known, is_allowed = pcall(redis.acl_check_cmd, ...)
-  return is_known and is_allowed
-end
-
 local function save()
   redis.call("HSET", kept_key, "recovery", cmsgpack.pack(record))
 end

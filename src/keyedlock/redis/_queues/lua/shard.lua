@@ -47,7 +47,7 @@ end
 -- Removes the shard's expiry, because a `volatile-*` policy evicts only keys that have one.
 -- Returns whether the shard now has none. It may keep an earlier expiry if this user may not run PERSIST.
 local function remove_expiry()
-  if redis.acl_check_cmd("PERSIST", state_key) then
+  if may_run("PERSIST", state_key) then
     for _, key in ipairs({ state_key, order_key, leases_key, idle_key }) do
       redis.call("PERSIST", key)
     end
