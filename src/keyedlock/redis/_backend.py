@@ -17,7 +17,7 @@ from keyedlock.commands._store import CommandStore
 from keyedlock.redis._claims.store import RedisClaims
 from keyedlock.redis._commands.store import RedisCommandStore
 from keyedlock.redis._connection.settings import Target, check_target, read_settings
-from keyedlock.redis._eviction_guard import GuardedCodec, GuardedTransport
+from keyedlock.redis._eviction_guard import GuardedTransport
 from keyedlock.redis._queues.codec import QueueCodec, queue_keys, wake_channel
 
 _PREFIX = re.compile(r"[!-z|~]{1,200}")
@@ -50,11 +50,14 @@ class RedisDriver:
     def channel(self, link_id: str) -> str:
         return wake_channel(self._prefix, link_id)
 
-    def batch_codec(self, shard: int, channel: str) -> GuardedCodec:
-        codec = QueueCodec(
-            self.transport.server.eviction, queue_keys(self._prefix, shard), channel, self._timing.lease
+    def batch_codec(self, shard: int, channel: str) -> QueueCodec:
+        return QueueCodec(
+            self.transport.server.eviction,
+            functools.partial(self.transport.refusal, shard),
+            queue_keys(self._prefix, shard),
+            channel,
+            self._timing.lease,
         )
-        return GuardedCodec(codec, functools.partial(self.transport.refusal, shard))
 
 
 class RedisBackend(RemoteBackend):

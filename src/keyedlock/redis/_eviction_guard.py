@@ -6,6 +6,7 @@ covers only new work: what Redis has accepted can still finish.
 
 import asyncio
 import functools
+import math
 import re
 from collections.abc import Callable
 from typing import Any, cast
@@ -14,7 +15,7 @@ from keyedlock._api.errors import BackendUnavailable, KeyedLockError
 from keyedlock._api.rates import Rate, Reservoir
 from keyedlock._api.terms import Terms
 from keyedlock._loop.timers import real_monotonic
-from keyedlock._remote.client.batches import Batch, BatchCodec, BatchReply, Lease
+from keyedlock._remote.client.batches import SHARDS, Batch
 from keyedlock._remote.client.link import Link
 from keyedlock._remote.client.timing import Timing
 from keyedlock._remote.client.transport import Sender
@@ -44,7 +45,7 @@ class GuardedTransport(RedisTransport):
         super().__init__(loop, settings, prefix, timing, is_read_only=is_read_only)
         self._policy = self.server.eviction
         self._key_prefix = prefix
-        self._is_read_only = is_read_only
+        self._fresh_until = [math.inf if is_read_only else -math.inf] * SHARDS
         self._allows_eviction = allow_eviction
         # A holder sends something in every lease, so its renewals never have to wait for a reading.
         self._trusted_for = _REREAD_AFTER + timing.lease
@@ -66,8 +67,10 @@ class GuardedTransport(RedisTransport):
         return None
 
     def submit(self, sender: Sender) -> None:
-        age = self._policy.age(source := self._source_of(sender.shard))
-        if age < _REREAD_AFTER or self._is_read_only:
+        if real_monotonic() < self._fresh_until[sender.shard]:
+            super().submit(sender)
+        elif (age := self._policy.age(source := self._source_of(sender.shard))) < _REREAD_AFTER:
+            self._fresh_until[sender.shard] = real_monotonic() + _REREAD_AFTER - age
             super().submit(sender)
         elif age >= self._trusted_for:
             super().submit(_PolicyReader(self, sender, then_sends=True))
@@ -135,28 +138,8 @@ def refusal_on(link: Link, shard: int) -> Callable[[], str | None]:
     return functools.partial(cast(GuardedTransport, link.connection_state.transport).refusal, shard)
 
 
-class GuardedCodec:
-    """Takes the refused steps out of a batch, and answers them as the server would. See `BatchCodec`."""
-
-    def __init__(self, codec: BatchCodec, refusal: Callable[[], str | None]) -> None:
-        self._codec = codec
-        self._refusal = refusal
-        self._notices = ""
-
-    def encode(self, batch: Batch, lease: Lease, deadline: int, waiting: int) -> Any:
-        # Decide once for each batch: Redis may have applied an attempt that it did not answer.
-        if batch.attempts == 1 and not batch.was_late:
-            refusal = self._refusal()
-            self._notices = "" if refusal is None else _refuse(batch, refusal)
-        return self._codec.encode(batch, lease, deadline, waiting)
-
-    def decode(self, reply: Any) -> BatchReply:
-        decoded = self._codec.decode(reply)
-        return decoded._replace(notices=decoded.notices + self._notices) if self._notices else decoded
-
-
-def _refuse(batch: Batch, reason: str) -> str:
-    """Remove the steps that must not vanish, and return the notices that refuse them."""
+def refuse(batch: Batch, reason: str) -> str:
+    """Remove the steps that must not vanish, and return the notices with which a server would refuse them."""
     refused = [number for name, number, key, detail in batch.steps if _must_not_vanish(name, key, detail)]
     batch.steps = [step for step in batch.steps if step[1] not in refused]
     return "".join(f",{to_json(['refused', number, reason])}" for number in refused)

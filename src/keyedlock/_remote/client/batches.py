@@ -2,9 +2,10 @@
 
 import asyncio
 import math
+import operator
 import zlib
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, NamedTuple, Protocol, final
 
 from keyedlock._api.protocols import Ticket
@@ -16,9 +17,11 @@ SHARDS = 16
 MAX_OPERATIONS = 200
 MAX_KEY_BYTES = 100_000
 
+_key_of = operator.attrgetter("key")
+
 
 class Entry:
-    """A ticket's state on the server. Awaiting it waits until its release is confirmed.
+    """A ticket's state on the server.
 
     `key` is the key's text. Entries and operations of one `group` are sent in the order that they were made.
     """
@@ -33,7 +36,6 @@ class Entry:
         "group",
         "is_reported",
         "key",
-        "loop",
         "number",
         "obstacle",
         "ready_at",
@@ -46,10 +48,7 @@ class Entry:
         "withdrawal",
     )
 
-    def __init__(
-        self, loop: asyncio.AbstractEventLoop, ticket: Ticket, key: str, group: str, number: str, since: float
-    ) -> None:
-        self.loop = loop
+    def __init__(self, ticket: Ticket, key: str, group: str, number: str, since: float) -> None:
         # Cleared when the entry ends. The ticket keeps its entry for `settle`, so this would be a reference
         # cycle.
         self.ticket: Ticket | None = ticket
@@ -67,13 +66,7 @@ class Entry:
         self.booking: Booking | None = None
         self.timer: Deadline | None = None
         self.withdrawal: Deadline | None = None
-        self.confirmation: asyncio.Future[None] | None = None
-
-    def __await__(self) -> Generator[Any, None, None]:
-        if self.state != "leaving" or self.is_reported:
-            return _done()
-        self.confirmation = asyncio.Future(loop=self.loop)
-        return self.confirmation.__await__()
+        self.confirmation: asyncio.Future[None] | None = None  # Of its release, if anyone may wait for that.
 
     @property
     def is_dropped(self) -> bool:
@@ -91,10 +84,6 @@ class Booking(NamedTuple):
     server_time: int
     local_time: float
     grant: Callable[[], None]
-
-
-def _done() -> Generator[Any, None, None]:
-    yield from ()
 
 
 @final
@@ -126,6 +115,11 @@ class Operation:
     def is_upkeep(self) -> bool:
         """Whether it serves the session's tickets, as a recheck does, and no caller asked for it."""
         return self.future is None and self.is_idempotent
+
+    @property
+    def is_refund(self) -> bool:
+        """A refund names the session that it is about, and so outlives it."""
+        return self.name == "refund"
 
 
 class Outbox:
@@ -174,22 +168,27 @@ class Outbox:
             self._arrivals.clear()
             self._arrivals.extend(wanted)
 
-    def take(self, room: int) -> Iterator[Entry | Operation]:
-        """Remove and yield items until the caller stops. `room` is how many it expects to take."""
+    def take(self) -> list[Entry | Operation]:
+        """Remove and return as many items as one batch may have. Some may have been dropped."""
         arrivals, by_group = self._arrivals, self._by_group
-        if not by_group and len(arrivals) <= room:
-            while arrivals:
-                yield arrivals.popleft()
-            return
+        if not by_group and len(arrivals) <= MAX_OPERATIONS:
+            taken = list(arrivals)
+            if len(taken) == 1 or sum(map(len, map(_key_of, taken))) <= MAX_KEY_BYTES:
+                arrivals.clear()
+                return taken
         while arrivals:
             item = arrivals.popleft()
             by_group.setdefault(item.group, deque()).append(item)
-        while by_group:
+        taken, size = [], 0
+        while by_group and len(taken) < MAX_OPERATIONS and size < MAX_KEY_BYTES:
             group, items = by_group.popitem(last=False)
             item = items.popleft()
             if items:
                 by_group[group] = items
-            yield item
+            if not item.is_dropped:
+                taken.append(item)
+                size += len(item.key)
+        return taken
 
 
 def shard_of(text: str) -> int:
@@ -242,7 +241,7 @@ class Batch:
         "was_late",
     )
 
-    def __init__(self, outbox: Outbox) -> None:
+    def __init__(self, items: Iterable[Entry | Operation]) -> None:
         self.attempts = 0
         self.server_time = 0  # A lower bound on the server's clock at the last send, or 0 if unknown.
         self.first_contact = 0  # With a session's first batch, the link's first reading of that clock.
@@ -253,28 +252,20 @@ class Batch:
         self.operations: list[Operation] = []
         # Published notices that belong after this batch's reply, but arrived before it.
         self.early_pushes: list[tuple[int, str]] = []
-        steps, size = self.steps, 0
-        for item in outbox.take(MAX_OPERATIONS):
-            key = item.key
+        steps = self.steps
+        for item in items:
             if type(item) is Operation:
-                if item.is_dropped:
-                    continue
-                self.operations.append(item)
-                steps.append((item.name, item.number, key, item))
-                if item.name == "close":
-                    self.is_last = True
-                    break
+                if not item.is_dropped:
+                    self.operations.append(item)
+                    steps.append((item.name, item.number, item.key, item))
             elif (ticket := item.ticket) is None:
                 continue
             elif item.state == "unsent":
                 item.state = "waiting"
-                steps.append(("enter", item.number, key, ticket.terms))
+                steps.append(("enter", item.number, item.key, ticket.terms))
             else:
                 self.leaving.append(item)
-                steps.append(("leave", item.number, key, ticket.started))
-            size += len(key)
-            if len(steps) == MAX_OPERATIONS or size >= MAX_KEY_BYTES:
-                break
+                steps.append(("leave", item.number, item.key, ticket.started))
 
 
 class BatchReply(NamedTuple):
@@ -299,4 +290,5 @@ class BatchCodec(Protocol):
     def encode(self, batch: Batch, lease: Lease, deadline: int, waiting: int) -> Any:
         """Return the request for the lease's next batch. `waiting` counts its tickets not yet granted."""
 
-    def decode(self, reply: Any) -> BatchReply: ...
+    def decode(self, reply: Any) -> tuple[str, int, int, str]:
+        """Return the fields of a `BatchReply`."""

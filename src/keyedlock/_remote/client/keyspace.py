@@ -69,10 +69,13 @@ class RemoteKeyspace:
         if receipt is None:
             return None
         shard, entry = receipt
-        if (leaving := shard.tickets.leave(entry)) is not None and (error := shard.down()) is not None:
-            shard.tickets.report_unconfirmed(leaving, error)
+        if not shard.tickets.leave(entry):
             return None
-        return leaving if self._confirms_release else None
+        if (error := shard.down()) is not None:
+            shard.tickets.report_unconfirmed(entry, error)
+        elif self._confirms_release:
+            entry.confirmation = asyncio.Future(loop=shard.loop)
+        return entry.confirmation
 
     def retry_after(self, ticket: Ticket) -> float | None:
         receipt: _Receipt | None = ticket.receipt

@@ -67,6 +67,7 @@ class Shard(RetryingSender):
         self._codec = codec
         self._lease = self._new_lease()
         self._batch: Batch | None = None
+        self._goodbye: asyncio.Future[None] | None = None
         self._wants_a_batch = self._is_down = False
         self._recheck_at = math.inf
         self._recovering_until = -math.inf
@@ -93,10 +94,12 @@ class Shard(RetryingSender):
         elif not self._has_work():
             self._drop_lease()
 
-    def close_session(self) -> None:
-        """Tell a server with replicas that an idle session has ended. Later requests go to a new one."""
-        if self._lease.has_replicas and self.tickets.is_empty:
-            self.tickets.tell(Operation("close"))
+    def close_session(self) -> asyncio.Future[None] | None:
+        """Tell a server with replicas that an idle session has ended, and return a future of that."""
+        if self._goodbye is None and self._lease.has_replicas and self.tickets.is_empty:
+            self._goodbye = self.loop.create_future()
+            self.send()
+        return self._goodbye
 
     def stop(self) -> None:
         super().stop()
@@ -149,7 +152,9 @@ class Shard(RetryingSender):
         if batch is None:
             if not self._wants_a_batch:
                 return None
-            batch = self._batch = Batch(tickets.outbox)
+            batch = self._batch = (
+                Batch(tickets.outbox.take()) if self._goodbye is None else self._last_batch()
+            )
             self._wants_a_batch = bool(tickets.outbox)
             self._recheck_at = math.inf
             batch.replicas_to_await, self._replicas_to_await = self._replicas_to_await, 0
@@ -168,6 +173,20 @@ class Shard(RetryingSender):
         return self._codec.encode(
             batch, lease, self._server_clock.deadline(lease.ends_at), len(tickets.waiting)
         )
+
+    def _last_batch(self) -> Batch:
+        """Close the session, unless a request has come since that was decided."""
+        if not self.tickets.is_empty:
+            self._end_goodbye()
+            return Batch(self.tickets.outbox.take())
+        batch = Batch([Operation("close")])
+        batch.is_last = True
+        return batch
+
+    def _end_goodbye(self) -> None:
+        goodbye, self._goodbye = self._goodbye, None
+        if goodbye is not None:
+            goodbye.set_result(None)
 
     def _read_reply(self, reply: Any, sent_at: float, now: float) -> KeyedLockError | None:
         outcome, server_time, recheck_at, notices = self._codec.decode(reply)
@@ -203,7 +222,7 @@ class Shard(RetryingSender):
         if self._is_down and not was_down:
             self.tickets.fail_non_waiting(error)
         self.tickets.give_up(error, requests_before=requests_before, releases_before=releases_before)
-        if self.tickets.is_empty:
+        if self.tickets.is_empty and self._goodbye is None:
             self.tickets.outbox.clear()
             self._wants_a_batch = False
 
@@ -274,12 +293,13 @@ class Shard(RetryingSender):
         self._alarm.ring_by(self._lease.ends_at)
 
     def _drop_lease(self) -> None:
-        self._lease, self._recheck_at = self._new_lease(), math.inf
+        self._lease, self._batch, self._recheck_at = self._new_lease(), None, math.inf
+        self._end_goodbye()
 
     def _restart_session(self, reason: str, *, is_certain: bool) -> None:
         old, batch = self._lease, self._batch
         old.ends_at = -math.inf
-        self._lease, self._batch, self._recheck_at = self._new_lease(), None, math.inf
+        self._drop_lease()
         unconfirmed_error = (
             None if is_certain else self.failure or BackendUnavailable("it was not confirmed in time")
         )
@@ -377,9 +397,9 @@ class Link:
             self._next_warning = until + self.connection_state.timing.lease
             logger.warning("Requests for slots wait for about %.0f s, as %s.", until - now, RECOVERING)
 
-    async def flush(self, *, with_close: bool = False) -> None:
+    async def flush(self) -> None:
         """Wait until the server has confirmed the releases so far, or has been given up on."""
-        flushes = (shard.tickets.flush(with_close=with_close) for shard in self.shards)
+        flushes = (shard.tickets.flush() for shard in self.shards)
         if pending := [done for done in flushes if done is not None]:
             await asyncio.gather(*pending)
 
@@ -417,11 +437,8 @@ class Link:
     async def _disconnect(self) -> None:
         await self.rollbacks.wait()
         await self.flush()
-        for shard in self.shards:
-            shard.close_session()
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_LONGEST_GOODBYE):
-                await self.flush(with_close=True)
+        if goodbyes := [goodbye for shard in self.shards if (goodbye := shard.close_session()) is not None]:
+            await asyncio.wait(goodbyes, timeout=_LONGEST_GOODBYE)
         if answers := [answer for batcher in self._batchers for answer in batcher.close()]:
             await asyncio.wait(answers)
         for sender in [*self.shards, *self._batchers, *self.connection_state.probes.values()]:

@@ -30,6 +30,7 @@ from keyedlock._remote.client.timing import REFUNDABLE_FOR, ServerClock
 Ts = TypeVarTuple("Ts")
 
 _EVICTED = "an operator released it"
+_NOT_TAKEN = "A ticket failed to take its backend's answer."
 RECOVERING = (
     "the server has restarted, failed over or lost data, and grants no slot until earlier holders know"
 )
@@ -43,7 +44,7 @@ def _notify(answer: Callable[[*Ts], None], *args: *Ts) -> None:
     try:
         answer(*args)
     except Exception:
-        logger.exception("A ticket failed to take its backend's answer.")
+        logger.exception(_NOT_TAKEN)
 
 
 class _Flush(NamedTuple):
@@ -83,7 +84,7 @@ class TicketTable:
         self._send = send
         self._listen = listen
         self._outlasting_up_to = -math.inf
-        self._numbers = map(str, itertools.count(1))
+        self._numbers = itertools.count(1)
         # For each key, the waiter with the newest estimate of when the rates will admit someone.
         self._latest_estimates: dict[str, Entry] = {}
 
@@ -92,13 +93,14 @@ class TicketTable:
         return not (self.waiting or self.held or self.leaving or self._operations)
 
     def enter(self, ticket: Ticket, key: str, group: str) -> Entry:
-        number = next(self._numbers)
-        entry = self.waiting[number] = Entry(self.loop, ticket, key, group, number, self._clock())
+        number = f"{next(self._numbers)}"
+        entry = self.waiting[number] = Entry(ticket, key, group, number, self._clock())
         self.outbox.add(entry)
         self._send()
         return entry
 
-    def leave(self, entry: Entry) -> Entry | None:
+    def leave(self, entry: Entry) -> bool:
+        """Return whether the server has to be told."""
         if entry.state == "held":
             self._remove_holder(entry)
         elif entry.state == "waiting":
@@ -106,12 +108,12 @@ class TicketTable:
         else:
             if entry.state == "unsent":
                 self._forget(entry)
-            return None
+            return False
         entry.state, entry.since = "leaving", self._clock()
         self.leaving[entry.number] = entry
         self.outbox.add(entry)
         self._send()
-        return entry
+        return True
 
     def ask(self, operation: Operation) -> asyncio.Future[list[Any]]:
         operation.future = self.loop.create_future()
@@ -123,10 +125,10 @@ class TicketTable:
         self.outbox.add(self._register(operation))
         self._send()
 
-    def flush(self, *, with_close: bool) -> asyncio.Future[None] | None:
+    def flush(self) -> asyncio.Future[None] | None:
         """Return a future that ends when all releases and operations so far are confirmed or given up on."""
         unconfirmed = {number for number, entry in self.leaving.items() if not entry.is_reported}
-        unconfirmed.update(n for n, each in self._operations.items() if with_close or each.name != "close")
+        unconfirmed.update(self._operations)
         if not unconfirmed:
             return None
         self._flushes.append(_Flush(unconfirmed, self._clock(), self.loop.create_future()))
@@ -179,7 +181,7 @@ class TicketTable:
         self._outlasting_up_to = -math.inf
         for entry in batch.leaving:
             if entry.state == "leaving":
-                self._forget(entry)
+                self._forget_release(entry)
         for operation in batch.operations:
             self._unregister(operation)
             if (returned := self._returning(operation)) is not None:
@@ -235,7 +237,7 @@ class TicketTable:
         """
         groups = {entry.group for each in (self.waiting, self.held, self.leaving) for entry in each.values()}
         waiting, held = list(self.waiting.values()), list(self.held.values())
-        operations = [each for each in self._operations.values() if each.name != "refund"]
+        operations = [each for each in self._operations.values() if not each.is_refund]
         self.outbox.clear()
         # Until the old session is abandoned, a new ticket would find its old self in the way.
         self.outbox.hold_back(groups)
@@ -249,7 +251,7 @@ class TicketTable:
                 self.report_unconfirmed(entry, unconfirmed_error)
             elif entry.ticket is not None and not entry.is_reported:
                 _notify(entry.ticket.lose, reason)
-            self._forget(entry)
+            self._forget_release(entry)
         lost = [self._forget(entry) for entry in held]
         for ticket in lost:
             _notify(ticket.lose, reason)
@@ -263,7 +265,7 @@ class TicketTable:
                 self._unregister(operation)  # It was about the old session.
             else:
                 self.outbox.add(operation)
-        if groups or (old.has_replicas):
+        if groups or old.has_replicas:
             self._rollbacks.after(lost, functools.partial(self._abandon, old, groups), kept_for)
 
     def end_all(self, reason: str, error: Exception) -> None:
@@ -375,7 +377,7 @@ class TicketTable:
 
     def _request_refunds(self, old: Lease) -> None:
         """Ask back what a session was charged for nothing, ahead of the waiters that rejoin and need it."""
-        for operation in [each for each in self._operations.values() if each.name == "refund"]:
+        for operation in [each for each in self._operations.values() if each.is_refund]:
             if operation.since + REFUNDABLE_FOR > self._clock():
                 self.outbox.add(operation)
             else:
@@ -407,7 +409,10 @@ class TicketTable:
             expiry = self._server_clock.earliest(at) + max_hold
             entry.timer = self._deadlines.add(expiry, self._expire, entry)
             expired = functools.partial(has_lapsed, self._clock, expiry, expired)
-        _notify(ticket.grant, token, expired)
+        try:  # As `_notify` does, which would add a fiftieth to a hold.
+            ticket.grant(token, expired)
+        except Exception:
+            logger.exception(_NOT_TAKEN)
 
     def _expire(self, entry: Entry) -> None:
         if entry.ticket is not None:
@@ -472,7 +477,7 @@ class TicketTable:
             _notify(ticket.fail, error)
 
     def _register(self, operation: Operation) -> Operation:
-        operation.number, operation.since = next(self._numbers), self._clock()
+        operation.number, operation.since = f"{next(self._numbers)}", self._clock()
         self._operations[operation.number] = operation
         return operation
 
@@ -525,16 +530,20 @@ class TicketTable:
         ticket = entry.ticket
         assert ticket is not None
         if entry.state == "leaving":
-            del self.leaving[entry.number]
-            if self._flushes:
-                self._count_as_flushed(entry.number)
-            entry.stop_waiting()
+            self._forget_release(entry)
         elif entry.state == "held":
             self._remove_holder(entry)
         else:
             self._remove_waiter(entry)
         entry.state, entry.ticket = "over", None
         return ticket
+
+    def _forget_release(self, entry: Entry) -> None:
+        del self.leaving[entry.number]
+        entry.state, entry.ticket = "over", None
+        if self._flushes:
+            self._count_as_flushed(entry.number)
+        entry.stop_waiting()
 
 
 def _has_quota(ticket: Ticket) -> bool:

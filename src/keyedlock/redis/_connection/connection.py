@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
+import types
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Generator
 from typing import Any
 
 from redis.asyncio.connection import AbstractConnection
@@ -45,6 +46,7 @@ class Connection:
         self._callbacks: deque[Callable[[Any], None]] = deque()
         self._unsent: deque[bytes] = deque()
         self._is_retiring = False
+        self._before_reading: Callable[[], None] | None = None
 
     @property
     def is_idle(self) -> bool:
@@ -76,6 +78,13 @@ class Connection:
             _Stepper(self._loop, self._write()).step()
         if self.failure is None:
             self.watchdog.expect_reply()
+
+    def call_before_reading(self, callback: Callable[[], None]) -> None:
+        """Have `callback` run in the next turn of the loop, and read on only then. A reply's handler may ask.
+
+        If it sends something, the server works on that while redis-py gets ready to read.
+        """
+        self._before_reading = callback
 
     async def ask(self, *commands: bytes) -> list[Any]:
         """Return the commands' replies, errors included, or raise what ended the connection."""
@@ -148,6 +157,10 @@ class Connection:
                     return
             try:
                 self._deliver(reply)
+                if self._before_reading is not None:
+                    callback, self._before_reading = self._before_reading, None
+                    await _next_turn()
+                    callback()
             except Exception as error:  # Otherwise the other callbacks would wait with nobody reading.
                 self._loop.call_exception_handler({"message": "Handling a reply failed", "exception": error})
                 self.abort(ConnectionError("a reply could not be handled"))
@@ -193,6 +206,11 @@ class Connection:
             await self._wire.disconnect(nowait=True)
 
 
+@types.coroutine
+def _next_turn() -> Generator[None, None, None]:
+    yield
+
+
 class _Stepper:
     """Runs a coroutine with no task, and calls `on_wait` whenever it has gone as far as it can.
 
@@ -221,11 +239,11 @@ class _Stepper:
             except StopIteration:
                 self._coroutine = None
                 return
-            self._on_wait()
         if self._awaited is None:
             self._loop.call_soon(self.step)
         else:
             self._awaited.add_done_callback(self.step)
+            self._on_wait()
 
     def step_after(self, wake: Callable[[bytes], None], data: bytes) -> None:
         """Call `wake`, which may finish what the coroutine awaits, and go on at once."""

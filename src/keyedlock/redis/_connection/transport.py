@@ -160,29 +160,26 @@ class _Request:
 
     __slots__ = (
         "call",
+        "connection",
         "form",
         "is_asking",
         "pipeline",
         "resends",
         "sender",
         "sent_at",
-        "transport",
         "with_source",
     )
 
     pipeline: _Pipeline
+    connection: Connection
     sent_at: float
 
-    def __init__(self, transport: "RedisTransport", sender: Sender, form: Form) -> None:
-        self.transport = transport
+    def __init__(self, sender: Sender, form: Form) -> None:
         self.sender = sender
         self.form = form
         self.call: ScriptCall | None = None
         self.is_asking = self.with_source = False
         self.resends = 0
-
-    def __call__(self, reply: Any) -> None:
-        self.transport.on_reply(self, reply)
 
 
 class RedisTransport:
@@ -217,7 +214,7 @@ class RedisTransport:
         self._next_entry_reconnect = 0.0
 
     def submit(self, sender: Sender) -> None:
-        self._dispatch(_Request(self, sender, self._form), self._routes.node_for(sender.shard))
+        self._dispatch(_Request(sender, self._form), self._routes.node_for(sender.shard))
 
     def send_now(self) -> None:
         pipelines, self._to_flush = self._to_flush, []
@@ -258,7 +255,7 @@ class RedisTransport:
             await asyncio.wait(openings)
         await self.server.aclose()
 
-    def on_reply(self, request: _Request, reply: Any) -> None:
+    def _on_reply(self, request: _Request, reply: Any) -> None:
         if self._is_closed:
             return
         if not isinstance(reply, Exception):
@@ -266,9 +263,10 @@ class RedisTransport:
             if self._routes.is_cluster and not request.is_asking:
                 self._routes.assign(request.sender.shard, request.pipeline.node)
             request.sender.on_reply(reply, request.sent_at, self._clock())
-            if request.pipeline.connection is not None and request.pipeline.connection.is_idle:
+            if request.connection.is_idle and not self._is_flush_due:
                 # The tasks that this woke run first, so what they ask for goes out in that same turn.
-                self._flush_soon()
+                self._is_flush_due = True
+                request.connection.call_before_reading(self._flush)
         elif not (isinstance(reply, ErrorReply) and self._send_again(request, reply)):
             self._fail(request, reply)
 
@@ -282,11 +280,8 @@ class RedisTransport:
     def _dispatch(self, request: _Request, node: Node) -> None:
         pipeline = request.pipeline = self._pipeline(node, request.sender.renews_a_lease)
         if not pipeline.waiting:
-            self._flush_soon()
             self._to_flush.append(pipeline)
         pipeline.waiting.append(request)
-
-    def _flush_soon(self) -> None:
         if not self._is_flush_due and not self._loop.is_closed():
             self._is_flush_due = True
             self._loop.call_soon(self._flush, context=self._context)
@@ -320,7 +315,8 @@ class RedisTransport:
                 commands.append(_ASKING)
                 callbacks.append(_ignore)
             commands.append(request.call.pack(request.form, with_source=request.with_source))
-            callbacks.append(request)
+            callbacks.append(functools.partial(self._on_reply, request))
+            request.connection = connection
             size += len(commands[-1])
             if size >= _ENOUGH_TO_WRITE:
                 connection.send(b"".join(commands), callbacks)

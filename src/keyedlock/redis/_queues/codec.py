@@ -5,6 +5,7 @@ The names of the Redis keys and the JSON of the terms are stored, so they cannot
 
 import functools
 import struct
+from collections.abc import Callable
 from json.encoder import encode_basestring_ascii as quote
 
 from keyedlock._api.calendar import Period, period_around
@@ -12,10 +13,11 @@ from keyedlock._api.rates import Bucket, Quota, Rate, Window
 from keyedlock._api.status import this_process
 from keyedlock._api.terms import JOB_ID_TERMS, Terms
 from keyedlock._loop.timers import real_monotonic
-from keyedlock._remote.client.batches import Batch, BatchReply, Lease, Operation
+from keyedlock._remote.client.batches import Batch, Lease, Operation
 from keyedlock._remote.client.timing import MICROSECONDS
 from keyedlock.redis._connection.eviction import EvictionPolicy
 from keyedlock.redis._connection.scripts import Script, ScriptCall, redis_key, to_json
+from keyedlock.redis._eviction_guard import refuse
 
 _CALENDAR_STEP = 900 * MICROSECONDS
 
@@ -98,44 +100,52 @@ def _rank(priority: float) -> str:
     return f"{bits ^ (2**64 - 1 if priority < 0 else 2**63):016x}"
 
 
-class QueueCodec:
-    """See `BatchCodec`."""
+def _argument_of(detail: Terms | Operation | bool, texts: dict[str, int], server_time: int) -> str:
+    """Return a step's JSON. `texts` gains the terms that it refers to, with their positions in ARGV."""
+    if isinstance(detail, Terms):
+        position = texts.setdefault(encode_terms(detail, server_time), len(texts) + 2)
+        if (answered_at := detail.limits.answered_at) is None:
+            return str(position)
+        age = real_monotonic() - answered_at
+        return f"[{position},{answered_at * MICROSECONDS:.0f},{age * MICROSECONDS:.0f}]"
+    if isinstance(detail, bool):
+        return to_json(detail)
+    terms = [] if detail.terms is None else [_argument_of(detail.terms, texts, server_time)]
+    return f"[{','.join([*terms, *map(to_json, detail.arguments)])}]"
 
-    def __init__(self, eviction: EvictionPolicy, keys: tuple[str, ...], channel: str, lease: float) -> None:
+
+class QueueCodec:
+    """See `BatchCodec`. `refusal` says why the shard takes nothing new that must not vanish, if so."""
+
+    def __init__(
+        self,
+        eviction: EvictionPolicy,
+        refusal: Callable[[], str | None],
+        keys: tuple[str, ...],
+        channel: str,
+        lease: float,
+    ) -> None:
         self._eviction = eviction
+        self._refusal = refusal
         self._keys = keys
         self._channel = channel
-        self._lease = round(lease * MICROSECONDS)
+        self._lease = str(round(lease * MICROSECONDS))
+        self._refused = ""
 
     def encode(self, batch: Batch, lease: Lease, deadline: int, waiting: int) -> ScriptCall:
+        # Decide once for each batch: Redis may have applied an attempt that it did not answer.
+        if batch.attempts == 1 and not batch.was_late:
+            reason = self._eviction.evicting_any_key and self._refusal()
+            self._refused = refuse(batch, reason) if reason else ""
         steps = []
-        positions: dict[Terms, str] = {}
-        texts: dict[str, int] = {}  # Positions in ARGV, where terms follow the batch itself.
-
-        def refer_to(terms: Terms) -> str:
-            if terms not in positions:
-                text = encode_terms(terms, batch.server_time)
-                positions[terms] = str(texts.setdefault(text, len(texts) + 2))
-            if (answered_at := terms.limits.answered_at) is None:
-                return positions[terms]
-            age = real_monotonic() - answered_at
-            return f"[{positions[terms]},{answered_at * MICROSECONDS:.0f},{age * MICROSECONDS:.0f}]"
-
-        def argument_of(detail: Terms | Operation | bool) -> str:
-            if isinstance(detail, Terms):
-                return refer_to(detail)
-            if isinstance(detail, bool):
-                return to_json(detail)
-            terms = [] if detail.terms is None else [refer_to(detail.terms)]
-            return f"[{','.join([*terms, *map(to_json, detail.arguments)])}]"
-
+        texts: dict[str, int] = {}
         last_detail, argument = None, ""
         for name, number, key, detail in batch.steps:
             if detail is True:
                 steps.append(f'"leave","{number}",{quote(key)},true')
                 continue
             if detail is not last_detail:  # Most steps that enter have the terms of the one before.
-                last_detail, argument = detail, argument_of(detail)
+                last_detail, argument = detail, _argument_of(detail, texts, batch.server_time)
             steps.append(f'"{name}","{number}",{quote(key)},{argument}')
         evicts = "true" if self._eviction.may_evict else "false"
         header = f'"{lease.id}",{lease.confirmed + 1},{deadline},{self._lease},{waiting},{evicts}'
@@ -143,12 +153,12 @@ class QueueCodec:
         arguments = [f"[{header},[{','.join(steps)}]{first_batch_fields}]", *texts]
         return ScriptCall(BATCH_SCRIPT, self._keys, arguments, batch.replicas_to_await)
 
-    def decode(self, reply: bytes) -> BatchReply:
+    def decode(self, reply: bytes) -> tuple[str, int, int, str]:
         # Decode as Latin-1, so that our offsets into the pending notices match Redis's, which count bytes.
         outcome, now, recheck_at, notices = reply.decode("latin-1").split(" ", 3)
         if ',["evictable",""]' in notices:
             self._eviction.warn_of_expiry()
-        return BatchReply(outcome, int(now), int(recheck_at), notices)
+        return outcome, int(now), int(recheck_at), notices + self._refused
 
     def _first_batch_fields(self, batch: Batch) -> str:
         owner = this_process().encode("ascii", "backslashreplace").decode()
