@@ -1,0 +1,185 @@
+"""What a database must do to be a backend: keep rows, change them in transactions, and pass on messages.
+
+Every method blocks, and is called on a thread of ours, never on an event loop. Times are whole microseconds
+since 1970, on a clock that all the store's processes share.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from keyedlock._api.errors import BackendError, BackendUnavailable
+from keyedlock._remote.server.tables import Row, Table
+
+# A listener yields this to have its process's waiters ask again, as when it has seen another process die.
+RECHECK = "recheck"
+
+
+class Read(NamedTuple):
+    """Asks for rows by id, or for an ordered range of them.
+
+    Attributes:
+        table: The kind of row.
+        index: The table's primary key, or one of its indexes.
+        matches: Each has values for the first columns of `index`, and all are of one length. The answer has
+            the rows that equal the first, in the order of `index`, then those that equal the second, and so
+            on. Where the matches are whole primary keys, any order will do.
+        after: Values for the other columns of `index`. If given, only later rows are wanted.
+        limit: The most rows to return in all, or `None` for no limit.
+        ahead: A hint, for a store whose round trips are slow. For each of the keys in `matches`, it says how
+            many of the first waiters and holders may be read next. A store that fetches them with the key may
+            answer that read with only those, and is asked again if more are needed.
+    """
+
+    table: Table
+    index: tuple[str, ...]
+    matches: Sequence[tuple[Any, ...]]
+    after: tuple[Any, ...] = ()
+    limit: int | None = None
+    ahead: Sequence[int] = ()
+
+
+@dataclass(slots=True)
+class Changes:
+    """What a transaction commits, all or nothing, in the order of these attributes.
+
+    Attributes:
+        delete: The primary keys of rows to delete, if they exist. For "pages", one may lack its last column,
+            and then stands for all that begin so. Deleting a key must also delete the pages with its `key_id`.
+        put: Rows to add, or to replace those with the same primary key. A key that is replaced keeps its pages.
+        forget: For "keys" or "claims", pairs of a shard and a count. Delete up to that many of the shard's rows
+            whose `forget_at` has come. This only frees space, so a store may put it off.
+        messages: Pairs of a channel and ASCII text of under 8,000 bytes, to publish once the rest is committed.
+            One that is lost delays a waiter until it next renews its lease. So a store that has to drop one
+            should have that listener yield `RECHECK`.
+        is_durable: Whether the commit must survive a power cut, as it changes prepaid credit or claims.
+    """
+
+    delete: defaultdict[Table, list[tuple[Any, ...]]] = field(default_factory=lambda: defaultdict(list))
+    put: defaultdict[Table, list[Row]] = field(default_factory=lambda: defaultdict(list))
+    forget: defaultdict[Table, list[tuple[int, int]]] = field(default_factory=lambda: defaultdict(list))
+    messages: list[tuple[str, str]] = field(default_factory=list)
+    is_durable: bool = False
+
+
+class Transaction(NamedTuple):
+    """Read, decide, and commit unless somebody else has.
+
+    Attributes:
+        shards: Numbers from 0 to 31. No other transaction on any of them may commit between this one's first
+            read and its commit. One lock for the whole store will do.
+        reads: What to read first.
+        decide: Takes the time and the answers to `reads`, and returns what to commit, or `None` to roll back.
+            It may call `Connection.read` for more. It may be called again, with a later time and fresh rows.
+        is_read_only: Whether `decide` is sure to return `None`. It then needs no lock, only one snapshot.
+        may_wait: If not, the last transaction on these shards raised `ShardLocked`. Do not wait long again.
+        senders: A hint: the number of the batch that each of these sessions is sending. Of other sessions,
+            `answer` is never used, and `mail` is only measured and added to.
+    """
+
+    shards: Sequence[int]
+    reads: Sequence[Read]
+    decide: Callable[[int, list[list[Row]]], Changes | None]
+    is_read_only: bool = False
+    may_wait: bool = True
+    senders: Mapping[str, int] = {}
+
+
+class ShardLocked(Exception):
+    """A stalled transaction keeps one of the shards locked. Raise it to have the others tried without it."""
+
+
+@dataclass(frozen=True)
+class ConnectionOptions:
+    """What a connection is told of its backend. Times are in seconds.
+
+    Attributes:
+        lease: The backend's lease.
+        lock_timeout: How long to wait for another transaction. It is short enough for a renewal to get through.
+        silence_timeout: How long a call may take with no sign of progress. Then it counts as failed, and
+            `Connection.abort` is called.
+        on_progress: Call it, from the connection's thread, to start that time anew.
+        is_read_only: Whether it is the inspector's, and so must neither make nor change anything.
+    """
+
+    lease: float
+    lock_timeout: float
+    silence_timeout: float
+    on_progress: Callable[[], None]
+    is_read_only: bool
+
+
+class Connection(Protocol):
+    """One thread's way to the store. Subclass it to inherit the methods that are optional.
+
+    After any failure but `ShardLocked` it is closed, and it is opened again when it is next needed.
+    """
+
+    def open(self) -> None:
+        """Connect, and make the tables if there are none."""
+
+    def close(self) -> None:
+        """Disconnect, and drop any open transaction. It may be called when nothing is open."""
+
+    def transact(self, transaction: Transaction) -> None:
+        """Begin, read the clock and `transaction.reads`, call `transaction.decide`, and commit its changes.
+
+        Either lock the shards first, or start again if another transaction has committed on one of them.
+        """
+
+    def read(self, reads: Sequence[Read]) -> list[list[Row]]:
+        """Return the rows for each read. It is called only within a transaction, before any of its changes.
+
+        A store that knows that a session's process has ended may give its `expires_at` as 0. Its keys are then
+        freed without waiting for its lease.
+        """
+
+    def listen(self, channel: str) -> Iterator[str | None]:
+        """Optional. Yield the channel's messages in order, until the connection fails or is aborted.
+
+        Yield `None` once it is listening, and about once a second from then on. A connection that listens is
+        not opened first, and does nothing else. If this returns, waiters ask ten times a second instead.
+        """
+        return iter(())
+
+    def abort(self) -> None:
+        """Optional. Make the call that is blocked fail now. Any thread may call this, at any time."""
+        return
+
+    def scan_keys(self, shard: int, prefixes: Sequence[str], after: str, limit: int) -> list[Row]:
+        """Optional, for the inspector. Return `key_id`, `key`, `holders` and `waiters` of some keys.
+
+        Those are the shard's first `limit`, by `key_id`, whose `key_id` is above `after`, whose `key` starts
+        with one of `prefixes`, and whose `forget_at` has not come. It is called outside any transaction.
+        """
+        raise NotImplementedError("this store cannot be inspected")
+
+    def claim_names(self) -> list[str]:
+        """Optional, for the inspector. Return each `name` of a claim. It is called outside any transaction."""
+        raise NotImplementedError("this store cannot be inspected")
+
+
+class Store(Protocol):
+    """A database that keeps the rows of `TABLES`. Subclass it to inherit the methods that are optional.
+
+    It has only settings, so threads and forked processes can share it. Error messages name it by its `str`.
+    """
+
+    def connection(self, options: ConnectionOptions) -> Connection:
+        """Return a connection that is not open yet. This alone is called on an event loop, so it does no I/O.
+
+        Each event loop has up to three: one for leases, one for claims, and one that listens.
+        """
+
+    def translate(self, error: Exception) -> BackendUnavailable | BackendError:
+        """Optional. Say what a connection's exception means.
+
+        A `BackendUnavailable` passes, so it is retried and ridden out as an outage. A `BackendError` lasts, and
+        is raised to the callers at once. By default only those two and `OSError`, which passes, are known.
+        """
+        if isinstance(error, BackendUnavailable | BackendError):
+            return error
+        if isinstance(error, OSError):
+            return BackendUnavailable(f"{self} is not available ({error})")
+        return BackendError(f"{self} refused ({type(error).__name__}: {error})")
