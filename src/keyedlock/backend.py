@@ -2,5 +2,35 @@
 
 from keyedlock._api.protocols import Backend, Keyspace, Ticket
 from keyedlock._api.terms import Limits, Terms
+from keyedlock._remote.server.backend import StoreBackend
+from keyedlock._remote.server.store import (
+    RECHECK,
+    Changes,
+    Connection,
+    ConnectionOptions,
+    Read,
+    ShardsLocked,
+    Store,
+    Transaction,
+)
+from keyedlock._remote.server.tables import TABLES, Row, Table
 
-__all__ = ["Backend", "Keyspace", "Limits", "Terms", "Ticket"]
+__all__ = [
+    "RECHECK",
+    "TABLES",
+    "Backend",
+    "Changes",
+    "Connection",
+    "ConnectionOptions",
+    "Keyspace",
+    "Limits",
+    "Read",
+    "Row",
+    "ShardsLocked",
+    "Store",
+    "StoreBackend",
+    "Table",
+    "Terms",
+    "Ticket",
+    "Transaction",
+]

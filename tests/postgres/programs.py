@@ -4,8 +4,8 @@ import signal
 import time
 
 from keyedlock import KeyedLock
+from keyedlock._remote.server.operations import KeyOperations
 from keyedlock.postgres import PostgresBackend
-from keyedlock.postgres._queues.operations import KeyOperations
 from tests.support import children
 
 

@@ -16,9 +16,9 @@ from keyedlock import MemoryBackend
 from keyedlock._admission import paged_window
 from keyedlock._admission.meters import epoch_calendar
 from keyedlock._kernel import engine
+from keyedlock._remote.server import rows, transaction
+from keyedlock._remote.server.rows import moment
 from keyedlock.postgres import PostgresBackend
-from keyedlock.postgres._queues import rows, transaction
-from keyedlock.postgres._queues.rows import moment
 from keyedlock.postgres._schema import schema_sql
 from tests.support.parity import EPOCH, SECOND, Player, ScriptedLoop, draw_plans, draw_script, shrink
 
@@ -44,8 +44,8 @@ class RoundingPlayer(Player):
 def on_postgres(postgres, schema, monkeypatch):
     monkeypatch.setattr(engine, "calendar_of", lambda deadlines: epoch_calendar)
     monkeypatch.setattr(paged_window, "PAGE_LENGTH", 1)
-    monkeypatch.setattr(rows, "_FIRST_PAGE", 1)
-    monkeypatch.setattr(transaction, "_SPARE_WAITERS", -1)
+    monkeypatch.setattr(rows, "_SMALLEST_PAGE", 1)
+    monkeypatch.setattr(transaction, "_SPARE_WAITERS", 0)
     postgres.sql(schema_sql(schema))
     postgres.sql(
         f"CREATE TABLE {schema}.clock AS SELECT 0::bigint AS now; CREATE OR REPLACE FUNCTION "

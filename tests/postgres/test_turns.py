@@ -7,9 +7,9 @@ import time
 import pytest
 
 from keyedlock import AcquireTimeout, BackendUnavailable
+from keyedlock._remote.server.operations import KeyOperations
 from keyedlock.postgres._connection import database
 from keyedlock.postgres._connection.connection import BlockingConnection
-from keyedlock.postgres._queues.operations import KeyOperations
 from tests.support.calls import echo
 from tests.support.remote import LEASE, NO_RENEWAL, soon
 from tests.support.waiting import eventually, eventually_sync

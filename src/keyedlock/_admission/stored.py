@@ -17,7 +17,7 @@ from keyedlock._api.terms import Limits, Terms
 # What an option is when it is left out.
 _DEFAULT_OPTIONS = {"weight": 1, "cost": 1, "priority": 0, "wait": True, "label": None}
 
-_to_json = json.JSONEncoder(separators=(",", ":")).encode
+to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 def dump_meter(meter: Meter, pages: LogPages) -> dict[str, Any]:
@@ -83,7 +83,7 @@ def dump_terms(terms: Terms) -> str:
         "label": terms.label,
     }
     given = {name: value for name, value in options.items() if value != _DEFAULT_OPTIONS[name]}
-    return _to_json({"limits": limits, **given})
+    return to_json({"limits": limits, **given})
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,7 +1,7 @@
 """What a database must do to be a backend: keep rows, change them in transactions, and pass on messages.
 
-Every method blocks, and is called on a thread of ours, never on an event loop. Times are whole microseconds
-since 1970, on a clock that all the store's processes share.
+A connection's methods block, and are called on a thread of ours. Times are whole microseconds since
+1970, on a clock that all the store's processes share.
 """
 
 from collections import defaultdict
@@ -21,19 +21,18 @@ class Read(NamedTuple):
 
     Attributes:
         table: The kind of row.
-        index: The table's primary key, or one of its indexes.
-        matches: Each has values for the first columns of `index`, and all are of one length. The answer has
-            the rows that equal the first, in the order of `index`, then those that equal the second, and so
+        by: The table's primary key, or one of its indexes.
+        matches: Each has values for the first columns of `by`, and all are of one length. The answer has
+            the rows that equal the first, in the order of `by`, then those that equal the second, and so
             on. Where the matches are whole primary keys, any order will do.
-        after: Values for the other columns of `index`. If given, only later rows are wanted.
+        after: Values for the other columns of `by`. If given, only later rows are wanted.
         limit: The most rows to return in all, or `None` for no limit.
-        ahead: A hint, for a store whose round trips are slow. For each of the keys in `matches`, it says how
-            many of the first waiters and holders may be read next. A store that fetches them with the key may
-            answer that read with only those, and is asked again if more are needed.
+        ahead: A hint, for a store whose round trips are slow. For each of the keys in `matches`, it is the
+            `limit` with which its first waiters and holders will be read next, if it has any.
     """
 
     table: Table
-    index: tuple[str, ...]
+    by: tuple[str, ...]
     matches: Sequence[tuple[Any, ...]]
     after: tuple[Any, ...] = ()
     limit: int | None = None
@@ -46,13 +45,13 @@ class Changes:
 
     Attributes:
         delete: The primary keys of rows to delete, if they exist. For "pages", one may lack its last column,
-            and then stands for all that begin so. Deleting a key must also delete the pages with its `key_id`.
-        put: Rows to add, or to replace those with the same primary key. A key that is replaced keeps its pages.
-        forget: For "keys" or "claims", pairs of a shard and a count. Delete up to that many of the shard's rows
-            whose `forget_at` has come. This only frees space, so a store may put it off.
-        messages: Pairs of a channel and ASCII text of under 8,000 bytes, to publish once the rest is committed.
-            One that is lost delays a waiter until it next renews its lease. So a store that has to drop one
-            should have that listener yield `RECHECK`.
+            and then stands for all that begin so. Deleting a key also deletes the pages with its `key_id`.
+        put: Rows to add, or to replace those with the same primary key. A replaced key keeps its pages.
+        forget: For "keys" or "claims", pairs of a shard and a count. Delete up to that many of the shard's
+            rows whose `forget_at` has come. This only frees space, so a store may put it off.
+        messages: Pairs of a channel and ASCII text of under 8,000 bytes, to publish once the rest is
+            committed. One that is lost delays a waiter until it next renews its lease. So a store that has
+            to drop one should have that listener yield `RECHECK`.
         is_durable: Whether the commit must survive a power cut, as it changes prepaid credit or claims.
     """
 
@@ -73,7 +72,6 @@ class Transaction(NamedTuple):
         decide: Takes the time and the answers to `reads`, and returns what to commit, or `None` to roll back.
             It may call `Connection.read` for more. It may be called again, with a later time and fresh rows.
         is_read_only: Whether `decide` is sure to return `None`. It then needs no lock, only one snapshot.
-        may_wait: If not, the last transaction on these shards raised `ShardLocked`. Do not wait long again.
         senders: A hint: the number of the batch that each of these sessions is sending. Of other sessions,
             `answer` is never used, and `mail` is only measured and added to.
     """
@@ -82,12 +80,15 @@ class Transaction(NamedTuple):
     reads: Sequence[Read]
     decide: Callable[[int, list[list[Row]]], Changes | None]
     is_read_only: bool = False
-    may_wait: bool = True
     senders: Mapping[str, int] = {}
 
 
-class ShardLocked(Exception):
-    """A stalled transaction keeps one of the shards locked. Raise it to have the others tried without it."""
+class ShardsLocked(Exception):
+    """Raise it if a stalled transaction keeps only some shards locked. The others are tried without them."""
+
+    def __init__(self, shards: Sequence[int]) -> None:
+        super().__init__(shards)
+        self.shards = shards
 
 
 @dataclass(frozen=True)
@@ -95,14 +96,16 @@ class ConnectionOptions:
     """What a connection is told of its backend. Times are in seconds.
 
     Attributes:
+        channel: Where its event loop's messages are published. That loop's sessions have it too.
         lease: The backend's lease.
-        lock_timeout: How long to wait for another transaction. It is short enough for a renewal to get through.
+        lock_timeout: How long to wait for another transaction. It leaves time to renew a lease.
         silence_timeout: How long a call may take with no sign of progress. Then it counts as failed, and
             `Connection.abort` is called.
         on_progress: Call it, from the connection's thread, to start that time anew.
         is_read_only: Whether it is the inspector's, and so must neither make nor change anything.
     """
 
+    channel: str
     lease: float
     lock_timeout: float
     silence_timeout: float
@@ -113,7 +116,7 @@ class ConnectionOptions:
 class Connection(Protocol):
     """One thread's way to the store. Subclass it to inherit the methods that are optional.
 
-    After any failure but `ShardLocked` it is closed, and it is opened again when it is next needed.
+    After any failure but `ShardsLocked` it is reset, and it is opened again when it is next needed.
     """
 
     def open(self) -> None:
@@ -121,6 +124,10 @@ class Connection(Protocol):
 
     def close(self) -> None:
         """Disconnect, and drop any open transaction. It may be called when nothing is open."""
+
+    def reset(self) -> None:
+        """Optional. Recover from a failure, keeping whatever must outlast one. By default it closes."""
+        self.close()
 
     def transact(self, transaction: Transaction) -> None:
         """Begin, read the clock and `transaction.reads`, call `transaction.decide`, and commit its changes.
@@ -131,8 +138,8 @@ class Connection(Protocol):
     def read(self, reads: Sequence[Read]) -> list[list[Row]]:
         """Return the rows for each read. It is called only within a transaction, before any of its changes.
 
-        A store that knows that a session's process has ended may give its `expires_at` as 0. Its keys are then
-        freed without waiting for its lease.
+        A store that knows that a session's process has ended may give its `expires_at` as 0. Its keys are
+        then freed without waiting for its lease.
         """
 
     def listen(self, channel: str) -> Iterator[str | None]:
@@ -153,11 +160,11 @@ class Connection(Protocol):
         Those are the shard's first `limit`, by `key_id`, whose `key_id` is above `after`, whose `key` starts
         with one of `prefixes`, and whose `forget_at` has not come. It is called outside any transaction.
         """
-        raise NotImplementedError("this store cannot be inspected")
+        raise BackendError("this store cannot be inspected")
 
     def claim_names(self) -> list[str]:
-        """Optional, for the inspector. Return each `name` of a claim. It is called outside any transaction."""
-        raise NotImplementedError("this store cannot be inspected")
+        """Optional, for the inspector. Return the names that have claims, outside any transaction."""
+        raise BackendError("this store cannot be inspected")
 
 
 class Store(Protocol):
@@ -167,7 +174,7 @@ class Store(Protocol):
     """
 
     def connection(self, options: ConnectionOptions) -> Connection:
-        """Return a connection that is not open yet. This alone is called on an event loop, so it does no I/O.
+        """Return a connection that is not open yet. It is called on an event loop, so it does no I/O.
 
         Each event loop has up to three: one for leases, one for claims, and one that listens.
         """
@@ -175,8 +182,8 @@ class Store(Protocol):
     def translate(self, error: Exception) -> BackendUnavailable | BackendError:
         """Optional. Say what a connection's exception means.
 
-        A `BackendUnavailable` passes, so it is retried and ridden out as an outage. A `BackendError` lasts, and
-        is raised to the callers at once. By default only those two and `OSError`, which passes, are known.
+        A `BackendUnavailable` passes, so it is retried and ridden out as an outage. A `BackendError` lasts,
+        and is raised to the callers at once. By default, of other exceptions only an `OSError` passes.
         """
         if isinstance(error, BackendUnavailable | BackendError):
             return error

@@ -1,5 +1,6 @@
 """The kinds of row that a `Store` keeps. Stored data depends on them."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -102,3 +103,8 @@ CLAIMS = Table(
 CURSORS = Table("cursors", {"name_id": str, "key_id": str}, ("name_id",))
 
 TABLES = (SHARDS, SESSIONS, KEYS, TICKETS, PAGES, CLAIMS, CURSORS)
+
+
+def id_of(text: str) -> str:
+    """Return the hash that stands for a key or a name in the indexes, where a long text would not fit."""
+    return hashlib.blake2b(text.encode("ascii"), digest_size=16).hexdigest()

@@ -12,10 +12,10 @@ from keyedlock._remote.client.batches import SHARDS
 from keyedlock._remote.client.link import Link, StoreBatchers
 from keyedlock._remote.client.stored_claim import StoredClaim
 from keyedlock._remote.client.timing import MICROSECONDS
+from keyedlock._remote.server.store import Changes, Connection, Read, Transaction
+from keyedlock._remote.server.tables import CLAIMS, CURSORS, Row, id_of
+from keyedlock._remote.server.thread import OperationCodec, Query, commit, run_queries
 from keyedlock._unique.store import Page, Record
-from keyedlock.postgres._connection.database import Database
-from keyedlock.postgres._connection.thread import OperationCodec, Query, run_queries
-from keyedlock.postgres._schema import id_of
 
 FIRST_CLAIM_SHARD = SHARDS
 
@@ -30,7 +30,7 @@ class _Change(NamedTuple):
     apply: Callable[[StoredClaim | None, int], tuple[StoredClaim | None, Any]] | None
 
 
-class PostgresClaims:
+class StoreClaims:
     """See `ClaimStore`."""
 
     def __init__(self, get_link: Callable[[], Link], name: str) -> None:
@@ -68,10 +68,13 @@ class PostgresClaims:
         records: list[Record] = []
         while limit:
             wanted = min(limit, _CLAIMS_PER_CALL)
-            now, rows = await self._call("page_of_claims", after=cursor, most=wanted)
-            for _, cursor, *fields in rows:
+            now, rows = await self._read(
+                Read(CLAIMS, CLAIMS.primary_key, [(self._name_id,)], (cursor,), wanted)
+            )
+            for row in rows:
+                cursor = row[1]
                 try:
-                    records.append(StoredClaim(*fields).record(cursor, now, {}))
+                    records.append(_claim_of(row).record(cursor, now, {}))
                 except BackendError:
                     logger.warning("Passed over the damaged claim %a.", f"{self._name} {cursor}")
             if len(rows) < wanted:
@@ -80,20 +83,36 @@ class PostgresClaims:
         return Page(records, cursor)
 
     async def load_cursor(self) -> str:
-        return str(await self._call("cursor"))
+        _, rows = await self._read(Read(CURSORS, CURSORS.primary_key, [(self._name_id,)]))
+        return str(rows[0][1]) if rows else ""
 
     async def save_cursor(self, cursor: str) -> None:
-        await self._call("cursor", moved_to=cursor)
+        changes = Changes()
+        if cursor:
+            changes.put[CURSORS].append((self._name_id, cursor))
+        else:
+            changes.delete[CURSORS].append((self._name_id,))
+        await self._queries.for_shard(0).ask(functools.partial(commit, [], changes))
 
     def _change(self, key: str, apply: Any, read: Callable[[Any], Any] | None = None) -> asyncio.Future[Any]:
-        return self._changes.for_shard(0).ask(
-            _Change(self._name, (self._name_id, id_of(key)), apply), read=read
-        )
+        change = _Change(self._name, (self._name_id, id_of(key)), apply)
+        return self._changes.for_shard(_shard_of(change.claim_id)).ask(change, read=read)
 
-    def _call(self, function: str, **arguments: object) -> Awaitable[Any]:
-        return self._queries.for_shard(0).ask(
-            lambda database: database.call_alone(function, of_name=self._name_id, **arguments)
-        )
+    def _read(self, read: Read) -> Awaitable[tuple[int, list[Row]]]:
+        return self._queries.for_shard(0).ask(functools.partial(_read_alone, read))
+
+
+def _read_alone(read: Read, connection: Connection) -> tuple[int, list[Row]]:
+    """Return the time and the rows."""
+    found: list[tuple[int, list[Row]]] = []
+    connection.transact(
+        Transaction([], [read], lambda now, rows: found.append((now, rows[0])), is_read_only=True)
+    )
+    return found[-1]
+
+
+def _claim_of(row: Row) -> StoredClaim:
+    return StoredClaim(*row[4:10])
 
 
 def _take(
@@ -123,16 +142,17 @@ def _remove(
     return claim, False
 
 
-def _apply_changes(database: Database, changes: list[_Change]) -> list[Any]:
-    """Return the server's time and the answer for each change."""
+def _apply_changes(connection: Connection, changes: list[_Change]) -> list[Any]:
+    """Return the store's time and the answer for each change."""
     shards = sorted({_shard_of(change.claim_id) for change in changes if change.apply is not None})
+    answers: list[Any] = []
 
-    def decide(rows: Any) -> tuple[str | None, list[Any]]:
-        now, revisions, found = rows
+    def decide(now: int, rows: list[list[Row]]) -> Changes | None:
         claims: dict[tuple[str, str], StoredClaim | None] = {
-            (row[0], row[1]): StoredClaim(*row[2:]) for row in found
+            (row[0], row[1]): _claim_of(row) for row in rows[0]
         }
-        names, answers = {}, []
+        names = {}
+        answers.clear()
         for name, claim_id, apply in changes:
             answer = before = claims.get(claim_id)
             if apply is not None:
@@ -141,21 +161,21 @@ def _apply_changes(database: Database, changes: list[_Change]) -> list[Any]:
                     names[claim_id] = name
             answers.append((now, answer))
         if not shards:
-            return None, answers
-        # Write even if nothing changed. That raises the revision, so a delayed write from an earlier attempt
-        # fails.
-        write = database.select(
-            "write_claims",
-            shards=revisions,
-            as_of=now,
-            most_forgotten=20 + 2 * len(changes),
-            claims=[(*i, _shard_of(i), name, *claim) for i, name in names.items() if (claim := claims[i])],
-            dropped_claims=[claim_id for claim_id in names if claims[claim_id] is None],
-        )
-        return write, answers
+            return None
+        # Commit even if nothing changed, so that a delayed commit from an earlier attempt conflicts.
+        writes = Changes(is_durable=bool(names))
+        writes.forget[CLAIMS] = [(shard, 20 + 2 * len(changes)) for shard in shards]
+        for claim_id, name in names.items():
+            if (claim := claims[claim_id]) is None:
+                writes.delete[CLAIMS].append(claim_id)
+            else:
+                forget_at = None if claim.run else claim.expires_at or None
+                writes.put[CLAIMS].append((*claim_id, _shard_of(claim_id), name, *claim, forget_at))
+        return writes
 
-    read = database.select("read_claims", shards=shards, claims=[change.claim_id for change in changes])
-    return database.transact(shards, read, decide)
+    read = Read(CLAIMS, CLAIMS.primary_key, list({change.claim_id for change in changes}))
+    connection.transact(Transaction(shards, [read], decide, is_read_only=not shards))
+    return answers
 
 
 def _shard_of(claim_id: tuple[str, str]) -> int:

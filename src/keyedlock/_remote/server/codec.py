@@ -7,8 +7,8 @@ from keyedlock._api.status import this_process
 from keyedlock._api.terms import Terms
 from keyedlock._remote.client.batches import Batch, BatchReply, Lease, Operation
 from keyedlock._remote.client.timing import MICROSECONDS
-from keyedlock.postgres._connection.thread import Handler, TransportRequest
-from keyedlock.postgres._schema import id_of
+from keyedlock._remote.server.tables import id_of
+from keyedlock._remote.server.thread import Handler, TransportRequest
 
 
 class StepTerms(NamedTuple):

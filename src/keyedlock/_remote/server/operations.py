@@ -5,16 +5,15 @@ from collections.abc import Callable
 from typing import Any
 
 from keyedlock._admission.key_state import NEVER
-from keyedlock._admission.stored import dump_terms, load_terms
+from keyedlock._admission.stored import dump_terms, load_terms, to_json
 from keyedlock._admission.waiters import Waiters
 from keyedlock._api.capabilities import ADDED_ID_LIFETIME
 from keyedlock._api.rates import Bucket, Rate, Reservoir, Window
 from keyedlock._api.terms import Limits, Terms
 from keyedlock._remote.client.timing import MICROSECONDS, REFUNDABLE_FOR
-from keyedlock.postgres._connection.connection import to_json
-from keyedlock.postgres._queues.codec import StepTerms
-from keyedlock.postgres._queues.records import Records, added_id, charge_of
-from keyedlock.postgres._queues.rows import StoredKey, StoredSession, StoredTicket, moment
+from keyedlock._remote.server.codec import StepTerms
+from keyedlock._remote.server.records import Records, added_id, charge_of
+from keyedlock._remote.server.rows import StoredKey, StoredSession, StoredTicket, moment
 
 # Bounds a transaction's length. If work is left over, the head is told to recheck at once.
 _STEPS = 600

@@ -1,7 +1,7 @@
 """One connection and its thread, as the event loop sees them, and the requests that run there.
 
 Transactions run on a thread because other processes wait for them: on the loop, every delay of the
-application's would hold up the whole fleet. Host names are resolved there too, not on the loop's executor.
+application's would hold up the whole fleet.
 """
 
 import asyncio
@@ -9,22 +9,29 @@ import contextlib
 import contextvars
 import time
 import weakref
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
+from keyedlock._api.errors import BackendUnavailable, KeyedLockError
 from keyedlock._loop.per_loop import clock_of
 from keyedlock._loop.threads import start_thread, unpatched
-from keyedlock._remote.client.timing import Timing
 from keyedlock._remote.client.transport import Sender, Watchdog
-from keyedlock.postgres._connection.connection import Address, BlockingConnection
-from keyedlock.postgres._connection.database import Database, silence_timeout
-from keyedlock.postgres._connection.failures import translate
+from keyedlock._remote.server.store import (
+    Changes,
+    Connection,
+    ConnectionOptions,
+    Read,
+    ShardsLocked,
+    Store,
+    Transaction,
+)
+from keyedlock._remote.server.tables import Row
 
 T = TypeVar("T")
 
-Handler: TypeAlias = Callable[[Database, list[Any]], list[Any]]
-Query: TypeAlias = Callable[[Database], Any]
+Handler: TypeAlias = Callable[[Connection, list[Any]], list[Any]]
+Query: TypeAlias = Callable[[Connection], Any]
 
 # Seconds. A round that takes longer reports its progress to the watchdog, which wakes the loop.
 _QUICK = 0.02
@@ -59,14 +66,19 @@ class _ForLists:
 
     handler: Handler
 
-    def __call__(self, database: Database, lists: list[list[Any]]) -> list[Any]:
-        answers = iter(self.handler(database, [operation for each in lists for operation in each]))
+    def __call__(self, connection: Connection, lists: list[list[Any]]) -> list[Any]:
+        answers = iter(self.handler(connection, [operation for each in lists for operation in each]))
         return [[next(answers) for _ in each] for each in lists]
 
 
-def run_queries(database: Database, queries: list[Query]) -> list[Any]:
+def run_queries(connection: Connection, queries: list[Query]) -> list[Any]:
     """Run each query on its own. This is the handler for operations that gain nothing from batching."""
-    return [query(database) for query in queries]
+    return [query(connection) for query in queries]
+
+
+def commit(shards: list[int], changes: Changes, connection: Connection) -> None:
+    """Commit changes that depend on no read."""
+    connection.transact(Transaction(shards, [], lambda now, rows: changes))
 
 
 def call_on(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *arguments: object) -> None:
@@ -82,42 +94,104 @@ class _Round:
         self.owner: ConnectionThread | None = owner
         self.sent_at = sent_at
         self.senders: dict[Handler, list[Sender]] = {}
-        self.payloads: dict[Handler, list[Any]] = {}
+        self.requests: dict[Handler, list[tuple[int, Any]]] = {}  # Each is a shard and a payload.
+
+
+class _WatchedConnection(Connection):
+    """Notes whether its thread is waiting for the store or deciding, and reports each answer as progress."""
+
+    def __init__(self, connection: Connection, on_progress: Callable[[], None]) -> None:
+        self.is_open = self.is_waiting = False
+        self._connection = connection
+        self._on_progress = on_progress
+
+    def open(self) -> None:
+        self._connection.open()
+        self.is_open = True
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def reset(self) -> None:
+        self.is_open = False
+        self._connection.reset()
+
+    def abort(self) -> None:
+        self._connection.abort()
+
+    def transact(self, transaction: Transaction) -> None:
+        def decide(now: int, rows: list[list[Row]]) -> Changes | None:
+            self._note_answer()
+            try:
+                return transaction.decide(now, rows)
+            finally:
+                self.is_waiting = True
+
+        self._connection.transact(Transaction(*transaction[:2], decide, *transaction[3:]))
+
+    def read(self, reads: Sequence[Read]) -> list[list[Row]]:
+        self.is_waiting = True
+        rows = self._connection.read(reads)
+        self._note_answer()
+        return rows
+
+    def scan_keys(self, shard: int, prefixes: Sequence[str], after: str, limit: int) -> list[Row]:
+        return self._connection.scan_keys(shard, prefixes, after, limit)
+
+    def claim_names(self) -> list[str]:
+        return self._connection.claim_names()
+
+    def _note_answer(self) -> None:
+        self.is_waiting = False
+        self._on_progress()
 
 
 class _Worker:
     """The thread's side. While idle it does not refer to its `ConnectionThread`, so that can be collected."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, database: Database) -> None:
-        self.connection = database.connection
-        self.connection.on_answer = self._report_progress
+    def __init__(self, loop: asyncio.AbstractEventLoop, store: Store, options: ConnectionOptions) -> None:
+        options = replace(options, on_progress=self._report_progress)
+        self.connection = _WatchedConnection(store.connection(options), self._report_progress)
         self.rounds = unpatched("queue", "SimpleQueue")()
         self.ended: asyncio.Future[None] = loop.create_future()
         self._loop = loop
-        self._database = database
+        self._store = store
         self._round: _Round | None = None
         self._began = 0.0
 
     def work(self) -> None:
         while (each := self.rounds.get()) is not None:
             self._round, self._began = each, time.monotonic()
-            for handler, payloads in each.payloads.items():
-                self._serve(each, handler, payloads)
-        self.connection.close()
+            for handler, requests in each.requests.items():
+                self._serve(each, handler, requests)
+        with contextlib.suppress(Exception):
+            self.connection.close()
         call_on(self._loop, self.ended.set_result, None)
 
-    def _serve(self, round_: _Round, handler: Handler, payloads: list[Any]) -> None:
-        outcome: list[Any] | Exception = []
+    def _serve(self, round_: _Round, handler: Handler, requests: list[tuple[int, Any]]) -> None:
+        outcomes: list[Any] = []
+        self.connection.is_waiting = True
         try:
             if round_.owner is not None and not self.connection.is_open:
-                self._database.open()
+                self.connection.open()
             if round_.owner is not None:
-                outcome = handler(self._database, payloads)
+                outcomes = self._apply(handler, requests)
         except Exception as error:
-            self.connection.close()
-            outcome = translate(self.connection.address.name, error)
+            with contextlib.suppress(Exception):  # Or the thread would end, with its senders unanswered.
+                self.connection.reset()
+            outcomes = [self._store.translate(error)] * len(requests)
+        self.connection.is_waiting = False
         if (owner := round_.owner) is not None:
-            call_on(self._loop, owner.on_outcome, round_, handler, outcome)
+            call_on(self._loop, owner.on_outcomes, round_, handler, outcomes)
+
+    def _apply(self, handler: Handler, requests: list[tuple[int, Any]]) -> list[Any]:
+        """Return each request's reply, or the `ShardsLocked` that it was left out for."""
+        try:
+            return handler(self.connection, [payload for _, payload in requests])
+        except ShardsLocked as locked:
+            others = [(shard, payload) for shard, payload in requests if shard not in locked.shards]
+            replies = iter(self._apply(handler, others) if others else ())
+            return [locked if shard in locked.shards else next(replies) for shard, _ in requests]
 
     def _report_progress(self) -> None:
         if self._round and (owner := self._round.owner) and time.monotonic() - self._began > _QUICK:
@@ -128,24 +202,25 @@ class ConnectionThread:
     """Runs one round at a time on the thread. Each round takes all the senders that are ready.
 
     `on_request` sees each request first, and the senders that it makes ready join the same round.
+
+    Attributes:
+        locked_shards: Those whose last request failed for their own sake, while the store answered.
     """
 
     def __init__(
         self,
         loop: asyncio.AbstractEventLoop,
-        address: Address,
-        schema: str,
-        timing: Timing,
-        *,
-        is_read_only: bool,
+        store: Store,
+        options: ConnectionOptions,
         on_request: Callable[[TransportRequest], None] = lambda request: None,
     ) -> None:
+        self.locked_shards: set[int] = set()
         self._loop = loop
         self._clock = clock_of(loop)
         self._on_request = on_request
-        database = Database(BlockingConnection(address), schema, timing, is_read_only=is_read_only)
-        self._worker = _Worker(loop, database)
-        self._timeout = silence_timeout(timing)
+        self._store = store
+        self._worker = _Worker(loop, store, options)
+        self._timeout = options.silence_timeout
         self._watchdog = Watchdog(loop, self._timeout, self._on_silence)
         self._ready: list[Sender] = []
         self._round: _Round | None = None
@@ -170,17 +245,21 @@ class ConnectionThread:
     def on_progress(self) -> None:
         self._watchdog.note_activity(expects_more=self._round is not None)
 
-    def on_outcome(self, round_: _Round, handler: Handler, outcome: list[Any] | Exception) -> None:
+    def on_outcomes(self, round_: _Round, handler: Handler, outcomes: list[Any]) -> None:
         if round_ is not self._round:
             return
         senders, now = round_.senders.pop(handler), self._clock()
         try:
-            if isinstance(outcome, list):
-                self._watchdog.timeout = self._timeout
-                for sender, reply in zip(senders, outcome, strict=True):
-                    sender.on_reply(reply, round_.sent_at, now)
-            else:
-                self._fail(senders, outcome)
+            for sender, outcome in zip(senders, outcomes, strict=True):
+                self.locked_shards.discard(sender.shard)
+                if isinstance(outcome, ShardsLocked):
+                    self.locked_shards.add(sender.shard)
+                    sender.on_failure(self._unavailable("a stalled transaction keeps its rows locked"))
+                elif isinstance(outcome, KeyedLockError):
+                    sender.on_failure(outcome)
+                else:
+                    self._watchdog.timeout = self._timeout
+                    sender.on_reply(outcome, round_.sent_at, now)
         finally:
             # End the round only after all the replies, or one sender's `send_now` would start the next round
             # without the others.
@@ -212,7 +291,7 @@ class ConnectionThread:
         for sender in self._ready:  # `on_request` may add to this list.
             if (request := sender.take_request(round_.sent_at)) is not None:
                 round_.senders.setdefault(request.handler, []).append(sender)
-                round_.payloads.setdefault(request.handler, []).append(request.payload)
+                round_.requests.setdefault(request.handler, []).append((sender.shard, request.payload))
                 self._on_request(request)
         self._ready, self._is_urgent = [], False
         if not round_.senders:
@@ -223,11 +302,11 @@ class ConnectionThread:
         if not self._has_thread:
             # If no thread can be started, the watchdog fails this round, and the next round tries again.
             with contextlib.suppress(RuntimeError):
-                start_thread(self._worker.work, "keyedlock-postgres")
+                start_thread(self._worker.work, "keyedlock-store")
                 self._has_thread = True
 
     def _on_silence(self) -> None:
-        # The thread is busy, not waiting, so the server is not to blame.
+        # The thread is busy, not waiting, so the store is not to blame.
         if self._has_thread and not self._worker.connection.is_waiting:
             self.on_progress()
             self._watchdog.expect_reply()
@@ -235,9 +314,9 @@ class ConnectionThread:
         senders = self._abandon()
         # Lengthen the timeout after each one in a row, because the link may only be slow.
         self._watchdog.timeout = min(self._watchdog.timeout + self._timeout, 3 * self._timeout)
-        self._fail(
-            senders, translate(self._worker.connection.address.name, TimeoutError("it does not answer"))
-        )
+        self.locked_shards.clear()
+        for sender in senders:
+            sender.on_failure(self._unavailable("it does not answer"))
         self._start_soon()
 
     def _abandon(self) -> list[Sender]:
@@ -250,6 +329,5 @@ class ConnectionThread:
         self._worker.connection.abort()
         return [sender for senders in round_.senders.values() for sender in senders]
 
-    def _fail(self, senders: list[Sender], error: Any) -> None:
-        for sender in senders:
-            sender.on_failure(error)
+    def _unavailable(self, reason: str) -> BackendUnavailable:
+        return BackendUnavailable(f"{self._store} is not available ({reason})")

@@ -8,46 +8,45 @@ import dataclasses
 import json
 import math
 import operator
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias, cast
 
 from keyedlock._admission.key_state import NEVER, KeyState
 from keyedlock._admission.paged_window import LogPage
-from keyedlock._admission.stored import dump_meter, dump_terms, load_meter, load_terms
+from keyedlock._admission.stored import dump_meter, dump_terms, load_meter, load_terms, to_json
+from keyedlock._api.rates import Reservoir
 from keyedlock._api.terms import Limits, Terms
 from keyedlock._remote.client.timing import MICROSECONDS
-from keyedlock.postgres._connection.connection import to_json
+from keyedlock._remote.server.store import Changes, Read
+from keyedlock._remote.server.tables import KEYS, PAGES, QUEUE_ORDER, SESSIONS, TICKETS, Row
 
 Order: TypeAlias = tuple[float, int]
 
 # The rank of a holder that has no `max_hold`.
 UNTIMED = 2**62
 
-_FIRST_PAGE = 16
+_SMALLEST_PAGE = 16
 _LARGEST_PAGE = 1024
 _order_of = operator.attrgetter("order")
 
-# Calls one of the schema's functions.
-Call: TypeAlias = Callable[..., Any]
-# The arguments of `keyedlock_write_queues` that are lists of rows.
-Writes: TypeAlias = defaultdict[str, list[Any]]
+# See `Connection.read`.
+Reader: TypeAlias = Callable[[Sequence[Read]], list[list[Row]]]
 
 # What reading a row raises if it is damaged, or is of a later version.
 UNREADABLE = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
-_NO_ROW: list[Any] = ["", "", 0, 0, 0, None, None]
+_NO_ROW: Row = ("", 0, "", 0, 0, 0, "", None)
 _LAST_MOMENT = 2**53
 # Added to a fencing token, this gives a place ahead of every waiter that was never granted.
 _TO_THE_FRONT = -(2**62)
 
-# PostgreSQL refuses a payload of 8,000 bytes.
+# A message must be under 8,000 bytes.
 _MAX_NOTIFY_LENGTH = 7_800
 
 
 class StoredTicket:
-    """A row of `keyedlock_tickets`, with all that the rules of admission ask of a `Ticket`.
+    """A ticket's row, with all that the rules of admission ask of a `Ticket`.
 
     Attributes:
         token: Its fencing token, or 0 while it waits.
@@ -83,17 +82,17 @@ class TicketList:
     """A key's waiters or its holders, in order. It stands in for `Waiters`.
 
     `read` takes a position and a count, and returns the stored rows that follow. It calls `add_stored` for
-    those that are new to this transaction, and `note_read_to`.
+    those that are new to this transaction, and `note_read_to`. The first count is `page_size`.
     """
 
     __slots__ = ("_page_size", "_read", "_read_to", "_tickets", "_unread")
 
-    def __init__(self, count: int, read: Callable[[Order, int], list[Any]]) -> None:
+    def __init__(self, count: int, read: Callable[[Order, int], list[Row]], page_size: int) -> None:
         self._tickets: list[StoredTicket] = []
         self._unread = count
         self._read = read
         self._read_to: Order = (-math.inf, 0)
-        self._page_size = _FIRST_PAGE
+        self._page_size = page_size
 
     def __len__(self) -> int:
         return len(self._tickets) + self._unread
@@ -137,7 +136,7 @@ class TicketList:
         while self._unread > 0 and (len(tickets) < count or tickets[count - 1].order > self._read_to):
             if not self._read(self._read_to, self._page_size):
                 self._unread = 0
-            self._page_size = min(4 * self._page_size, _LARGEST_PAGE)
+            self._page_size = min(max(4 * self._page_size, _SMALLEST_PAGE), _LARGEST_PAGE)
 
 
 def moment(seconds: float) -> int:
@@ -151,15 +150,15 @@ def moment(seconds: float) -> int:
 class _WindowPages:
     """See `LogPages`."""
 
-    def __init__(self, call: Call, key_id: str, rate_id: str) -> None:
-        self._call = call
+    def __init__(self, read: Reader, key_id: str, rate_id: str) -> None:
+        self._read = read
         self._ids = key_id, rate_id
         self._changed: dict[float, LogPage | None] = {}
         self.is_dropped = False
 
     def read(self, after: float, count: int) -> list[tuple[float, LogPage]]:
-        rows = self._call("read_pages", of_key=self._ids[0], of_rate=self._ids[1], after=after, most=count)
-        return [(time, self._changed.get(time, page) or []) for time, page in sorted(rows)]
+        [rows] = self._read([Read(PAGES, PAGES.primary_key, [self._ids], (after,), count)])
+        return [(time, self._changed.get(time, json.loads(page)) or []) for _, _, time, page in rows]
 
     def write(self, filed_under: float, page: LogPage | None) -> None:
         self._changed[filed_under] = page
@@ -168,13 +167,14 @@ class _WindowPages:
         self._changed.clear()
         self.is_dropped = True
 
-    def save(self, writes: Writes) -> None:
+    def save(self, changes: Changes) -> None:
         if self.is_dropped:
-            writes["dropped_pages"].append((*self._ids, "-Infinity", "Infinity"))
+            changes.delete[PAGES].append(self._ids)
         for time, page in self._changed.items():
-            writes["dropped_pages"].append((*self._ids, time, time))
-            if page is not None:
-                writes["pages"].append((*self._ids, time, to_json(page)))
+            if page is None:
+                changes.delete[PAGES].append((*self._ids, time))
+            else:
+                changes.put[PAGES].append((*self._ids, time, to_json(page)))
 
 
 class _ReadHolders(dict[StoredTicket, None]):
@@ -190,35 +190,35 @@ class _ReadHolders(dict[StoredTicket, None]):
 class StoredKey:
     """One key: the rules' `KeyState`, loaded from rows and written back to them.
 
-    `row` is an entry of `keyedlock_read_keys`, or `None` for a key that has none.
+    `row` is `None` for a key that has none. `ahead` is how many waiters or holders to read at first.
 
     Attributes:
         rules: Its `KeyState`, which takes a `StoredTicket` for a `Ticket`.
         told: The last "due" notice, and the head that it went to, so that it is not sent twice.
     """
 
-    def __init__(self, call: Call, key_id: str, text: str, row: list[Any] | None, now: float) -> None:
+    def __init__(self, read: Reader, key_id: str, text: str, row: Row | None, now: float, ahead: int) -> None:
         self.id = key_id
         self.text = text
         self.rules: Any = cast(Any, KeyState())
         self.told: list[Any] | None = None
         self._live_source: list[Any] = ["", 0.0]
-        self._call = call
+        self._read = read
         self._is_stored = row is not None
         self._last_place = 0
         self._tickets: dict[tuple[str, str], StoredTicket | None] = {}
         self._stored: set[tuple[str, str]] = set()
         self._changed: set[tuple[str, str]] = set()
         self._pages: dict[str, _WindowPages] = {}
-        _, state, holders, timed_holders, waiters, first_holders, first_waiters = row or _NO_ROW
+        _, _, _, holders, timed_holders, waiters, state, _ = row or _NO_ROW
         self._timed_holders: int = timed_holders
-        self.holders = TicketList(holders, self._read_holders)
+        self.holders = TicketList(holders, self._read_holders, ahead)
         self.rules.holders = _ReadHolders(self.holders)
-        self.waiters = self.rules.waiters = TicketList(waiters, self._read_waiters)
+        self.waiters = self.rules.waiters = TicketList(waiters, self._read_waiters, ahead)
         if state:
             self._load(json.loads(state), now)
-            self._load_page(self.holders, first_holders)
-            self._load_page(self.waiters, first_waiters)
+            # Read the first tickets now, so that a damaged one is blamed on this key alone.
+            _ = self.waiters.head, self.first_to_expire
 
     @property
     def first_to_expire(self) -> StoredTicket | None:
@@ -228,16 +228,23 @@ class StoredKey:
         """Return a ticket that has been read, unless it has left."""
         return self._tickets.get((session, number))
 
-    def load_ticket(self, row: list[Any]) -> Order:
+    def load_ticket(self, row: Row) -> Order:
         """Take in a ticket's row unless it has been read before, and return its stored order."""
-        ticket = StoredTicket(*row)
-        if (name := (ticket.session, ticket.number)) not in self._stored:
+        session, number, _, _, rank, place, terms, token, since = row
+        ticket = StoredTicket(session, number, terms, place, token, since)
+        if token and rank is not None:
+            ticket.order = (rank, place)  # A store whose clock has leapt may have moved its expiry.
+        if (name := (session, number)) not in self._stored:
             self._stored.add(name)
             self._tickets[name] = ticket
             if ticket.token:
                 self.rules.holders[ticket] = None
             (self.holders if ticket.token else self.waiters).add_stored(ticket)
         return ticket.order
+
+    def load_page(self, tickets: TicketList, rows: Sequence[Row]) -> None:
+        for row in rows:
+            tickets.note_read_to(self.load_ticket(row))
 
     def new_ticket(self, session: str, number: str, terms: str, now: int) -> StoredTicket:
         self._last_place += 1
@@ -282,26 +289,28 @@ class StoredKey:
         self._tickets[ticket.session, ticket.number] = None
         self._changed.add((ticket.session, ticket.number))
 
-    def save(self, shard: int, now: float, writes: Writes) -> None:
+    def save(self, shard: int, now: float, changes: Changes) -> None:
         if self.rules.live is not None and (head := self.waiters.head) is not None:
             self._changed.add((head.session, head.number))  # The live limits may have replaced its own.
         for name in self._changed:
             if (each := self._tickets[name]) is not None:
                 row = (*name, self.id, each.token > 0, *each.order, dump_terms(each.terms))
-                writes["tickets"].append((*row, each.token, each.since))
+                changes.put[TICKETS].append((*row, each.token, each.since))
             elif name in self._stored:
-                writes["dropped_tickets"].append(name)
+                changes.delete[TICKETS].append(name)
         holders, waiters, forget_at = len(self.holders), len(self.waiters), None
         if not holders and not waiters:
             if (forgettable_at := self.rules.forgettable_at()) <= now:
                 if self._is_stored:
-                    writes["dropped_keys"].append(self.id)
+                    changes.delete[KEYS].append((self.id,))
                 return
             forget_at = moment(forgettable_at) or None
         counts = holders, self._timed_holders, waiters
-        writes["keys"].append((self.id, shard, self.text, *counts, to_json(self.dump(now)), forget_at))
+        changes.put[KEYS].append((self.id, shard, self.text, *counts, to_json(self.dump(now)), forget_at))
         for pages in self._pages.values():
-            pages.save(writes)
+            pages.save(changes)
+        for meter in self.rules.meters.values():
+            changes.is_durable |= isinstance(meter.rate, Reservoir) and meter.rate.every is None
 
     def close(self) -> None:
         self.holders.close()
@@ -341,41 +350,30 @@ class StoredKey:
 
     def _pages_of(self, rate_id: str) -> _WindowPages:
         if rate_id not in self._pages:
-            self._pages[rate_id] = _WindowPages(self._call, self.id, rate_id)
+            self._pages[rate_id] = _WindowPages(self._read, self.id, rate_id)
         return self._pages[rate_id]
 
-    def _read_holders(self, after: Order, count: int) -> list[Any]:
+    def _read_holders(self, after: Order, count: int) -> list[Row]:
         return self._read_page(self.holders, after, count)
 
-    def _read_waiters(self, after: Order, count: int) -> list[Any]:
+    def _read_waiters(self, after: Order, count: int) -> list[Row]:
         return self._read_page(self.waiters, after, count)
 
-    def _read_page(self, tickets: TicketList, after: Order, count: int) -> list[Any]:
-        rows: list[Any] = self._call(
-            "read_tickets",
-            of_key=self.id,
-            held=tickets is self.holders,
-            after_rank=after[0],
-            after_place=after[1],
-            most=count,
-        )
-        self._load_page(tickets, rows)
+    def _read_page(self, tickets: TicketList, after: Order, count: int) -> list[Row]:
+        [rows] = self._read([Read(TICKETS, QUEUE_ORDER, [(self.id, tickets is self.holders)], after, count)])
+        self.load_page(tickets, rows)
         return rows
-
-    def _load_page(self, tickets: TicketList, rows: list[Any] | None) -> None:
-        for row in rows or ():
-            tickets.note_read_to(self.load_ticket(row))
 
 
 @dataclass(slots=True)
 class StoredSession:
-    """A row of `keyedlock_sessions`: one process's lease on one shard.
+    """A session's row: one process's lease on one shard.
 
     A notice is a comma and a JSON array. The sender's notices go in its reply. Another session's are stored
-    as pending (the column `mail`) for its next reply, and are also published so that it need not wait.
+    in `mail` for its next reply, and are also published so that it need not wait.
 
     Attributes:
-        unsent: For the sender: its last answer if this batch is a resend, and otherwise its pending notices.
+        answer: The notices in the reply to its last batch, for a resend.
         notices: The notices of this transaction.
     """
 
@@ -386,19 +384,23 @@ class StoredSession:
     expires_at: int
     is_abandoned: bool = False
     batch: int = 0
-    pending_length: int = 0
-    unsent: str = ""
+    answer: str = ""
+    mail: str = ""
     notices: list[str] = field(default_factory=list)
 
     def is_alive(self, now: int) -> bool:
         return not self.is_abandoned and self.expires_at > now
 
-    def write_notices(self, writes: Writes) -> None:
-        notices = "".join(self.notices)
-        writes["mails"].append((self.shard, self.id, notices, self.is_abandoned))
-        if notices:
+    def save(self, changes: Changes) -> None:
+        lease = self.shard, self.id, self.owner, self.channel, self.expires_at, self.is_abandoned
+        changes.put[SESSIONS].append((*lease, self.batch, self.answer, self.mail))
+
+    def post_notices(self, changes: Changes) -> None:
+        if notices := "".join(self.notices):
             # The batch number and the offset let the session order this among its replies. Notices that are
             # too long to publish are replaced by the offset -1, which makes the session fetch them with a
             # batch.
-            position = f"{self.pending_length} {notices}" if len(notices) <= _MAX_NOTIFY_LENGTH else "-1 "
-            writes["messages"].append((self.channel, f"{self.id} {self.batch} {position}"))
+            position = f"{len(self.mail)} {notices}" if len(notices) <= _MAX_NOTIFY_LENGTH else "-1 "
+            changes.messages.append((self.channel, f"{self.id} {self.batch} {position}"))
+            self.mail += notices
+        self.save(changes)

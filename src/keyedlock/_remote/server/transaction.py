@@ -1,0 +1,273 @@
+"""Applying one process's batches, each to its shard, in one transaction.
+
+A batch is idempotent: the same number gets the same notices back, and only renews the lease.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+
+from keyedlock._admission.stored import to_json
+from keyedlock._loop.timers import real_monotonic
+from keyedlock._remote.client.batches import BatchReply
+from keyedlock._remote.client.timing import MICROSECONDS
+from keyedlock._remote.server.codec import BatchRequest, BatchStep
+from keyedlock._remote.server.operations import KeyOperations
+from keyedlock._remote.server.records import Records, records_named
+from keyedlock._remote.server.rows import UNREADABLE, Reader, StoredKey, StoredSession
+from keyedlock._remote.server.store import Changes, Connection, Read, Transaction
+from keyedlock._remote.server.tables import KEYS, QUEUE_ORDER, SESSIONS, SHARDS, TICKETS, Row, id_of
+
+_MOST_REAPED = 400
+# Waiters to read for each key, besides one for each step, since each step may admit one.
+_SPARE_WAITERS = 3
+_HOLDERS_AT_FIRST = 100
+_KEY, _HOLDERS = 2, 3  # Columns of a key.
+
+_DAMAGED = "what is stored for it is damaged, or is of a later version"
+
+
+def first_reads(
+    shards: Iterable[int], keys: dict[str, int], tickets: Sequence[tuple[str, ...]]
+) -> list[Read]:
+    """Return the reads that make a `Snapshot`. `keys` has how many tickets to read ahead, by key id."""
+    numbers = [(shard,) for shard in shards]
+    return [
+        Read(SHARDS, SHARDS.primary_key, numbers),
+        Read(SESSIONS, SESSIONS.primary_key, numbers),
+        _read_keys(keys),
+        Read(TICKETS, TICKETS.primary_key, tickets),
+    ]
+
+
+def _read_keys(keys: dict[str, int]) -> Read:
+    return Read(KEYS, KEYS.primary_key, [(key_id,) for key_id in keys], ahead=list(keys.values()))
+
+
+class Snapshot:
+    """What a transaction reads before it decides.
+
+    Other processes wait for the shards meanwhile, so the number of round trips must not grow with the number
+    of shards or keys. It is one, and up to two more if there are dead sessions to sweep or holders to list.
+
+    Attributes:
+        local_now: Our own clock when `now`, the store's, arrived.
+        dead_sessions: By shard, the ids of the sessions that have ended or that this batch abandons.
+        dead_tickets: By shard, up to `_MOST_REAPED` rows of those sessions' tickets.
+    """
+
+    def __init__(self, read: Reader, ahead: dict[str, int], now: int, rows: list[list[Row]]) -> None:
+        shards, sessions, keys, tickets = rows
+        self.now = now
+        self.local_now = real_monotonic()
+        self.last_tokens: dict[int, int] = {row[0]: row[1] for row in shards}
+        self.sessions: defaultdict[int, dict[str, StoredSession]] = defaultdict(dict)
+        for row in sessions:
+            self.sessions[row[0]][row[1]] = StoredSession(*row)
+        self.keys = {row[0]: row for row in keys}
+        self.dead_sessions: dict[int, list[str]] = {}
+        self.dead_tickets: dict[int, list[Row]] = {}
+        self._read = read
+        self._ahead = ahead
+        self._tickets = _by_key(tickets)
+        self._first_holders: dict[str, list[Row]] = {}
+
+    def open_key(self, key_id: str, text: str) -> StoredKey:
+        row, now = self.keys.get(key_id), self.now / MICROSECONDS
+        key = StoredKey(self._read, key_id, text, row, now, self._ahead[key_id])
+        if key_id in self._first_holders:
+            key.load_page(key.holders, self._first_holders[key_id])
+        for ticket in self._tickets.get(key_id, ()):
+            key.load_ticket(ticket)
+        return key
+
+    def read_on(self, batches: list[BatchRequest]) -> None:
+        """Read what the sweeps and the lists of holders will need."""
+        for batch in batches:
+            abandoned, sessions = _abandoned_by(batch), self.sessions[batch.shard].values()
+            if dead := [each.id for each in sessions if not each.is_alive(self.now) or each.id in abandoned]:
+                self.dead_sessions[batch.shard] = dead
+        leaving = self._read_dead_tickets() if self.dead_sessions else {}
+        listed = {step.key_id for each in batches for step in each.steps if step.name in ("status", "evict")}
+        held = [key_id for key_id in listed if key_id in self.keys and self.keys[key_id][_HOLDERS]]
+        if leaving or held:
+            reads = [Read(TICKETS, QUEUE_ORDER, [(key_id, True)], limit=_HOLDERS_AT_FIRST) for key_id in held]
+            keys, *pages = self._read([_read_keys(leaving), *reads])
+            self.keys |= {row[0]: row for row in keys}
+            self._ahead = self._ahead | leaving
+            self._first_holders = dict(zip(held, pages, strict=True))
+
+    def _read_dead_tickets(self) -> dict[str, int]:
+        """Return how many tickets to read ahead for each key that has dead ones."""
+        reads = [
+            Read(TICKETS, TICKETS.primary_key, [(each,) for each in dead], limit=_MOST_REAPED)
+            for dead in self.dead_sessions.values()
+        ]
+        self.dead_tickets = dict(zip(self.dead_sessions, self._read(reads), strict=True))
+        counts = Counter(row[2] for rows in self.dead_tickets.values() for row in rows)
+        return {key_id: count + self._ahead.get(key_id, _SPARE_WAITERS) for key_id, count in counts.items()}
+
+
+def _abandoned_by(batch: BatchRequest) -> list[str]:
+    """Return the earlier sessions of its own that the sender has given up on."""
+    return [step.arguments[0] for step in batch.steps if step.name == "abandon"]
+
+
+def _by_key(tickets: list[Row]) -> dict[str, list[Row]]:
+    grouped = defaultdict(list)
+    for row in tickets:
+        grouped[row[2]].append(row)
+    return grouped
+
+
+def _keys_named(batches: list[BatchRequest]) -> dict[str, int]:
+    """Return the id of each key and record that a step is about, and how many tickets to read ahead."""
+    ahead: dict[str, int] = {}
+    for batch in batches:
+        for step in batch.steps:
+            if step.key:
+                ahead[step.key_id] = ahead.get(step.key_id, _SPARE_WAITERS) + 1
+        for name in records_named(batch):
+            ahead[id_of(name)] = 0
+    return ahead
+
+
+def _tickets_named(batch: BatchRequest) -> list[tuple[str, ...]]:
+    """Return the session and the number of each ticket that a step is about."""
+    own = [step.number for step in batch.steps if step.name == "leave"]
+    own += [step.arguments[0] for step in batch.steps if step.name in ("give_back", "withdraw")]
+    lost = [step.arguments for step in batch.steps if step.name == "refund"]
+    return [(batch.session, number) for number in own] + lost
+
+
+def apply_batches(connection: Connection, batches: list[BatchRequest]) -> list[BatchReply]:
+    shards, keys = [batch.shard for batch in batches], _keys_named(batches)
+    replies: list[BatchReply] = []
+
+    def decide(now: int, rows: list[list[Row]]) -> Changes | None:
+        snapshot, changes = Snapshot(connection.read, keys, now, rows), Changes()
+        snapshot.read_on(batches)
+        replies[:] = [_ShardUpdate(snapshot, batch, changes).apply() for batch in batches]
+        return changes if changes.put else None
+
+    reads = first_reads(shards, keys, [name for batch in batches for name in _tickets_named(batch)])
+    senders = {batch.session: batch.number for batch in batches}
+    connection.transact(Transaction(shards, reads, decide, senders=senders))
+    return replies
+
+
+class _ShardUpdate:
+    """One batch, and its share of removing what dead processes left."""
+
+    def __init__(self, snapshot: Snapshot, batch: BatchRequest, changes: Changes) -> None:
+        self._snapshot = snapshot
+        self._batch = batch
+        self._changes = changes
+        self._now = snapshot.now
+        self._sessions = snapshot.sessions[batch.shard]
+        self._sender = self._sessions.get(batch.session) or StoredSession(
+            batch.shard, batch.session, batch.owner, batch.channel, self._now + batch.lease
+        )
+        self._last_token = snapshot.last_tokens.get(batch.shard, 0)
+        self._records = Records(snapshot.keys, self._now)
+        self._operations = KeyOperations(
+            self._sender, self._sessions, self._records, self._last_token, self._now, snapshot.local_now
+        )
+        self._keys: dict[str, StoredKey | None] = {}
+
+    def apply(self) -> BatchReply:
+        batch, sender, now = self._batch, self._sender, self._now
+        if not sender.is_alive(now) or batch.number not in (sender.batch, sender.batch + 1):
+            return BatchReply("gone", now, 0, "")
+        if now > batch.deadline:
+            return BatchReply("late", now, 0, "")
+        sender.expires_at = now + batch.lease
+        if sender.id not in self._sessions:
+            self._open_session()
+        if batch.number > sender.batch:
+            self._sweep()
+            for step in batch.steps:
+                if step.key:
+                    self._apply_step(step)
+            sender.batch, sender.answer, sender.mail = batch.number, sender.mail, ""
+        self._save()
+        return BatchReply("ok", now, self._recheck_at(), sender.answer)
+
+    def _open_session(self) -> None:
+        # A session with a longer lease would recheck too late to notice this one's death, so tell it when to.
+        for other in self._sessions.values():
+            if other.expires_at > self._sender.expires_at:
+                other.notices.append(f',["look","",{self._sender.expires_at}]')
+        self._sessions[self._sender.id] = self._sender
+
+    def _apply_step(self, step: BatchStep) -> None:
+        if (key := self._open(step.key_id, step.key)) is None:
+            self._sender.notices.append("," + to_json(["refused", step.number, _DAMAGED]))
+        else:
+            getattr(self._operations, step.name)(key, step.number, *step.arguments)
+            if step.name in ("add", "add_once"):
+                self._changes.is_durable = True
+
+    def _open(self, key_id: str, text: str) -> StoredKey | None:
+        """Return the key, or `None` if it cannot be read. That must not stop the shard's other keys."""
+        if key_id not in self._keys:
+            try:
+                self._keys[key_id] = self._snapshot.open_key(key_id, text)
+            except UNREADABLE:
+                self._keys[key_id] = None
+        return self._keys[key_id]
+
+    def _sweep(self) -> None:
+        if not (dead := self._snapshot.dead_sessions.get(self._batch.shard)):
+            return
+        for session_id in self._sessions.keys() & _abandoned_by(self._batch):
+            # So that nobody has to wait for its lease to expire.
+            self._sessions[session_id].is_abandoned = True
+        rows = self._snapshot.dead_tickets[self._batch.shard]
+        if len(rows) == _MOST_REAPED:
+            self._operations.steps_left = 0  # Some dead waiters may still be queued, so admit nobody yet.
+        for key_id, tickets in _by_key(rows).items():
+            self._reap(key_id, tickets)
+        if len(rows) < _MOST_REAPED:
+            for session_id in dead:
+                del self._sessions[session_id]
+                self._changes.delete[SESSIONS].append((self._batch.shard, session_id))
+
+    def _reap(self, key_id: str, rows: list[Row]) -> None:
+        stored = self._snapshot.keys.get(key_id)
+        key = None if stored is None else self._open(key_id, stored[_KEY])
+        if key is not None:
+            try:
+                for row in rows:
+                    key.load_ticket(row)
+            except UNREADABLE:
+                pass
+            else:
+                self._operations.reap(key, [ticket for row in rows if (ticket := key.find(*row[:2]))])
+                return
+        self._changes.delete[TICKETS] += [(row[0], row[1]) for row in rows]
+
+    def _save(self) -> None:
+        batch, sender, changes = self._batch, self._sender, self._changes
+        for key in self._keys.values():
+            if key is not None:
+                self._operations.tell_head(key)
+                key.save(batch.shard, self._now / MICROSECONDS, changes)
+                key.close()
+        # Each batch forgets more idle keys than it can make, so they need no sweeper.
+        most_forgotten = 50 + 2 * len(batch.steps)
+        changes.forget[KEYS].append((batch.shard, most_forgotten))
+        self._records.save(batch, changes, most_forgotten)
+        for session in self._sessions.values():
+            if session is not sender and (session.notices or session.is_abandoned):
+                session.post_notices(changes)
+        sender.answer += "".join(sender.notices)
+        sender.save(changes)
+        if self._operations.last_token != self._last_token:
+            changes.put[SHARDS].append((batch.shard, self._operations.last_token))
+
+    def _recheck_at(self) -> int:
+        """Return when the first other lease expires, if the sender has waiters and so must notice a death."""
+        if self._batch.waiting <= self._operations.admitted_at_once:
+            return 0
+        others = (each for each in self._sessions.values() if each is not self._sender)
+        return min((self._now if each.is_abandoned else each.expires_at for each in others), default=0)

@@ -1,1 +1,0 @@
-"""The queues and rates of `KeyedLock`, `Semaphore` and `Limiter`."""
