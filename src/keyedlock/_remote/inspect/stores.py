@@ -157,7 +157,7 @@ def _view_key(snapshot: Snapshot, summary: KeySummary, rows: int) -> KeyView:
         waiter_count=len(key.waiters),
         slots_used=key.rules.used,
         slots=first.terms.limits.slots if first else None,
-        paused_for=_until(key.rules.paused_until, now) or None,
+        paused_for=_until(key.rules.paused_until, now) if key.is_paused(now) else None,
         holders=holders,
         waiters=waiters,
         rates=_view_rates(key, now),

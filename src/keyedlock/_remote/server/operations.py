@@ -66,6 +66,7 @@ class KeyOperations:
         self._now = now
         self._local_now = local_now
         self._seconds = now / MICROSECONDS
+        self._starts_at = now  # When the waiters that are being admitted may start.
         self._key: StoredKey
 
     def enter(self, key: StoredKey, number: str, step_terms: StepTerms) -> None:
@@ -93,6 +94,10 @@ class KeyOperations:
                 self.review(key)
 
     def look(self, key: StoredKey, number: str, lead: int) -> None:
+        key.leads = {session: each for session, each in key.leads.items() if session in self._sessions}
+        key.leads.pop(self._sender.id, None)
+        if lead:
+            key.leads[self._sender.id] = lead
         key.told = None  # The sender's timer has fired, so tell it the next time even if that is unchanged.
         self.review(key)
 
@@ -109,7 +114,8 @@ class KeyOperations:
         admitted_terms: str | None,
     ) -> None:
         ticket = StoredTicket(self._sender.id, number, admitted_terms or step_terms.text, 0, 0, drawn_at)
-        key.rules.settle(ticket, cost, self._seconds)
+        # Not before a booked draw, because a window's log must stay in order.
+        key.rules.settle(ticket, cost, max(self._seconds, key.booked_until))
         self.review(key)
 
     def refresh(self, key: StoredKey, number: str, step_terms: StepTerms) -> None:
@@ -200,12 +206,28 @@ class KeyOperations:
         else:
             self._defer(key)
 
+    def book(self, key: StoredKey) -> None:
+        """Admit the waiters that only their rates hold back, and for less than their session's lead.
+
+        Each is decided as of its start. The meters then stand at that time, so the key is paused until it.
+        """
+        while self.steps_left > 0 and (head := key.waiters.head) and not key.is_paused(self._seconds):
+            starts_at = moment(key.rules.head_due)
+            if not self._now < starts_at <= self._now + key.leads.get(head.session, 0):
+                return
+            self._starts_at = starts_at
+            self._decide(key, key.rules.admit)
+            self._starts_at = self._now
+            key.booked_until = key.rules.paused_until = starts_at / MICROSECONDS
+
     def tell_head(self, key: StoredKey) -> None:
         """Tell the head's process when to recheck the key, because nobody polls."""
         told: list[Any] | None = None
         if (head := key.waiters.head) is not None:
             due, holder = moment(key.rules.head_due), key.first_to_expire
-            if recheck_at := min(filter(None, (due, int(holder.order[0]) if holder else 0)), default=0):
+            early = due - key.leads.get(head.session, 0)
+            ask_at = early if early > self._now else due
+            if recheck_at := min(filter(None, (ask_at, int(holder.order[0]) if holder else 0)), default=0):
                 told = [head.session, head.number, recheck_at, due, *self._obstacle(key, head.terms)]
                 if told != key.told:
                     self._tell(head, "due", *told[2:])
@@ -216,10 +238,11 @@ class KeyOperations:
     def admitted(self, ticket: StoredTicket) -> None:
         # Following the clock keeps tokens rising even across a restore from a backup.
         token = self.last_token = max(self.last_token + 1, self._now)
-        self._key.note_granted(ticket, token, self._now)
+        self._key.note_granted(ticket, token, self._starts_at)
         # Live limits may have replaced the ticket's own, and its `settle` must use those that admitted it.
         admitted_terms = () if ticket.terms.limits.answered_at is None else (dump_terms(ticket.terms),)
-        self._tell(ticket, "granted", token, self._now, *admitted_terms)
+        kind = "granted" if self._starts_at == self._now else "booked"
+        self._tell(ticket, kind, token, self._starts_at, *admitted_terms)
         self._take_step()
 
     def never_fits(self, ticket: StoredTicket) -> None:
@@ -241,7 +264,7 @@ class KeyOperations:
     def _decide(self, key: StoredKey, rule: Callable[..., object], *arguments: object) -> None:
         self._key = key
         try:
-            rule(*arguments, self._seconds, self)
+            rule(*arguments, self._starts_at / MICROSECONDS, self)
         except _OutOfSteps:
             self._defer(key)
 

@@ -195,6 +195,8 @@ class StoredKey:
     Attributes:
         rules: Its `KeyState`, which takes a `StoredTicket` for a `Ticket`.
         told: The last "due" notice, and the head that it went to, so that it is not sent twice.
+        leads: How far ahead each session's waiters may be booked, in microseconds.
+        booked_until: When the last booked waiter starts. The key is paused until then.
     """
 
     def __init__(self, read: Reader, key_id: str, text: str, row: Row | None, now: float, ahead: int) -> None:
@@ -202,6 +204,8 @@ class StoredKey:
         self.text = text
         self.rules: Any = cast(Any, KeyState())
         self.told: list[Any] | None = None
+        self.leads: dict[str, int] = {}
+        self.booked_until = -NEVER
         self._live_source: list[Any] = ["", 0.0]
         self._read = read
         self._is_stored = row is not None
@@ -223,6 +227,10 @@ class StoredKey:
     @property
     def first_to_expire(self) -> StoredTicket | None:
         return self.holders.head if self._timed_holders else None
+
+    def is_paused(self, now: float) -> bool:
+        """Say whether `pause` is in force, and not only the pause that a booking makes."""
+        return bool(self.rules.paused_until > max(now, self.booked_until))
 
     def find(self, session: str, number: str) -> StoredTicket | None:
         """Return a ticket that has been read, unless it has left."""
@@ -328,6 +336,10 @@ class StoredKey:
             state["live"] = [dump_terms(Terms(rules.live)), rules.live.answered_at, *self._live_source]
         if self.told:
             state["told"] = self.told
+        if self.leads:
+            state["leads"] = self.leads
+        if self.booked_until > now:
+            state["booked_until"] = self.booked_until
         if rules.meters:
             state["meters"] = {i: dump_meter(meter, self._pages_of(i)) for i, meter in rules.meters.items()}
         return state
@@ -338,6 +350,8 @@ class StoredKey:
         rules.paused_until = float(state.get("paused_until", -NEVER))
         rules.head_due = float(state.get("head_due", NEVER))
         self.told = state.get("told")
+        self.leads = dict(state.get("leads", ()))
+        self.booked_until = float(state.get("booked_until", -NEVER))
         if "live" in state:
             terms, date, *self._live_source = state["live"]
             rules.live = dataclasses.replace(load_terms(terms).limits, answered_at=date)

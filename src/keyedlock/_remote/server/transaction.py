@@ -20,6 +20,7 @@ from keyedlock._remote.server.tables import KEYS, QUEUE_ORDER, SESSIONS, SHARDS,
 _MOST_REAPED = 400
 # Waiters to read for each key, besides one for each step, since each step may admit one.
 _SPARE_WAITERS = 3
+_WAITERS_TO_BOOK = 24
 _HOLDERS_AT_FIRST = 100
 _KEY, _HOLDERS = 2, 3  # Columns of a key.
 
@@ -125,7 +126,8 @@ def _keys_named(batches: list[BatchRequest]) -> dict[str, int]:
     for batch in batches:
         for step in batch.steps:
             if step.key:
-                ahead[step.key_id] = ahead.get(step.key_id, _SPARE_WAITERS) + 1
+                more = _WAITERS_TO_BOOK if step.name == "look" and step.arguments[0] else 1
+                ahead[step.key_id] = ahead.get(step.key_id, _SPARE_WAITERS) + more
         for name in records_named(batch):
             ahead[id_of(name)] = 0
     return ahead
@@ -250,6 +252,8 @@ class _ShardUpdate:
         batch, sender, changes = self._batch, self._sender, self._changes
         for key in self._keys.values():
             if key is not None:
+                if key.leads:
+                    self._operations.book(key)
                 self._operations.tell_head(key)
                 key.save(batch.shard, self._now / MICROSECONDS, changes)
                 key.close()

@@ -1,0 +1,85 @@
+"""Rates across a link whose round trip is longer than their spacing, which needs waiters booked ahead."""
+
+import asyncio
+import itertools
+import time
+
+import pytest
+
+from keyedlock import Bucket, Limiter, Quota, Reservoir, Window
+from keyedlock._admission import paged_window
+from tests.support.calls import echo
+from tests.support.remote import soon, until_free
+from tests.support.waiting import eventually
+
+RATES = {
+    "bucket": [Bucket(100, per=1)],
+    "window": [Window(2, per=0.02)],
+    "bucket, paged window and quota": [Bucket(100, per=1), Window(50, per=0.4), Quota(1000, "day")],
+}
+
+
+async def until_booked(near):
+    async def is_booked():
+        return len((await near.status("k")).holders) > 5
+
+    await eventually(is_booked)
+
+
+@pytest.mark.parametrize("rates", RATES.values(), ids=RATES)
+async def test_one_transaction_serves_many_turns_of_a_rate_and_none_starts_early(
+    connect, proxy, rates, monkeypatch
+):
+    monkeypatch.setattr(paged_window, "PAGE_LENGTH", 8)
+    limiter, starts = Limiter(*rates, name="n", backend=connect(proxy.url)), []
+    await limiter.status("k")
+    proxy.delay(0.01)
+
+    async def job(number):
+        starts.append((number, limiter.current_hold().fencing_token / 1e6, time.time()))
+
+    await soon(asyncio.gather(*(limiter.submit("k", job, number) for number in range(80))))
+    # A token is the time of the transaction that granted it.
+    numbers, decided, started = zip(*starts, strict=True)
+    assert numbers == tuple(range(80))
+    assert sum(later - earlier > 0.001 for earlier, later in itertools.pairwise(decided)) < 28
+    assert all(at - decided[0] >= (number - 1) * 0.01 for number, at in enumerate(started))
+
+
+async def test_a_waiter_that_leaves_while_it_is_booked_spends_nothing(connect, proxy):
+    rates = Bucket(20, per=1), Reservoir(100), Window(100, per=600)
+    near, far = (Limiter(*rates, name="n", backend=connect(*to)) for to in ([], [proxy.url]))
+    await far.status("k")
+    proxy.delay(0.05)
+    ran = []
+
+    async def job():
+        ran.append(None)
+
+    jobs = [far.submit("k", job) for _ in range(50)]
+    await until_booked(near)
+    for each in jobs:
+        each.cancel()
+    await far.wait_all()
+    await until_free(near)
+    assert [each.remaining for each in (await near.usage("k")).rates[1:]] == [100 - len(ran)] * 2
+
+
+async def test_a_near_process_gets_nothing_early_from_a_window_that_is_booked_ahead(connect, proxy):
+    rate = Window(3, per=0.06)
+    near, far = (Limiter(rate, name="n", backend=connect(*to)) for to in ([], [proxy.url]))
+    await far.status("k")
+    proxy.delay(0.03)
+    starts = []
+
+    async def job():
+        starts.append((far.current_hold().fencing_token / 1e6, time.time()))
+
+    # The last booking leaves two thirds of a later window free, which is not free now.
+    jobs = asyncio.gather(*(far.submit("k", job) for _ in range(13)))
+    await eventually(lambda: starts)
+    while (hold := await near.try_acquire("k")) is None:
+        await asyncio.sleep(0)
+    await soon(jobs)
+    assert hold.fencing_token / 1e6 - starts[0][0] >= 4 * 0.06
+    assert await near.run("k", echo, 1) == 1
