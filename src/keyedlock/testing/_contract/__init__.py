@@ -12,13 +12,16 @@ import pytest
 from keyedlock._api.protocols import Backend
 from keyedlock.testing._contract.holds import HoldTests
 from keyedlock.testing._contract.keys import JobTests, KeyTests
+from keyedlock.testing._contract.optional import ClaimTests, DetailTests, LimitTests
 from keyedlock.testing._contract.queues import QueueTests
 from keyedlock.testing._contract.rates import RateTests
 from keyedlock.testing._contract.rig import Rig
 
 
 @pytest.mark.anyio
-class BackendContract(QueueTests, HoldTests, RateTests, JobTests, KeyTests):
+class BackendContract(
+    QueueTests, HoldTests, RateTests, JobTests, KeyTests, DetailTests, LimitTests, ClaimTests
+):
     """The pytest suite for a backend: subclass it as `TestSomething`, and supply a fixture named `backend`.
 
     The fixture may be sync or async. Each test uses names of its own, so the store need not be empty.

@@ -102,6 +102,7 @@ class Rig:
 
     def __init__(self, backend: Backend) -> None:
         self.name = f"contract-{uuid.uuid4().hex}"
+        self.backend = backend
         self.events: list[Event[Any]] = []
         self._common = {"name": self.name, "backend": backend, "on_event": self.events.append}
         self._primitives: list[Primitive[Any]] = []
