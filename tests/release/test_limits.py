@@ -5,11 +5,13 @@ Whoever gives a slot back admits the next waiter, so each version judges the oth
 
 import asyncio
 import time
+from urllib.parse import urlsplit
 
 import pytest
 
 from tests.release.conftest import only_on_redis
 from tests.release.programs import OneKey
+from tests.support.proxy import Proxy
 
 QUOTA = "Quota(10, 'month')"
 PERIODIC = ["Window(10, per={})", "Bucket(1, per={}, burst=10)", "Reservoir(10, every={})"]
@@ -137,6 +139,24 @@ async def test_a_rate_is_shared_with_grants_booked_across_a_slow_link(sides, pro
     assert all(at - began >= (number - 1) * 0.02 - 0.01 for number, at in enumerate(starts))
     # A token is the time of the decision. Without booking, work starts one way of the link after it.
     assert max(start - token / 1e6 for start, token in far_jobs) > 0.1
+
+
+@pytest.mark.parametrize("url", ["postgres"], indirect=True)
+@pytest.mark.parametrize("rate", ["Bucket(50, per=1)", "Window(3, per=0.06)"], ids=["bucket", "window"])
+async def test_the_release_starts_nothing_early_on_a_key_that_we_book_on_postgres(versions, url, rate):
+    port = urlsplit(url).port
+    with Proxy(port) as proxy:
+        far = versions["ours"].puppet(OneKey, None, [rate], url=url.replace(f":{port}", f":{proxy.port}"))
+        near = versions["release"].puppet(OneKey, None, [rate])
+        await asyncio.gather(far.status(), near.status())
+        proxy.delay(0.03)
+        began = time.time()
+        booking = asyncio.ensure_future(far.work(46))
+        near_jobs = [job for _ in range(10) for job in await near.work(2)]
+        far_jobs = await booking
+    starts = sorted(start for start, _ in far_jobs + near_jobs)
+    assert all(at - began >= (number - 2) * 0.02 - 0.01 for number, at in enumerate(starts))
+    assert max(start - token / 1e6 for start, token in far_jobs) > 0.15
 
 
 async def test_the_inspector_reads_such_a_key(sides):

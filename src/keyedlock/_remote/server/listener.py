@@ -11,7 +11,7 @@ from keyedlock._loop.timers import Alarm
 from keyedlock._remote.client.link import Shard
 from keyedlock._remote.client.timing import Timing
 from keyedlock._remote.client.transport import Watchdog
-from keyedlock._remote.server.store import RECHECK, Connection, ConnectionOptions, Store
+from keyedlock._remote.server.store import RECHECK, ConnectionOptions, Store
 from keyedlock._remote.server.thread import call_on
 
 ECHO = "echo"
@@ -43,13 +43,13 @@ class Listener:
     ) -> None:
         self._loop = loop
         self._store = store
-        self._options = options
+        self._channel = options.channel
         self._timing = timing
         self._on_message, self._on_live = on_message, on_live
         self._send_echo, self._waiting = send_echo, waiting
-        self._connection: Connection | None = None
+        self._connection = store.connection(options)
         self._ended: asyncio.Future[None] | None = None
-        self._is_listening = self._is_live = self._has_warned = self._is_closed = False
+        self._has_thread = self._is_listening = self._is_live = self._has_warned = self._is_closed = False
         self._heard = self._failures = 0
         self._connect_at = self._echo_at = 0.0
         self._alarm = Alarm(loop, self._on_alarm)
@@ -60,7 +60,7 @@ class Listener:
         if self._is_closed:
             return
         now = self._loop.time()
-        if self._connection is None and now >= self._connect_at:
+        if not self._has_thread and now >= self._connect_at:
             self._connect()
         if self._is_listening and now >= self._echo_at:
             self._echo_at, heard = now + self._timing.renew_after, self._heard
@@ -72,7 +72,7 @@ class Listener:
         self._is_closed = True
         self._alarm.cancel()
         self._watchdog.stop()
-        if self._connection is not None:
+        if self._has_thread:
             self._connection.abort()
         return self._ended
 
@@ -83,21 +83,18 @@ class Listener:
                 shard.send()
 
     def _connect(self) -> None:
-        connection = self._store.connection(self._options)
         with contextlib.suppress(RuntimeError):  # No thread can be started. The timer tries again.
-            start_thread(lambda: self._listen(connection), "keyedlock-store-listener")
-            self._connection, self._ended = connection, self._loop.create_future()
+            start_thread(self._listen, "keyedlock-store-listener")
+            self._has_thread, self._ended = True, self._loop.create_future()
             self._watchdog.expect_reply()
 
-    def _listen(self, connection: Connection) -> None:
+    def _listen(self) -> None:
         """Run on the thread, until the connection fails or is aborted."""
         failure: Exception | None = None
         try:
-            with contextlib.closing(connection):
-                for count, message in enumerate(connection.listen(self._options.channel)):
-                    if (
-                        self._is_closed or self._loop.is_closed()
-                    ):  # A loop may be closed with no notice to us.
+            with contextlib.closing(self._connection):
+                for count, message in enumerate(self._connection.listen(self._channel)):
+                    if self._is_closed or self._loop.is_closed():  # A loop may be closed by hand.
                         break
                     if not count:
                         call_on(self._loop, self._on_listening)
@@ -129,17 +126,19 @@ class Listener:
 
     def _on_silence(self) -> None:
         self._watchdog.note_activity(expects_more=False)
-        if self._connection is not None:
+        if self._has_thread:
             if not self._is_listening:
                 self._watchdog.expect_reply()  # It cannot be aborted until it has connected.
             elif not self._is_live:
                 self._warn(f"{self._store} passes on no notifications. Does it listen through a pooler?")
             self._connection.abort()
+            self._is_live = False  # Not every store can be aborted.
+            self._on_alarm()
 
     def _on_end(self, failure: Exception | None) -> None:
         assert self._ended is not None
         self._ended.set_result(None)
-        self._connection, self._is_listening, self._is_live = None, False, False
+        self._has_thread = self._is_listening = self._is_live = False
         self._watchdog.note_activity(expects_more=False)
         if self._is_closed:
             return

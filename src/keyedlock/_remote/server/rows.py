@@ -409,6 +409,10 @@ class StoredSession:
         lease = self.shard, self.id, self.owner, self.channel, self.expires_at, self.is_abandoned
         changes.put[SESSIONS].append((*lease, self.batch, self.answer, self.mail))
 
+    def remind(self, changes: Changes) -> None:
+        """Have it fetch its mail."""
+        changes.messages.append((self.channel, f"{self.id} {self.batch} -1 "))
+
     def post_notices(self, changes: Changes) -> None:
         if notices := "".join(self.notices):
             # The batch number and the offset let the session order this among its replies. Notices that are

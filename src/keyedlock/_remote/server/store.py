@@ -146,7 +146,8 @@ class Connection(Protocol):
         """Optional. Yield the channel's messages in order, until the connection fails or is aborted.
 
         Yield `None` once it is listening, and about once a second from then on. A connection that listens is
-        not opened first, and does nothing else. If this returns, waiters ask ten times a second instead.
+        not opened first, and does nothing else. After a failure it is closed, and this is called again. If
+        this returns, waiters ask ten times a second instead.
         """
         return iter(())
 

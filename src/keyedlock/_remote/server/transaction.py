@@ -191,6 +191,11 @@ class _ShardUpdate:
                 if step.key:
                     self._apply_step(step)
             sender.batch, sender.answer, sender.mail = batch.number, sender.mail, ""
+        else:
+            # The first attempt may have been cut off between its commit and its messages.
+            for other in self._sessions.values():
+                if other is not sender and other.mail:
+                    other.remind(self._changes)
         self._save()
         return BatchReply("ok", now, self._recheck_at(), sender.answer)
 
