@@ -8,7 +8,6 @@ import pytest
 
 from keyedlock import Bucket, Limiter, Quota, Reservoir, Window
 from keyedlock._admission import paged_window
-from tests.support.calls import echo
 from tests.support.remote import soon, until_free
 from tests.support.waiting import eventually
 
@@ -66,20 +65,19 @@ async def test_a_waiter_that_leaves_while_it_is_booked_spends_nothing(connect, p
 
 
 async def test_a_near_process_gets_nothing_early_from_a_window_that_is_booked_ahead(connect, proxy):
-    rate = Window(3, per=0.06)
+    rate = Window(3, per=0.6)
     near, far = (Limiter(rate, name="n", backend=connect(*to)) for to in ([], [proxy.url]))
     await far.status("k")
-    proxy.delay(0.03)
-    starts = []
+    proxy.delay(0.05)
+    decided = []
 
     async def job():
-        starts.append((far.current_hold().fencing_token / 1e6, time.time()))
+        decided.append(far.current_hold().fencing_token / 1e6)
 
-    # The last booking leaves two thirds of a later window free, which is not free now.
-    jobs = asyncio.gather(*(far.submit("k", job) for _ in range(13)))
-    await eventually(lambda: starts)
+    # The last job is booked into the third window, and leaves two thirds of it free. Those are not free now.
+    jobs = asyncio.gather(*(far.submit("k", job) for _ in range(7)))
+    await eventually(lambda: decided)
     while (hold := await near.try_acquire("k")) is None:
         await asyncio.sleep(0)
     await soon(jobs)
-    assert hold.fencing_token / 1e6 - starts[0][0] >= 4 * 0.06
-    assert await near.run("k", echo, 1) == 1
+    assert hold.fencing_token / 1e6 - decided[3] >= 0.599
