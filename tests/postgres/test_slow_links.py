@@ -67,8 +67,8 @@ async def test_a_waiter_that_leaves_while_it_is_booked_spends_nothing(connect, p
 async def test_a_near_process_gets_nothing_early_from_a_window_that_is_booked_ahead(connect, proxy):
     rate = Window(3, per=0.6)
     near, far = (Limiter(rate, name="n", backend=connect(*to)) for to in ([], [proxy.url]))
-    await far.status("k")
-    proxy.delay(0.05)
+    await near.status("k")
+    proxy.delay(0.03)
     decided = []
 
     async def job():

@@ -279,4 +279,4 @@ class _ShardUpdate:
         if self._batch.waiting <= self._operations.admitted_at_once:
             return 0
         others = (each for each in self._sessions.values() if each is not self._sender)
-        return min((self._now if each.is_abandoned else each.expires_at for each in others), default=0)
+        return min((each.expires_at if each.is_alive(self._now) else self._now for each in others), default=0)
