@@ -76,7 +76,7 @@ async def test_a_near_process_gets_nothing_early_from_a_window_that_is_booked_ah
 
     # The last job is booked into the third window, and leaves two thirds of it free. Those are not free now.
     jobs = asyncio.gather(*(far.submit("k", job) for _ in range(7)))
-    await eventually(lambda: decided)
+    await eventually(lambda: len(decided) > 3)
     while (hold := await near.try_acquire("k")) is None:
         await asyncio.sleep(0)
     await soon(jobs)
