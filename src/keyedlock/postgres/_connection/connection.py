@@ -14,6 +14,7 @@ from psycopg import errors, pq
 from psycopg.conninfo import conninfo_to_dict
 
 from keyedlock._loop.threads import unpatched
+from keyedlock.postgres._connection.leftovers import Leftovers
 
 _SCHEMES = ("postgresql://", "postgres://")
 # An unescaped "@" or "/" ends a password early, and errors would show the rest as a host or a database.
@@ -67,15 +68,21 @@ def _parse(url: str) -> dict[str, Any] | None:
 class BlockingConnection:
     """Each `run` is one message, so the server never waits for us between the statements in it.
 
+    To connect again, `open` the same object: it keeps what earlier connections left from piling up.
+
     Attributes:
         is_waiting: Whether its thread is waiting for the server.
         on_answer: Called on that thread whenever the server has answered.
+        lock_timeout_ms: How long any statement may wait for a lock.
     """
 
     def __init__(self, address: Address) -> None:
         self.address = address
         self.is_waiting = False
         self.on_answer: Callable[[], None] = lambda: None
+        self.lock_timeout_ms = 2000
+        self._leftovers = Leftovers()
+        self._comment = ""
         self._opened: psycopg.Connection[Any] | None = None
         # A duplicate of the socket for `abort`, because libpq may close its own while another thread uses it.
         self._socket: socket.socket | None = None
@@ -95,6 +102,13 @@ class BlockingConnection:
         opened.add_notice_handler(self._on_notice)
         self._socket = unpatched("socket", "socket")(fileno=socket.dup(opened.fileno()))
         self.on_answer()
+        was_open, self._comment = bool(self._comment), self._leftovers.comment(opened.pgconn.backend_pid)
+        if was_open:
+            try:
+                self._leftovers.clear(self.run)
+            except psycopg.Error:
+                self.close()
+                raise
 
     def close(self) -> None:
         with self._socket_lock:
@@ -117,11 +131,12 @@ class BlockingConnection:
         return pq.Escaping(self._psycopg.pgconn).escape_literal(text.encode()).decode()
 
     def run(self, statements: str) -> Any:
-        """Return the JSON that the last statement selects, if any."""
+        """Return the JSON that the last statement selects, if any. A failed transaction is first undone."""
+        message = f"{self._comment} {self._preamble()}{statements}"
         self._warning, self.is_waiting = None, True
         try:
             # One call into libpq, because every call has to win the GIL back from a busy event loop.
-            result = self._psycopg.pgconn.exec_(statements.encode())
+            result = self._psycopg.pgconn.exec_(message.encode())
         finally:
             self.is_waiting = False
         if result.status == pq.ExecStatus.FATAL_ERROR:
@@ -148,6 +163,14 @@ class BlockingConnection:
     def _psycopg(self) -> psycopg.Connection[Any]:
         assert self._opened is not None
         return self._opened
+
+    def _preamble(self) -> str:
+        status = self._psycopg.pgconn.transaction_status
+        if status == pq.TransactionStatus.INTRANS:
+            return ""
+        undo = "ROLLBACK; " if status == pq.TransactionStatus.INERROR else ""
+        # LOCAL, because a pooler passes the session on to other clients.
+        return f"{undo}SET LOCAL lock_timeout TO {self.lock_timeout_ms}; "
 
     def _on_notice(self, notice: errors.Diagnostic) -> None:
         # A commit whose wait for the standby is cancelled succeeds with this warning, and could yet be lost.

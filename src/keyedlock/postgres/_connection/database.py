@@ -64,8 +64,8 @@ class Database:
         self._is_read_only = is_read_only
         self._conflict_timeout = silence_timeout(timing)
         idle_timeout = max(1.0, timing.lease / 15)
-        self._lock_timeout_ms = round(lock_timeout(timing) * 1000)
-        self._timeouts = f"'{self._lock_timeout_ms}', '{round(idle_timeout * 1000)}'"
+        connection.lock_timeout_ms = round(lock_timeout(timing) * 1000)
+        self._timeouts = f"'{connection.lock_timeout_ms}', '{round(idle_timeout * 1000)}'"
         self._path = ""
 
     def open(self) -> None:
@@ -118,13 +118,11 @@ class Database:
         called again if another transaction commits in between.
         """
         run, give_up_at = self.connection.run, time.monotonic() + self._conflict_timeout
-        timeouts, undo = 0, ""
+        timeouts = 0
         while True:
             to_lock, has_read = _locks_of(shards, timeouts), False
             try:
-                rows = run(
-                    f"{undo}BEGIN ISOLATION LEVEL READ COMMITTED; {self._begin_with_locks(to_lock)}; {read}"
-                )
+                rows = run(f"BEGIN ISOLATION LEVEL READ COMMITTED; {self._begin_with_locks(to_lock)}; {read}")
                 has_read = True
                 write, result = decide(rows)
                 run("ROLLBACK" if write is None else f"{write}; COMMIT")
@@ -140,14 +138,13 @@ class Database:
                     raise
                 elif time.monotonic() > give_up_at:
                     raise psycopg.OperationalError("other transactions keep its rows locked") from failure
-            undo = "ROLLBACK; "
 
     def _begin_with_locks(self, locks: list[int]) -> str:
         if len(locks) < 2:
             return self.begin(locks)
         # Bound the whole statement, because PostgreSQL's own `lock_timeout` starts anew for each lock.
         bound = "SET LOCAL statement_timeout TO"
-        return f"{bound} {self._lock_timeout_ms}; {self.begin(locks)}; {bound} DEFAULT"
+        return f"{bound} {self.connection.lock_timeout_ms}; {self.begin(locks)}; {bound} DEFAULT"
 
     def _find_tables(self) -> tuple[bool, bool]:
         found = self.connection.run(
@@ -164,7 +161,6 @@ class Database:
             # "IF NOT EXISTS" needs the right to make a schema even when there is one.
             self.connection.run(schema_sql(self._schema_name, makes_schema=not has_schema))
         except errors.InsufficientPrivilege as error:
-            self.connection.run("ROLLBACK")
             _, has_tables = self._find_tables()
             if has_tables:  # Another role has just made them, and owns the functions.
                 return
@@ -173,7 +169,6 @@ class Database:
                 f"{error.diag.message_primary}. Have an owner run the SQL that `keyedlock schema` prints"
             ) from None
         except _MADE_BY_ANOTHER:
-            self.connection.run("ROLLBACK")
             has_schema_now, has_tables = self._find_tables()
             if not has_tables and has_schema_now == has_schema:
                 raise
@@ -186,12 +181,10 @@ class Database:
     def _update_functions(self) -> None:
         """The old functions give the same answers, so failing to replace them must not stop any work."""
         try:
-            script = schema_sql(self._schema_name, makes_schema=False)
-            self.connection.run(f"SET LOCAL lock_timeout TO {self._lock_timeout_ms}; {script}")
+            self.connection.run(schema_sql(self._schema_name, makes_schema=False))
         except psycopg.Error as error:
             if not error.sqlstate:  # The connection has failed.
                 raise
-            self.connection.run("ROLLBACK")
             if self._stored_edition() < EDITION:
                 _warn_once(
                     f"The functions in the schema {self._schema_name!r} of {self.connection.address.name} "
