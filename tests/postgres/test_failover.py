@@ -6,13 +6,15 @@ import itertools
 import pytest
 
 from keyedlock import BackendUnavailable, Duplicate, Limiter, Reservoir, UniqueJobs
+from tests.postgres.helpers import until_listening
 from tests.support.calls import echo
 from tests.support.postgres_servers import PostgresServer
 from tests.support.proxy import Proxy
-from tests.support.remote import soon, until_waiting
+from tests.support.remote import NO_RENEWAL, soon, until_waiting
 from tests.support.waiting import eventually, eventually_sync
 
 PATIENT = {"lease": 60, "unavailable_after": 60}
+CANCEL = "SELECT pg_cancel_backend(pid) FROM pg_stat_activity WHERE wait_event = 'SyncRep'"
 
 
 @pytest.fixture
@@ -82,14 +84,43 @@ async def test_a_hold_outlives_a_primary_that_falls_silent(pair, new_lock):
             assert tried is None
 
 
-async def test_nothing_is_granted_that_the_standby_does_not_have(pair, new_lock, start):
+@pytest.mark.parametrize("setting", ["synchronous_commit%3Doff", "client_min_messages%3Derror"])
+async def test_nothing_is_granted_that_the_standby_does_not_have(pair, new_lock, start, setting):
     primary, standby, url = pair
-    lock = new_lock(f"{url}?options=-c%20synchronous_commit%3Doff", unavailable_after=1, lease=6)
+    lock = new_lock(f"{url}?options=-c%20{setting}", unavailable_after=1, lease=6)
     await lock.status("k")
     standby.crash()
     job = start(lock.run("k", echo))
     # A commit whose wait is cancelled is reported as a success, with only a warning.
-    cancel = "SELECT pg_cancel_backend(pid) FROM pg_stat_activity WHERE wait_event = 'SyncRep'"
-    await eventually(lambda: primary.sql(cancel))
+    await eventually(lambda: primary.sql(CANCEL))
     with pytest.raises(BackendUnavailable):
         await soon(job)
+
+
+@pytest.mark.xfail(reason="The queues do not use `notify_on_commit` yet.", strict=True)
+async def test_a_waiter_is_told_only_of_a_grant_that_the_standby_has(pair, new_lock, start):
+    primary, standby, url = pair
+    holder, rival = (new_lock(url, lease=NO_RENEWAL, unavailable_after=60) for _ in range(2))
+    hold, heir = await holder.acquire("k"), start(rival.acquire("k"))
+    await until_waiting(holder, 1)
+    await until_listening(rival)
+    standby.crash()
+    release = start(hold.release())
+    await eventually(lambda: primary.sql(CANCEL))
+    await eventually(lambda: primary.sql("SELECT 1 FROM pg_stat_activity WHERE wait_event = 'SyncRep'"))
+    await asyncio.wait([heir], timeout=0.2)
+    is_told_early = heir.done()
+    await asyncio.to_thread(standby.start)
+    await soon(release)
+    await rival.status("k")  # This fetches the notice, as its next renewal would.
+    await soon(heir)
+    assert not is_told_early
+
+
+async def test_with_a_standby_a_waiter_is_still_woken(pair, new_lock):
+    holder, rival = (new_lock(pair[2], lease=NO_RENEWAL) for _ in range(2))
+    async with holder("k"):
+        heir = rival.submit("k", echo)
+        await until_listening(rival)
+        await rival.status("k")
+    await soon(heir)

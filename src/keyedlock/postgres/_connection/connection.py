@@ -169,8 +169,11 @@ class BlockingConnection:
         if status == pq.TransactionStatus.INTRANS:
             return ""
         undo = "ROLLBACK; " if status == pq.TransactionStatus.INERROR else ""
-        # LOCAL, because a pooler passes the session on to other clients.
-        return f"{undo}SET LOCAL lock_timeout TO {self.lock_timeout_ms}; "
+        # LOCAL, because a pooler passes the session on to other clients. `_on_notice` needs the warnings.
+        return (
+            f"{undo}SET LOCAL lock_timeout TO {self.lock_timeout_ms}; "
+            "SET LOCAL client_min_messages TO warning; "
+        )
 
     def _on_notice(self, notice: errors.Diagnostic) -> None:
         # A commit whose wait for the standby is cancelled succeeds with this warning, and could yet be lost.

@@ -10,9 +10,10 @@ those, all who were held up would race, and the one on the slowest link would lo
 the spare locks time out too, it goes ahead with none.
 """
 
+import contextlib
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import psycopg
@@ -35,6 +36,7 @@ _MADE_BY_ANOTHER = (
 _LOCK_FAILURES = (errors.LockNotAvailable, errors.DeadlockDetected, errors.QueryCanceled)
 # Added to a shard's number, this gives its spare advisory lock.
 _SPARE = 1000
+_HAS_STANDBY = "pg_catalog.current_setting('synchronous_standby_names') <> ''"
 
 
 def lock_timeout(timing: Timing) -> float:
@@ -67,6 +69,7 @@ class Database:
         connection.lock_timeout_ms = round(lock_timeout(timing) * 1000)
         self._timeouts = f"'{connection.lock_timeout_ms}', '{round(idle_timeout * 1000)}'"
         self._path = ""
+        self._messages: list[Sequence[str]] = []
 
     def open(self) -> None:
         """Connect, make the tables if there are none, and update the functions if they are out of date."""
@@ -124,8 +127,12 @@ class Database:
             try:
                 rows = run(f"BEGIN ISOLATION LEVEL READ COMMITTED; {self._begin_with_locks(to_lock)}; {read}")
                 has_read = True
+                self._messages = []
                 write, result = decide(rows)
-                run("ROLLBACK" if write is None else f"{write}; COMMIT")
+                if write is None:
+                    run("ROLLBACK")
+                else:
+                    self._commit(write)
                 return result
             except errors.NotNullViolation:
                 # The compare-and-swap failed. Another transaction made progress, so the server is not stuck.
@@ -138,6 +145,22 @@ class Database:
                     raise
                 elif time.monotonic() > give_up_at:
                     raise psycopg.OperationalError("other transactions keep its rows locked") from failure
+
+    def notify_on_commit(self, messages: Sequence[Sequence[str]]) -> None:
+        """From within `decide`: publish each payload on its channel, once the write cannot be lost."""
+        self._messages += messages
+
+    def _commit(self, write: str) -> None:
+        run = self.connection.run
+        if not self._messages:
+            run(f"{write}; COMMIT")
+            return
+        listed = f"pg_catalog.json_array_elements({self.connection.literal(self._messages)})"
+        notify = f"SELECT pg_catalog.count(pg_catalog.pg_notify(e->>0, e->>1)) FROM {listed} e"
+        # A commit whose wait for the standby is cancelled would still notify, and so admit a waiter.
+        if run(f"{write}; {notify} WHERE NOT {_HAS_STANDBY}; COMMIT; SELECT ({_HAS_STANDBY})::text"):
+            with contextlib.suppress(*_LOCK_FAILURES):  # The notices are stored too, for the next renewal.
+                run(notify)
 
     def _begin_with_locks(self, locks: list[int]) -> str:
         if len(locks) < 2:
