@@ -11,6 +11,7 @@ from keyedlock import BackendError, BackendUnavailable, Closed, Duplicate, Keyed
 from keyedlock.commands import CommandQueue
 from keyedlock.postgres import PostgresBackend
 from keyedlock.postgres._connection.database import Database
+from keyedlock.postgres._inspect import inspect
 from keyedlock.postgres._schema import schema_sql
 from tests.support.calls import echo
 from tests.support.remote import all_text_of, hand_over, soon
@@ -197,3 +198,43 @@ def test_loops_that_are_closed_by_hand_leave_no_connections_behind(postgres, sch
         )
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("emptied", [["version", "shards"], ["shards"]], ids="+".join)
+async def test_tables_without_their_first_rows_work_for_any_role(
+    new_lock, postgres, schema, role_url, emptied
+):
+    postgres.sql(f"{schema_sql(schema)} GRANT USAGE ON SCHEMA {schema} TO {schema}")
+    postgres.sql(f"GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA {schema} TO {schema}")
+    for table in emptied:
+        postgres.sql(f"TRUNCATE {schema}.keyedlock_{table}")
+    await soon(asyncio.gather(*(new_lock(role_url).run("k", echo) for _ in range(5))))
+    assert postgres.sql(f"SELECT version FROM {schema}.keyedlock_version") == [(1,)]
+
+
+@pytest.mark.parametrize("first", ["the backend", "the SQL"])
+async def test_a_database_that_was_restored_without_its_data_works(new_lock, postgres, schema, first):
+    postgres.sql(schema_sql(schema))
+    postgres._run("pg_dump", "--schema-only", "-Fc", "-n", schema, "-f", schema, postgres.url)
+    postgres._run("pg_restore", "--clean", "-d", postgres.url, schema)
+    async with inspect(postgres.url, schema) as inspector:
+        assert not (await inspector.listing(None, 10)).keys
+    if first == "the SQL":  # Earlier releases need this.
+        postgres.sql(schema_sql(schema))
+        assert (
+            postgres.value(f"SELECT count(*) FROM {schema}.keyedlock_version, {schema}.keyedlock_shards")
+            == 32
+        )
+    await hand_over(new_lock(), new_lock())
+
+
+async def test_tables_that_are_emptied_while_in_use_cost_the_holds_and_work_on(backend, postgres, schema):
+    lock, unique = KeyedLock(name="n", backend=backend), UniqueJobs(name="n", backend=backend)
+    hold = await lock.acquire("k")
+    await unique.claim("k", "job")
+    for use in lambda: lock.status("k"), lambda: unique.claim("k", "next"):
+        tables = postgres.sql("SELECT tablename FROM pg_tables WHERE schemaname = %s", schema)
+        postgres.sql(f"TRUNCATE {', '.join(f'{schema}.{table}' for [table] in tables)}")
+        await use()
+        assert postgres.value(f"SELECT count(*) FROM {schema}.keyedlock_shards") == 32
+    assert hold.lost

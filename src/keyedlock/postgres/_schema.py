@@ -9,12 +9,20 @@ from psycopg.sql import Identifier
 VERSION = 1
 # The edition of the functions' bodies: raise it whenever one changes. A process works with any edition of its
 # version.
-EDITION = 2
+EDITION = 3
 # Selects the edition of the schema on the search path. The first had no comment.
 STORED_EDITION = (
     "SELECT coalesce(substring(obj_description(to_regproc('keyedlock_begin'), 'pg_proc') "
     "FROM '^edition ([0-9]+)$')::integer, 1)"
 )
+SHARD_ROWS = 32
+# Adds the rows that the tables start with, if they are missing. It needs the advisory lock of `SETUP_SHARD`.
+FIRST_ROWS = (
+    f"INSERT INTO keyedlock_version SELECT {VERSION} WHERE NOT EXISTS (SELECT FROM keyedlock_version);\n"
+    f"INSERT INTO keyedlock_shards SELECT generate_series(0, {SHARD_ROWS - 1}) "
+    "EXCEPT SELECT shard FROM keyedlock_shards"
+)
+SETUP_SHARD = -1
 
 _LONGEST_NAME = 63
 # Rows come and go by the thousand while the tables stay small, so vacuum must not wait for them to grow.
@@ -38,8 +46,14 @@ def quoted(name: str) -> str:
 def schema_sql(schema: str, *, makes_schema: bool = True) -> str:
     """Return one transaction that makes the tables if there are none, and makes or replaces the functions."""
     body = resources.files(__package__).joinpath("schema.sql").read_text("ascii")
-    for name, text in {"vacuum": _VACUUM, "edition": str(EDITION), "stored_edition": STORED_EDITION}.items():
-        body = body.replace(f"{{{name}}}", text)
+    parts = {
+        "vacuum": _VACUUM,
+        "edition": EDITION,
+        "stored_edition": STORED_EDITION,
+        "first_rows": FIRST_ROWS,
+    }
+    for name, part in parts.items():
+        body = body.replace(f"{{{name}}}", str(part))
     opening = f"CREATE SCHEMA IF NOT EXISTS {quoted(schema)};\n" * makes_schema
     return f"BEGIN;\n{opening}{body.replace('{schema}', quoted(schema))}\nCOMMIT;\n"
 

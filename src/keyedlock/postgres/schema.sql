@@ -10,7 +10,6 @@ DO $$ BEGIN
     END IF;
 
     CREATE TABLE keyedlock_version (version integer NOT NULL);
-    INSERT INTO keyedlock_version VALUES (1);
 
     -- Rows 0 to 15 guard the queues, and 16 to 31 the claims.
     CREATE TABLE keyedlock_shards (
@@ -18,7 +17,6 @@ DO $$ BEGIN
         revision bigint NOT NULL DEFAULT 0,
         last_token bigint NOT NULL DEFAULT 0
     ) WITH (fillfactor = 10, {vacuum});
-    INSERT INTO keyedlock_shards SELECT generate_series(0, 31);
 
     CREATE TABLE keyedlock_sessions (
         shard integer,
@@ -95,6 +93,8 @@ DO $$ BEGIN
     END IF;
 END $$;
 
+{first_rows};
+
 -- A plan is made once, often from statistics of empty tables, and has to stay right when they have grown. Given a
 -- join, the planner may then read a whole table for each element of a list. So no table is joined:
 --   * a read looks up each element in a LATERAL subquery, which OFFSET 0 or LIMIT keeps from becoming a join;
@@ -136,11 +136,17 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE FUNCTION keyedlock_revisions(shards jsonb) RETURNS json LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    RETURN (
+DECLARE
+    revisions json := (
         SELECT coalesce(json_agg(json_build_array(s.shard, s.revision, s.last_token)), '[]')
         FROM jsonb_array_elements(shards) e, LATERAL (SELECT * FROM keyedlock_shards WHERE shard = e::integer OFFSET 0) s
     );
+BEGIN
+    IF json_array_length(revisions) < jsonb_array_length(shards) THEN
+        -- As for a dropped schema, the client connects again, and that puts the rows back.
+        RAISE invalid_schema_name USING MESSAGE = 'keyedlock_shards has been emptied';
+    END IF;
+    RETURN revisions;
 END $$;
 
 -- Takes [shard, the revision that was read, its last token]. Fails, on NOT NULL, if the shard has changed since.

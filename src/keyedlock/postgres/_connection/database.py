@@ -23,7 +23,16 @@ from keyedlock._api.events import logger
 from keyedlock._remote.client.timing import Timing
 from keyedlock.postgres._connection.connection import BlockingConnection
 from keyedlock.postgres._connection.failures import Refusal
-from keyedlock.postgres._schema import EDITION, STORED_EDITION, VERSION, quoted, schema_sql
+from keyedlock.postgres._schema import (
+    EDITION,
+    FIRST_ROWS,
+    SETUP_SHARD,
+    SHARD_ROWS,
+    STORED_EDITION,
+    VERSION,
+    quoted,
+    schema_sql,
+)
 
 T = TypeVar("T")
 
@@ -79,12 +88,20 @@ class Database:
         if not has_tables:
             self._make_tables(has_schema)
         version = self.connection.run(f"SELECT max(version) FROM {self.schema}.keyedlock_version")
-        if version != VERSION:
+        if version not in (VERSION, None):
             raise Refusal(
                 f"the schema {self._schema_name!r} has version {version}, and this keyedlock knows only "
                 f"version {VERSION}. Upgrade keyedlock"
             )
-        if not self._is_read_only and self._stored_edition() < EDITION:
+        if self._is_read_only:
+            return
+        shards = f"SELECT count(*) FROM {self.schema}.keyedlock_shards WHERE shard < {SHARD_ROWS}"
+        if version is None or self.connection.run(shards) < SHARD_ROWS:
+            # The tables were emptied, or restored without their data.
+            self.connection.run(
+                f"BEGIN ISOLATION LEVEL READ COMMITTED; {self.begin([SETUP_SHARD])}; {FIRST_ROWS}; COMMIT"
+            )
+        if self._stored_edition() < EDITION:
             self._update_functions()
 
     def expression(self, function: str, **arguments: object) -> str:
