@@ -1,68 +1,21 @@
-"""One blocking connection to PostgreSQL: its address, its statements, and what its errors mean."""
+"""One blocking connection to PostgreSQL: its statements, and what its errors mean."""
 
 import contextlib
 import json
-import os
-import re
 import socket
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 import psycopg
 from psycopg import errors, pq
-from psycopg.conninfo import conninfo_to_dict
 
 from keyedlock._loop.threads import unpatched
+from keyedlock.postgres._connection.address import Address, read_address
 from keyedlock.postgres._connection.leftovers import Leftovers
 
-_SCHEMES = ("postgresql://", "postgres://")
-# An unescaped "@" or "/" ends a password early, and errors would show the rest as a host or a database.
-_STRAY_AT = re.compile(r"[^/@]*[/@][^?]*@")
-# Parameter -> the environment variable that also sets it, and our default.
-_DEFAULTS = {
-    "connect_timeout": ("PGCONNECT_TIMEOUT", "3"),
-    "target_session_attrs": ("PGTARGETSESSIONATTRS", "read-write"),
-}
+__all__ = ["Address", "BlockingConnection", "read_address", "to_json"]
 
 to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
-
-
-@dataclass(frozen=True)
-class Address:
-    """libpq's connection parameters."""
-
-    parameters: dict[str, Any] = field(repr=False)
-
-    @property
-    def name(self) -> str:
-        host, port = self.parameters.get("host"), self.parameters.get("port")
-        return f"PostgreSQL at {host}{f':{port}' if port else ''}" if host else "PostgreSQL"
-
-
-def read_address(what: str, url: str, *, is_read_only: bool = False) -> Address:
-    if not isinstance(url, str):
-        raise TypeError(f"PostgresBackend: {what} must be a str, not {type(url).__name__}.")
-    given = _parse(url)
-    if given is None:
-        raise ValueError(
-            f"PostgresBackend: cannot use that {what}. It is postgresql://user:password@host:port/database "
-            "with only libpq's options in its query and odd characters percent-encoded, or libpq's key=value."
-        )
-    defaults = {name: value for name, (variable, value) in _DEFAULTS.items() if variable not in os.environ}
-    if is_read_only:
-        defaults.pop("target_session_attrs", None)
-    return Address({"fallback_application_name": "keyedlock", **defaults, **given, "client_encoding": "utf8"})
-
-
-def _parse(url: str) -> dict[str, Any] | None:
-    if not url or "\0" in url or (url.startswith(_SCHEMES) and _STRAY_AT.match(url.partition("://")[2])):
-        return None
-    try:
-        given = conninfo_to_dict(url)
-    except (psycopg.Error, UnicodeError):  # Its message repeats the URL.
-        return None
-    return given if re.fullmatch(r"[\d,]*", str(given.get("port", ""))) else None
 
 
 class BlockingConnection:
@@ -96,7 +49,7 @@ class BlockingConnection:
     def open(self) -> None:
         self.is_waiting = True
         try:
-            opened = self._opened = psycopg.connect(autocommit=True, **self.address.parameters)
+            opened = self._opened = psycopg.connect(autocommit=True, **self.address.with_defaults())
         finally:
             self.is_waiting = False
         opened.add_notice_handler(self._on_notice)
