@@ -12,33 +12,47 @@ _PASSING_STATES = ("08", "40", "53", "55P03", "57", "58", "25006", "25P03", "25P
 
 # libpq gives no SQLSTATE for a failure to connect, so the lasting ones are known by how their messages begin.
 _SERVER_REFUSALS = (
-    r"[\w ]+ authentication failed",
+    r'[\w "]*authentication failed',
     r"no pg_hba\.conf entry for ",
     r"pg_hba\.conf rejects ",
     r"connection requires a valid client certificate",
+    r"client certificates can only be checked ",
     r'(role|database) ".*" does not exist',
+    r"(cannot connect to invalid database|database locale is incompatible|conversion between) ",
     r'role ".*" is not permitted to log in',
     r"permission denied (for database|to set) ",
     r"(unrecognized configuration|invalid value for) parameter ",
-    r"invalid command-line argument ",
+    r'parameter ".*" (requires a|cannot be) ',
+    r".* is outside the valid range for parameter ",
+    r"(invalid command-line argument |-.* requires a value)",
     # PgBouncer's.
-    r"(authentication failed|no such user|no such database|unsupported startup parameter|SSL required)",
+    r"(no such user|no such database|unsupported startup parameter|unix socket login rejected)",
+    r"(SSL|TLS connection|TLS client certificate) required",
 )
 _LIBPQ_REFUSALS = (
     r"fe_sendauth: no password supplied",
     r"authentication method (requirement .* failed|\d+ not supported)",
+    r"(Kerberos \d|Crypt|GSSAPI|SSPI) authentication not supported",
+    r"(none of the server's SASL authentication mechanisms|server requires OAuth|no OAuth flows) ",
+    r"server (did not request an|accepted connection without a valid) SSL certificate",
+    r"requirepeer (specifies|parameter) ",
     r"channel binding (is )?required",
     r"(server does not support SSL|server doesn't support GSSAPI encryption|GSSAPI encryption required)",
     r"server certificate for .* does not match host name",
+    r"(host name must be specified|could not get server's host name) ",
     r"SSL error: certificate verify failed",
     r"SSL error: .* alert (.*certificate|unknown ca|handshake failure|protocol version)",
-    r"(root certificate|private key|service) file ",
+    r"(root certificate|private key|(.* in )?service) file ",
     r"certificate (present, but not|does not match) private key file ",
     r"could not (read|open|load|stat) (root certificate|certificate|private key) file ",
+    r"could not (read|load|initialize) (private SSL key|SSL engine|system root certificate) ",
     r"could not get home directory to locate root certificate",
     r"(invalid (\S+ )?value|invalid SSL protocol version|weak sslmode|definition of service)\b",
+    r"(invalid port number|(negative )?require_auth method|Unix-domain socket path .* is too long)",
 )
 _REFUSAL = re.compile("|".join([*(f"(FATAL|ERROR): +{each}" for each in _SERVER_REFUSALS), *_LIBPQ_REFUSALS]))
+# psycopg finds this before it makes any attempt.
+_UNEVEN_LISTS = re.compile(r"could not match \d+ (host names|port numbers) ")
 _STANDBY = ("session is read-only", "server is in hot standby mode")
 # psycopg lists its attempts, one for each address of each host. libpq may try each with and without TLS.
 _ATTEMPT = re.compile(r"^- (host: .*?, port: .*?), hostaddr: (?:None|'.*?'): ", re.MULTILINE)
@@ -65,7 +79,7 @@ def _is_passing(error: Exception) -> bool:
     if isinstance(error, psycopg.Error) and error.sqlstate:
         return error.sqlstate.startswith(_PASSING_STATES)
     if isinstance(error, psycopg.OperationalError):
-        return not _do_all_hosts_refuse(str(error))
+        return not (_UNEVEN_LISTS.match(str(error)) or _do_all_hosts_refuse(str(error)))
     return isinstance(error, OSError)
 
 
