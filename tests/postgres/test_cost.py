@@ -8,6 +8,7 @@ from keyedlock import KeyedLock, Limiter, UniqueJobs, Window
 from keyedlock._admission.paged_window import PAGE_LENGTH
 from keyedlock.postgres._inspect import inspect
 from keyedlock.postgres._schema import schema_sql
+from tests.support import postgres_conditions
 from tests.support.calls import echo
 from tests.support.postgres_servers import PostgresServer
 from tests.support.remote import NO_RENEWAL, soon, until_waiting
@@ -94,8 +95,7 @@ def tables(request, postgres, schema):
 
 @pytest.fixture
 def old_snapshot(postgres, tables):
-    with postgres.connect() as connection:
-        connection.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+    with postgres_conditions.old_snapshot(postgres):
         yield
 
 
@@ -173,3 +173,19 @@ async def test_a_listing_reads_the_keys_once_for_each_shard(tables, backend, pos
         assert len((await inspector.listing(None, 100)).keys) == 100
     await backend.aclose()
     assert max((await tables.rows_read()).values()) < (16 + 5) * len(keys)
+
+
+@pytest.mark.parametrize("tables", ["empty"], indirect=True)
+@pytest.mark.usefixtures("old_snapshot")
+async def test_under_an_old_snapshot_a_row_in_use_is_found_without_its_old_versions(tables, backend):
+    lock, unique = KeyedLock(name="n", backend=backend), UniqueJobs(name="u", backend=backend)
+    holds = 150
+    for _ in range(holds):
+        await lock.run("k", echo)
+        await unique.claim("k", "job")
+        await unique.release("k", "job")
+    await backend.aclose()
+    read = await tables.rows_read()
+    # Only the two lookups of a row that is absent pass over its old versions.
+    assert max(read["shards"] / 2, read["sessions"]) < 5 * holds
+    assert max(read["keys"], read["claims"]) < 2.1 * holds**2 / 2

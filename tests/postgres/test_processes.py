@@ -40,7 +40,7 @@ async def test_transactions_that_take_no_turns_still_admit_no_more_than_the_limi
     begin = Database.begin
     monkeypatch.setattr(Database, "begin", lambda self, shards: begin(self, []))
     limiters = [Limiter(Reservoir(1000), concurrency=2, name="n", backend=connect()) for _ in range(3)]
-    inside, most_inside, conflicts_before = 0, 0, postgres.log.count("not-null")
+    inside, most_inside, conflicts_before = 0, 0, postgres.log.count("has changed the shard")
 
     async def job():
         nonlocal inside, most_inside
@@ -50,7 +50,7 @@ async def test_transactions_that_take_no_turns_still_admit_no_more_than_the_limi
         inside -= 1
 
     await soon(asyncio.gather(*(each.submit("k", job) for each in limiters for _ in range(25))), 50)
-    assert postgres.log.count("not-null") > conflicts_before
+    assert postgres.log.count("has changed the shard") > conflicts_before
     assert most_inside <= 2
     assert (await limiters[0].usage("k")).rates[0].remaining == 925
 

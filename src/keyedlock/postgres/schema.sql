@@ -99,7 +99,12 @@ END $$;
 -- join, the planner may then read a whole table for each element of a list. So no table is joined:
 --   * a read looks up each element in a LATERAL subquery, which OFFSET 0 or LIMIT keeps from becoming a join;
 --   * a delete finds its rows in the same way, and takes an array of them;
---   * an update runs once for each element.
+--   * an update does too, and then goes to each row by its ctid.
+--
+-- While another connection keeps an old snapshot, an index lists every version of a row, and the newest is
+-- nearly always last. So a row that changes often is looked up with "BETWEEN x AND x ORDER BY ... DESC LIMIT 1",
+-- which scans backwards and stops at it. Given "= x", the planner would drop the order. ON CONFLICT would pass
+-- over all the versions too, and is not needed: keyedlock_advance has shut out other writers.
 
 CREATE OR REPLACE FUNCTION keyedlock_now() RETURNS bigint LANGUAGE sql
 AS $$ SELECT (extract(epoch FROM clock_timestamp()) * 1000000)::bigint $$;
@@ -139,7 +144,9 @@ CREATE OR REPLACE FUNCTION keyedlock_revisions(shards jsonb) RETURNS json LANGUA
 DECLARE
     revisions json := (
         SELECT coalesce(json_agg(json_build_array(s.shard, s.revision, s.last_token)), '[]')
-        FROM jsonb_array_elements(shards) e, LATERAL (SELECT * FROM keyedlock_shards WHERE shard = e::integer OFFSET 0) s
+        FROM jsonb_array_elements(shards) e, LATERAL (
+            SELECT * FROM keyedlock_shards WHERE shard BETWEEN e::integer AND e::integer ORDER BY shard DESC LIMIT 1
+        ) s
     );
 BEGIN
     IF json_array_length(revisions) < jsonb_array_length(shards) THEN
@@ -149,15 +156,23 @@ BEGIN
     RETURN revisions;
 END $$;
 
--- Takes [shard, the revision that was read, its last token]. Fails, on NOT NULL, if the shard has changed since.
+-- Takes [shard, the revision that was read, its last token]. Fails, as on NOT NULL, if the shard has changed since.
 CREATE OR REPLACE FUNCTION keyedlock_advance(shards jsonb) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     e jsonb;
+    stored tid;
 BEGIN
-    FOR e IN SELECT jsonb_array_elements(shards) LOOP
-        UPDATE keyedlock_shards
-        SET revision = CASE revision WHEN (e->1)::bigint THEN revision + 1 END, last_token = (e->2)::bigint
-        WHERE shard = (e->0)::integer;
+    FOR e, stored IN
+        SELECT given, s.ctid FROM jsonb_array_elements(shards) given, LATERAL (
+            SELECT ctid FROM keyedlock_shards WHERE shard BETWEEN (given->0)::integer AND (given->0)::integer
+            ORDER BY shard DESC LIMIT 1
+        ) s
+    LOOP
+        UPDATE keyedlock_shards SET revision = revision + 1, last_token = (e->2)::bigint
+        WHERE ctid = stored AND revision = (e->1)::bigint;
+        IF NOT FOUND THEN
+            RAISE not_null_violation USING MESSAGE = 'another transaction has changed the shard';
+        END IF;
     END LOOP;
 END $$;
 
@@ -184,7 +199,9 @@ BEGIN
             CASE WHEN timed_holders > 0 THEN keyedlock_read_tickets(key_id, true, '-Infinity', 0, (e->1)::integer) END,
             CASE WHEN waiters > 0 THEN keyedlock_read_tickets(key_id, false, '-Infinity', 0, (e->1)::integer) END
         )), '{}')
-        FROM jsonb_array_elements(keys) e, LATERAL (SELECT * FROM keyedlock_keys WHERE key_id = e->>0 OFFSET 0) k
+        FROM jsonb_array_elements(keys) e, LATERAL (
+            SELECT * FROM keyedlock_keys WHERE key_id BETWEEN e->>0 AND e->>0 ORDER BY key_id DESC LIMIT 1
+        ) k
     );
 END $$;
 
@@ -201,7 +218,16 @@ BEGIN
                 CASE (batches->session)::bigint WHEN batch THEN answer WHEN batch + 1 THEN mail END
             )), '[]')
             FROM jsonb_array_elements(shards) e, LATERAL (
-                SELECT * FROM keyedlock_sessions WHERE shard = e::integer OFFSET 0
+                -- Each step goes to the newest version of the session before.
+                WITH RECURSIVE newest AS (
+                    (SELECT * FROM keyedlock_sessions WHERE shard = e::integer ORDER BY session DESC LIMIT 1)
+                    UNION ALL
+                    SELECT earlier.* FROM newest, LATERAL (
+                        SELECT * FROM keyedlock_sessions WHERE shard = newest.shard AND session < newest.session
+                        ORDER BY session DESC LIMIT 1
+                    ) earlier
+                )
+                SELECT * FROM newest
             ) s
         ),
         keyedlock_read_keys(keys),
@@ -250,16 +276,27 @@ DECLARE
     posted jsonb;
 BEGIN
     PERFORM keyedlock_advance(shards);
-    INSERT INTO keyedlock_sessions AS s (shard, session, owner, channel, expires_at, batch, answer)
-    SELECT (e->0)::integer, e->>1, e->>2, e->>3, (e->4)::bigint, (e->5)::bigint, e->>6
-    FROM jsonb_array_elements(sessions) e
-    ON CONFLICT (shard, session) DO UPDATE
-    SET expires_at = excluded.expires_at, batch = excluded.batch, answer = excluded.answer,
-        mail = CASE s.batch WHEN excluded.batch THEN s.mail ELSE '' END;
+    WITH given AS (
+        SELECT e, (
+            SELECT ctid FROM keyedlock_sessions WHERE shard = (e->0)::integer AND session BETWEEN e->>1 AND e->>1
+            ORDER BY session DESC LIMIT 1
+        ) AS stored FROM jsonb_array_elements(sessions) e
+    ), updated AS (
+        UPDATE keyedlock_sessions
+        SET expires_at = (e->4)::bigint, batch = (e->5)::bigint, answer = e->>6,
+            mail = CASE batch WHEN (e->5)::bigint THEN mail ELSE '' END
+        FROM given WHERE ctid = stored
+    )
+    INSERT INTO keyedlock_sessions (shard, session, owner, channel, expires_at, batch, answer)
+    SELECT (e->0)::integer, e->>1, e->>2, e->>3, (e->4)::bigint, (e->5)::bigint, e->>6 FROM given WHERE stored IS NULL;
     IF mails IS NOT NULL THEN
         FOR posted IN SELECT jsonb_array_elements(mails) LOOP
             UPDATE keyedlock_sessions SET mail = mail || (posted->>2), is_abandoned = (posted->3)::boolean
-            WHERE shard = (posted->0)::integer AND session = posted->>1;
+            WHERE ctid = (
+                SELECT ctid FROM keyedlock_sessions
+                WHERE shard = (posted->0)::integer AND session BETWEEN posted->>1 AND posted->>1
+                ORDER BY session DESC LIMIT 1
+            );
         END LOOP;
         PERFORM pg_notify(e->>0, e->>1) FROM jsonb_array_elements(messages) e;
     END IF;
@@ -271,12 +308,19 @@ BEGIN
         ));
     END IF;
     IF keys IS NOT NULL THEN
+        WITH given AS (
+            SELECT e, (
+                SELECT ctid FROM keyedlock_keys WHERE key_id BETWEEN e->>0 AND e->>0 ORDER BY key_id DESC LIMIT 1
+            ) AS stored FROM jsonb_array_elements(keys) e
+        ), updated AS (
+            UPDATE keyedlock_keys
+            SET holders = (e->3)::integer, timed_holders = (e->4)::integer, waiters = (e->5)::integer,
+                state = e->>6, forget_at = (e->>7)::bigint
+            FROM given WHERE ctid = stored
+        )
         INSERT INTO keyedlock_keys
         SELECT e->>0, (e->1)::integer, e->>2, (e->3)::integer, (e->4)::integer, (e->5)::integer, e->>6, (e->>7)::bigint
-        FROM jsonb_array_elements(keys) e
-        ON CONFLICT (key_id) DO UPDATE
-        SET holders = excluded.holders, timed_holders = excluded.timed_holders, waiters = excluded.waiters,
-            state = excluded.state, forget_at = excluded.forget_at;
+        FROM given WHERE stored IS NULL;
     END IF;
     IF tickets IS NOT NULL THEN
         INSERT INTO keyedlock_tickets
@@ -309,11 +353,13 @@ BEGIN
         INSERT INTO keyedlock_window_pages
         SELECT e->>0, e->>1, (e->>2)::double precision, e->>3 FROM jsonb_array_elements(pages) e;
     END IF;
-    DELETE FROM keyedlock_keys WHERE key_id = ANY (ARRAY(
-        SELECT jsonb_array_elements_text(dropped_keys)
+    DELETE FROM keyedlock_keys WHERE ctid = ANY (ARRAY(
+        SELECT dropped.ctid FROM jsonb_array_elements_text(dropped_keys) e, LATERAL (
+            SELECT ctid FROM keyedlock_keys WHERE key_id BETWEEN e AND e ORDER BY key_id DESC LIMIT 1
+        ) dropped
         UNION ALL
-        SELECT idle.key_id FROM jsonb_array_elements(shards) e, LATERAL (
-            SELECT key_id FROM keyedlock_keys WHERE shard = (e->0)::integer AND forget_at <= as_of
+        SELECT idle.ctid FROM jsonb_array_elements(shards) e, LATERAL (
+            SELECT ctid FROM keyedlock_keys WHERE shard = (e->0)::integer AND forget_at <= as_of
             ORDER BY forget_at LIMIT most_forgotten
         ) idle
     ));
@@ -325,7 +371,8 @@ BEGIN
     RETURN json_build_array(keyedlock_now(), keyedlock_revisions(shards), (
         SELECT coalesce(json_agg(json_build_array(name_id, key_id, key, job_id, version, claimed_at, expires_at, run)), '[]')
         FROM jsonb_array_elements(claims) e, LATERAL (
-            SELECT * FROM keyedlock_claims WHERE name_id = e->>0 AND key_id = e->>1 OFFSET 0
+            SELECT * FROM keyedlock_claims WHERE name_id = e->>0 AND key_id BETWEEN e->>1 AND e->>1
+            ORDER BY key_id DESC LIMIT 1
         ) c
     ));
 END $$;
@@ -346,16 +393,25 @@ CREATE OR REPLACE FUNCTION keyedlock_write_claims(
 ) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM keyedlock_advance(shards);
+    WITH given AS (
+        SELECT e, (
+            SELECT ctid FROM keyedlock_claims WHERE name_id = e->>0 AND key_id BETWEEN e->>1 AND e->>1
+            ORDER BY key_id DESC LIMIT 1
+        ) AS stored FROM jsonb_array_elements(claims) e
+    ), updated AS (
+        UPDATE keyedlock_claims
+        SET job_id = e->>5, version = (e->6)::bigint, claimed_at = (e->7)::bigint, expires_at = (e->8)::bigint,
+            run = (e->9)::bigint
+        FROM given WHERE ctid = stored
+    )
     INSERT INTO keyedlock_claims
     SELECT e->>0, e->>1, (e->2)::integer, e->>3, e->>4, e->>5, (e->6)::bigint, (e->7)::bigint, (e->8)::bigint,
         (e->9)::bigint
-    FROM jsonb_array_elements(claims) e
-    ON CONFLICT (name_id, key_id) DO UPDATE
-    SET job_id = excluded.job_id, version = excluded.version, claimed_at = excluded.claimed_at,
-        expires_at = excluded.expires_at, run = excluded.run;
+    FROM given WHERE stored IS NULL;
     DELETE FROM keyedlock_claims WHERE ctid = ANY (ARRAY(
         SELECT dropped.ctid FROM jsonb_array_elements(dropped_claims) e, LATERAL (
-            SELECT ctid FROM keyedlock_claims WHERE name_id = e->>0 AND key_id = e->>1 OFFSET 0
+            SELECT ctid FROM keyedlock_claims WHERE name_id = e->>0 AND key_id BETWEEN e->>1 AND e->>1
+            ORDER BY key_id DESC LIMIT 1
         ) dropped
         UNION ALL
         SELECT lapsed.ctid FROM jsonb_array_elements(shards) e, LATERAL (
