@@ -1,6 +1,10 @@
-"""`KeyedLock` on PostgreSQL beside `pg_advisory_lock` on a pool of 20, with default durability."""
+"""`KeyedLock` on PostgreSQL beside `pg_advisory_lock` on a pool of 20, with default durability.
+
+Our tables are analyzed while they are empty, as autovacuum would do.
+"""
 
 import asyncio
+import contextlib
 import itertools
 import statistics
 import time
@@ -11,6 +15,7 @@ from psycopg_pool import AsyncConnectionPool
 from keyedlock import KeyedLock, Limiter, Window
 from keyedlock.postgres import PostgresBackend
 from tests.postgres import programs
+from tests.support.postgres_conditions import as_in_use, old_snapshot
 from tests.support.postgres_servers import PostgresServer
 
 SECONDS = 1.0
@@ -20,7 +25,7 @@ _schemas = (f"bench_{number}" for number in itertools.count())
 
 @pytest.fixture(scope="module")
 def server():
-    with PostgresServer(fsync="on", shared_buffers="128MB") as server:
+    with PostgresServer(fsync="on", shared_buffers="128MB") as server, as_in_use(server):
         yield server
 
 
@@ -71,7 +76,7 @@ def test_tasks_on_their_own_keys(compare, server, tasks, goal):
             return await rate_of(hold, tasks)
 
     rates = compare.run(3, ours=lambda: asyncio.run(ours()), advisory=lambda: asyncio.run(advisory()))
-    work = "one task" if tasks == 1 else f"{tasks} tasks on their own keys"
+    work = "one task" if tasks == 1 else f"{tasks} tasks on their own keys, after ANALYZE"
     compare.ratio(f"PostgreSQL, {work}", rates["ours"], rates["advisory"], unit="holds/s", at_least=goal)
 
 
@@ -128,6 +133,15 @@ async def beside_held_keys(backend, size):
     return await rate_of(passing_through(lock), 1)
 
 
+async def in_one_burst(backend, size):
+    lock = KeyedLock(name="n", backend=backend)
+    await lock.status("k")
+    began = time.perf_counter()
+    holds = await asyncio.gather(*map(lock.acquire, range(size)))
+    await asyncio.gather(*(hold.release() for hold in holds))
+    return size / (time.perf_counter() - began)
+
+
 async def down_a_queue(backend, size):
     lock, handovers = KeyedLock(name="n", backend=backend), 200
     first = await lock.acquire("k")
@@ -153,15 +167,20 @@ async def with_a_long_window(backend, size):
     ("what", "measure", "size"),
     [
         ("keys", beside_held_keys, 1000),
+        ("keys at once", in_one_burst, 500),
         ("waiters", down_a_queue, 1000),
         ("window size", with_a_long_window, 200),
     ],
 )
-def test_ten_times_as_much(compare, server, what, measure, size):
+@pytest.mark.parametrize("has_old_snapshot", [False, True], ids=["no snapshot", "old snapshot"])
+def test_ten_times_as_much(compare, server, what, measure, size, has_old_snapshot):
     async def cost(size):
         async with new_backend(server) as backend:
             return 1000 / await measure(backend, size)
 
-    costs = compare.run(3, small=lambda: asyncio.run(cost(size)), large=lambda: asyncio.run(cost(10 * size)))
-    work = f"PostgreSQL, cost with ten times the {what}"
+    with old_snapshot(server) if has_old_snapshot else contextlib.nullcontext():
+        costs = compare.run(
+            3, small=lambda: asyncio.run(cost(size)), large=lambda: asyncio.run(cost(10 * size))
+        )
+    work = f"PostgreSQL, cost with ten times the {what}{', under an old snapshot' * has_old_snapshot}"
     compare.ratio(work, costs["large"], costs["small"], unit="ms a hold", at_most=2)

@@ -30,6 +30,13 @@ async def test_twenty_backends_start_at_once_on_an_empty_database(new_lock):
     assert tokens == list(range(20))
 
 
+async def test_the_tests_run_on_tables_that_were_analyzed_while_empty(new_lock, postgres, schema):
+    await new_lock().acquire("k")
+    assert (
+        postgres.value(f"SELECT reltuples FROM pg_class WHERE oid = '{schema}.keyedlock_keys'::regclass") == 0
+    )
+
+
 async def test_a_role_that_may_not_make_tables_is_pointed_to_the_sql_and_then_works(
     new_lock, connect, postgres, schema, role_url
 ):

@@ -7,11 +7,16 @@ import pytest
 from keyedlock.postgres._connection.connection import BlockingConnection, read_address
 from tests.postgres.test_abandoned import (  # noqa: F401
     no_earlier_processes,
-    postgres,
     test_commits_that_wait_for_the_standby_neither_pile_up_nor_are_ended,
     test_statements_that_hang_do_not_pile_up,
 )
-from tests.support.postgres_servers import PgBouncer
+from tests.support.postgres_servers import PgBouncer, PostgresServer
+
+
+@pytest.fixture(scope="module")
+def postgres():
+    with PostgresServer() as server:
+        yield server
 
 
 @pytest.fixture
