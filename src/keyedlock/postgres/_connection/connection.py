@@ -1,81 +1,41 @@
-"""One blocking connection to PostgreSQL: its address, its statements, and what its errors mean."""
+"""One blocking connection to PostgreSQL: its statements, and what its errors mean."""
 
 import contextlib
 import json
-import os
-import re
 import socket
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 import psycopg
 from psycopg import errors, pq
-from psycopg.conninfo import conninfo_to_dict
 
 from keyedlock._loop.threads import unpatched
+from keyedlock.postgres._connection.address import Address, read_address
+from keyedlock.postgres._connection.leftovers import Leftovers
 
-_SCHEMES = ("postgresql://", "postgres://")
-# An unescaped "@" or "/" ends a password early, and errors would show the rest as a host or a database.
-_STRAY_AT = re.compile(r"[^/@]*[/@][^?]*@")
-# Parameter -> the environment variable that also sets it, and our default.
-_DEFAULTS = {
-    "connect_timeout": ("PGCONNECT_TIMEOUT", "3"),
-    "target_session_attrs": ("PGTARGETSESSIONATTRS", "read-write"),
-}
+__all__ = ["Address", "BlockingConnection", "read_address", "to_json"]
 
 to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
-
-
-@dataclass(frozen=True)
-class Address:
-    """libpq's connection parameters."""
-
-    parameters: dict[str, Any] = field(repr=False)
-
-    @property
-    def name(self) -> str:
-        host, port = self.parameters.get("host"), self.parameters.get("port")
-        return f"PostgreSQL at {host}{f':{port}' if port else ''}" if host else "PostgreSQL"
-
-
-def read_address(what: str, url: str, *, is_read_only: bool = False) -> Address:
-    if not isinstance(url, str):
-        raise TypeError(f"PostgresBackend: {what} must be a str, not {type(url).__name__}.")
-    given = _parse(url)
-    if given is None:
-        raise ValueError(
-            f"PostgresBackend: cannot use that {what}. It is postgresql://user:password@host:port/database "
-            "with only libpq's options in its query and odd characters percent-encoded, or libpq's key=value."
-        )
-    defaults = {name: value for name, (variable, value) in _DEFAULTS.items() if variable not in os.environ}
-    if is_read_only:
-        defaults.pop("target_session_attrs", None)
-    return Address({"fallback_application_name": "keyedlock", **defaults, **given, "client_encoding": "utf8"})
-
-
-def _parse(url: str) -> dict[str, Any] | None:
-    if not url or "\0" in url or (url.startswith(_SCHEMES) and _STRAY_AT.match(url.partition("://")[2])):
-        return None
-    try:
-        given = conninfo_to_dict(url)
-    except (psycopg.Error, UnicodeError):  # Its message repeats the URL.
-        return None
-    return given if re.fullmatch(r"[\d,]*", str(given.get("port", ""))) else None
 
 
 class BlockingConnection:
     """Each `run` is one message, so the server never waits for us between the statements in it.
 
+    To connect again, `open` the same object: it keeps what earlier connections left from piling up.
+
     Attributes:
         is_waiting: Whether its thread is waiting for the server.
         on_answer: Called on that thread whenever the server has answered.
+        lock_timeout_ms: How long any statement may wait for a lock.
     """
 
     def __init__(self, address: Address) -> None:
         self.address = address
         self.is_waiting = False
         self.on_answer: Callable[[], None] = lambda: None
+        self.lock_timeout_ms = 2000
+        self._leftovers = Leftovers()
+        self._comment = ""
         self._opened: psycopg.Connection[Any] | None = None
         # A duplicate of the socket for `abort`, because libpq may close its own while another thread uses it.
         self._socket: socket.socket | None = None
@@ -89,12 +49,19 @@ class BlockingConnection:
     def open(self) -> None:
         self.is_waiting = True
         try:
-            opened = self._opened = psycopg.connect(autocommit=True, **self.address.parameters)
+            opened = self._opened = psycopg.connect(autocommit=True, **self.address.with_defaults())
         finally:
             self.is_waiting = False
         opened.add_notice_handler(self._on_notice)
         self._socket = unpatched("socket", "socket")(fileno=socket.dup(opened.fileno()))
         self.on_answer()
+        was_open, self._comment = bool(self._comment), self._leftovers.comment(opened.pgconn.backend_pid)
+        if was_open:
+            try:
+                self._leftovers.clear(self.run)
+            except psycopg.Error:
+                self.close()
+                raise
 
     def close(self) -> None:
         with self._socket_lock:
@@ -117,11 +84,12 @@ class BlockingConnection:
         return pq.Escaping(self._psycopg.pgconn).escape_literal(text.encode()).decode()
 
     def run(self, statements: str) -> Any:
-        """Return the JSON that the last statement selects, if any."""
+        """Return the JSON that the last statement selects, if any. A failed transaction is first undone."""
+        message = f"{self._comment} {self._preamble()}{statements}"
         self._warning, self.is_waiting = None, True
         try:
             # One call into libpq, because every call has to win the GIL back from a busy event loop.
-            result = self._psycopg.pgconn.exec_(statements.encode())
+            result = self._psycopg.pgconn.exec_(message.encode())
         finally:
             self.is_waiting = False
         if result.status == pq.ExecStatus.FATAL_ERROR:
@@ -148,6 +116,17 @@ class BlockingConnection:
     def _psycopg(self) -> psycopg.Connection[Any]:
         assert self._opened is not None
         return self._opened
+
+    def _preamble(self) -> str:
+        status = self._psycopg.pgconn.transaction_status
+        if status == pq.TransactionStatus.INTRANS:
+            return ""
+        undo = "ROLLBACK; " if status == pq.TransactionStatus.INERROR else ""
+        # LOCAL, because a pooler passes the session on to other clients. `_on_notice` needs the warnings.
+        return (
+            f"{undo}SET LOCAL lock_timeout TO {self.lock_timeout_ms}; "
+            "SET LOCAL client_min_messages TO warning; "
+        )
 
     def _on_notice(self, notice: errors.Diagnostic) -> None:
         # A commit whose wait for the standby is cancelled succeeds with this warning, and could yet be lost.
