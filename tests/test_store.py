@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import queue
 import threading
 
@@ -81,6 +82,36 @@ async def test_a_store_that_knows_of_a_death_frees_the_key_before_the_lease_ends
     await soon(waiter)
     assert "reaped" in [event.kind for event in events]
     await hold.release()
+
+
+async def test_a_commit_that_is_cut_off_before_its_messages_still_wakes_the_waiter(connect):
+    is_live, lost = threading.Event(), []
+
+    class CutOff(FileConnection):
+        def write(self, changes, now):
+            if is_live.is_set() and changes.messages and not lost:
+                lost.append(changes.messages)
+                super().write(dataclasses.replace(changes, messages=[]), now)
+                self.db.execute("COMMIT")
+                raise ConnectionResetError
+            super().write(changes, now)
+
+    class Listening(FileConnection):
+        def listen(self, channel):
+            for message in super().listen(channel):
+                yield message
+                if message:
+                    is_live.set()
+
+    hold = await KeyedLock(name="n", backend=connect(CutOff)).acquire("k")
+    heir = KeyedLock(name="n", backend=connect(Listening))
+    waiter = asyncio.ensure_future(heir.run("k", echo))
+    await eventually(is_live.is_set)
+    await until_waiting(heir, 1)
+    await heir.status("k")
+    await hold.release()
+    await soon(waiter, 5)
+    assert lost
 
 
 async def test_only_credit_and_claims_must_be_durable(connect):

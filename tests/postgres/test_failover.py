@@ -97,7 +97,6 @@ async def test_nothing_is_granted_that_the_standby_does_not_have(pair, new_lock,
         await soon(job)
 
 
-@pytest.mark.xfail(reason="The queues do not use `notify_on_commit` yet.", strict=True)
 async def test_a_waiter_is_told_only_of_a_grant_that_the_standby_has(pair, new_lock, start):
     primary, standby, url = pair
     holder, rival = (new_lock(url, lease=NO_RENEWAL, unavailable_after=60) for _ in range(2))

@@ -6,9 +6,8 @@ import pytest
 
 from keyedlock import Bucket, Quota, Reservoir, Window
 from keyedlock._admission.meters import new_meter
-from keyedlock._admission.stored import dump_meter, dump_terms, load_meter, load_terms
+from keyedlock._admission.stored import dump_meter, dump_terms, load_meter, load_terms, to_json
 from keyedlock._api.terms import Limits, Terms
-from keyedlock.postgres._connection.connection import to_json
 
 WINDOW = '{"kind":"window","n":9,"per":60.0,"per_call":true}'
 BUCKET = '{"kind":"bucket","n":1,"per":60.0,"burst":8,"per_call":false}'

@@ -8,7 +8,8 @@ import threading
 import pytest
 
 from keyedlock import BackendUnavailable, Duplicate, HoldLost, Limiter, Reservoir, Semaphore, UniqueJobs
-from keyedlock.postgres._connection import database, leftovers
+from keyedlock._remote.server import transport
+from keyedlock.postgres._connection import leftovers
 from tests.postgres.helpers import until_listening
 from tests.support.calls import echo
 from tests.support.proxy import REPLIES, REQUESTS
@@ -63,7 +64,7 @@ async def test_a_write_that_arrives_after_its_claim_was_released_does_nothing(
     connect, proxy, postgres, monkeypatch
 ):
     # The server is to keep the first attempt's transaction open, and the later ones are to go ahead of it.
-    monkeypatch.setattr(database, "lock_timeout", lambda timing: 0.05)
+    monkeypatch.setattr(transport, "lock_timeout", lambda timing: 0.05)
     monkeypatch.setattr(leftovers.Leftovers, "clear", lambda self, run: None)  # As behind a pooler.
     unique = UniqueJobs(name="n", backend=connect(proxy.url, unavailable_after=2, lease=NO_RENEWAL))
     await unique.claim("other", "job")

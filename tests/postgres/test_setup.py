@@ -22,7 +22,7 @@ AWKWARD = "a'b\"c\\ %s $1 $$ {schema}; --é"
 
 
 def our_threads():
-    return {each for each in threading.enumerate() if each.name.startswith("keyedlock-postgres")}
+    return {each for each in threading.enumerate() if each.name.startswith("keyedlock-store")}
 
 
 async def test_twenty_backends_start_at_once_on_an_empty_database(new_lock):

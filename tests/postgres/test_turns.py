@@ -7,8 +7,8 @@ import time
 import pytest
 
 from keyedlock import AcquireTimeout, BackendUnavailable
+from keyedlock._remote.server import transport
 from keyedlock._remote.server.operations import KeyOperations
-from keyedlock.postgres._connection import database
 from keyedlock.postgres._connection.connection import BlockingConnection
 from tests.support.calls import echo
 from tests.support.remote import LEASE, NO_RENEWAL, soon
@@ -108,7 +108,7 @@ async def test_losing_races_to_other_transactions_is_no_outage(
     new_lock, proxy, postgres, schema, monkeypatch
 ):
     lock, admitted = new_lock(proxy.url, unavailable_after=0.5), KeyOperations.admitted
-    monkeypatch.setattr(database, "lock_timeout", lambda timing: 0.05)
+    monkeypatch.setattr(transport, "lock_timeout", lambda timing: 0.05)
     await lock.status("k")
     until = time.monotonic() + 1
 
@@ -125,7 +125,7 @@ async def test_losing_races_to_other_transactions_is_no_outage(
 async def test_the_wait_for_a_turn_is_bounded_over_all_its_shards(
     new_lock, proxy, postgres, schema, monkeypatch
 ):
-    monkeypatch.setattr(database, "lock_timeout", lambda timing: 0.4)
+    monkeypatch.setattr(transport, "lock_timeout", lambda timing: 0.4)
     lock = new_lock(proxy.url, unavailable_after=2)
     await asyncio.gather(*(lock.status(key) for key in KEYS))
     table = f"'{schema}.keyedlock_shards'::regclass::oid::integer"

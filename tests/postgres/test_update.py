@@ -92,7 +92,7 @@ def test_the_sql_does_not_wait_for_transactions_on_the_tables(old_functions, pos
 async def test_an_update_that_is_never_committed_stops_no_work(
     old_functions, new_lock, postgres, schema, caplog, monkeypatch
 ):
-    monkeypatch.setattr("keyedlock.postgres._connection.database.lock_timeout", lambda timing: 0.05)
+    monkeypatch.setattr("keyedlock._remote.server.transport.lock_timeout", lambda timing: 0.05)
     with postgres.connect() as owner:
         owner.execute(schema_sql(schema).removesuffix("COMMIT;\n"))
         await soon(new_lock(lease=NO_RENEWAL).run("k", echo))

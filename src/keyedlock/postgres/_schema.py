@@ -1,6 +1,5 @@
-"""The SQL that makes the tables and functions, and how rows are identified. Stored data depends on both."""
+"""The SQL that makes the tables and functions. Stored data depends on it."""
 
-import hashlib
 from importlib import resources
 
 from psycopg.sql import Identifier
@@ -56,8 +55,3 @@ def schema_sql(schema: str, *, makes_schema: bool = True) -> str:
         body = body.replace(f"{{{name}}}", str(part))
     opening = f"CREATE SCHEMA IF NOT EXISTS {quoted(schema)};\n" * makes_schema
     return f"BEGIN;\n{opening}{body.replace('{schema}', quoted(schema))}\nCOMMIT;\n"
-
-
-def id_of(text: str) -> str:
-    """Return the hash that stands for a key or a name in the indexes, where a long text would not fit."""
-    return hashlib.blake2b(text.encode("ascii"), digest_size=16).hexdigest()

@@ -10,7 +10,6 @@ from typing import Any
 from keyedlock._admission.stored import to_json
 from keyedlock._api.errors import BackendError, BackendUnavailable
 from keyedlock._api.events import logger
-from keyedlock._remote.client.timing import Timing
 from keyedlock._remote.server.listener import POLL_EVERY
 from keyedlock._remote.server.rows import UNREADABLE
 from keyedlock._remote.server.store import Changes, Connection, ConnectionOptions, Read, Store, Transaction
@@ -25,7 +24,8 @@ from keyedlock._remote.server.tables import (
     TICKETS,
     Row,
 )
-from keyedlock.postgres._connection.connection import Address, BlockingConnection, read_address
+from keyedlock.postgres._connection.address import Address, read_address
+from keyedlock.postgres._connection.connection import BlockingConnection
 from keyedlock.postgres._connection.database import Database
 from keyedlock.postgres._connection.failures import translate
 from keyedlock.postgres._schema import quoted
@@ -61,12 +61,7 @@ class _PostgresConnection(Connection):
     ) -> None:
         self._connection = BlockingConnection(address)
         self._connection.on_answer = options.on_progress
-        self._database = Database(
-            self._connection,
-            schema,
-            Timing(options.lease, 2 * options.silence_timeout),
-            is_read_only=options.is_read_only,
-        )
+        self._database = Database(self._connection, schema, options)
         self._listen_address = listen_address
         # The tickets that came with their keys, by the match and the limit of the read that asks for them.
         self._read_ahead: dict[tuple[Any, ...], list[Any]] = {}
@@ -85,7 +80,7 @@ class _PostgresConnection(Connection):
         database, reads = self._database, transaction.reads
         is_on_queues = bool(reads) and reads[0].table is SHARDS
 
-        def decide(found: Any) -> tuple[str | None, None]:
+        def decide(found: Any) -> tuple[str, Sequence[Sequence[str]]] | None:
             now, revisions, *answers = found
             self._read_ahead = {}
             if is_on_queues:
@@ -99,7 +94,9 @@ class _PostgresConnection(Connection):
                 # If so, this call raises a conflict, and they are read again.
                 database.call("advance", shards=revisions)
                 raise
-            return None if changes is None else self._write(transaction, changes, now, revisions), None
+            if changes is None:
+                return None
+            return self._write(transaction, changes, now, revisions), changes.messages
 
         if is_on_queues:
             shards, _, keys, tickets = reads
@@ -225,15 +222,8 @@ class _PostgresConnection(Connection):
         if transaction.shards:
             claims = {"claims": put[CLAIMS], "dropped_claims": delete[CLAIMS]}
             return select("write_claims", shards=revisions, as_of=now, most_forgotten=most, **claims)
-        literal = self._connection.literal
         cursors = [*put[CURSORS], *((name_id, "") for (name_id,) in delete[CURSORS])]
-        return "; ".join(
-            [select("cursor", of_name=name_id, moved_to=key_id) for name_id, key_id in cursors]
-            + [
-                f"SELECT pg_catalog.pg_notify({literal(to)}, {literal(text)})"
-                for to, text in changes.messages
-            ]
-        )
+        return "; ".join(select("cursor", of_name=name_id, moved_to=key_id) for name_id, key_id in cursors)
 
     def _queue_writes(self, transaction: Transaction, changes: Changes, revisions: Any) -> dict[str, Any]:
         put, delete = changes.put, changes.delete
@@ -253,7 +243,6 @@ class _PostgresConnection(Connection):
             "shards": shards,
             "sessions": sessions,
             "mails": mails,
-            "messages": changes.messages,
             "dropped_sessions": delete[SESSIONS],
             "keys": put[KEYS],
             "dropped_keys": [key_id for (key_id,) in delete[KEYS]],

@@ -1,7 +1,6 @@
 """Carrying every request of one backend, over two connections and a third that listens for notices."""
 
 import asyncio
-import contextlib
 import functools
 import os
 import secrets
@@ -12,14 +11,12 @@ from keyedlock._api.errors import KeyedLockError
 from keyedlock._remote.client.link import Shard
 from keyedlock._remote.client.timing import Timing
 from keyedlock._remote.client.transport import Sender
-from keyedlock._remote.server.claims import FIRST_CLAIM_SHARD
 from keyedlock._remote.server.codec import BatchRequest
 from keyedlock._remote.server.listener import ECHO, Listener
 from keyedlock._remote.server.store import (
     Changes,
     Connection,
     ConnectionOptions,
-    ShardsLocked,
     Store,
     Transaction,
 )
@@ -46,7 +43,7 @@ def options_for(channel: str, timing: Timing, *, is_read_only: bool) -> Connecti
 class _Echo:
     """A `Sender` of one message to our own listener."""
 
-    shard, renews_a_lease = 0, True
+    shard, renews_a_lease = -1, True
 
     def __init__(self, channel: str, on_sent: Callable[[], None]) -> None:
         self._channel = channel
@@ -98,7 +95,10 @@ class StoreTransport:
         self._claims.send_now()
 
     def probe(self, shard: int) -> TransportRequest:
-        return TransportRequest(run_queries, _probe_reading if self.options.is_read_only else _probe_writing)
+        if self.options.is_read_only:
+            return TransportRequest(run_queries, _probe_reading)
+        # Like any commit, an empty one fails on a standby, and waits for a synchronous one.
+        return TransportRequest(run_queries, functools.partial(commit, [shard], Changes()))
 
     def server_of(self, shard: int) -> Hashable:
         # A locked shard has an outage of its own, which the others must not share.
@@ -160,9 +160,3 @@ class StoreTransport:
 
 def _probe_reading(connection: Connection) -> None:
     connection.transact(Transaction([], [], lambda now, rows: None, is_read_only=True))
-
-
-def _probe_writing(connection: Connection) -> None:
-    """Commit no changes. Like any commit, it fails on a standby, and waits for a synchronous one."""
-    with contextlib.suppress(ShardsLocked):
-        commit([FIRST_CLAIM_SHARD], Changes(), connection)

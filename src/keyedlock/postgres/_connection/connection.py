@@ -9,13 +9,10 @@ from typing import Any
 import psycopg
 from psycopg import errors, pq
 
+from keyedlock._admission.stored import to_json
 from keyedlock._loop.threads import unpatched
-from keyedlock.postgres._connection.address import Address, read_address
+from keyedlock.postgres._connection.address import Address
 from keyedlock.postgres._connection.leftovers import Leftovers
-
-__all__ = ["Address", "BlockingConnection", "read_address", "to_json"]
-
-to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class BlockingConnection:
@@ -24,14 +21,12 @@ class BlockingConnection:
     To connect again, `open` the same object: it keeps what earlier connections left from piling up.
 
     Attributes:
-        is_waiting: Whether its thread is waiting for the server.
-        on_answer: Called on that thread whenever the server has answered.
+        on_answer: Called on its thread whenever the server has answered.
         lock_timeout_ms: How long any statement may wait for a lock.
     """
 
     def __init__(self, address: Address) -> None:
         self.address = address
-        self.is_waiting = False
         self.on_answer: Callable[[], None] = lambda: None
         self.lock_timeout_ms = 2000
         self._leftovers = Leftovers()
@@ -42,16 +37,8 @@ class BlockingConnection:
         self._socket_lock = unpatched("_thread", "allocate_lock")()
         self._warning: str | None = None
 
-    @property
-    def is_open(self) -> bool:
-        return self._opened is not None
-
     def open(self) -> None:
-        self.is_waiting = True
-        try:
-            opened = self._opened = psycopg.connect(autocommit=True, **self.address.with_defaults())
-        finally:
-            self.is_waiting = False
+        opened = self._opened = psycopg.connect(autocommit=True, **self.address.with_defaults())
         opened.add_notice_handler(self._on_notice)
         self._socket = unpatched("socket", "socket")(fileno=socket.dup(opened.fileno()))
         self.on_answer()
@@ -86,12 +73,9 @@ class BlockingConnection:
     def run(self, statements: str) -> Any:
         """Return the JSON that the last statement selects, if any. A failed transaction is first undone."""
         message = f"{self._comment} {self._preamble()}{statements}"
-        self._warning, self.is_waiting = None, True
-        try:
-            # One call into libpq, because every call has to win the GIL back from a busy event loop.
-            result = self._psycopg.pgconn.exec_(message.encode())
-        finally:
-            self.is_waiting = False
+        self._warning = None
+        # One call into libpq, because every call has to win the GIL back from a busy event loop.
+        result = self._psycopg.pgconn.exec_(message.encode())
         if result.status == pq.ExecStatus.FATAL_ERROR:
             error = errors.error_from_result(result)
             if not error.sqlstate:

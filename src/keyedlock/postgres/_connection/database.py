@@ -8,19 +8,22 @@ A transaction first takes its shards' advisory locks, which only saves busy proc
 times out, the locks' holder has stalled, and the transaction takes the shards' spare locks instead. Without
 those, all who were held up would race, and the one on the slowest link would lose until its lease ran out. If
 the spare locks time out too, it goes ahead with none.
+
+A server process that stalls in a write keeps its shards' rows locked, and nothing can go ahead of that. Those
+shards are then refused at once, for as long as it lasts.
 """
 
 import contextlib
 import functools
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import psycopg
 from psycopg import errors
 
 from keyedlock._api.events import logger
-from keyedlock._remote.client.timing import Timing
+from keyedlock._remote.server.store import ConnectionOptions, ShardsLocked
 from keyedlock.postgres._connection.connection import BlockingConnection
 from keyedlock.postgres._connection.failures import Refusal
 from keyedlock.postgres._schema import (
@@ -34,8 +37,6 @@ from keyedlock.postgres._schema import (
     schema_sql,
 )
 
-T = TypeVar("T")
-
 _MADE_BY_ANOTHER = (
     errors.UniqueViolation,
     errors.DuplicateSchema,
@@ -48,16 +49,6 @@ _SPARE = 1000
 _HAS_STANDBY = "pg_catalog.current_setting('synchronous_standby_names') <> ''"
 
 
-def lock_timeout(timing: Timing) -> float:
-    """Return how long to wait for the advisory locks. It is short enough for a renewal to get through."""
-    return min(timing.lease / 6, 2.0)
-
-
-def silence_timeout(timing: Timing) -> float:
-    """Return how long the server may take to answer. It must be longer than a wait for the locks."""
-    return max(timing.attempt_timeout, 2 * lock_timeout(timing))
-
-
 def _locks_of(shards: list[int], timeouts: int) -> list[int]:
     """Return the advisory locks to take, after that many waits for them have timed out."""
     return sorted(shard + timeouts * _SPARE for shard in shards) if timeouts < 2 else []
@@ -66,19 +57,18 @@ def _locks_of(shards: list[int], timeouts: int) -> list[int]:
 class Database:
     """The schema's functions and transactions. Call `open` before anything else."""
 
-    def __init__(
-        self, connection: BlockingConnection, schema: str, timing: Timing, *, is_read_only: bool
-    ) -> None:
+    def __init__(self, connection: BlockingConnection, schema: str, options: ConnectionOptions) -> None:
         self.connection = connection
         self.schema = quoted(schema)
         self._schema_name = schema
-        self._is_read_only = is_read_only
-        self._conflict_timeout = silence_timeout(timing)
-        idle_timeout = max(1.0, timing.lease / 15)
-        connection.lock_timeout_ms = round(lock_timeout(timing) * 1000)
+        self._is_read_only = options.is_read_only
+        self._conflict_timeout = options.silence_timeout
+        self._stall_after = options.lock_timeout / 4
+        idle_timeout = max(1.0, options.lease / 15)
+        connection.lock_timeout_ms = round(options.lock_timeout * 1000)
         self._timeouts = f"'{connection.lock_timeout_ms}', '{round(idle_timeout * 1000)}'"
         self._path = ""
-        self._messages: list[Sequence[str]] = []
+        self._stalled: set[tuple[int, str]] = set()
 
     def open(self) -> None:
         """Connect, make the tables if there are none, and update the functions if they are out of date."""
@@ -131,31 +121,37 @@ class Database:
         arguments = f"{VERSION}, ARRAY{locks}::integer[], {self._path}, {self._timeouts}"
         return f"SELECT {self.schema}.keyedlock_begin({arguments})"
 
-    def transact(self, shards: list[int], read: str, decide: Callable[[Any], tuple[str | None, T]]) -> T:
+    def transact(
+        self,
+        shards: list[int],
+        read: str,
+        decide: Callable[[Any], tuple[str, Sequence[Sequence[str]]] | None],
+    ) -> None:
         """Run `read`, pass its rows to `decide`, and commit the statement that `decide` returns.
 
-        `decide` returns that statement, or `None` to write nothing, and the result. It may read more, and is
-        called again if another transaction commits in between.
+        `decide` also returns the messages to publish once that cannot be lost, or else `None` to write
+        nothing. It may read more, and is called again if another transaction commits in between.
         """
         run, give_up_at = self.connection.run, time.monotonic() + self._conflict_timeout
         timeouts = 0
+        if any(shard in shards for shard, _ in self._stalled):
+            self._refuse_stalled(shards)
         while True:
             to_lock, has_read = _locks_of(shards, timeouts), False
             try:
                 rows = run(f"BEGIN ISOLATION LEVEL READ COMMITTED; {self._begin_with_locks(to_lock)}; {read}")
                 has_read = True
-                self._messages = []
-                write, result = decide(rows)
-                if write is None:
+                if (write := decide(rows)) is None:
                     run("ROLLBACK")
                 else:
-                    self._commit(write)
-                return result
+                    self._commit(*write)
+                return
             except errors.NotNullViolation:
                 # The compare-and-swap failed. Another transaction made progress, so the server is not stuck.
                 # It did not have our locks, so start again at the first ones, where all meet.
                 timeouts, give_up_at = 0, time.monotonic() + self._conflict_timeout
             except _LOCK_FAILURES as failure:
+                self._refuse_stalled(shards)
                 if to_lock and not has_read:
                     timeouts += 1
                 elif isinstance(failure, errors.QueryCanceled):
@@ -163,16 +159,32 @@ class Database:
                 elif time.monotonic() > give_up_at:
                     raise psycopg.OperationalError("other transactions keep its rows locked") from failure
 
-    def notify_on_commit(self, messages: Sequence[Sequence[str]]) -> None:
-        """From within `decide`: publish each payload on its channel, once the write cannot be lost."""
-        self._messages += messages
+    def _refuse_stalled(self, shards: list[int]) -> None:
+        """Raise `ShardsLocked` if a writer is known to have stalled on any, or now stays for a while."""
+        writers, until = self._writers_of(shards), time.monotonic() + self._stall_after
+        while writers and writers.isdisjoint(self._stalled) and time.monotonic() < until:
+            time.sleep(self._stall_after / 10)
+            writers &= self._writers_of(shards)
+        stalled = writers & self._stalled or writers
+        self._stalled = {each for each in self._stalled if each[0] not in shards} | stalled
+        if stalled:
+            raise ShardsLocked([shard for shard, _ in stalled])
 
-    def _commit(self, write: str) -> None:
+    def _writers_of(self, shards: list[int]) -> set[tuple[int, str]]:
+        """Return each shard whose row a transaction has locked, with that one's id. This takes no lock."""
+        rows = self.connection.run(
+            "SELECT pg_catalog.json_agg(pg_catalog.json_build_array(shard, xmax)) "
+            f"FROM {self.schema}.keyedlock_shards WHERE shard = ANY (ARRAY{shards}::integer[]) "
+            "AND xmax IN (SELECT transactionid FROM pg_catalog.pg_locks WHERE granted)"
+        )
+        return {(shard, writer) for shard, writer in rows or ()}
+
+    def _commit(self, write: str, messages: Sequence[Sequence[str]]) -> None:
         run = self.connection.run
-        if not self._messages:
+        if not messages:
             run(f"{write}; COMMIT")
             return
-        listed = f"pg_catalog.json_array_elements({self.connection.literal(self._messages)})"
+        listed = f"pg_catalog.json_array_elements({self.connection.literal(messages)})"
         notify = f"SELECT pg_catalog.count(pg_catalog.pg_notify(e->>0, e->>1)) FROM {listed} e"
         # A commit whose wait for the standby is cancelled would still notify, and so admit a waiter.
         if run(f"{write}; {notify} WHERE NOT {_HAS_STANDBY}; COMMIT; SELECT ({_HAS_STANDBY})::text"):
