@@ -41,7 +41,7 @@ def user_url(old_functions, postgres, schema, role_url):
 
 def test_changed_functions_have_a_new_edition(todays_functions):
     digest = hashlib.sha256(repr(sorted(todays_functions.items())).encode()).hexdigest()
-    assert (EDITION, digest[:12]) == (2, "b96a47667a0b")
+    assert (EDITION, digest[:12]) == (3, "4eb8758f0c46")
 
 
 async def test_owners_that_start_at_once_update_the_functions(
@@ -92,7 +92,7 @@ def test_the_sql_does_not_wait_for_transactions_on_the_tables(old_functions, pos
 async def test_an_update_that_is_never_committed_stops_no_work(
     old_functions, new_lock, postgres, schema, caplog, monkeypatch
 ):
-    monkeypatch.setattr("keyedlock.postgres._connection.database.lock_timeout", lambda timing: 0.05)
+    monkeypatch.setattr("keyedlock._remote.server.transport.lock_timeout", lambda timing: 0.05)
     with postgres.connect() as owner:
         owner.execute(schema_sql(schema).removesuffix("COMMIT;\n"))
         await soon(new_lock(lease=NO_RENEWAL).run("k", echo))

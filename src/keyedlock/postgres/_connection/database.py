@@ -8,23 +8,34 @@ A transaction first takes its shards' advisory locks, which only saves busy proc
 times out, the locks' holder has stalled, and the transaction takes the shards' spare locks instead. Without
 those, all who were held up would race, and the one on the slowest link would lose until its lease ran out. If
 the spare locks time out too, it goes ahead with none.
+
+A server process that stalls in a write keeps its shards' rows locked, and nothing can go ahead of that. Those
+shards are then refused at once, for as long as it lasts.
 """
 
+import contextlib
 import functools
 import time
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import psycopg
 from psycopg import errors
 
 from keyedlock._api.events import logger
-from keyedlock._remote.client.timing import Timing
+from keyedlock._remote.server.store import ConnectionOptions, ShardsLocked
 from keyedlock.postgres._connection.connection import BlockingConnection
 from keyedlock.postgres._connection.failures import Refusal
-from keyedlock.postgres._schema import EDITION, STORED_EDITION, VERSION, quoted, schema_sql
-
-T = TypeVar("T")
+from keyedlock.postgres._schema import (
+    EDITION,
+    FIRST_ROWS,
+    SETUP_SHARD,
+    SHARD_ROWS,
+    STORED_EDITION,
+    VERSION,
+    quoted,
+    schema_sql,
+)
 
 _MADE_BY_ANOTHER = (
     errors.UniqueViolation,
@@ -35,16 +46,7 @@ _MADE_BY_ANOTHER = (
 _LOCK_FAILURES = (errors.LockNotAvailable, errors.DeadlockDetected, errors.QueryCanceled)
 # Added to a shard's number, this gives its spare advisory lock.
 _SPARE = 1000
-
-
-def lock_timeout(timing: Timing) -> float:
-    """Return how long to wait for the advisory locks. It is short enough for a renewal to get through."""
-    return min(timing.lease / 6, 2.0)
-
-
-def silence_timeout(timing: Timing) -> float:
-    """Return how long the server may take to answer. It must be longer than a wait for the locks."""
-    return max(timing.attempt_timeout, 2 * lock_timeout(timing))
+_HAS_STANDBY = "pg_catalog.current_setting('synchronous_standby_names') <> ''"
 
 
 def _locks_of(shards: list[int], timeouts: int) -> list[int]:
@@ -55,18 +57,18 @@ def _locks_of(shards: list[int], timeouts: int) -> list[int]:
 class Database:
     """The schema's functions and transactions. Call `open` before anything else."""
 
-    def __init__(
-        self, connection: BlockingConnection, schema: str, timing: Timing, *, is_read_only: bool
-    ) -> None:
+    def __init__(self, connection: BlockingConnection, schema: str, options: ConnectionOptions) -> None:
         self.connection = connection
         self.schema = quoted(schema)
         self._schema_name = schema
-        self._is_read_only = is_read_only
-        self._conflict_timeout = silence_timeout(timing)
-        idle_timeout = max(1.0, timing.lease / 15)
-        self._lock_timeout_ms = round(lock_timeout(timing) * 1000)
-        self._timeouts = f"'{self._lock_timeout_ms}', '{round(idle_timeout * 1000)}'"
+        self._is_read_only = options.is_read_only
+        self._conflict_timeout = options.silence_timeout
+        self._stall_after = options.lock_timeout / 4
+        idle_timeout = max(1.0, options.lease / 15)
+        connection.lock_timeout_ms = round(options.lock_timeout * 1000)
+        self._timeouts = f"'{connection.lock_timeout_ms}', '{round(idle_timeout * 1000)}'"
         self._path = ""
+        self._stalled: set[tuple[int, str]] = set()
 
     def open(self) -> None:
         """Connect, make the tables if there are none, and update the functions if they are out of date."""
@@ -76,12 +78,20 @@ class Database:
         if not has_tables:
             self._make_tables(has_schema)
         version = self.connection.run(f"SELECT max(version) FROM {self.schema}.keyedlock_version")
-        if version != VERSION:
+        if version not in (VERSION, None):
             raise Refusal(
                 f"the schema {self._schema_name!r} has version {version}, and this keyedlock knows only "
                 f"version {VERSION}. Upgrade keyedlock"
             )
-        if not self._is_read_only and self._stored_edition() < EDITION:
+        if self._is_read_only:
+            return
+        shards = f"SELECT count(*) FROM {self.schema}.keyedlock_shards WHERE shard < {SHARD_ROWS}"
+        if version is None or self.connection.run(shards) < SHARD_ROWS:
+            # The tables were emptied, or restored without their data.
+            self.connection.run(
+                f"BEGIN ISOLATION LEVEL READ COMMITTED; {self.begin([SETUP_SHARD])}; {FIRST_ROWS}; COMMIT"
+            )
+        if self._stored_edition() < EDITION:
             self._update_functions()
 
     def expression(self, function: str, **arguments: object) -> str:
@@ -111,43 +121,82 @@ class Database:
         arguments = f"{VERSION}, ARRAY{locks}::integer[], {self._path}, {self._timeouts}"
         return f"SELECT {self.schema}.keyedlock_begin({arguments})"
 
-    def transact(self, shards: list[int], read: str, decide: Callable[[Any], tuple[str | None, T]]) -> T:
+    def transact(
+        self,
+        shards: list[int],
+        read: str,
+        decide: Callable[[Any], tuple[str, Sequence[Sequence[str]]] | None],
+    ) -> None:
         """Run `read`, pass its rows to `decide`, and commit the statement that `decide` returns.
 
-        `decide` returns that statement, or `None` to write nothing, and the result. It may read more, and is
-        called again if another transaction commits in between.
+        `decide` also returns the messages to publish once that cannot be lost, or else `None` to write
+        nothing. It may read more, and is called again if another transaction commits in between.
         """
         run, give_up_at = self.connection.run, time.monotonic() + self._conflict_timeout
-        timeouts, undo = 0, ""
+        timeouts = 0
+        if any(shard in shards for shard, _ in self._stalled):
+            self._refuse_stalled(shards)
         while True:
             to_lock, has_read = _locks_of(shards, timeouts), False
             try:
-                rows = run(
-                    f"{undo}BEGIN ISOLATION LEVEL READ COMMITTED; {self._begin_with_locks(to_lock)}; {read}"
-                )
+                rows = run(f"BEGIN ISOLATION LEVEL READ COMMITTED; {self._begin_with_locks(to_lock)}; {read}")
                 has_read = True
-                write, result = decide(rows)
-                run("ROLLBACK" if write is None else f"{write}; COMMIT")
-                return result
+                if (write := decide(rows)) is None:
+                    run("ROLLBACK")
+                else:
+                    self._commit(*write)
+                return
             except errors.NotNullViolation:
                 # The compare-and-swap failed. Another transaction made progress, so the server is not stuck.
                 # It did not have our locks, so start again at the first ones, where all meet.
                 timeouts, give_up_at = 0, time.monotonic() + self._conflict_timeout
             except _LOCK_FAILURES as failure:
+                self._refuse_stalled(shards)
                 if to_lock and not has_read:
                     timeouts += 1
                 elif isinstance(failure, errors.QueryCanceled):
                     raise
                 elif time.monotonic() > give_up_at:
                     raise psycopg.OperationalError("other transactions keep its rows locked") from failure
-            undo = "ROLLBACK; "
+
+    def _refuse_stalled(self, shards: list[int]) -> None:
+        """Raise `ShardsLocked` if a writer is known to have stalled on any, or now stays for a while."""
+        writers, until = self._writers_of(shards), time.monotonic() + self._stall_after
+        while writers and writers.isdisjoint(self._stalled) and time.monotonic() < until:
+            time.sleep(self._stall_after / 10)
+            writers &= self._writers_of(shards)
+        stalled = writers & self._stalled or writers
+        self._stalled = {each for each in self._stalled if each[0] not in shards} | stalled
+        if stalled:
+            raise ShardsLocked([shard for shard, _ in stalled])
+
+    def _writers_of(self, shards: list[int]) -> set[tuple[int, str]]:
+        """Return each shard whose row a transaction has locked, with that one's id. This takes no lock."""
+        rows = self.connection.run(
+            "SELECT pg_catalog.json_agg(pg_catalog.json_build_array(shard, xmax)) "
+            f"FROM {self.schema}.keyedlock_shards WHERE shard = ANY (ARRAY{shards}::integer[]) "
+            "AND xmax IN (SELECT transactionid FROM pg_catalog.pg_locks WHERE granted)"
+        )
+        return {(shard, writer) for shard, writer in rows or ()}
+
+    def _commit(self, write: str, messages: Sequence[Sequence[str]]) -> None:
+        run = self.connection.run
+        if not messages:
+            run(f"{write}; COMMIT")
+            return
+        listed = f"pg_catalog.json_array_elements({self.connection.literal(messages)})"
+        notify = f"SELECT pg_catalog.count(pg_catalog.pg_notify(e->>0, e->>1)) FROM {listed} e"
+        # A commit whose wait for the standby is cancelled would still notify, and so admit a waiter.
+        if run(f"{write}; {notify} WHERE NOT {_HAS_STANDBY}; COMMIT; SELECT ({_HAS_STANDBY})::text"):
+            with contextlib.suppress(*_LOCK_FAILURES):  # The notices are stored too, for the next renewal.
+                run(notify)
 
     def _begin_with_locks(self, locks: list[int]) -> str:
         if len(locks) < 2:
             return self.begin(locks)
         # Bound the whole statement, because PostgreSQL's own `lock_timeout` starts anew for each lock.
         bound = "SET LOCAL statement_timeout TO"
-        return f"{bound} {self._lock_timeout_ms}; {self.begin(locks)}; {bound} DEFAULT"
+        return f"{bound} {self.connection.lock_timeout_ms}; {self.begin(locks)}; {bound} DEFAULT"
 
     def _find_tables(self) -> tuple[bool, bool]:
         found = self.connection.run(
@@ -164,7 +213,6 @@ class Database:
             # "IF NOT EXISTS" needs the right to make a schema even when there is one.
             self.connection.run(schema_sql(self._schema_name, makes_schema=not has_schema))
         except errors.InsufficientPrivilege as error:
-            self.connection.run("ROLLBACK")
             _, has_tables = self._find_tables()
             if has_tables:  # Another role has just made them, and owns the functions.
                 return
@@ -173,7 +221,6 @@ class Database:
                 f"{error.diag.message_primary}. Have an owner run the SQL that `keyedlock schema` prints"
             ) from None
         except _MADE_BY_ANOTHER:
-            self.connection.run("ROLLBACK")
             has_schema_now, has_tables = self._find_tables()
             if not has_tables and has_schema_now == has_schema:
                 raise
@@ -186,12 +233,10 @@ class Database:
     def _update_functions(self) -> None:
         """The old functions give the same answers, so failing to replace them must not stop any work."""
         try:
-            script = schema_sql(self._schema_name, makes_schema=False)
-            self.connection.run(f"SET LOCAL lock_timeout TO {self._lock_timeout_ms}; {script}")
+            self.connection.run(schema_sql(self._schema_name, makes_schema=False))
         except psycopg.Error as error:
             if not error.sqlstate:  # The connection has failed.
                 raise
-            self.connection.run("ROLLBACK")
             if self._stored_edition() < EDITION:
                 _warn_once(
                     f"The functions in the schema {self._schema_name!r} of {self.connection.address.name} "
