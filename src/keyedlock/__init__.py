@@ -31,6 +31,7 @@ from keyedlock._primitives.limiter import Limiter
 from keyedlock._primitives.lock import KeyedLock
 from keyedlock._primitives.read_write import ReadWriteLock
 from keyedlock._primitives.semaphore import Semaphore
+from keyedlock._urls import backend_from_url
 
 if _typing.TYPE_CHECKING:
     from keyedlock._pool import BatchFailed, Done, Failed, KeyedPool, Skipped
@@ -94,4 +95,5 @@ __all__ = [
     "UniqueJobs",
     "Usage",
     "Window",
+    "backend_from_url",
 ]

@@ -1,0 +1,270 @@
+"""One thread's connection to the file: opening it, its transactions, and letting go of it after a fork."""
+
+import contextlib
+import math
+import os
+import sqlite3
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from keyedlock._api.events import logger
+from keyedlock._loop.threads import unpatched
+from keyedlock._loop.timers import real_monotonic
+from keyedlock._remote.server.store import RECHECK, Changes, Connection, ConnectionOptions, Read, Transaction
+from keyedlock._remote.server.tables import SESSIONS, Row
+from keyedlock.sqlite import _clock, _tables
+from keyedlock.sqlite._forks import ForkGuard
+from keyedlock.sqlite._peers import Peers, Pipe, is_stale
+
+T = TypeVar("T")
+
+_LONGEST_LOG = 4 << 20
+_SURVEY_EVERY = 0.25
+_REPLACED = "it, or its log, was deleted or replaced while in use"
+
+BUSY = sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL
+
+
+class Refusal(Exception):
+    """Says what is wrong with the file."""
+
+
+def code_of(error: Exception) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
+class SQLiteConnection(Connection):
+    """See `Connection`. Every transaction takes SQLite's one write lock, so none ever conflicts."""
+
+    # Counted by the process's listeners, so that its other connections do not go by an older survey.
+    _deaths_heard = 0
+
+    def __init__(self, path: str, options: ConnectionOptions) -> None:
+        self._path = path
+        self._options = options
+        self._guard = ForkGuard(self._let_go)
+        self._opened: sqlite3.Connection | None = None
+        self._pipe: Pipe | None = None
+        self._real_path = self._inodes = ""
+        self._peers = Peers("")
+        self._dead: set[str] = set()
+        self._surveyed = -math.inf, 0
+        self._is_aborted = False
+
+    def open(self) -> None:
+        if self._opened is None:
+            self._guard.register()
+            try:
+                self._once_unlocked(self._open)
+            except Exception:
+                self.close()
+                raise
+
+    def reset(self) -> None:
+        """Keep the file open, and our pipe with it: they keep others from taking keys that we still hold."""
+
+    def close(self) -> None:
+        with self._guard.lock:
+            pipe, self._pipe = self._pipe, None
+            if pipe is not None:
+                pipe.close()
+            self._let_go()
+
+    def transact(self, transaction: Transaction) -> None:
+        changes, is_log_long = self._once_unlocked(lambda: self._attempt(transaction))
+        if changes is not None:
+            for channel, message in changes.messages:
+                self._peers.send(channel, message)
+            if changes.is_durable:
+                # Not by SQLite's own setting, which would keep everybody else waiting for the disk too.
+                log = os.open(f"{self._real_path}-wal", os.O_RDWR)
+                try:
+                    os.fsync(log)
+                finally:
+                    os.close(log)
+        if is_log_long:
+            self._checkpoint()
+
+    def read(self, reads: Sequence[Read]) -> list[list[Row]]:
+        answers = [_tables.select(self._database, read) for read in reads]
+        for read, rows in zip(reads, answers, strict=True) if self._dead else ():
+            if read.table is SESSIONS:
+                rows[:] = [(*row[:4], 0, *row[5:]) if row[3] in self._dead else row for row in rows]
+        return answers
+
+    def listen(self, channel: str) -> Iterator[str | None]:
+        if not hasattr(os, "mkfifo"):
+            return
+        self._guard.register()
+        self._peers = Peers(os.path.realpath(self._path))
+        with self._guard.lock:
+            self._pipe = self._peers.open_inbox(channel)
+        yield None
+        for message in self._peers.listen(self._pipe):
+            if self._is_aborted:
+                break
+            SQLiteConnection._deaths_heard += message == RECHECK
+            yield message
+        raise OSError("its pipe was removed")
+
+    def abort(self) -> None:
+        self._is_aborted = True
+        # Only a listener can be blocked for long. Do not wait for the others, as this is an event loop.
+        if self._opened is None and self._guard.lock.acquire(blocking=False):
+            with contextlib.suppress(OSError):
+                if self._pipe is not None:
+                    os.write(self._pipe.descriptor, b"\n")
+            self._guard.lock.release()
+
+    def scan_keys(self, shard: int, prefixes: Sequence[str], after: str, limit: int) -> list[Row]:
+        def scan() -> list[Row]:
+            return _tables.scan_keys(self._database, shard, prefixes, after, limit, self._tell_time(False))
+
+        return self._once_unlocked(scan)
+
+    def claim_names(self) -> list[str]:
+        return self._once_unlocked(lambda: _tables.claim_names(self._database))
+
+    @property
+    def _database(self) -> sqlite3.Connection:
+        assert self._opened is not None
+        return self._opened
+
+    def _once_unlocked(self, attempt: Callable[[], T]) -> T:
+        # SQLite's own wait sleeps for many times as long as a transaction takes, and would hold up a fork.
+        began = real_monotonic()
+        while True:
+            try:
+                with self._guard.lock:
+                    return attempt()
+            except sqlite3.OperationalError as error:
+                waited = real_monotonic() - began
+                if code_of(error) not in BUSY or waited > self._options.lock_timeout:
+                    raise
+            unpatched("time", "sleep")(min(0.00005 + waited / 16, 0.005))
+
+    def _open(self) -> None:
+        self.close()
+        self._real_path = path = os.path.realpath(self._path)
+        self._peers, is_read_only = Peers(path), self._options.is_read_only
+        self._check_access()
+        uri = f"{Path(path).as_uri()}?mode={'rw' if is_read_only else 'rwc'}"
+        # Only SQLite may open the file: closing any other descriptor would drop this process's locks on it.
+        sqlite3.connect(uri, uri=True).close()
+        inode = f"{os.stat(path).st_ino}-"
+        self._refuse_strangers(inode)  # Before the first read, which would use their log.
+        self._opened = database = sqlite3.connect(
+            uri, uri=True, timeout=0, isolation_level=None, check_same_thread=False, cached_statements=256
+        )
+        if problem := _tables.prepare(database, _LONGEST_LOG, is_read_only=is_read_only):
+            raise Refusal(problem)
+        self._inodes, _ = self._stat()
+        if not self._inodes.startswith(inode):
+            raise Refusal(_REPLACED)
+        self._show_presence()
+        self._refuse_strangers(self._inodes)
+
+    def _check_access(self) -> None:
+        path, folder = self._real_path, os.path.dirname(self._real_path)
+        if not os.path.isdir(folder):
+            raise Refusal(f"the folder {folder} does not exist, or this user may not enter it")
+        if os.path.isdir(path):
+            raise Refusal("it is a folder. Give the path of a file in it")
+        if self._options.is_read_only and not os.path.exists(path):
+            raise Refusal("there is no such file")
+        # SQLite would open it for reading, and could leave a log that no other user may write to.
+        for each in () if self._options.is_read_only else (folder, path):
+            if not os.access(each, os.W_OK, effective_ids=os.access in os.supports_effective_ids):
+                if os.path.exists(each):
+                    raise Refusal(f"{each} is read-only for this user")
+
+    def _refuse_strangers(self, inodes: str) -> None:
+        alive, _ = self._peers.survey()
+        if any(not peer.inodes.startswith(inodes) for peer in alive):
+            raise Refusal(f"{_REPLACED}, and another process still has the old one open. Restart that process")
+
+    def _show_presence(self) -> None:
+        """Touch our pipe, or make it anew. Without one, we are taken for alive until our lease ends."""
+        if self._options.is_read_only or not hasattr(os, "mkfifo"):
+            return
+        with contextlib.suppress(OSError):
+            if self._pipe is not None and not self._pipe.touch():
+                pipe, self._pipe = self._pipe, None
+                pipe.close()
+            if self._pipe is None:
+                self._pipe = self._peers.announce(self._options.channel, self._inodes, self._options.lease)
+
+    def _stat(self) -> tuple[str, int]:
+        """Return the inodes of what is at the paths of the database and its log, and the log's size."""
+        try:
+            log, index = os.stat(f"{self._real_path}-wal"), os.stat(f"{self._real_path}-shm")
+            return f"{os.stat(self._path).st_ino}-{log.st_ino}-{index.st_ino}-", log.st_size
+        except FileNotFoundError:
+            return "", 0
+
+    def _attempt(self, transaction: Transaction) -> tuple[Changes | None, bool]:
+        database, writes = self._database, not transaction.is_read_only
+        inodes, log_size = self._stat()
+        if inodes != self._inodes:
+            self._leave_replaced_file()
+            raise Refusal(_REPLACED)
+        self._survey()
+        database.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
+        try:
+            is_log_long = writes and log_size > _LONGEST_LOG
+            now = self._tell_time(writes, is_checkpoint=is_log_long)
+            if (changes := transaction.decide(now, self.read(transaction.reads))) is not None:
+                _tables.write(database, changes, now)
+            database.execute("COMMIT")
+        except BaseException:
+            database.rollback()
+            raise
+        return changes, is_log_long
+
+    def _tell_time(self, writes: bool, *, is_checkpoint: bool = False) -> int:
+        database = self._database
+        [(*last, is_whole)] = database.execute("SELECT now, monotonic, wall, checkpoint = at FROM clock, checkpoint")
+        if not is_whole:
+            raise Refusal("it was overwritten while in use. Stop its processes, and delete it and its log")
+        reading, leap = _clock.advance(_clock.Reading(*last))
+        if not writes:
+            return reading.now - leap  # The leases have not leapt yet.
+        database.execute("UPDATE clock SET now = ?, monotonic = ?, wall = ?", reading)
+        if leap:
+            _tables.extend_leases(database, leap)
+        if is_checkpoint:
+            # From now on one copy of this is in the file and the other in the log. So they differ if the file
+            # is overwritten with an older one.
+            database.execute("UPDATE clock SET checkpoint = now")
+            database.execute("UPDATE checkpoint SET at = ?", (reading.now,))
+        return reading.now
+
+    def _survey(self) -> None:
+        (at, deaths), now = self._surveyed, real_monotonic()
+        if now > at + _SURVEY_EVERY or deaths != self._deaths_heard:
+            self._surveyed = now, self._deaths_heard
+            self._show_presence()
+            _, self._dead = self._peers.survey(tidies=not self._options.is_read_only)
+
+    def _checkpoint(self, mode: str = "RESTART") -> None:
+        """Move the log into the file. SQLite's own checkpoint lets writers go on, and so may never catch up."""
+        with self._guard.lock, contextlib.suppress(sqlite3.Error):  # The next transaction tries again.
+            self._database.executescript(
+                f"PRAGMA busy_timeout = 100; PRAGMA wal_checkpoint({mode}); PRAGMA busy_timeout = 0"
+            )
+
+    def _leave_replaced_file(self) -> None:
+        """Close the old file, but only once our holds have ended. Until then our pipe keeps others out."""
+        if self._pipe is None or is_stale(self._pipe.path, self._options.lease):
+            logger.error("Closed the SQLite file %s, as %s. What it held is lost.", self._path, _REPLACED)
+            self._checkpoint("TRUNCATE")  # Or the log would be applied to the new file.
+            self.close()
+
+    def _let_go(self) -> None:
+        """Close our descriptors. In a forked child, that leaves the parent's as they were."""
+        opened, pipe, self._opened, self._pipe = self._opened, self._pipe, None, None
+        if pipe is not None:
+            pipe.disown()
+        if opened is not None:
+            opened.close()

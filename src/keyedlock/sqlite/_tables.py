@@ -1,0 +1,140 @@
+"""The file's format, and the SQL that reads and changes its rows."""
+
+import functools
+import itertools
+import sqlite3
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from keyedlock._remote.server.store import Changes, Read
+from keyedlock._remote.server.tables import KEYS, PAGES, TABLES, Row, Table
+
+APPLICATION_ID = int.from_bytes(b"KeyL", "big")
+VERSION = 1
+
+_TYPES = {int: "INTEGER", bool: "INTEGER", float: "REAL", str: "TEXT"}
+# Python lets go of the GIL for each statement, while other processes wait for us. So one takes many rows.
+_ROWS_PER_STATEMENT = 64
+
+
+def prepare(database: sqlite3.Connection, longest_log: int, *, is_read_only: bool) -> str | None:
+    """Set up a new connection, and make the tables in an empty file. Return why the file will not do, if so."""
+    [(application_id, version, tables)] = database.execute(
+        "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
+    )
+    if application_id != APPLICATION_ID and (tables or is_read_only):
+        return "it is not a database of keyedlock's, which needs a file of its own"
+    if tables and version != VERSION:
+        return f"it has version {version}, and this keyedlock knows only version {VERSION}. Upgrade keyedlock"
+    if not is_read_only and database.execute("PRAGMA journal_mode = WAL").fetchall() != [("wal",)]:
+        return "its file system cannot keep a write-ahead log. Put it on a local disk"
+    database.executescript(
+        f"PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 0; PRAGMA journal_size_limit = {longest_log}; "
+        f"PRAGMA secure_delete = OFF; PRAGMA query_only = {is_read_only}; {'' if tables else _schema()}"
+    )
+    return None
+
+
+def _schema() -> str:
+    """Return the script that makes the tables. Several processes may run it."""
+    statements = [
+        f"PRAGMA application_id = {APPLICATION_ID}",
+        f"PRAGMA user_version = {VERSION}",
+        "CREATE TABLE IF NOT EXISTS clock AS SELECT 0 AS now, 0 AS monotonic, 0 AS wall, 0 AS checkpoint",
+        "CREATE TABLE IF NOT EXISTS checkpoint AS SELECT 0 AS at",
+    ]
+    for table in TABLES:
+        columns = "".join(f"{name} {_TYPES[kind]}, " for name, kind in table.columns.items())
+        key = f"PRIMARY KEY ({', '.join(table.primary_key)})"
+        statements.append(f"CREATE TABLE IF NOT EXISTS {table.name} ({columns}{key}) WITHOUT ROWID")
+        for index in table.indexes:
+            where = " WHERE forget_at IS NOT NULL" if "forget_at" in index else ""
+            name = f"{table.name}_by_{index[-1]}"
+            statements.append(f"CREATE INDEX IF NOT EXISTS {name} ON {table.name} ({', '.join(index)}){where}")
+    return f"BEGIN IMMEDIATE; {'; '.join(statements)}; COMMIT"
+
+
+def select(database: sqlite3.Connection, read: Read) -> list[Row]:
+    rows: list[Row] = []
+    if not read.after and read.limit is None and read.matches and len(read.matches[0]) == len(read.index):
+        for count, values in _in_groups(read.matches):
+            rows += database.execute(_select_by_id(read.table, read.index, count), values)
+        return rows
+    for match in read.matches:
+        most = -1 if read.limit is None else read.limit - len(rows)
+        statement = _select_range(read.table, read.index, len(match), bool(read.after))
+        rows += database.execute(statement, (*match, *read.after, most))
+    return rows
+
+
+def write(database: sqlite3.Connection, changes: Changes, now: int) -> None:
+    for table, ids in changes.delete.items():
+        _delete(database, table, ids)
+    for table, rows in changes.put.items():
+        for count, values in _in_groups(rows):
+            database.execute(f"REPLACE INTO {table.name} {_values(count, len(table.columns))}", values)
+    for table, shards in changes.forget.items():
+        due = f"SELECT {', '.join(table.primary_key)} FROM {table.name} WHERE shard = ? AND forget_at <= ?"
+        for shard, most in shards:
+            _delete(database, table, database.execute(f"{due} LIMIT ?", (shard, now, most)).fetchall())
+
+
+def scan_keys(
+    database: sqlite3.Connection, shard: int, prefixes: Sequence[str], after: str, limit: int, now: int
+) -> list[Row]:
+    starts = " OR ".join(["instr(key, ?) = 1"] * len(prefixes))
+    return database.execute(
+        "SELECT key_id, key, holders, waiters FROM keys WHERE key_id > ? AND +shard = ? "
+        f"AND coalesce(forget_at > ?, 1) AND ({starts}) ORDER BY key_id LIMIT ?",
+        (after, shard, now, *prefixes, limit),
+    ).fetchall()
+
+
+def claim_names(database: sqlite3.Connection) -> list[str]:
+    return [name for (name,) in database.execute("SELECT name FROM claims GROUP BY name_id")]
+
+
+def extend_leases(database: sqlite3.Connection, by: int) -> None:
+    """Put off the end of every session, and of every `max_hold`, which is its holder's rank."""
+    database.execute("UPDATE sessions SET expires_at = expires_at + ?", (by,))
+    database.execute(f"UPDATE tickets SET rank = rank + ? WHERE is_held AND rank < {2**62}", (by,))
+
+
+def _delete(database: sqlite3.Connection, table: Table, ids: Sequence[Row]) -> None:
+    for width, alike in itertools.groupby(ids, len):
+        for count, values in _in_groups(list(alike)):
+            database.execute(f"DELETE FROM {table.name} WHERE {_any_of(table.primary_key[:width], count)}", values)
+    if table is KEYS:
+        _delete(database, PAGES, ids)
+
+
+def _in_groups(rows: Sequence[Row]) -> Iterator[tuple[int, list[Any]]]:
+    """Yield each group's size and values. Sizes are powers of two, so few statements are ever prepared."""
+    start = 0
+    while left := len(rows) - start:
+        count = min(_ROWS_PER_STATEMENT, 1 << left.bit_length() - 1)
+        yield count, list(itertools.chain.from_iterable(rows[start : start + count]))
+        start += count
+
+
+@functools.cache
+def _values(count: int, width: int) -> str:
+    return "VALUES " + ", ".join([f"({', '.join('?' * width)})"] * count)
+
+
+@functools.cache
+def _any_of(columns: tuple[str, ...], count: int) -> str:
+    return " OR ".join([" AND ".join(f"{name} = ?" for name in columns)] * count)
+
+
+@functools.cache
+def _select_by_id(table: Table, index: tuple[str, ...], count: int) -> str:
+    return f"SELECT * FROM {table.name} WHERE {_any_of(index, count)}"
+
+
+@functools.cache
+def _select_range(table: Table, index: tuple[str, ...], matched: int, has_start: bool) -> str:
+    rest = index[matched:]
+    start = f" AND ({', '.join(rest)}) > ({', '.join('?' * len(rest))})" if has_start else ""
+    where = _any_of(index[:matched], 1) + start
+    return f"SELECT * FROM {table.name} WHERE {where} ORDER BY {', '.join(index)} LIMIT ?"
