@@ -1,23 +1,26 @@
-"""A pytest plugin that runs a test on every backend: in memory, on Redis and on PostgreSQL.
+"""A pytest plugin that runs a test on every backend: in memory, on Redis, on PostgreSQL and on SQLite.
 
 A test does so by asking for `store`, or for a fixture here that is built on it. `on_servers` leaves memory
-out. A folder chooses other kinds by overriding `store_kind`. Each case that needs PostgreSQL is marked
-`postgres`, which is what noxfile.py selects by.
+out. A folder chooses other kinds by overriding `store_kind`. The cases on PostgreSQL and on SQLite are marked
+`postgres` and `sqlite`, which is what noxfile.py selects by. No network leads to SQLite, so it has no case of a
+test that needs `proxy`.
 """
 
 import contextlib
 import functools
+import sqlite3
 
 import pytest
 from redis.asyncio import Redis, RedisCluster
 
 from keyedlock import KeyedLock, MemoryBackend, blocking
 from keyedlock.redis import RedisBackend
+from keyedlock.sqlite import SQLiteBackend
 from tests.support.programs import schema_of
 from tests.support.proxy import Proxy
 from tests.support.redis_servers import HOST
 
-SERVERS = ["redis", "postgres"]
+SERVERS = ["redis", "postgres", "sqlite"]
 EVERY_KIND = ["memory", *SERVERS]
 # Further kinds, which reach Redis through a client of the user's: the server's fixture, and the client.
 CLIENTS = {
@@ -94,13 +97,33 @@ class PostgresStore(Store):
         return f"postgresql://postgres@{HOST}:{port}/postgres?sslmode=disable&gssencmode=disable"
 
 
+class SQLiteStore(Store):
+    """It stands for its own server, too."""
+
+    def __init__(self, path):
+        self.path = path
+        self.url = f"sqlite:///{path}"
+        self.server = self
+
+    def backend(self, url=None, **options):
+        return SQLiteBackend(url or self.path, **options)
+
+    def sql(self, statement, *values):
+        with contextlib.closing(sqlite3.connect(self.path, timeout=20, isolation_level=None)) as database:
+            return database.execute(statement, values).fetchall()
+
+
+def _kind_of(item):
+    return item.callspec.params.get("store_kind") if hasattr(item, "callspec") else None
+
+
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
 def pytest_collection_modifyitems(config, items):
-    own_folder = config.rootpath / "tests" / "postgres"
+    items[:] = [item for item in items if _kind_of(item) != "sqlite" or "proxy" not in item.fixturenames]
     for item in items:
-        kind = item.callspec.params.get("store_kind") if hasattr(item, "callspec") else None
-        if kind == "postgres" or item.path.is_relative_to(own_folder):
-            item.add_marker(pytest.mark.postgres)
+        for kind in "postgres", "sqlite":
+            if _kind_of(item) == kind or item.path.is_relative_to(config.rootpath / "tests" / kind):
+                item.add_marker(kind)
 
 
 @pytest.fixture(scope="session")
@@ -123,7 +146,7 @@ def store_kind(request):
 
 
 @pytest.fixture
-def store(request, store_kind, prefix, schema):
+def store(request, store_kind, prefix, schema, tmp_path_factory):
     """The test's `Store`. Only the server that it needs is started."""
     if store_kind == "memory":
         return MemoryStore()
@@ -131,6 +154,8 @@ def store(request, store_kind, prefix, schema):
         return RedisStore(request.getfixturevalue("redis_server"), prefix)
     if store_kind == "postgres":
         return PostgresStore(request.getfixturevalue("postgres"), schema)
+    if store_kind == "sqlite":
+        return SQLiteStore(tmp_path_factory.mktemp("sqlite") / "locks.db")
     server, make_client = CLIENTS[store_kind]
     return RedisStoreByClient(request.getfixturevalue(server), prefix, make_client)
 

@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from keyedlock import HoldLost, KeyedLock, KeyedLockError, Limiter, Semaphore, Window
+from keyedlock import HoldLost, KeyedLock, KeyedLockError, Limiter, Semaphore, Window, backend_from_url
 from tests.support import children
 from tests.support.forking import fork_beside_a_hold
 
@@ -14,14 +14,11 @@ def schema_of(prefix):
 
 def backend_at(url, prefix, **options):
     """Return a backend on the server at `url` that has the same keys as the test's `store`."""
-    # Import only the client that is needed. Each is slow to import, and not every session has psycopg.
     if url.startswith("postgresql:"):
-        from keyedlock.postgres import PostgresBackend
-
-        return PostgresBackend(url, schema=schema_of(prefix), **options)
-    from keyedlock.redis import RedisBackend
-
-    return RedisBackend(url, prefix=prefix, **options)
+        options["schema"] = schema_of(prefix)
+    elif not url.startswith("sqlite:"):
+        options["prefix"] = prefix
+    return backend_from_url(url, **options)
 
 
 async def occupy(url, prefix, lease, *, slots=1, requests=1, max_hold=None):

@@ -56,13 +56,13 @@ def _schema() -> str:
 
 def select(database: sqlite3.Connection, read: Read) -> list[Row]:
     rows: list[Row] = []
-    if not read.after and read.limit is None and read.matches and len(read.matches[0]) == len(read.index):
+    if not read.after and read.limit is None and read.matches and len(read.matches[0]) == len(read.by):
         for count, values in _in_groups(read.matches):
-            rows += database.execute(_select_by_id(read.table, read.index, count), values)
+            rows += database.execute(_select_by_id(read.table, read.by, count), values)
         return rows
     for match in read.matches:
         most = -1 if read.limit is None else read.limit - len(rows)
-        statement = _select_range(read.table, read.index, len(match), bool(read.after))
+        statement = _select_range(read.table, read.by, len(match), bool(read.after))
         rows += database.execute(statement, (*match, *read.after, most))
     return rows
 
