@@ -18,6 +18,7 @@ from keyedlock._api.errors import BackendError, BackendUnavailable
 from keyedlock._api.portable import encode_key
 from keyedlock._remote.inspect.inspector import Inspector
 from keyedlock._remote.inspect.views import ClaimView, KeyView, Listing
+from keyedlock._urls import kind_of
 from keyedlock.cli import _commands
 from keyedlock.cli._errors import Failure, UsageError, print_error, printable
 from keyedlock.cli._options import (
@@ -27,7 +28,7 @@ from keyedlock.cli._options import (
     Url,
     check_target,
     inspect,
-    is_postgres,
+    place_of,
     postgres_schema,
     print_json,
 )
@@ -37,7 +38,7 @@ from keyedlock.cli._words import key_word, lookalikes, read_key, read_name
 HELP = ["-h", "--help"]
 
 app = typer.Typer(
-    help="See who holds a key on Redis or PostgreSQL, and take it from them.",
+    help="See who holds a key on Redis, PostgreSQL or SQLite, and take it from them.",
     add_completion=False,
     context_settings={"help_option_names": HELP},
     pretty_exceptions_enable=False,
@@ -73,6 +74,7 @@ def ls(
     """List the keys in use, claims and command backlogs."""
     check_target(url, prefix)
     wanted, console = None if name is None else read_name(name), new_console()
+    place = place_of(url, prefix)
 
     async def read() -> Listing:
         async with inspect(url, prefix) as inspector:
@@ -91,7 +93,7 @@ def ls(
                 async for frame in frames:
                     if isinstance(frame, Listing):
                         damage = [line(_summarise(frame.damaged), "red")] if frame.damaged else []
-                        draw([*damage, *listing_lines(console, frame, prefix, wanted, limit)])
+                        draw([*damage, *listing_lines(console, frame, place, wanted, limit)])
                     else:
                         draw([line(str(frame), "red")])
 
@@ -101,7 +103,7 @@ def ls(
     listing = asyncio.run(read())
     if as_json:
         print_json(asdict(listing))
-    elif lines := listing_lines(console, listing, prefix, wanted, limit):
+    elif lines := listing_lines(console, listing, place, wanted, limit):
         print_lines(console, lines)
     if listing.damaged:
         raise Failure(_summarise(listing.damaged))
@@ -126,7 +128,7 @@ def show(
             return view, await inspector.claim(name, wanted), await _similar_keys(inspector, name, wanted)
 
     view, claim, similar = asyncio.run(read())
-    may_be_id = isinstance(wanted, str | int) and not is_postgres(url)
+    may_be_id = isinstance(wanted, str | int) and kind_of(url) == "redis"
     command = asyncio.run(_commands.read_command(url, prefix, name, wanted)) if may_be_id else None
     if as_json:
         counts = {"holders": view.holder_count, "waiters": view.waiter_count, "job_ids": view.job_count}

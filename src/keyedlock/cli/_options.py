@@ -9,11 +9,13 @@ from typing import Annotated
 
 import typer
 
+from keyedlock._remote.inspect import stores
 from keyedlock._remote.inspect.inspector import Inspector
+from keyedlock._urls import backend_from_url, kind_of
 from keyedlock.cli._errors import UsageError
 from keyedlock.cli._words import refuse_url
-from keyedlock.redis import RedisBackend
 from keyedlock.redis._inspect import inspector as on_redis
+from keyedlock.sqlite._backend import SQLiteStore
 
 Url = Annotated[
     str,
@@ -22,7 +24,7 @@ Url = Annotated[
         envvar="KEYEDLOCK_URL",
         metavar="URL",
         show_default=False,
-        help="Redis, any node of a cluster, or PostgreSQL. The variable keeps a password out of ps.",
+        help="Redis, any node of a cluster, PostgreSQL or SQLite. The variable keeps a password out of ps.",
     ),
 ]
 Prefix = Annotated[
@@ -46,23 +48,27 @@ def check_target(url: str, prefix: str) -> None:
     if not url:
         raise UsageError("Give the server's URL with --url, or in the variable KEYEDLOCK_URL.")
     refuse_url("--prefix", prefix)
+    if (kind := kind_of(url)) == "memory":
+        raise UsageError("Cannot use that URL. Keys in memory can be seen only by their own process.")
     try:
-        _check_settings(url, "keyedlock")
-    except ValueError:
-        raise UsageError(
-            "Cannot use that URL. It starts with redis://, rediss://, unix:// or postgresql://, has only its "
-            "client's options in its query, and odd characters in a password are percent-encoded."
-        ) from None
+        backend_from_url(url)
+    except ValueError as error:
+        reason = (
+            "It starts with sqlite:///, redis://, rediss://, unix:// or postgresql://, has only its client's "
+            "options in its query, and odd characters in a password are percent-encoded."
+        )
+        raise UsageError(f"Cannot use that URL. {reason if kind in (None, 'redis') else error}") from None
     try:
-        _check_settings(url, prefix)
+        if kind != "sqlite":  # A file has one set of keys.
+            backend_from_url(url, **{"prefix" if kind == "redis" else "schema": prefix})
     except ValueError as error:
         # The message opens with the backend's class, and then names the option.
         raise UsageError(f"--{str(error).partition(': ')[2]}") from None
 
 
 def check_redis_target(url: str, prefix: str) -> None:
-    if is_postgres(url):
-        raise UsageError("Commands are kept only on Redis, and that URL is PostgreSQL's.")
+    if other := {"postgres": "PostgreSQL", "sqlite": "SQLite"}.get(kind_of(url) or ""):
+        raise UsageError(f"Commands are kept only on Redis, and that URL is {other}'s.")
     check_target(url, prefix)
 
 
@@ -70,23 +76,15 @@ def print_json(report: object) -> None:
     print(json.dumps(report), flush=True)
 
 
-def is_postgres(url: str) -> bool:
-    return url.startswith(("postgresql://", "postgres://"))
-
-
-def _check_settings(url: str, prefix: str) -> None:
-    """Raise `ValueError` as the backend would. On PostgreSQL, `prefix` is the schema."""
-    if not is_postgres(url):
-        RedisBackend(url, prefix=prefix)
-        return
-    from keyedlock.postgres import PostgresBackend
-
-    PostgresBackend(url, schema=prefix)
+def place_of(url: str, prefix: str) -> str:
+    return f"in {SQLiteStore(url)}" if kind_of(url) == "sqlite" else f"under the prefix {prefix}"
 
 
 def inspect(url: str, prefix: str) -> AbstractAsyncContextManager[Inspector]:
-    if not is_postgres(url):
+    if kind_of(url) == "redis":
         return on_redis.inspect(url, prefix)
+    if kind_of(url) == "sqlite":
+        return stores.inspect(SQLiteStore(url))
     from keyedlock.postgres import _inspect as on_postgres
 
     return on_postgres.inspect(url, prefix)

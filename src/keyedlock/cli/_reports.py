@@ -68,7 +68,7 @@ def _grid(console: Console, widths: list[int], rows: Iterable[list[Text]]) -> It
 
 
 def listing_lines(
-    console: Console, listing: Listing, prefix: str, only: str | None, limit: int
+    console: Console, listing: Listing, place: str, only: str | None, limit: int
 ) -> list[Text]:
     sections = []
     for total in listing.names:
@@ -95,7 +95,7 @@ def listing_lines(
         sections.append([cut_line(" and ".join(listing.truncated), limit)])
     if not sections and not listing.damaged:
         for_name = "" if only is None else f" for {name_word(only)}"
-        sections.append([line(f"Nothing to list{for_name} under the prefix {prefix}.")])
+        sections.append([line(f"Nothing to list{for_name} {place}.")])
     return _joined(sections)
 
 

@@ -11,13 +11,13 @@ from uuid import UUID
 from keyedlock._api.keys import GLOBAL
 from keyedlock._api.portable import decode_key, encode_key
 from keyedlock._remote.inspect.inspector import INNER_NAMES
+from keyedlock._urls import kind_of
 from keyedlock.cli._errors import UsageError
 
 # Only an int as Python writes it, so that 007, 1_000 and 0x10 are the text that they look like.
 _LITERAL = re.compile(r"""(0|-?[1-9][0-9]*|GLOBAL)\Z|b?['"]|\(|UUID\(""")
 _BARE = re.compile(r"\w[\w@%+=:,./-]*", re.ASCII)
 _SPECIAL_IN_DOUBLE_QUOTES = re.compile(r'["$`!]|\\\\')
-_SERVER_URL = re.compile(r"(rediss?|unix|postgres(ql)?)://", re.IGNORECASE)
 _MAX_LOOKALIKES = 32
 
 
@@ -59,17 +59,21 @@ def key_word(text: str) -> str:
     """Return what to type at a shell for the key that is stored as `text`."""
     inside = text[1:-1]
     is_bare = text.startswith("'") and _BARE.fullmatch(inside) and not _LITERAL.match(inside)
-    return inside if is_bare and not _SERVER_URL.match(inside) else _quoted(text)
+    return inside if is_bare and not _is_server_url(inside) else _quoted(text)
 
 
 def name_word(name: str) -> str:
     is_plain = name.isascii() and name.isprintable() and not name.startswith(("'", '"', "-"))
-    return shlex.quote(name) if is_plain and not _SERVER_URL.match(name) else _quoted(ascii(name))
+    return shlex.quote(name) if is_plain and not _is_server_url(name) else _quoted(ascii(name))
+
+
+def _is_server_url(word: str) -> bool:
+    return kind_of(word) in ("redis", "postgres")
 
 
 def refuse_url(what: str, word: str) -> None:
     """Refuse a server's URL given as an argument, or it would be printed back with its password."""
-    if _SERVER_URL.match(word):
+    if _is_server_url(word):
         raise UsageError(f"{what} looks like a server's URL. Give that with --url.")
 
 
