@@ -240,6 +240,8 @@ async def test_a_killed_process_pays_and_its_charges_go_when_no_refund_could_mat
     def charges():
         if store_kind == "postgres":
             return store.server.value(f"SELECT count(*) FROM {schema}.keyedlock_keys WHERE shard >= 32")
+        if store_kind == "sqlite":
+            return len(store.sql("SELECT 1 FROM keys WHERE shard >= 32"))
         with store.server.client(decode_responses=True) as client:
             fields = [field for key in client.keys(f"{prefix}:*:state") for field in client.hkeys(key)]
         return sum(field.startswith("c") for field in fields)

@@ -89,8 +89,8 @@ class SQLiteConnection(Connection):
     def read(self, reads: Sequence[Read]) -> list[list[Row]]:
         answers = [_tables.select(self._database, read) for read in reads]
         for read, rows in zip(reads, answers, strict=True) if self._dead else ():
-            if read.table is SESSIONS:
-                rows[:] = [(*row[:4], 0, *row[5:]) if row[3] in self._dead else row for row in rows]
+            if read.table is SESSIONS:  # A dead process's lease ended long ago.
+                rows[:] = [(*row[:4], 1, *row[5:]) if row[3] in self._dead else row for row in rows]
         return answers
 
     def listen(self, channel: str) -> Iterator[str | None]:
@@ -149,21 +149,20 @@ class SQLiteConnection(Connection):
         self._real_path = path = os.path.realpath(self._path)
         self._peers, is_read_only = Peers(path), self._options.is_read_only
         self._check_access()
-        uri = f"{Path(path).as_uri()}?mode={'rw' if is_read_only else 'rwc'}"
+        self._refuse_strangers()  # Before the first read, which would use their log.
         # Only SQLite may open the file: closing any other descriptor would drop this process's locks on it.
-        sqlite3.connect(uri, uri=True).close()
-        inode = f"{os.stat(path).st_ino}-"
-        self._refuse_strangers(inode)  # Before the first read, which would use their log.
-        self._opened = database = sqlite3.connect(
+        uri = f"{Path(path).as_uri()}?mode={'rw' if is_read_only else 'rwc'}"
+        self._opened = sqlite3.connect(
             uri, uri=True, timeout=0, isolation_level=None, check_same_thread=False, cached_statements=256
         )
-        if problem := _tables.prepare(database, _LONGEST_LOG, is_read_only=is_read_only):
+        inode = os.stat(path).st_ino
+        if problem := _tables.prepare(self._opened, _LONGEST_LOG, is_read_only=is_read_only):
             raise Refusal(problem)
         self._inodes, _ = self._stat()
-        if not self._inodes.startswith(inode):
+        if not self._inodes.startswith(f"{inode}-"):
             raise Refusal(_REPLACED)
         self._show_presence()
-        self._refuse_strangers(self._inodes)
+        self._refuse_strangers()
 
     def _check_access(self) -> None:
         path, folder = self._real_path, os.path.dirname(self._real_path)
@@ -179,9 +178,11 @@ class SQLiteConnection(Connection):
                 if os.path.exists(each):
                     raise Refusal(f"{each} is read-only for this user")
 
-    def _refuse_strangers(self, inodes: str) -> None:
-        alive, _ = self._peers.survey()
-        if any(not peer.inodes.startswith(inodes) for peer in alive):
+    def _refuse_strangers(self) -> None:
+        (alive, _), (inodes, _) = self._peers.survey(), self._stat()
+        strangers = {peer for peer in alive if peer.inodes != inodes}
+        # Look again, as the last process to leave takes the log with it.
+        if strangers and strangers.intersection(self._peers.survey()[0]):
             raise Refusal(f"{_REPLACED}, and another process still has the old one open. Restart that process")
 
     def _show_presence(self) -> None:
@@ -199,7 +200,7 @@ class SQLiteConnection(Connection):
         """Return the inodes of what is at the paths of the database and its log, and the log's size."""
         try:
             log, index = os.stat(f"{self._real_path}-wal"), os.stat(f"{self._real_path}-shm")
-            return f"{os.stat(self._path).st_ino}-{log.st_ino}-{index.st_ino}-", log.st_size
+            return f"{os.stat(self._path).st_ino}-{log.st_ino}-{index.st_ino}", log.st_size
         except FileNotFoundError:
             return "", 0
 

@@ -1,0 +1,200 @@
+"""A file that cannot be used, or that changes under its processes."""
+
+import asyncio
+import contextlib
+import os
+import pickle
+import shutil
+import sqlite3
+import tempfile
+import threading
+from pathlib import Path
+
+import pytest
+
+from keyedlock import BackendError, HoldLost, KeyedLock, Limiter, Reservoir, UniqueJobs, Window
+from keyedlock.commands import CommandQueue
+from keyedlock.sqlite import SQLiteBackend, _connection
+from tests.sqlite import programs
+from tests.support.calls import echo
+from tests.support.remote import LEASE, NO_RENEWAL, hand_over, soon
+from tests.support.waiting import eventually
+
+
+def a_database_of_the_application(path):
+    with contextlib.closing(sqlite3.connect(path)) as database:
+        database.execute("CREATE TABLE orders (id)")
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (lambda path: path.parent.rmdir(), "the folder .* does not exist"),
+        (Path.mkdir, "it is a folder"),
+        (lambda path: path.write_text("Dear diary, " * 100), "not a database"),
+        (a_database_of_the_application, "needs a file of its own"),
+    ],
+)
+async def test_a_file_that_will_not_do_is_named_and_left_alone(new_lock, path, spoil, words):
+    def contents():
+        return {file: file.is_file() and file.read_bytes() for file in path.parent.glob("*")}
+
+    spoil(path)
+    before = contents()
+    with pytest.raises(BackendError, match=f"{path}: .*{words}"):
+        await soon(new_lock().acquire("k"), 5)
+    assert contents() == before
+
+
+async def test_it_works_once_the_folder_is_made(new_lock, path):
+    lock = new_lock()
+    path.parent.rmdir()
+    with pytest.raises(BackendError):
+        await lock.acquire("k")
+    path.parent.mkdir()
+    await lock.run("k", echo)
+
+
+@pytest.mark.parametrize("what", ["folder", "file"])
+async def test_a_read_only_place(spawn, what):
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "locks.db")).touch(0o444)
+        os.chmod(folder, 0o555 if what == "folder" else 0o777)
+        error = await spawn(programs.try_once, str(path), 60001 if os.geteuid() == 0 else None).result()
+        assert error.startswith("BackendError")
+        assert f"{folder if what == 'folder' else path} is read-only" in error
+        assert os.listdir(folder) == ["locks.db"]
+
+
+async def test_a_full_disk_is_an_outage(spawn, path):
+    error = await spawn(programs.fill_the_disk, str(path)).result()
+    assert error.startswith("BackendUnavailable")
+    assert "Is the disk full?" in error
+
+
+def delete_all(path):
+    for suffix in "", "-wal", "-shm":
+        os.unlink(f"{path}{suffix}")
+
+
+def replace_with_another(path):
+    async def make():
+        await KeyedLock(name="n", backend=SQLiteBackend(path.with_name("other.db"))).run("k", echo)
+
+    (thread := threading.Thread(target=asyncio.run, args=[make()])).start()
+    thread.join()
+    path.with_name("other.db").rename(path)
+
+
+MISHAPS = {
+    "deleted": os.unlink,
+    "deleted with its log": delete_all,
+    "only its log deleted": lambda path: os.unlink(f"{path}-wal"),
+    "replaced": replace_with_another,
+}
+
+
+@pytest.mark.parametrize("mishap", MISHAPS.values(), ids=MISHAPS)
+async def test_nobody_uses_a_new_file_while_a_holder_has_the_old_one(spawn, new_lock, path, mishap):
+    child = spawn(programs.hold, str(path))
+    await child.receive()
+    mishap(path)
+    with pytest.raises(BackendError, match="deleted or replaced while in use.* Restart that process"):
+        await new_lock().acquire("k")
+
+
+@pytest.mark.parametrize("mishap", [os.unlink, replace_with_another])
+async def test_a_holder_is_told_before_it_lets_anybody_use_the_new_file(new_lock, path, mishap, caplog):
+    lock, rival = new_lock(lease=LEASE / 2), new_lock()
+    hold = await lock.acquire("k")
+    mishap(path)
+    with pytest.raises(BackendError, match="deleted or replaced while in use"):
+        await lock.acquire("other")
+
+    async def take_over():
+        for each in lock, rival:
+            with contextlib.suppress(BackendError):
+                await each.status("k")
+        with contextlib.suppress(BackendError):
+            return await rival.try_acquire("k")
+
+    successor = await eventually(take_over, interval=0.05)
+    assert hold.lost
+    assert "What it held is lost" in caplog.text
+    await successor.release()
+    await hand_over(lock, rival)
+
+
+async def test_a_holder_is_told_when_the_whole_folder_is_made_anew(new_lock, path):
+    async def hold():
+        async with new_lock(lease=LEASE)("k"):
+            shutil.rmtree(path.parent)
+            path.parent.mkdir()
+            await asyncio.Event().wait()
+
+    with pytest.raises(HoldLost):
+        await soon(hold())
+
+
+async def test_a_file_that_is_overwritten_with_an_older_copy_grants_nothing(spawn, new_lock, path, monkeypatch):
+    assert await spawn(programs.try_once, str(path)).result() is None
+    copy = path.read_bytes()
+    lock = new_lock(lease=NO_RENEWAL)
+    await lock.acquire("k")
+    with monkeypatch.context() as patch:
+        patch.setattr(_connection, "_LONGEST_LOG", 0)
+        await lock.status("other")  # Its transaction ends with a checkpoint.
+    await lock.status("other")
+    process = await asyncio.create_subprocess_exec("tee", path, stdin=-1, stdout=-3)
+    await process.communicate(copy)
+    assert "overwritten while in use" in await spawn(programs.try_once, str(path)).result()
+
+
+async def test_only_credit_and_claims_wait_for_the_disk_and_not_on_the_loop(backend, monkeypatch):
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append(threading.current_thread()))
+    await Limiter(Window(5, per=60), concurrency=1, name="n", backend=backend).run("k", echo)
+    assert not synced
+    credit = Limiter(Reservoir(0), name="credit", backend=backend)
+    unique = UniqueJobs(name="jobs", backend=backend)
+    for call in credit.add("k", 5), credit.acquire("k"), unique.claim("k", "job"):
+        before = len(synced)
+        _kept = await call
+        assert len(synced) > before
+    assert threading.current_thread() not in synced
+
+
+async def test_idle_keys_leave_no_rows_and_closing_leaves_only_the_file(store, path):
+    async with store.backend() as first, store.backend() as second:
+        locks = [KeyedLock(name="n", backend=backend) for backend in (first, second)]
+        await hand_over(*locks)
+        await asyncio.gather(*(locks[0].run(key, echo) for key in range(500)))
+        assert store.sql("SELECT 1 FROM keys UNION ALL SELECT 1 FROM tickets") == []
+    await eventually(lambda: os.listdir(path.parent) == [path.name])
+
+
+async def test_the_log_stays_short_while_several_write(new_lock, path, monkeypatch):
+    monkeypatch.setattr(_connection, "_LONGEST_LOG", 200_000)
+    sizes = []
+
+    async def keep_busy(lock, key):
+        for _ in range(100):
+            async with lock(key):
+                sizes.append(os.stat(f"{path}-wal").st_size)
+
+    await asyncio.gather(*(keep_busy(new_lock(), key) for key in range(3)))
+    assert max(sizes) < 600_000
+
+
+async def test_a_relative_path_is_fixed_when_the_backend_is_made(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    backend = SQLiteBackend("locks.db", lease=7)
+    monkeypatch.chdir("/")
+    async with pickle.loads(pickle.dumps(backend)) as copy:
+        await KeyedLock(name="n", backend=copy).run("k", echo)
+    assert (tmp_path / "locks.db").exists()
+
+
+def test_commands_are_refused(store):
+    with pytest.raises(TypeError, match="SQLiteBackend cannot store commands, as .* RedisBackend"):
+        CommandQueue(name="n", backend=store.backend())
