@@ -56,6 +56,7 @@ nav:
       - Limits within limits: within.md
       - An LLM API: guides/llm.md
   - Across processes:
+      - SQLite: sqlite.md
       - Redis: redis.md
       - PostgreSQL: postgres.md
       - Recipes: guides/recipes.md
@@ -89,6 +90,7 @@ nav:
       - keyedlock.otel: reference/otel.md
       - keyedlock.postgres: reference/postgres.md
       - keyedlock.redis: reference/redis.md
+      - keyedlock.sqlite: reference/sqlite.md
       - keyedlock.testing: reference/testing.md
   - Internals:
       - Architecture: architecture.md
@@ -98,3 +100,4 @@ nav:
       - Stored commands: storage/commands.md
       - Kafka commits: storage/kafka.md
       - PostgreSQL's tables: storage/postgres.md
+      - SQLite's file: storage/sqlite.md

@@ -1,4 +1,4 @@
-"""`SQLiteBackend` beside filelock's `AsyncFileLock` and PyrateLimiter's SQLite bucket, with their defaults."""
+"""`SQLiteBackend` beside filelock's `AsyncFileLock` and PyrateLimiter's SQLite bucket."""
 
 import asyncio
 import contextlib
@@ -86,7 +86,11 @@ def test_eight_processes_on_one_key(compare, new_path, spawn):
         return in_processes(spawn, 8, take_turns, new_path(), is_ours)
 
     def percentile(each):
-        return 1000 * statistics.quantiles(each, n=100, method="inclusive")[-1] if len(each) > 1 else 1000 * each[0]
+        return (
+            1000 * statistics.quantiles(each, n=100, method="inclusive")[-1]
+            if len(each) > 1
+            else 1000 * each[0]
+        )
 
     runs = compare.run(3, ours=lambda: waits(True), theirs=lambda: waits(False))
     work = "SQLite, one key, 8 processes, 1 ms holds"

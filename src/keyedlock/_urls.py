@@ -64,6 +64,6 @@ def backend_from_url(url: str, /, **options: Any) -> "MemoryBackend | RemoteBack
 
             return PostgresBackend(url, **options)
     raise ValueError(
-        "backend_from_url cannot use that URL. It is memory://, or starts with sqlite:///, redis://, rediss://, "
-        "unix:// or postgresql://."
+        "backend_from_url cannot use that URL. It is memory://, or starts with sqlite:///, redis://, "
+        "rediss://, unix:// or postgresql://."
     )

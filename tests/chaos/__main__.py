@@ -1,4 +1,4 @@
-"""Run workers under faults on one Redis, Sentinel, Cluster and PostgreSQL, and judge what they saw.
+"""Run workers under faults on one Redis, Sentinel, Cluster, PostgreSQL and SQLite, and judge what they saw.
 
 The seed fixes the faults and what each task asks for. How they interleave is up to the machine, so a run that
 finds a breach keeps its histories.

@@ -29,6 +29,10 @@ async def connect(address, routes):
 
         url = postgres_url("localhost", routes.values())
         yield Servers(functools.partial(PostgresBackend, url, schema=rules.PREFIX, **_OPTIONS))
+    elif address[0] == "sqlite":
+        from keyedlock.sqlite import SQLiteBackend
+
+        yield Servers(functools.partial(SQLiteBackend, address[1], **_OPTIONS))
     else:
         from keyedlock.redis import RedisBackend
 

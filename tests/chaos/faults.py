@@ -6,6 +6,7 @@ import time
 
 from tests.chaos.fleet import SEATS
 from tests.chaos.rules import LEASE
+from tests.chaos.topologies import SQLite
 from tests.support.proxy import BOTH, REPLIES, REQUESTS
 
 
@@ -43,8 +44,10 @@ def kill_worker(fleet, random):
 
 
 def _stop_worker(fleet, random, kind, seconds):
-    with _recorded(fleet, kind, seat := random.choice(fleet.seats)):
+    with _recorded(fleet, kind, seat := random.choice(fleet.seats)), contextlib.ExitStack() as stack:
         fleet.workers[seat].suspend()
+        if isinstance(fleet.topology, SQLite) and fleet.topology.stays_locked():
+            stack.enter_context(_recorded(fleet, "and that in the middle of a write", is_counted=False))
         time.sleep(seconds)
         fleet.workers[seat].resume()
 
@@ -250,11 +253,29 @@ def fail_over_postgres(fleet, random):
             proxy.target = node.port
 
 
-ANYWHERE = [
-    kill_worker,
-    stop_worker_briefly,
-    stop_worker_for_long,
-    slow_the_loop,
+def lock_the_file(fleet, random):
+    """As a process does that is stopped in the middle of a write."""
+    with _recorded(fleet, "SQLite's write lock kept"), fleet.topology.connect() as database:
+        database.execute("BEGIN IMMEDIATE")
+        time.sleep(random.choice([_brief, _long])(random))
+
+
+def read_the_file_slowly(fleet, random):
+    """A backup's snapshot keeps the log from being emptied."""
+    with _recorded(fleet, "SQLite read slowly", hinders=False), fleet.topology.connect() as database:
+        database.execute("BEGIN")
+        database.execute("SELECT * FROM keys").fetchall()
+        time.sleep(2 * _long(random))
+
+
+def delete_the_pipes(fleet, random):
+    with _recorded(fleet, "SQLite's pipes deleted", hinders=False, slows=True):
+        shutil.rmtree(f"{fleet.topology.path}-peers", ignore_errors=True)
+        time.sleep(LEASE)
+
+
+ON_WORKERS = [kill_worker, stop_worker_briefly, stop_worker_for_long, slow_the_loop]
+ON_LINKS = [
     cut_connections,
     delay_traffic,
     lose_replies,
@@ -274,12 +295,13 @@ BY_TOPOLOGY = {
         flush_scripts,
     ],
     "postgres": [end_sessions, crash_postgres, fail_over_postgres],
+    "sqlite": [kill_worker, lock_the_file, read_the_file_slowly, delete_the_pipes],
 }
 
 
 def deal(topology, count, random):
     """Name `count` faults: the topology's own kinds first of all, and every kind once before any twice."""
-    hand = []
+    hand, others = [], ON_WORKERS if topology == "sqlite" else ON_WORKERS + ON_LINKS
     while len(hand) < count:
-        hand += BY_TOPOLOGY[topology] + random.sample(ANYWHERE, len(ANYWHERE))
+        hand += BY_TOPOLOGY[topology] + random.sample(others, len(others))
     return [fault.__name__ for fault in random.sample(hand[:count], count)]

@@ -7,6 +7,7 @@ import time
 from typing import NamedTuple
 from unittest import mock
 
+from tests.chaos.topologies import SQLite
 from tests.chaos.worker import work
 from tests.support.children import Child
 from tests.support.proxy import Proxy
@@ -27,8 +28,8 @@ class Fleet(contextlib.ExitStack):
     def __init__(self, topology, seed, folder, recorder, plant=None):
         super().__init__()
         self.topology, self.folder, self.recorder = topology, folder, recorder
-        # A plant changes today's code, and the release would undo some of its harm.
-        with_release = plant is None
+        # A plant changes today's code, and the release would undo some of its harm. It has no SQLite.
+        with_release = plant is None and not isinstance(topology, SQLite)
         self.seats = [number for number, seat in enumerate(SEATS) if with_release or not seat.is_released]
         self.operations = 0
         self.names, self.workers, self.proxies = {}, {}, {}
@@ -48,6 +49,7 @@ class Fleet(contextlib.ExitStack):
 
     def start_worker(self, seat):
         round_trip, is_released = SEATS[seat]
+        round_trip = round_trip if self.topology.nodes else 0
         name = self.names[seat] = f"{'released' if is_released else 'worker'}{next(self._numbers)}"
         routes = [(proxy.target, proxy.port) for proxy in self.proxies[seat]]
         arguments = name, self._seed, str(self.folder), self.topology.address, routes, round_trip, self._plant

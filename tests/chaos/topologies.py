@@ -2,6 +2,8 @@
 
 import contextlib
 import re
+import sqlite3
+import tempfile
 import time
 
 import redis
@@ -137,14 +139,50 @@ class Postgres(contextlib.ExitStack):
         return bool(self.primary.sql(f"SELECT 1 FROM {rules.PREFIX}.keyedlock_claims LIMIT 1"))
 
     def leftovers(self):
-        tables = f"{rules.PREFIX}.keyedlock_"
-        return [
-            *self.primary.sql(f"SELECT session, terms FROM {tables}tickets"),
-            *self.primary.sql(f"SELECT key, job_id FROM {tables}claims"),
-            *self.primary.sql(
-                f"SELECT key FROM {tables}keys WHERE forget_at IS NULL AND key NOT LIKE '%budget%'"
-            ),
-        ]
+        return _left_in_tables(self.primary.sql, f"{rules.PREFIX}.keyedlock_")
+
+
+class SQLite(contextlib.ExitStack):
+    """A file. It has no node, so the workers have no proxy."""
+
+    has_replicas = False
+
+    def start(self):
+        self.path = f"{self.enter_context(tempfile.TemporaryDirectory())}/locks.db"
+        self.nodes = []
+        self.address = ["sqlite", self.path]
+
+    def connect(self, timeout=20):
+        return contextlib.closing(sqlite3.connect(self.path, timeout=timeout, isolation_level=None))
+
+    def stays_locked(self):
+        with self.connect(timeout=0.05) as database:
+            try:
+                database.execute("BEGIN IMMEDIATE")
+            except sqlite3.OperationalError:
+                return True
+        return False
+
+    def _select(self, statement):
+        with self.connect() as database:
+            return database.execute(statement).fetchall()
+
+    def has_commands(self):
+        return False
+
+    def has_claims(self):
+        return bool(self._select("SELECT 1 FROM claims LIMIT 1"))
+
+    def leftovers(self):
+        return _left_in_tables(self._select, "")
+
+
+def _left_in_tables(select, tables):
+    return [
+        *select(f"SELECT session, terms FROM {tables}tickets"),
+        *select(f"SELECT key, job_id FROM {tables}claims"),
+        *select(f"SELECT key FROM {tables}keys WHERE forget_at IS NULL AND key NOT LIKE '%budget%'"),
+    ]
 
 
 def _may_owe_a_refund(node, key):
@@ -154,4 +192,10 @@ def _may_owe_a_refund(node, key):
     return is_of_queues and any("budget" in field for field in node.call("HKEYS", f"{shard}:kept"))
 
 
-TOPOLOGIES = {"single": Single, "sentinel": Sentinel, "cluster": Cluster, "postgres": Postgres}
+TOPOLOGIES = {
+    "single": Single,
+    "sentinel": Sentinel,
+    "cluster": Cluster,
+    "postgres": Postgres,
+    "sqlite": SQLite,
+}

@@ -48,7 +48,7 @@ class Watch(contextlib.ExitStack):
         self._is_over = threading.Event()
 
     def __enter__(self):
-        for target in self._watch_loop, self._watch_link:
+        for target in [self._watch_loop, self._watch_link] if self._ports else [self._watch_loop]:
             thread = threading.Thread(target=target)
             thread.start()
             self.callback(thread.join)

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from keyedlock import Deadlock, Retry
 from keyedlock.blocking import KeyedLock, Limiter, UniqueJobs
-from keyedlock.redis import RedisBackend
+from tests.support.programs import backend_at
 
 LEASE = 1.5
 
-backend = RedisBackend(os.environ["APP_URL"], prefix=os.environ["APP_PREFIX"], lease=LEASE)
+backend = backend_at(os.environ["APP_URL"], os.environ["APP_PREFIX"], lease=LEASE)
 lock = KeyedLock(name="users", backend=backend)
 api = Limiter(concurrency=1, name="api", backend=backend)
 unique = UniqueJobs(name="reports", backend=backend)
@@ -27,6 +27,11 @@ def use_everything():
 def take_a_turn():
     with lock("k") as hold:
         return hold.fencing_token
+
+
+def hold_for_good():
+    with lock("k"):
+        time.sleep(600)
 
 
 def ask_twice():

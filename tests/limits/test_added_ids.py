@@ -55,9 +55,9 @@ class IdsOnRedis:
         return (self._server.call("HLEN", self._kept) - 3) / 2
 
 
-class IdsOnPostgres:
-    def __init__(self, server, schema):
-        self._server, self._table = server, f"{schema}.keyedlock_keys"
+class IdsInRows:
+    def __init__(self, server, table):
+        self._server, self._table = server, table
 
     def age(self):
         earlier = f"forget_at - {DAY * 10**6}"
@@ -67,7 +67,7 @@ class IdsOnPostgres:
         )
 
     def count(self):
-        return self._server.value(f"SELECT count(*) FROM {self._table} WHERE shard >= 32")
+        return len(self._server.sql(f"SELECT 1 FROM {self._table} WHERE shard >= 32"))
 
 
 async def test_many_processes_add_each_id_once(connect):
@@ -150,7 +150,8 @@ async def test_in_memory_an_id_lasts_a_day_even_with_no_limiter():
 async def test_on_a_server_ids_go_after_a_day(connect, store, store_kind, prefix, schema):
     limiter = credit(connect())
     await asyncio.gather(*(limiter.add("k", 1, id=id) for id in range(200)))
-    ids = IdsOnRedis(store.server, prefix) if store_kind == "redis" else IdsOnPostgres(store.server, schema)
+    table = "keys" if store_kind == "sqlite" else f"{schema}.keyedlock_keys"
+    ids = IdsOnRedis(store.server, prefix) if store_kind == "redis" else IdsInRows(store.server, table)
     assert ids.count() == 200
     ids.age()
     await limiter.add("k", 1, id=199)

@@ -58,7 +58,8 @@ async def test_a_thousand_dead_waiters_cost_one_lease_and_none_is_admitted(spawn
     await hold.release()
     await soon(heir, 2 * LEASE + SLACK)
     assert (await lock.status("k")).waiting == 0
-    assert kinds(events).count("reaped") == 1  # The one that was granted while its lease still ran.
+    # One is granted while its lease still runs, unless the backend can tell that it is dead.
+    assert kinds(events).count("reaped") in ((0, 1) if url.startswith("sqlite:") else (1,))
 
 
 async def test_a_live_hold_outlasts_ten_leases(new_lock):

@@ -21,6 +21,13 @@ async def main():
 
 asyncio.run(main())
 """
+SQLITE_LOCK = """
+from keyedlock import backend_from_url, blocking
+
+lock = blocking.KeyedLock(name="installed", backend=backend_from_url("sqlite:///locks.db"))
+with lock("k"):
+    print("holders:", len(lock.status("k").holders))
+"""
 ON_CONFLUENT = "from keyedlock.kafka import KeyedConsumer; KeyedConsumer({'group.id': 'g'}, ['t'], print)"
 USES = {
     "redis": "from keyedlock.redis import RedisBackend",
@@ -81,6 +88,7 @@ def test_each_extra_works_alone(extra, wheel, tmp_path):
 def test_a_missing_extra_is_named_and_the_rest_needs_none(wheel, tmp_path):
     python = install(f"keyedlock @ {wheel}", tmp_path)
     run(python, "-c", "import keyedlock.blocking, keyedlock.commands, keyedlock.backend", cwd=tmp_path)
+    assert run(python, "-c", SQLITE_LOCK, cwd=tmp_path) == "holders: 1\n"
     assert "No module named 'anyio'" in run(python, "-c", "import anyio", cwd=tmp_path, check=False)
     shutil.copy(ROOT / "examples" / "orders.py", tmp_path)
     assert run(python, "orders.py", cwd=tmp_path)

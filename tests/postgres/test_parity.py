@@ -16,6 +16,8 @@ def test_memory_and_postgres_decide_alike(postgres, schema, first_seed, monkeypa
             for table in "sessions", "tickets", "keys":
                 client.execute(f"DELETE FROM {schema}.keyedlock_{table}")
             backend = PostgresBackend(postgres.url, schema=schema, lease=LEASE)
-            return play_on(backend, lambda now: client.execute(f"UPDATE {schema}.clock SET now = {now}"), *case)
+            return play_on(
+                backend, lambda now: client.execute(f"UPDATE {schema}.clock SET now = {now}"), *case
+            )
 
     check_parity(on_postgres, first_seed, monkeypatch)

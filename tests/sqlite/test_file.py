@@ -15,6 +15,7 @@ import pytest
 from keyedlock import BackendError, HoldLost, KeyedLock, Limiter, Reservoir, UniqueJobs, Window
 from keyedlock.commands import CommandQueue
 from keyedlock.sqlite import SQLiteBackend, _connection
+from keyedlock.sqlite._connection import SQLiteConnection
 from tests.sqlite import programs
 from tests.support.calls import echo
 from tests.support.remote import LEASE, NO_RENEWAL, hand_over, soon
@@ -99,7 +100,7 @@ async def test_nobody_uses_a_new_file_while_a_holder_has_the_old_one(spawn, new_
     child = spawn(programs.hold, str(path))
     await child.receive()
     mishap(path)
-    with pytest.raises(BackendError, match="deleted or replaced while in use.* Restart that process"):
+    with pytest.raises(BackendError, match=r"deleted or replaced while in use.* Restart that process"):
         await new_lock().acquire("k")
 
 
@@ -136,7 +137,9 @@ async def test_a_holder_is_told_when_the_whole_folder_is_made_anew(new_lock, pat
         await soon(hold())
 
 
-async def test_a_file_that_is_overwritten_with_an_older_copy_grants_nothing(spawn, new_lock, path, monkeypatch):
+async def test_a_file_that_is_overwritten_with_an_older_copy_grants_nothing(
+    spawn, new_lock, path, monkeypatch
+):
     assert await spawn(programs.try_once, str(path)).result() is None
     copy = path.read_bytes()
     lock = new_lock(lease=NO_RENEWAL)
@@ -175,6 +178,7 @@ async def test_idle_keys_leave_no_rows_and_closing_leaves_only_the_file(store, p
 
 async def test_the_log_stays_short_while_several_write(new_lock, path, monkeypatch):
     monkeypatch.setattr(_connection, "_LONGEST_LOG", 200_000)
+    monkeypatch.setattr(_connection, "_CHECKPOINT_GAP", 0)
     sizes = []
 
     async def keep_busy(lock, key):
@@ -184,6 +188,18 @@ async def test_the_log_stays_short_while_several_write(new_lock, path, monkeypat
 
     await asyncio.gather(*(keep_busy(new_lock(), key) for key in range(3)))
     assert max(sizes) < 600_000
+
+
+async def test_a_backup_that_keeps_the_log_from_being_emptied_holds_nobody_up(new_lock, path, monkeypatch):
+    lock, checkpoints, real = new_lock(), [], SQLiteConnection._checkpoint
+    monkeypatch.setattr(_connection, "_LONGEST_LOG", 0)
+    monkeypatch.setattr(SQLiteConnection, "_checkpoint", lambda *call: checkpoints.append(real(*call)))
+    await lock.status("k")
+    with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as backup:
+        backup.executescript("BEGIN; SELECT * FROM keys")
+        for _ in range(50):
+            await lock.run("k", echo)
+    assert 0 < len(checkpoints) < 50
 
 
 async def test_a_relative_path_is_fixed_when_the_backend_is_made(tmp_path, monkeypatch):
@@ -196,5 +212,5 @@ async def test_a_relative_path_is_fixed_when_the_backend_is_made(tmp_path, monke
 
 
 def test_commands_are_refused(store):
-    with pytest.raises(TypeError, match="SQLiteBackend cannot store commands, as .* RedisBackend"):
+    with pytest.raises(TypeError, match=r"SQLiteBackend cannot store commands, as .* RedisBackend"):
         CommandQueue(name="n", backend=store.backend())

@@ -189,7 +189,9 @@ async def test_several_users_share_a_file_that_all_may_write_to(holder, spawn):
 
 
 @pytest.mark.parametrize("end", ["resume", "kill"])
-async def test_a_process_that_stops_in_a_write_holds_up_all_until_it_goes_on_or_dies(spawn, new_lock, path, end):
+async def test_a_process_that_stops_in_a_write_holds_up_all_until_it_goes_on_or_dies(
+    spawn, new_lock, path, end
+):
     child = spawn(programs.stop_in_a_write, str(path))
     assert await child.receive() == "stopping"
     with pytest.raises(BackendUnavailable, match="another process keeps it locked"):

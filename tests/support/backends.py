@@ -2,8 +2,8 @@
 
 A test does so by asking for `store`, or for a fixture here that is built on it. `on_servers` leaves memory
 out. A folder chooses other kinds by overriding `store_kind`. The cases on PostgreSQL and on SQLite are marked
-`postgres` and `sqlite`, which is what noxfile.py selects by. No network leads to SQLite, so it has no case of a
-test that needs `proxy`.
+`postgres` and `sqlite`, which is what noxfile.py selects by. No network leads to SQLite, so a test
+that needs `proxy` has no case on it.
 """
 
 import contextlib

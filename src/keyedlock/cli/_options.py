@@ -4,6 +4,7 @@ PostgreSQL's client is imported only if it is needed.
 """
 
 import json
+import os
 from contextlib import AbstractAsyncContextManager
 from typing import Annotated
 
@@ -12,7 +13,7 @@ import typer
 from keyedlock._remote.inspect import stores
 from keyedlock._remote.inspect.inspector import Inspector
 from keyedlock._urls import backend_from_url, kind_of
-from keyedlock.cli._errors import UsageError
+from keyedlock.cli._errors import Failure, UsageError
 from keyedlock.cli._words import refuse_url
 from keyedlock.redis._inspect import inspector as on_redis
 from keyedlock.sqlite._backend import SQLiteStore
@@ -84,7 +85,9 @@ def inspect(url: str, prefix: str) -> AbstractAsyncContextManager[Inspector]:
     if kind_of(url) == "redis":
         return on_redis.inspect(url, prefix)
     if kind_of(url) == "sqlite":
-        return stores.inspect(SQLiteStore(url))
+        if not os.path.exists((store := SQLiteStore(url)).path):  # Or a mistyped `release` would make it.
+            raise Failure(f"Cannot use {store}: there is no such file.")
+        return stores.inspect(store)
     from keyedlock.postgres import _inspect as on_postgres
 
     return on_postgres.inspect(url, prefix)

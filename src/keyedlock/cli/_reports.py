@@ -67,9 +67,7 @@ def _grid(console: Console, widths: list[int], rows: Iterable[list[Text]]) -> It
         yield text
 
 
-def listing_lines(
-    console: Console, listing: Listing, place: str, only: str | None, limit: int
-) -> list[Text]:
+def listing_lines(console: Console, listing: Listing, place: str, only: str | None, limit: int) -> list[Text]:
     sections = []
     for total in listing.names:
         keys = [key for key in listing.keys if key.name == total.name]

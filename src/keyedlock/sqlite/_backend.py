@@ -57,8 +57,8 @@ class SQLiteStore(Store):
 class SQLiteBackend(StoreBackend):
     """Keeps the queues in a file, for every process on this machine that uses the same one.
 
-    It makes the file on first use, and may be made at import time, also before a fork. Make one for the process
-    and share it. It serves everything but `CommandQueue`.
+    It makes the file on first use, and may be made at import time, also before a fork. Make one for the
+    process and share it. It serves everything but `CommandQueue`.
 
     Args:
         path: A file of its own on a local disk, in a folder that exists. A `sqlite:///` URL will do too.

@@ -20,6 +20,8 @@ from keyedlock.sqlite._peers import Peers, Pipe, is_stale
 T = TypeVar("T")
 
 _LONGEST_LOG = 4 << 20
+# Microseconds. A checkpoint waits a little for readers, and a backup must not make every commit do that.
+_CHECKPOINT_GAP = 100_000
 _SURVEY_EVERY = 0.25
 _REPLACED = "it, or its log, was deleted or replaced while in use"
 
@@ -72,7 +74,7 @@ class SQLiteConnection(Connection):
             self._let_go()
 
     def transact(self, transaction: Transaction) -> None:
-        changes, is_log_long = self._once_unlocked(lambda: self._attempt(transaction))
+        changes = self._once_unlocked(lambda: self._attempt(transaction))
         if changes is not None:
             for channel, message in changes.messages:
                 self._peers.send(channel, message)
@@ -82,9 +84,7 @@ class SQLiteConnection(Connection):
                 try:
                     os.fsync(log)
                 finally:
-                    os.close(log)
-        if is_log_long:
-            self._checkpoint()
+                    unpatched("os", "close")(log)
 
     def read(self, reads: Sequence[Read]) -> list[list[Row]]:
         answers = [_tables.select(self._database, read) for read in reads]
@@ -96,6 +96,7 @@ class SQLiteConnection(Connection):
     def listen(self, channel: str) -> Iterator[str | None]:
         if not hasattr(os, "mkfifo"):
             return
+        self._is_aborted = False
         self._guard.register()
         self._peers = Peers(os.path.realpath(self._path))
         with self._guard.lock:
@@ -119,7 +120,8 @@ class SQLiteConnection(Connection):
 
     def scan_keys(self, shard: int, prefixes: Sequence[str], after: str, limit: int) -> list[Row]:
         def scan() -> list[Row]:
-            return _tables.scan_keys(self._database, shard, prefixes, after, limit, self._tell_time(False))
+            now, _ = self._tell_time(writes=False)
+            return _tables.scan_keys(self._database, shard, prefixes, after, limit, now)
 
         return self._once_unlocked(scan)
 
@@ -170,20 +172,20 @@ class SQLiteConnection(Connection):
             raise Refusal(f"the folder {folder} does not exist, or this user may not enter it")
         if os.path.isdir(path):
             raise Refusal("it is a folder. Give the path of a file in it")
-        if self._options.is_read_only and not os.path.exists(path):
-            raise Refusal("there is no such file")
         # SQLite would open it for reading, and could leave a log that no other user may write to.
         for each in () if self._options.is_read_only else (folder, path):
-            if not os.access(each, os.W_OK, effective_ids=os.access in os.supports_effective_ids):
-                if os.path.exists(each):
-                    raise Refusal(f"{each} is read-only for this user")
+            as_now = os.access in os.supports_effective_ids
+            if os.path.exists(each) and not os.access(each, os.W_OK, effective_ids=as_now):
+                raise Refusal(f"{each} is read-only for this user")
 
     def _refuse_strangers(self) -> None:
         (alive, _), (inodes, _) = self._peers.survey(), self._stat()
         strangers = {peer for peer in alive if peer.inodes != inodes}
         # Look again, as the last process to leave takes the log with it.
         if strangers and strangers.intersection(self._peers.survey()[0]):
-            raise Refusal(f"{_REPLACED}, and another process still has the old one open. Restart that process")
+            raise Refusal(
+                f"{_REPLACED}, and another process still has the old one open. Restart that process"
+            )
 
     def _show_presence(self) -> None:
         """Touch our pipe, or make it anew. Without one, we are taken for alive until our lease ends."""
@@ -204,7 +206,7 @@ class SQLiteConnection(Connection):
         except FileNotFoundError:
             return "", 0
 
-    def _attempt(self, transaction: Transaction) -> tuple[Changes | None, bool]:
+    def _attempt(self, transaction: Transaction) -> Changes | None:
         database, writes = self._database, not transaction.is_read_only
         inodes, log_size = self._stat()
         if inodes != self._inodes:
@@ -213,33 +215,36 @@ class SQLiteConnection(Connection):
         self._survey()
         database.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
         try:
-            is_log_long = writes and log_size > _LONGEST_LOG
-            now = self._tell_time(writes, is_checkpoint=is_log_long)
+            now, last_checkpoint = self._tell_time(writes)
+            is_checkpoint = writes and log_size > _LONGEST_LOG and now >= last_checkpoint + _CHECKPOINT_GAP
+            if is_checkpoint:
+                # One copy of this goes to the file, and the other is in the log with every later commit. So
+                # they differ if the file is overwritten with an older one.
+                database.execute("UPDATE clock SET checkpoint = now")
+                database.execute("UPDATE checkpoint SET at = ?", (now,))
             if (changes := transaction.decide(now, self.read(transaction.reads))) is not None:
                 _tables.write(database, changes, now)
             database.execute("COMMIT")
         except BaseException:
             database.rollback()
             raise
-        return changes, is_log_long
+        if is_checkpoint:
+            self._checkpoint("FULL")
+        return changes
 
-    def _tell_time(self, writes: bool, *, is_checkpoint: bool = False) -> int:
+    def _tell_time(self, writes: bool) -> tuple[int, int]:
+        """Return the file's time, and that of its last checkpoint."""
         database = self._database
-        [(*last, is_whole)] = database.execute("SELECT now, monotonic, wall, checkpoint = at FROM clock, checkpoint")
-        if not is_whole:
+        [(*last, checkpoint, its_copy)] = database.execute("SELECT * FROM clock, checkpoint")
+        if checkpoint != its_copy:
             raise Refusal("it was overwritten while in use. Stop its processes, and delete it and its log")
         reading, leap = _clock.advance(_clock.Reading(*last))
         if not writes:
-            return reading.now - leap  # The leases have not leapt yet.
+            return reading.now - leap, checkpoint  # The leases have not leapt yet.
         database.execute("UPDATE clock SET now = ?, monotonic = ?, wall = ?", reading)
         if leap:
             _tables.extend_leases(database, leap)
-        if is_checkpoint:
-            # From now on one copy of this is in the file and the other in the log. So they differ if the file
-            # is overwritten with an older one.
-            database.execute("UPDATE clock SET checkpoint = now")
-            database.execute("UPDATE checkpoint SET at = ?", (reading.now,))
-        return reading.now
+        return reading.now, checkpoint
 
     def _survey(self) -> None:
         (at, deaths), now = self._surveyed, real_monotonic()
@@ -248,11 +253,11 @@ class SQLiteConnection(Connection):
             self._show_presence()
             _, self._dead = self._peers.survey(tidies=not self._options.is_read_only)
 
-    def _checkpoint(self, mode: str = "RESTART") -> None:
-        """Move the log into the file. SQLite's own checkpoint lets writers go on, and so may never catch up."""
-        with self._guard.lock, contextlib.suppress(sqlite3.Error):  # The next transaction tries again.
+    def _checkpoint(self, mode: str) -> None:
+        """Move the log into the file. SQLite's own way lets writers go on, and so may never catch up."""
+        with contextlib.suppress(sqlite3.Error):  # A later transaction tries again.
             self._database.executescript(
-                f"PRAGMA busy_timeout = 100; PRAGMA wal_checkpoint({mode}); PRAGMA busy_timeout = 0"
+                f"PRAGMA busy_timeout = 3; PRAGMA wal_checkpoint({mode}); PRAGMA busy_timeout = 0"
             )
 
     def _leave_replaced_file(self) -> None:

@@ -12,12 +12,13 @@ import contextlib
 import errno
 import hashlib
 import math
+import mmap
 import os
 import secrets
 import select
 import stat
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,6 +31,8 @@ _INBOX = ".inbox"
 _HELLO = "hello"
 # Each watch takes one of the application's descriptors. Only Linux is known to report a reader's end.
 _MOST_WATCHED = 64 if sys.platform == "linux" else 0
+_UNWATCHED_FOR = 0.5
+_PIPE_SIZE = 16 * mmap.PAGESIZE
 
 
 class Peer(NamedTuple):
@@ -62,6 +65,16 @@ class Pipe:
         except OSError:
             self.disown()
             raise
+
+    def read(self) -> list[str]:
+        """Return all its messages. Each was written in one piece, so none is cut."""
+        try:
+            data = os.read(self.descriptor, _PIPE_SIZE)
+        except BlockingIOError:
+            return []
+        messages = data.decode("ascii", "replace").splitlines()
+        # If it was full, a message or a hello has been dropped.
+        return messages if len(data) < select.PIPE_BUF else [*messages, RECHECK, _HELLO]
 
     def touch(self) -> bool:
         """Note the time on it, and say whether it is still there."""
@@ -125,42 +138,36 @@ class Peers:
         return alive, dead
 
     def listen(self, inbox: Pipe) -> Iterator[str | None]:
-        """Yield the inbox's messages, `RECHECK` after a death, and `None` each second. End if it is removed."""
+        """Yield the inbox's messages, `RECHECK` after a death, and `None` when idle, until it is removed."""
         known_dead: set[str] = set()
-        unfinished = ""
         while os.path.exists(inbox.path):
-            with contextlib.ExitStack() as watches:
-                alive, dead = self.survey()
-                if dead - known_dead:
-                    yield RECHECK
-                known_dead, poller = dead, unpatched("select", "poll")()
-                poller.register(inbox.descriptor, select.POLLIN)
-                others = list({peer.channel: peer for peer in alive}.values())
-                is_watching_all = len(others) <= _MOST_WATCHED
-                for peer in others[:_MOST_WATCHED]:
-                    try:
+            alive, dead = self.survey()
+            if dead - known_dead:
+                yield RECHECK
+            known_dead = dead
+            yield from self._listen_until_peers_change(inbox, {peer.channel: peer for peer in alive}.values())
+
+    def _listen_until_peers_change(self, inbox: Pipe, peers: Iterable[Peer]) -> Iterator[str | None]:
+        poller, ends_at = unpatched("select", "poll")(), math.inf
+        poller.register(inbox.descriptor, select.POLLIN)
+        with contextlib.ExitStack() as watches:
+            for count, peer in enumerate(peers):
+                with contextlib.suppress(OSError):
+                    if count < _MOST_WATCHED:
                         pipe = _opened(f"{self.folder}/{','.join(peer)}", os.O_WRONLY)
                         poller.register(watches.enter_context(pipe), 0)
-                    except OSError:
-                        is_watching_all = False
-                # Peers that cannot be watched are surveyed twice a second.
-                survey_at = math.inf if is_watching_all else real_monotonic() + 0.5
-                while real_monotonic() < survey_at:
-                    ready = dict(poller.poll(1000 if is_watching_all else 250))
-                    if not ready:
-                        yield None
-                        if not os.path.exists(inbox.path):
-                            return
-                    if ready.pop(inbox.descriptor, None):
-                        text = os.read(inbox.descriptor, 1 << 16).decode("ascii", "replace")
-                        *messages, unfinished = (unfinished + text).split("\n")
-                        yield from (each for each in messages if each != _HELLO)
-                        if len(text) >= select.PIPE_BUF:
-                            yield RECHECK  # It may have been full, and then a message was dropped.
-                        if _HELLO in messages:
-                            break
-                    if ready:
-                        break
+                        continue
+                ends_at = real_monotonic() + _UNWATCHED_FOR
+            while (left := ends_at - real_monotonic()) > 0:
+                if not (ready := poller.poll(1000 * min(left, 1))):
+                    yield None
+                    if not os.path.exists(inbox.path):
+                        return
+                    continue
+                messages = inbox.read()
+                yield from (each for each in messages if each != _HELLO)
+                if _HELLO in messages or any(descriptor != inbox.descriptor for descriptor, _ in ready):
+                    return
 
     def _names(self) -> list[str]:
         try:
@@ -188,7 +195,7 @@ def _has_reader(pipe: str) -> bool:
 
 
 def _fingerprint(pipe: str) -> str:
-    """Name the pipe itself. Under another kernel, or through a layered mount, the same path is another pipe."""
+    """Name the pipe itself. Under another kernel, or through a layered mount, its path has another."""
     try:
         kernel = Path("/proc/sys/kernel/random/boot_id").read_text()
     except OSError:

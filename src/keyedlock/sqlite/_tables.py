@@ -3,8 +3,7 @@
 import functools
 import itertools
 import sqlite3
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from keyedlock._remote.server.store import Changes, Read
 from keyedlock._remote.server.tables import KEYS, PAGES, TABLES, Row, Table
@@ -18,7 +17,7 @@ _ROWS_PER_STATEMENT = 64
 
 
 def prepare(database: sqlite3.Connection, longest_log: int, *, is_read_only: bool) -> str | None:
-    """Set up a new connection, and make the tables in an empty file. Return why the file will not do, if so."""
+    """Set up a new connection, and make the tables in an empty file. Return why the file will not do."""
     [(application_id, version, tables)] = database.execute(
         "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
     )
@@ -26,12 +25,18 @@ def prepare(database: sqlite3.Connection, longest_log: int, *, is_read_only: boo
         return "it is not a database of keyedlock's, which needs a file of its own"
     if tables and version != VERSION:
         return f"it has version {version}, and this keyedlock knows only version {VERSION}. Upgrade keyedlock"
+    if not tables:
+        database.execute(
+            "PRAGMA page_size = 1024"
+        )  # A commit changes a few small rows, and logs whole pages.
     if not is_read_only and database.execute("PRAGMA journal_mode = WAL").fetchall() != [("wal",)]:
         return "its file system cannot keep a write-ahead log. Put it on a local disk"
     database.executescript(
-        f"PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 0; PRAGMA journal_size_limit = {longest_log}; "
-        f"PRAGMA secure_delete = OFF; PRAGMA query_only = {is_read_only}; {'' if tables else _schema()}"
+        "PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 0; PRAGMA secure_delete = OFF; "
+        f"PRAGMA journal_size_limit = {longest_log}; PRAGMA query_only = {is_read_only}"
     )
+    # Either makes the log, which a restored backup has not had yet.
+    database.executescript("SELECT * FROM clock" if tables else _schema())
     return None
 
 
@@ -50,7 +55,9 @@ def _schema() -> str:
         for index in table.indexes:
             where = " WHERE forget_at IS NOT NULL" if "forget_at" in index else ""
             name = f"{table.name}_by_{index[-1]}"
-            statements.append(f"CREATE INDEX IF NOT EXISTS {name} ON {table.name} ({', '.join(index)}){where}")
+            statements.append(
+                f"CREATE INDEX IF NOT EXISTS {name} ON {table.name} ({', '.join(index)}){where}"
+            )
     return f"BEGIN IMMEDIATE; {'; '.join(statements)}; COMMIT"
 
 
@@ -74,9 +81,9 @@ def write(database: sqlite3.Connection, changes: Changes, now: int) -> None:
         for count, values in _in_groups(rows):
             database.execute(f"REPLACE INTO {table.name} {_values(count, len(table.columns))}", values)
     for table, shards in changes.forget.items():
-        due = f"SELECT {', '.join(table.primary_key)} FROM {table.name} WHERE shard = ? AND forget_at <= ?"
         for shard, most in shards:
-            _delete(database, table, database.execute(f"{due} LIMIT ?", (shard, now, most)).fetchall())
+            if ids := database.execute(_select_due(table), (shard, now, most)).fetchall():
+                _delete(database, table, ids)
 
 
 def scan_keys(
@@ -103,18 +110,24 @@ def extend_leases(database: sqlite3.Connection, by: int) -> None:
 def _delete(database: sqlite3.Connection, table: Table, ids: Sequence[Row]) -> None:
     for width, alike in itertools.groupby(ids, len):
         for count, values in _in_groups(list(alike)):
-            database.execute(f"DELETE FROM {table.name} WHERE {_any_of(table.primary_key[:width], count)}", values)
+            database.execute(
+                f"DELETE FROM {table.name} WHERE {_any_of(table.primary_key[:width], count)}", values
+            )
     if table is KEYS:
         _delete(database, PAGES, ids)
 
 
-def _in_groups(rows: Sequence[Row]) -> Iterator[tuple[int, list[Any]]]:
-    """Yield each group's size and values. Sizes are powers of two, so few statements are ever prepared."""
+def _in_groups(rows: Sequence[Row]) -> list[tuple[int, Row]]:
+    """Return each group's size and values. Sizes are powers of two, so few statements are ever prepared."""
+    if len(rows) == 1:
+        return [(1, rows[0])]
+    groups: list[tuple[int, Row]] = []
     start = 0
     while left := len(rows) - start:
         count = min(_ROWS_PER_STATEMENT, 1 << left.bit_length() - 1)
-        yield count, list(itertools.chain.from_iterable(rows[start : start + count]))
+        groups.append((count, list(itertools.chain.from_iterable(rows[start : start + count]))))
         start += count
+    return groups
 
 
 @functools.cache
@@ -130,6 +143,13 @@ def _any_of(columns: tuple[str, ...], count: int) -> str:
 @functools.cache
 def _select_by_id(table: Table, index: tuple[str, ...], count: int) -> str:
     return f"SELECT * FROM {table.name} WHERE {_any_of(index, count)}"
+
+
+@functools.cache
+def _select_due(table: Table) -> str:
+    return (
+        f"SELECT {', '.join(table.primary_key)} FROM {table.name} WHERE shard = ? AND forget_at <= ? LIMIT ?"
+    )
 
 
 @functools.cache
