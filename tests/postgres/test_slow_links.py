@@ -67,8 +67,8 @@ async def test_a_waiter_that_leaves_while_it_is_booked_spends_nothing(connect, p
 async def test_a_near_process_gets_nothing_early_from_a_window_that_is_booked_ahead(connect, proxy):
     rate = Window(3, per=0.6)
     near, far = (Limiter(rate, name="n", backend=connect(*to)) for to in ([], [proxy.url]))
-    await far.status("k")
-    proxy.delay(0.05)
+    await near.status("k")
+    proxy.delay(0.03)
     decided = []
 
     async def job():
@@ -76,7 +76,7 @@ async def test_a_near_process_gets_nothing_early_from_a_window_that_is_booked_ah
 
     # The last job is booked into the third window, and leaves two thirds of it free. Those are not free now.
     jobs = asyncio.gather(*(far.submit("k", job) for _ in range(7)))
-    await eventually(lambda: decided)
+    await eventually(lambda: len(decided) > 3)
     while (hold := await near.try_acquire("k")) is None:
         await asyncio.sleep(0)
     await soon(jobs)

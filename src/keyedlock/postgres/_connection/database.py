@@ -10,9 +10,10 @@ those, all who were held up would race, and the one on the slowest link would lo
 the spare locks time out too, it goes ahead with none.
 """
 
+import contextlib
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import psycopg
@@ -22,7 +23,16 @@ from keyedlock._api.events import logger
 from keyedlock._remote.client.timing import Timing
 from keyedlock.postgres._connection.connection import BlockingConnection
 from keyedlock.postgres._connection.failures import Refusal
-from keyedlock.postgres._schema import EDITION, STORED_EDITION, VERSION, quoted, schema_sql
+from keyedlock.postgres._schema import (
+    EDITION,
+    FIRST_ROWS,
+    SETUP_SHARD,
+    SHARD_ROWS,
+    STORED_EDITION,
+    VERSION,
+    quoted,
+    schema_sql,
+)
 
 T = TypeVar("T")
 
@@ -35,6 +45,7 @@ _MADE_BY_ANOTHER = (
 _LOCK_FAILURES = (errors.LockNotAvailable, errors.DeadlockDetected, errors.QueryCanceled)
 # Added to a shard's number, this gives its spare advisory lock.
 _SPARE = 1000
+_HAS_STANDBY = "pg_catalog.current_setting('synchronous_standby_names') <> ''"
 
 
 def lock_timeout(timing: Timing) -> float:
@@ -64,9 +75,10 @@ class Database:
         self._is_read_only = is_read_only
         self._conflict_timeout = silence_timeout(timing)
         idle_timeout = max(1.0, timing.lease / 15)
-        self._lock_timeout_ms = round(lock_timeout(timing) * 1000)
-        self._timeouts = f"'{self._lock_timeout_ms}', '{round(idle_timeout * 1000)}'"
+        connection.lock_timeout_ms = round(lock_timeout(timing) * 1000)
+        self._timeouts = f"'{connection.lock_timeout_ms}', '{round(idle_timeout * 1000)}'"
         self._path = ""
+        self._messages: list[Sequence[str]] = []
 
     def open(self) -> None:
         """Connect, make the tables if there are none, and update the functions if they are out of date."""
@@ -76,12 +88,20 @@ class Database:
         if not has_tables:
             self._make_tables(has_schema)
         version = self.connection.run(f"SELECT max(version) FROM {self.schema}.keyedlock_version")
-        if version != VERSION:
+        if version not in (VERSION, None):
             raise Refusal(
                 f"the schema {self._schema_name!r} has version {version}, and this keyedlock knows only "
                 f"version {VERSION}. Upgrade keyedlock"
             )
-        if not self._is_read_only and self._stored_edition() < EDITION:
+        if self._is_read_only:
+            return
+        shards = f"SELECT count(*) FROM {self.schema}.keyedlock_shards WHERE shard < {SHARD_ROWS}"
+        if version is None or self.connection.run(shards) < SHARD_ROWS:
+            # The tables were emptied, or restored without their data.
+            self.connection.run(
+                f"BEGIN ISOLATION LEVEL READ COMMITTED; {self.begin([SETUP_SHARD])}; {FIRST_ROWS}; COMMIT"
+            )
+        if self._stored_edition() < EDITION:
             self._update_functions()
 
     def expression(self, function: str, **arguments: object) -> str:
@@ -118,16 +138,18 @@ class Database:
         called again if another transaction commits in between.
         """
         run, give_up_at = self.connection.run, time.monotonic() + self._conflict_timeout
-        timeouts, undo = 0, ""
+        timeouts = 0
         while True:
             to_lock, has_read = _locks_of(shards, timeouts), False
             try:
-                rows = run(
-                    f"{undo}BEGIN ISOLATION LEVEL READ COMMITTED; {self._begin_with_locks(to_lock)}; {read}"
-                )
+                rows = run(f"BEGIN ISOLATION LEVEL READ COMMITTED; {self._begin_with_locks(to_lock)}; {read}")
                 has_read = True
+                self._messages = []
                 write, result = decide(rows)
-                run("ROLLBACK" if write is None else f"{write}; COMMIT")
+                if write is None:
+                    run("ROLLBACK")
+                else:
+                    self._commit(write)
                 return result
             except errors.NotNullViolation:
                 # The compare-and-swap failed. Another transaction made progress, so the server is not stuck.
@@ -140,14 +162,29 @@ class Database:
                     raise
                 elif time.monotonic() > give_up_at:
                     raise psycopg.OperationalError("other transactions keep its rows locked") from failure
-            undo = "ROLLBACK; "
+
+    def notify_on_commit(self, messages: Sequence[Sequence[str]]) -> None:
+        """From within `decide`: publish each payload on its channel, once the write cannot be lost."""
+        self._messages += messages
+
+    def _commit(self, write: str) -> None:
+        run = self.connection.run
+        if not self._messages:
+            run(f"{write}; COMMIT")
+            return
+        listed = f"pg_catalog.json_array_elements({self.connection.literal(self._messages)})"
+        notify = f"SELECT pg_catalog.count(pg_catalog.pg_notify(e->>0, e->>1)) FROM {listed} e"
+        # A commit whose wait for the standby is cancelled would still notify, and so admit a waiter.
+        if run(f"{write}; {notify} WHERE NOT {_HAS_STANDBY}; COMMIT; SELECT ({_HAS_STANDBY})::text"):
+            with contextlib.suppress(*_LOCK_FAILURES):  # The notices are stored too, for the next renewal.
+                run(notify)
 
     def _begin_with_locks(self, locks: list[int]) -> str:
         if len(locks) < 2:
             return self.begin(locks)
         # Bound the whole statement, because PostgreSQL's own `lock_timeout` starts anew for each lock.
         bound = "SET LOCAL statement_timeout TO"
-        return f"{bound} {self._lock_timeout_ms}; {self.begin(locks)}; {bound} DEFAULT"
+        return f"{bound} {self.connection.lock_timeout_ms}; {self.begin(locks)}; {bound} DEFAULT"
 
     def _find_tables(self) -> tuple[bool, bool]:
         found = self.connection.run(
@@ -164,7 +201,6 @@ class Database:
             # "IF NOT EXISTS" needs the right to make a schema even when there is one.
             self.connection.run(schema_sql(self._schema_name, makes_schema=not has_schema))
         except errors.InsufficientPrivilege as error:
-            self.connection.run("ROLLBACK")
             _, has_tables = self._find_tables()
             if has_tables:  # Another role has just made them, and owns the functions.
                 return
@@ -173,7 +209,6 @@ class Database:
                 f"{error.diag.message_primary}. Have an owner run the SQL that `keyedlock schema` prints"
             ) from None
         except _MADE_BY_ANOTHER:
-            self.connection.run("ROLLBACK")
             has_schema_now, has_tables = self._find_tables()
             if not has_tables and has_schema_now == has_schema:
                 raise
@@ -186,12 +221,10 @@ class Database:
     def _update_functions(self) -> None:
         """The old functions give the same answers, so failing to replace them must not stop any work."""
         try:
-            script = schema_sql(self._schema_name, makes_schema=False)
-            self.connection.run(f"SET LOCAL lock_timeout TO {self._lock_timeout_ms}; {script}")
+            self.connection.run(schema_sql(self._schema_name, makes_schema=False))
         except psycopg.Error as error:
             if not error.sqlstate:  # The connection has failed.
                 raise
-            self.connection.run("ROLLBACK")
             if self._stored_edition() < EDITION:
                 _warn_once(
                     f"The functions in the schema {self._schema_name!r} of {self.connection.address.name} "
