@@ -60,7 +60,7 @@ class IdsInRows:
         self._server, self._table = server, table
 
     def age(self):
-        earlier = f"forget_at - {DAY * 10**6}"
+        earlier = f"(forget_at - {DAY * 10**6})"
         self._server.sql(
             f"UPDATE {self._table} SET forget_at = {earlier}, state = '[' || {earlier} || ',true]' "
             "WHERE shard >= 32"

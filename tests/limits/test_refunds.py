@@ -255,6 +255,7 @@ async def test_a_killed_process_pays_and_its_charges_go_when_no_refund_could_mat
     child = spawn(hold_until_killed, url, prefix)
     await child.receive()
     child.kill()
+    await asyncio.sleep(0.5)  # The brief window, as a death may be noticed sooner than that.
     for limiter in limiters:
         await until_free(limiter)
     assert charges() == 2

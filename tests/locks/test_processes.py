@@ -1,12 +1,14 @@
 """Real processes that share keys, die and stall."""
 
 import asyncio
+import math
 import socket
 
 import pytest
 
 from keyedlock import Duplicate, Limiter, Reservoir, Semaphore, Window
 from keyedlock._loop.cancellation import GRACE
+from keyedlock._remote.client import grant_timing
 from tests.support import programs
 from tests.support.backends import on_servers
 from tests.support.calls import echo
@@ -163,7 +165,8 @@ async def test_processes_share_one_rate(spawn, connect, url, prefix):
     assert times[-1] - times[0] < 1.5 + SLACK
 
 
-async def test_a_process_that_joins_later_does_not_reset_a_reservoir(connect):
+async def test_a_process_that_joins_later_does_not_reset_a_reservoir(connect, monkeypatch):
+    monkeypatch.setattr(grant_timing, "_SLOW_ROUND_TRIP", math.inf)  # A booked grant's token is early.
     first, later = (Limiter(Reservoir(1, refill=5, every=0.5), name="n", backend=connect()) for _ in range(2))
     holds = [await first.acquire("k")]
     holds += await soon(asyncio.gather(*(later.acquire("k") for _ in range(11))))

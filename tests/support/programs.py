@@ -1,9 +1,11 @@
 """What child processes run. This imports no pytest, so that they start quickly."""
 
 import asyncio
+import math
 import time
 
 from keyedlock import HoldLost, KeyedLock, KeyedLockError, Limiter, Semaphore, Window, backend_from_url
+from keyedlock._remote.client import grant_timing
 from tests.support import children
 from tests.support.forking import fork_beside_a_hold
 
@@ -66,6 +68,7 @@ async def queue_on_demand(url, prefix):
 
 
 async def share_a_rate(url, prefix, n, per, requests):
+    grant_timing._SLOW_ROUND_TRIP = math.inf  # A booked grant's token is earlier than its start.
     limiter = Limiter(Window(n, per=per), name="n", backend=backend_at(url, prefix))
 
     async def token():

@@ -90,7 +90,7 @@ class SQLiteConnection(Connection):
         answers = [_tables.select(self._database, read) for read in reads]
         for read, rows in zip(reads, answers, strict=True) if self._dead else ():
             if read.table is SESSIONS:  # A dead process's lease ended long ago.
-                rows[:] = [(*row[:4], 1, *row[5:]) if row[3] in self._dead else row for row in rows]
+                rows[:] = [(*row[:4], 0, *row[5:]) if row[3] in self._dead else row for row in rows]
         return answers
 
     def listen(self, channel: str) -> Iterator[str | None]:

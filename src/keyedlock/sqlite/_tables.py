@@ -35,6 +35,9 @@ def prepare(database: sqlite3.Connection, longest_log: int, *, is_read_only: boo
         "PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 0; PRAGMA secure_delete = OFF; "
         f"PRAGMA journal_size_limit = {longest_log}; PRAGMA query_only = {is_read_only}"
     )
+    if not is_read_only:
+        # Statistics that some tool took of almost empty tables would have statements read whole tables.
+        database.execute("DROP TABLE IF EXISTS sqlite_stat1")
     # Either makes the log, which a restored backup has not had yet.
     database.executescript("SELECT * FROM clock" if tables else _schema())
     return None
