@@ -70,7 +70,7 @@ async def test_a_read_only_place(spawn, what):
 async def test_a_full_disk_is_an_outage(spawn, path):
     error = await spawn(programs.fill_the_disk, str(path)).result()
     assert error.startswith("BackendUnavailable")
-    assert "Is the disk full?" in error
+    assert "the disk is full" in error
 
 
 def delete_all(path):

@@ -79,12 +79,13 @@ async def test_a_killed_holder_is_succeeded_within_a_second(holder, lock, monkey
 
 async def test_so_is_one_that_came_after_the_waiter(spawn, path, new_lock, lock):
     first = await new_lock(lease=NO_RENEWAL).acquire("k")
-    job = lock.submit("k", echo, priority=-1)
+    job = lock.submit("k", echo, priority=1)  # Behind the child.
     await until_listening(lock)
     child = spawn(programs.hold, str(path))
     await until_waiting(lock, 2)
     await first.release()
     assert await child.receive() == "holding"
+    assert not job.done()
     child.kill()
     await soon(job, 1)
 

@@ -48,7 +48,7 @@ class SQLiteStore(Store):
         if code_of(error) in BUSY:
             return BackendUnavailable(f"{self} is not available (another process keeps it locked)")
         if code_of(error) in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
-            return BackendUnavailable(f"{self} is not available ({error}. Is the disk full?)")
+            return BackendUnavailable(f"{self} is not available (the disk is full or failing: {error})")
         if isinstance(error, Refusal | sqlite3.Error):
             return BackendError(f"cannot use {self}: {error}")
         return super().translate(error)

@@ -35,9 +35,9 @@ class ForkGuard:
 
 def _before_fork() -> None:
     _lock.get().__enter__()
-    _held[:] = [guard for guard in _guards.values() if guard.pid == os.getpid()]
-    for guard in _held:
+    for guard in [guard for guard in _guards.values() if guard.pid == os.getpid()]:
         guard.lock.acquire()
+        _held.append(guard)
 
 
 def _after_fork_in_parent() -> None:
