@@ -1,12 +1,14 @@
 """Real processes that share keys, die and stall."""
 
 import asyncio
+import math
 import socket
 
 import pytest
 
 from keyedlock import Duplicate, Limiter, Reservoir, Semaphore, Window
 from keyedlock._loop.cancellation import GRACE
+from keyedlock._remote.client import grant_timing
 from tests.support import programs
 from tests.support.backends import on_servers
 from tests.support.calls import echo
@@ -58,7 +60,8 @@ async def test_a_thousand_dead_waiters_cost_one_lease_and_none_is_admitted(spawn
     await hold.release()
     await soon(heir, 2 * LEASE + SLACK)
     assert (await lock.status("k")).waiting == 0
-    assert kinds(events).count("reaped") == 1  # The one that was granted while its lease still ran.
+    # One is granted while its lease still runs, unless the backend can tell that it is dead.
+    assert kinds(events).count("reaped") in ((0, 1) if url.startswith("sqlite:") else (1,))
 
 
 async def test_a_live_hold_outlasts_ten_leases(new_lock):
@@ -162,7 +165,8 @@ async def test_processes_share_one_rate(spawn, connect, url, prefix):
     assert times[-1] - times[0] < 1.5 + SLACK
 
 
-async def test_a_process_that_joins_later_does_not_reset_a_reservoir(connect):
+async def test_a_process_that_joins_later_does_not_reset_a_reservoir(connect, monkeypatch):
+    monkeypatch.setattr(grant_timing, "_SLOW_ROUND_TRIP", math.inf)  # A booked grant's token is early.
     first, later = (Limiter(Reservoir(1, refill=5, every=0.5), name="n", backend=connect()) for _ in range(2))
     holds = [await first.acquire("k")]
     holds += await soon(asyncio.gather(*(later.acquire("k") for _ in range(11))))
