@@ -92,7 +92,7 @@ async def test_an_unusable_id_adds_nothing(backend, id, error):
 
 
 async def test_an_override_refuses_an_id_that_a_server_would():
-    refusal = pytest.raises(TypeError, match="an id on Redis or PostgreSQL must be")
+    refusal = pytest.raises(TypeError, match="an id that processes share must be")
     with override_backend(backend := MemoryBackend(), MemoryBackend()), refusal:
         await credit(backend).add("k", 1, id=1.5)
 

@@ -18,7 +18,7 @@ def test_the_survivors_share_the_lock_and_the_rate(redis_url):
     run = run_example(redis_url)
     assert run.returncode == 0, run.stderr
     (warning,) = run.stderr.splitlines()
-    assert f"freed a hold of {run.stdout.split()[0]}, whose lease ran out" in warning
+    assert f"freed a hold of {run.stdout.split()[0]}, which has died" in warning
 
     assert "holds the lock, and 3 processes wait" in run.stdout
     assert "30 holds, of which 0 overlapped" in run.stdout

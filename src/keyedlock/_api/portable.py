@@ -17,7 +17,7 @@ _SURELY_FITS = (MAX_KEY_LENGTH - 2) // 10  # A character takes up to ten, and th
 _TOO_LONG = f"may take up to {MAX_KEY_LENGTH} characters when written out. Hash a longer one."
 
 
-def encode_key(key: object, what: str = "a key on Redis or PostgreSQL", depth: int = 0) -> str:
+def encode_key(key: object, what: str = "a key that processes share", depth: int = 0) -> str:
     """Return the text of `key`, or raise a `TypeError` or `ValueError` that calls it `what`."""
     if type(key) is str and len(key) <= _SURELY_FITS:
         return ascii(key)

@@ -43,7 +43,7 @@ class ByName(Generic[A]):
 
 _REMEDY = (
     "It serves one loop at a time, and keyedlock.blocking has a loop of its own. Make one for each, or share "
-    "a RedisBackend or a PostgresBackend."
+    "a SQLiteBackend, a RedisBackend or a PostgresBackend."
 )
 
 

@@ -40,7 +40,7 @@ class Reporter:
         return error
 
     def reaped(self, key: Hashable, holder: Holder) -> None:
-        message = "%s: freed a hold of %s, whose lease ran out."
+        message = "%s: freed a hold of %s, which has died or let its lease run out."
         self.log.warn(f"freed holds of {holder.owner}", message, self._subject.about(key), holder.owner)
         self.post(None, "reaped", key, fencing_token=holder.fencing_token)
 

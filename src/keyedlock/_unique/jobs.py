@@ -246,7 +246,7 @@ class Claims:
             return backend.__keyedlock_claims__(self.name or "")
         raise TypeError(
             f"{self.label}: {type(backend).__name__} cannot keep claims. "
-            "Use a MemoryBackend, a RedisBackend or a PostgresBackend."
+            "Use one of keyedlock's backends, or a StoreBackend."
         )
 
     def _on_hold_event(self, event: Event[tuple[Hashable, Hashable]]) -> None:
@@ -368,7 +368,7 @@ class UniqueJobs(PickledAsArguments, Generic[K]):
 
     Args:
         name: With a `backend` it is required: the same name means the same claims.
-        backend: Where the claims live: in memory, on Redis or on PostgreSQL. The default is private memory.
+        backend: Where the claims live. The default is private memory.
         on_lost: What becomes of a `running` block whose lease runs out. `"cancel"` interrupts it, and it
             raises `HoldLost`. `"continue"` only sets its `lost`.
         on_event: Given each `Event`: `rejected` for a duplicate, `lost`, `reaped`, and `error`.

@@ -1,4 +1,4 @@
-"""The primitives for threads and greenlets. They share keys with async code through Redis or PostgreSQL."""
+"""The primitives for threads and greenlets. They share keys with async code on any backend but memory."""
 
 from keyedlock.blocking._commands import CommandQueue
 from keyedlock.blocking._hold import Hold

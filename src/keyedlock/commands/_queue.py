@@ -578,8 +578,8 @@ def _store_opener(label: str, backend: object) -> Callable[[str], CommandStore]:
     if isinstance(backend, KeepsCommands):
         return backend.__keyedlock_commands__
     raise TypeError(
-        f"{label}: {type(backend).__name__} cannot store commands, as the Backend protocol covers only "
-        "locks, slots and rates. Use a MemoryBackend or a RedisBackend."
+        f"{label}: {type(backend).__name__} cannot store commands, as only memory and Redis have a store "
+        "for them. Use a MemoryBackend or a RedisBackend."
     )
 
 

@@ -95,7 +95,7 @@ class _PortableKeyspace:
 
     async def add_once(self, key: Hashable, limits: Limits, amount: int, id: Hashable) -> None:
         self._check(key)
-        encode_key(id, "an id on Redis or PostgreSQL")
+        encode_key(id, "an id that processes share")
         await adding_once(self._wrapped).add_once(key, limits, amount, id)
 
     async def refresh(self, key: Hashable, limits: Limits) -> None:

@@ -169,7 +169,7 @@ class RemoteKeyspace:
 
     async def add_once(self, key: Hashable, limits: Limits, amount: int, id: Hashable) -> None:
         # The digest is stored, so it cannot change.
-        text = self._texts(key)[1] + encode_key(id, "an id on Redis or PostgreSQL")
+        text = self._texts(key)[1] + encode_key(id, "an id that processes share")
         digest = hashlib.blake2b(text.encode("ascii"), digest_size=16).hexdigest()
         await self._ask(key, "add_once", amount, digest, terms=Terms(limits))
 
