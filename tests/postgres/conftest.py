@@ -1,13 +1,6 @@
 import pytest
 
-from tests.support.postgres_conditions import as_in_use
 from tests.support.postgres_servers import PostgresServer
-
-
-@pytest.fixture(scope="session")
-def postgres(postgres):
-    with as_in_use(postgres):
-        yield postgres
 
 
 @pytest.fixture

@@ -16,6 +16,7 @@ from redis.asyncio import Redis, RedisCluster
 from keyedlock import KeyedLock, MemoryBackend, blocking
 from keyedlock.redis import RedisBackend
 from keyedlock.sqlite import SQLiteBackend
+from tests.support.postgres_conditions import as_in_use
 from tests.support.programs import schema_of
 from tests.support.proxy import Proxy
 from tests.support.redis_servers import HOST
@@ -131,7 +132,7 @@ def postgres():
     """The shared `PostgresServer`. Keep to your `schema` on it."""
     from tests.support.postgres_servers import PostgresServer  # Not every session can import psycopg.
 
-    with PostgresServer() as server:
+    with PostgresServer() as server, as_in_use(server):
         yield server
 
 

@@ -19,7 +19,7 @@ T = TypeVar("T")
 _STOPPED_LOOPS_PER_THREAD = 4
 
 USE_A_SERVER_OR_BLOCKING = (
-    "To share it, give it a backend on SQLite, Redis or PostgreSQL that can serve it, and no fallback. Or use "
+    "To share it, give it a SQLite, Redis or PostgreSQL backend that can serve it, and no fallback. Or use "
     "only the class from keyedlock.blocking, which async code calls through asyncio.to_thread."
 )
 
