@@ -19,8 +19,9 @@ from keyedlock._pool.runner import Runner
 from keyedlock._pool.scheduler import OldestFirst, Scheduler
 from keyedlock._pool.throttle import AnyLimiter, Throttle, check_limiter
 from keyedlock.kafka._clients.protocol import KafkaClient
+from keyedlock.kafka._job import HandlerConfig
 from keyedlock.kafka._member import Member
-from keyedlock.kafka._partition import HandlerConfig, PartitionStats
+from keyedlock.kafka._reporting import PartitionStats
 
 if TYPE_CHECKING:
     from aiokafka import AIOKafkaConsumer

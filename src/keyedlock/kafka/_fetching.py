@@ -1,4 +1,4 @@
-"""Fetching: which partitions have capacity, where each is read from, and whether its topic was recreated."""
+"""Fetching: where each partition is read from, where its log ends, and whether its topic was recreated."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Collection, Mapping
@@ -7,6 +7,7 @@ from contextlib import suppress
 from keyedlock._api.events import logger
 from keyedlock._pool.scheduler import OldestFirst
 from keyedlock.kafka import _metadata
+from keyedlock.kafka._assignment import Assignment
 from keyedlock.kafka._clients.protocol import Commit, KafkaClient, PartitionName, Record
 from keyedlock.kafka._lease import lease_clock
 from keyedlock.kafka._metadata import Anchor
@@ -21,43 +22,6 @@ _MAX_LOG_END_REQUESTS = 32
 _VERIFY_SECONDS = 30.0
 _STALL_SECONDS = 3 * _POLL_SECONDS  # A longer gap between two fetches counts as a stall.
 _MIN_SEEK_DISTANCE = 10_000  # A shorter run of finished records is quicker to read and drop.
-
-
-class Assignment(dict[PartitionName, Partition]):
-    """The assigned partitions, which share `max_pending`.
-
-    Half of it is reserved in equal parts, so that one stuck partition cannot starve the others. The rest goes
-    to whichever needs it.
-    """
-
-    def __init__(self, max_pending: int) -> None:
-        super().__init__()
-        self._max_pending = max_pending
-
-    def allocate_capacity(self) -> dict[PartitionName, int]:
-        """Return how many more records each partition could take if the others took none.
-
-        A partition that can take none is left out, and gets a `pause_reason`.
-        """
-        if not self:
-            return {}
-        reserved = (self._max_pending // len(self) + 1) // 2
-        sizes = [len(partition.jobs) for partition in self.values()]
-        shared = max(0, self._max_pending - sum(max(size, reserved) for size in sizes))
-        free = self._max_pending - sum(sizes)
-        capacities = {}
-        for partition, size in zip(self.values(), sizes, strict=True):
-            capacity = min(free, shared + max(0, reserved - size))
-            if partition.is_stopping:
-                continue
-            if capacity <= 0:
-                partition.pause_reason = "max_pending"
-            elif metadata_capacity := partition.commit_state.capacity(partition.share_of_other_keys):
-                partition.pause_reason = None
-                capacities[partition.name] = min(capacity, metadata_capacity)
-            else:
-                partition.pause_reason = "metadata"
-        return capacities
 
 
 class TopicIdChecker:

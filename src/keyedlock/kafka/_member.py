@@ -8,6 +8,7 @@ from typing import Any
 from keyedlock._api.events import logger
 from keyedlock._pool.runner import Runner
 from keyedlock._pool.scheduler import OldestFirst
+from keyedlock.kafka._assignment import Assignment
 from keyedlock.kafka._clients.protocol import (
     Commit,
     KafkaClient,
@@ -15,11 +16,13 @@ from keyedlock.kafka._clients.protocol import (
     PartitionName,
     RetriableError,
 )
-from keyedlock.kafka._fetching import Assignment, Fetcher, wait_with_timeout
+from keyedlock.kafka._fetching import Fetcher, wait_with_timeout
+from keyedlock.kafka._job import HandlerConfig
 from keyedlock.kafka._lease import Lease, lease_clock
 from keyedlock.kafka._metadata import MAX_LENGTH
 from keyedlock.kafka._offsets import CommitState
-from keyedlock.kafka._partition import HandlerConfig, Partition, PartitionStats, Reporter
+from keyedlock.kafka._partition import Partition
+from keyedlock.kafka._reporting import PartitionStats, Reporter, stats_of
 
 _COMMIT_SECONDS = 5.0  # Both clients retry a commit for as long as the broker is away.
 _FINAL_COMMIT_BACKOFF = (0.1, 0.2, 0.4)  # The group refuses commits for a moment of each rebalance.
@@ -108,7 +111,9 @@ class Member:
 
     def stats(self) -> dict[tuple[str, int], PartitionStats]:
         return {
-            (each.name.topic, each.name.partition): each.stats(self._client.last_seen_end(each.name))
+            (each.name.topic, each.name.partition): stats_of(
+                each, self.scheduler.loop.time(), self._client.last_seen_end(each.name)
+            )
             for each in sorted(self._partitions(), key=lambda partition: partition.name)
         }
 

@@ -1,0 +1,144 @@
+"""The job that handles one record, or one batch, and parks a record that fails."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Hashable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, cast
+
+from keyedlock._api.errors import KeyedLockError
+from keyedlock._api.events import logger
+from keyedlock._api.keys import GLOBAL, PLAIN_KEY_TYPES, check_key
+from keyedlock._pool.job import PoolJob
+from keyedlock.kafka._clients.protocol import Record
+
+if TYPE_CHECKING:
+    from keyedlock.kafka._partition import Partition
+
+
+@dataclass(frozen=True, slots=True)
+class HandlerConfig:
+    """The user's functions, and how they are called."""
+
+    label: str
+    handler: Callable[[Any], Awaitable[object]]
+    key: Callable[[Record], Hashable]
+    limiter_key: Callable[[Record], Hashable] | None
+    dead_letter: Callable[[Record, Exception], Awaitable[object]] | None
+    batch: int | None
+
+
+class RecordJob(PoolJob):
+    """Handles one record. With `batch`, it also handles the key's next records, which become its followers.
+
+    Attributes:
+        is_tracked: Whether its offset still counts as unfinished, and so holds back the commit.
+    """
+
+    __slots__ = (
+        "_key_error",
+        "fetched_at",
+        "is_tracked",
+        "limiter_key",
+        "offset",
+        "partition",
+        "rank",
+        "record",
+        "user_key",
+    )
+    rank: int
+    user_key: Hashable
+
+    def __init__(
+        self, partition: "Partition", record: Record, offset: int, rank: int, fetched_at: float
+    ) -> None:
+        config = partition.config
+        self._key_error = ordering_key = None
+        self.limiter_key: Hashable = GLOBAL
+        try:
+            key = config.key(record)
+            if type(key) not in PLAIN_KEY_TYPES:
+                check_key(config.label, key, allow_empty=True)
+            ordering_key = None if key is None else (partition.name.topic, partition.name.partition, key)
+            if config.limiter_key is not None:
+                self.limiter_key = config.limiter_key(record)
+                check_key(f"{config.label}: limiter_key", self.limiter_key)
+        except Exception as error:
+            self._key_error = error
+        PoolJob.__init__(self, ordering_key)
+        self.user_key = None if ordering_key is None else key
+        self.partition = partition
+        self.record = record
+        self.offset = offset
+        self.rank = rank
+        self.fetched_at = fetched_at
+        self.is_tracked = True
+
+    @property
+    def batch_jobs(self) -> list["RecordJob"]:
+        """This job and its followers."""
+        return [self, *cast("list[RecordJob]", self.followers)]
+
+    def locate(self) -> str:
+        return f"{self.partition.name}, offset {self.offset}"
+
+    def run(self) -> Coroutine[Any, Any, Any]:
+        config = self.partition.config
+        if config.dead_letter is None and self._key_error is None:
+            return self.partition.runner.run(self, config.handler)
+        return self._handle_or_dead_letter()
+
+    def blocker(self) -> asyncio.Event | None:
+        return self.partition.lease.renewal_to_wait_for()
+
+    def arguments(self) -> tuple[Any, ...]:
+        batch = self.partition.config.batch
+        if batch is None:
+            return (self.record,)
+        if self.followers == ():  # Only before the first attempt, so that a retry gets the same batch.
+            self.partition.runner.scheduler.take_followers(self, batch - 1, self._can_batch_with)
+        return ([job.record for job in self.batch_jobs],)
+
+    def end(self, value: Any, error: BaseException | None) -> None:
+        self.partition.record_end(self, error)
+
+    def as_failure(self, error: BaseException) -> BaseException:
+        """Return what `run` should raise for a record that was neither handled nor dead-lettered."""
+        runner = self.partition.runner
+        if isinstance(error, asyncio.CancelledError):
+            error = runner.cancellation_error(self)
+        first = next((job for job in self.batch_jobs if job.is_tracked), self)
+        error.add_note(f"{runner.scheduler.subject.label}: the record at {first.locate()} is not committed.")
+        return error
+
+    def _can_batch_with(self, other: "RecordJob") -> bool:
+        return other._key_error is None and other.limiter_key == self.limiter_key
+
+    async def _handle_or_dead_letter(self) -> None:
+        """Run the handler, and `dead_letter` if it fails. The key's next record waits for both."""
+        runner, config = self.partition.runner, self.partition.config
+        scheduler = runner.scheduler
+        try:
+            if self._key_error is not None:
+                await self.wait_until_unblocked()
+                raise self._key_error
+            await runner.run(self, config.handler)
+        except Exception as error:
+            # A limiter that is closed or broken would otherwise send the whole topic to `dead_letter`.
+            is_limiter_error = (
+                self.is_waiting and isinstance(error, KeyedLockError) and error is not self._key_error
+            )
+            if is_limiter_error and not isinstance(error, ValueError):
+                raise
+            if config.dead_letter is None or self.cancelled or scheduler.loop_is_ending:
+                raise
+            await scheduler.reacquire_worker(self)
+            self.is_waiting = False
+            for job in self.batch_jobs:
+                message = "%s: the record at %s failed with %r, and goes to dead_letter."
+                logger.warning(message, scheduler.subject.label, job.locate(), error)
+                if scheduler.events is not None:
+                    scheduler.events.failed("error", job.user_key, error)
+                await config.dead_letter(job.record, error)
+                if self.cancelled:
+                    raise asyncio.CancelledError from None
+                self.partition.finish(job)

@@ -1,0 +1,119 @@
+"""What the user is told of a partition: its statistics, and warnings of what holds it back."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+from keyedlock._api.errors import describe
+from keyedlock._api.events import logger
+from keyedlock.kafka._partition import Partition, PauseReason
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PartitionStats:
+    """One assigned partition, at one moment.
+
+    Attributes:
+        topic: The topic's name.
+        partition: The partition's number.
+        committed: The group's offset, or `None` if it has none yet.
+        lag: The records that are not finished, fetched or not. Those not fetched are counted as offsets.
+        running: The records that are in `handler` or `dead_letter` now.
+        queued: The records that wait for their key, a worker, the limiter or a retry.
+        oldest_age: The seconds since the oldest unfinished record was fetched, or `None` if there is none.
+        paused: Whether fetching has stopped for now.
+        pause_reason: `"max_pending"` if there is no room, `"metadata"` if a commit could not record more
+            finished records, and `"stopping"` in a rebalance or a stop. `None` if it is not paused.
+        busiest_key: The key with the most running and queued records, or `None` if no record has one.
+        busiest_key_records: How many it has.
+    """
+
+    topic: str
+    partition: int
+    committed: int | None
+    lag: int
+    running: int
+    queued: int
+    oldest_age: float | None
+    paused: bool
+    pause_reason: PauseReason | None
+    busiest_key: Hashable
+    busiest_key_records: int
+
+
+def stats_of(partition: Partition, now: float, last_seen_end: int | None) -> PartitionStats:
+    """A metrics exporter calls this on a thread of its own, so each collection is copied before it is read."""
+    running, oldest, committed = (
+        len(partition.running()),
+        partition.oldest(),
+        partition.commit_state.committed,
+    )
+    busiest_key, records = partition.busiest_key()
+    return PartitionStats(
+        topic=partition.name.topic,
+        partition=partition.name.partition,
+        committed=None if committed is None else committed.offset,
+        lag=partition.commit_state.offsets.count_unfinished(max(partition.log_end, last_seen_end or 0)),
+        running=running,
+        queued=max(0, len(partition.jobs) - running),
+        oldest_age=None if oldest is None else now - oldest.fetched_at,
+        paused=partition.pause_reason is not None,
+        pause_reason=partition.pause_reason,
+        busiest_key=busiest_key,
+        busiest_key_records=records,
+    )
+
+
+class Reporter:
+    """Logs what holds a partition back: each kind of warning at most once per `interval` and partition."""
+
+    def __init__(self, label: str, interval: float) -> None:
+        self._label = label
+        self._interval = interval
+        self._warned_at: WeakKeyDictionary[Partition, dict[str, float]] = WeakKeyDictionary()
+        self._oldest: WeakKeyDictionary[Partition, tuple[int, float]] = WeakKeyDictionary()
+
+    def check(self, partition: Partition, now: float) -> None:
+        oldest = partition.oldest()
+        # Time how long one record stays the oldest. Its age would also flag a long queue that is moving.
+        if oldest and self._has_lasted(partition, oldest.offset, now):
+            message = "%s: %s has waited another %.3g s for the record at offset %d."
+            where = describe(self._label, oldest.user_key)
+            logger.warning(message, where, partition.name, self._interval, oldest.offset)
+        if partition.pause_reason == "metadata" and oldest and self._is_due(partition, "metadata", now):
+            logger.warning(
+                "%s: %s is paused, as the metadata of its commit has no room for more records. "
+                "It goes on when old records finish. The oldest is at offset %d.",
+                describe(self._label, oldest.user_key),
+                partition.name,
+                oldest.offset,
+            )
+        elif partition.pause_reason == "max_pending":
+            key, records = partition.busiest_key()
+            is_hot = records > max(1, len(partition.jobs) / 2)
+            if is_hot and self._is_due(partition, "hot key", now):
+                logger.warning(
+                    "%s: %s is paused, as this key has %d of its %d unfinished records and max_pending is "
+                    "reached. Its other keys go at this key's pace. Set batch, or raise max_pending.",
+                    describe(self._label, key),
+                    partition.name,
+                    records,
+                    len(partition.jobs),
+                )
+        if not partition.commit_state.is_complete and self._is_due(partition, "overflow", now):
+            message = "%s: the commit for %s has no room for all its finished records. Some may be repeated."
+            logger.warning(message, self._label, partition.name)
+
+    def _is_due(self, partition: Partition, kind: str, now: float) -> bool:
+        warned_at = self._warned_at.setdefault(partition, {})
+        if kind in warned_at and now - warned_at[kind] < self._interval:
+            return False
+        warned_at[kind] = now
+        return True
+
+    def _has_lasted(self, partition: Partition, offset: int, now: float) -> bool:
+        oldest, since = self._oldest.get(partition, (None, now))
+        has_lasted = oldest == offset and now - since >= self._interval
+        if has_lasted or oldest != offset:
+            self._oldest[partition] = offset, now
+        return has_lasted
