@@ -239,3 +239,10 @@ def paused_for(consumer, reason):
 def first(consumer):
     """Return the statistics of the first partition, or `None` until it is assigned."""
     return next(iter(consumer.stats().values()), None)
+
+
+class DeadLetters(list):
+    """A `dead_letter` function that notes each record's offset and the type of its error."""
+
+    async def __call__(self, record, error):
+        self.append((record.offset, type(error)))

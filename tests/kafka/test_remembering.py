@@ -99,6 +99,14 @@ async def test_a_deserializer_does_not_change_how_a_record_is_recognised(topic):
     assert await handled_by_a_successor(topic, 6) == [0, 3]
 
 
+@on_aiokafka
+async def test_a_deserializer_that_returns_none_does_not_change_how_another_record_is_recognised(topic):
+    inner = topic.consumer(value_deserializer=json.loads)
+    await leave_a_commit(topic, ["hung", "a", None], inner, value=[b"0", b"null", b"2"].__getitem__)
+    topic.client = "confluent"
+    assert await handled_by_a_successor(topic, 3) == [0]
+
+
 @pytest.mark.parametrize("change", ["foreign", "damaged", "a later version", "a reset offset"])
 async def test_metadata_that_is_not_sound_skips_nothing(topic, change, caplog):
     offset, text = await leave_a_commit(topic, ["first", *KEYS])

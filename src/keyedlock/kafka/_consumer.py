@@ -95,9 +95,7 @@ class KeyedConsumer:
         interval = checks.seconds(f"{label}: commit_interval", commit_interval)
         revoke_seconds = checks.seconds(f"{label}: revoke_timeout", revoke_timeout, allow_zero=True)
         hooks = hooks_of(label, on_event)
-        config = HandlerConfig(
-            label, handler, client.key_of if key is None else key, limiter_key, dead_letter, batch
-        )
+        config = HandlerConfig(label, handler, client.decode, key, limiter_key, dead_letter, batch)
 
         def make_member(loop: asyncio.AbstractEventLoop) -> Member:
             ready, throttle = OldestFirst(), None

@@ -21,7 +21,8 @@ class HandlerConfig:
 
     label: str
     handler: Callable[[Any], Awaitable[object]]
-    key: Callable[[Record], Hashable]
+    decode: Callable[[Record], tuple[Hashable, Exception | None]]
+    key: Callable[[Record], Hashable] | None
     limiter_key: Callable[[Record], Hashable] | None
     dead_letter: Callable[[Record, Exception], Awaitable[object]] | None
     batch: int | None
@@ -55,7 +56,11 @@ class RecordJob(PoolJob):
         self._key_error = ordering_key = None
         self.limiter_key: Hashable = GLOBAL
         try:
-            key = config.key(record)
+            key, unreadable = config.decode(record)
+            if unreadable is not None:
+                raise unreadable
+            if config.key is not None:
+                key = config.key(record)
             if type(key) not in PLAIN_KEY_TYPES:
                 check_key(config.label, key, allow_empty=True)
             ordering_key = None if key is None else (partition.name.topic, partition.name.partition, key)

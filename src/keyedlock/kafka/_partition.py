@@ -81,6 +81,7 @@ class Partition:
         jobs: list[RecordJob] = []
         rank = max(self._last_rank, front) if self.jobs else front
         is_accepting = not self.is_stopping
+        fingerprint = client.fingerprint_of(records[-1])  # Before its job decodes it.
         for record, offset in zip(records, map(client.offset_of, records), strict=True):
             if offsets.position is not None and offset < offsets.position:
                 self._rewind_to(offset, jobs)
@@ -88,7 +89,7 @@ class Partition:
             if offsets.add(offset) and is_accepting:
                 rank += 1
                 jobs.append(RecordJob(self, record, offset, rank, now))
-        self.commit_state.note_fetch(len(records), Anchor(offset, client.fingerprint_of(record)))
+        self.commit_state.note_fetch(len(records), Anchor(offset, fingerprint))
         self.log_end = max(self.log_end, offset + 1)
         if jobs:
             self._last_rank = rank

@@ -42,7 +42,7 @@ class PartitionStats:
 
 
 def stats_of(partition: Partition, now: float, last_seen_end: int | None) -> PartitionStats:
-    """A metrics exporter calls this on a thread of its own, so each collection is copied before it is read."""
+    """A metrics exporter calls this on its own thread, so each collection is copied before it is read."""
     running, oldest, committed = (
         len(partition.running()),
         partition.oldest(),

@@ -1,10 +1,9 @@
 """The adapter for aiokafka."""
 
 import asyncio
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from operator import attrgetter
-from typing import Any
 
 from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition
 from aiokafka.errors import (
@@ -35,7 +34,6 @@ class AiokafkaClient(ConsumerRebalanceListener):  # type: ignore[misc]
 
     revoke_settings = "rebalance_timeout_ms and request_timeout_ms"
     offset_of = attrgetter("offset")
-    key_of = attrgetter("key")
 
     def __init__(self, kind: str, consumer: AIOKafkaConsumer) -> None:
         self.group = internals.check_consumer(kind, consumer)
@@ -46,17 +44,28 @@ class AiokafkaClient(ConsumerRebalanceListener):  # type: ignore[misc]
         self._assigned: dict[PartitionName, TopicPartition] = {}
         self._paused: set[PartitionName] = set()
         self._positions_are_valid = True
-        self._serialized: dict[int, bytes | None] = {}  # Raw bytes, by the deserialized object's id.
+        self._deserialize_key, self._deserialize_value = internals.deserializers_of(consumer)
+
+    def decode(self, record: Record, /) -> tuple[Hashable, Exception | None]:
+        key = record.key
+        try:
+            if self._deserialize_key is not None:
+                key = self._deserialize_key(key)
+            if self._deserialize_value is not None:
+                record.value = self._deserialize_value(record.value)
+        except Exception as error:
+            return key, error
+        record.key = key
+        return key, None
 
     def fingerprint_of(self, record: Record, /) -> bytes:
-        parts = (self._serialized.get(id(part), part) for part in (record.key, record.value))
         # A subclass of the consumer may have put objects of its own in the record.
-        key, value = (part if isinstance(part, bytes) else None for part in parts)
+        key, value = (part if isinstance(part, bytes) else None for part in (record.key, record.value))
         return fingerprint(-1 if record.timestamp is None else record.timestamp, key, value)
 
     async def start(self, topics: list[str], listener: RebalanceListener) -> None:
         self._listener = listener
-        internals.wrap_deserializers(self._consumer, self._recording_raw_bytes)
+        internals.remove_deserializers(self._consumer)
         self._consumer.subscribe(topics, listener=self)
         await self._consumer.start()
 
@@ -82,7 +91,6 @@ class AiokafkaClient(ConsumerRebalanceListener):  # type: ignore[misc]
         for name in unwanted ^ self._paused:
             (self._consumer.pause if name in unwanted else self._consumer.resume)(self._assigned[name])
         self._paused = unwanted
-        self._serialized.clear()
         wanted = [self._assigned[name] for name in names] or [_NO_PARTITION]
         try:
             batches = await self._consumer.getmany(*wanted, timeout_ms=timeout * 1000, max_records=limit)
@@ -153,14 +161,6 @@ class AiokafkaClient(ConsumerRebalanceListener):  # type: ignore[misc]
         # A dropped aiokafka consumer commits with no generation, which an empty group accepts.
         if internals.is_dropped(self._consumer):
             raise CommitFailedError("The group has dropped this member.")
-
-    def _recording_raw_bytes(self, deserialize: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        def deserialize_and_record(serialized: bytes | None) -> Any:
-            result = deserialize(serialized)
-            self._serialized[id(result)] = serialized
-            return result
-
-        return deserialize_and_record
 
 
 @contextmanager

@@ -5,7 +5,7 @@ import struct
 from collections.abc import Callable, Collection
 from io import BytesIO
 from types import SimpleNamespace
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 from aiokafka import AIOKafkaConsumer, OffsetAndMetadata, TopicPartition
 from aiokafka.client import ConnectionGroup
@@ -14,6 +14,8 @@ from aiokafka.errors import NodeNotReadyError, for_code
 from aiokafka.protocol.types import CompactString, Int16, Int32, String, UnsignedVarInt32
 
 from keyedlock.kafka._clients.protocol import usable_seconds
+
+Deserializer: TypeAlias = Callable[[bytes | None], Any]
 
 _TEXT = CompactString("utf-8")
 _ID_BYTES = 16
@@ -56,14 +58,13 @@ def is_dropped(consumer: AIOKafkaConsumer) -> bool:
     return bool(consumer._coordinator.generation < 0)
 
 
-def wrap_deserializers(
-    consumer: AIOKafkaConsumer, wrap: Callable[[Callable[[Any], Any]], Callable[[Any], Any]]
-) -> None:
-    """Replace each deserializer that the consumer has. This must come before its start."""
-    if consumer._key_deserializer is not None:
-        consumer._key_deserializer = wrap(consumer._key_deserializer)
-    if consumer._value_deserializer is not None:
-        consumer._value_deserializer = wrap(consumer._value_deserializer)
+def deserializers_of(consumer: AIOKafkaConsumer) -> tuple[Deserializer | None, Deserializer | None]:
+    return consumer._key_deserializer, consumer._value_deserializer
+
+
+def remove_deserializers(consumer: AIOKafkaConsumer) -> None:
+    """Have it give bytes, before its start. A deserializer that raises in a fetch loses the whole fetch."""
+    consumer._key_deserializer = consumer._value_deserializer = None
 
 
 def position(consumer: AIOKafkaConsumer, partition: TopicPartition) -> int | None:

@@ -9,7 +9,7 @@ import concurrent.futures
 import functools
 import struct
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from operator import methodcaller
@@ -145,7 +145,6 @@ class ConfluentClient:
     loop: asyncio.AbstractEventLoop | None = None
     revoke_settings = "max.poll.interval.ms"
     offset_of = methodcaller("offset")
-    key_of = methodcaller("key")
 
     def __init__(self, kind: str, settings: Mapping[str, Any]) -> None:
         self._settings = ConfluentSettings(kind, settings)
@@ -157,6 +156,9 @@ class ConfluentClient:
         self._connections: list[_ThreadedConsumer | TopicIdReader] = []
         self._rebalanced = False
         self._polled_at = 0.0
+
+    def decode(self, record: Record, /) -> tuple[Hashable, Exception | None]:
+        return record.key(), None
 
     def fingerprint_of(self, record: Record, /) -> bytes:
         return fingerprint(record.timestamp()[1], record.key(), record.value())

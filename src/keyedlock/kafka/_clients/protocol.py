@@ -63,10 +63,11 @@ class KafkaClient(Protocol):
 
     def offset_of(self, record: Record, /) -> int: ...
 
-    def key_of(self, record: Record, /) -> Hashable: ...
+    def decode(self, record: Record, /) -> tuple[Hashable, Exception | None]:
+        """Deserialize a record in place. Return the key that orders it, and the error if it stays bytes."""
 
     def fingerprint_of(self, record: Record, /) -> bytes:
-        """Return `_metadata.fingerprint` for a record of the latest fetch, from its bytes as stored."""
+        """Return `_metadata.fingerprint` for a record that has not been decoded."""
 
     async def start(self, topics: list[str], listener: RebalanceListener) -> None: ...
 
