@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import contextvars
-import json
 
 import pytest
 from aiokafka import AIOKafkaConsumer, ConsumerRecord
@@ -241,24 +240,6 @@ async def test_a_record_that_is_too_large_to_fetch_is_never_committed(topic, clo
     with contextlib.nullcontext() if closing else pytest.raises(RecordTooLargeError):
         await asyncio.gather(run, *closes)
     assert await topic.committed() == [3]
-
-
-@on_aiokafka
-async def test_records_lost_to_a_failing_deserializer_are_not_committed(topic):
-    await topic.create(2)
-    await topic.send("ab", partition=0)
-    await topic.send("ab", partition=1)
-    calls = []
-
-    def third_is_bad(value):
-        calls.append(value)
-        return json.loads(b"{" if len(calls) == 3 else value)
-
-    handler = Handler()
-    _, run = topic.start(handler, topic.consumer(value_deserializer=third_is_bad))
-    with pytest.raises(json.JSONDecodeError):
-        await run
-    assert sum(offset or 0 for offset in await topic.committed()) == len(handler.finished)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,8 @@ from keyedlock.kafka._clients.protocol import Record
 if TYPE_CHECKING:
     from keyedlock.kafka._partition import Partition
 
+_EARLIER_RECORDS_POLL_SECONDS = 0.02
+
 
 @dataclass(frozen=True, slots=True)
 class HandlerConfig:
@@ -32,11 +34,12 @@ class RecordJob(PoolJob):
     """Handles one record. With `batch`, it also handles the key's next records, which become its followers.
 
     Attributes:
+        error: Why the record cannot be given to the handler, if it cannot.
         is_tracked: Whether its offset still counts as unfinished, and so holds back the commit.
     """
 
     __slots__ = (
-        "_key_error",
+        "error",
         "fetched_at",
         "is_tracked",
         "limiter_key",
@@ -53,24 +56,21 @@ class RecordJob(PoolJob):
         self, partition: "Partition", record: Record, offset: int, rank: int, fetched_at: float
     ) -> None:
         config = partition.config
-        self._key_error = ordering_key = None
         self.limiter_key: Hashable = GLOBAL
+        own_key, self.error = config.decode(record)
+        key = None
         try:
-            key, unreadable = config.decode(record)
-            if unreadable is not None:
-                raise unreadable
-            if config.key is not None:
-                key = config.key(record)
-            if type(key) not in PLAIN_KEY_TYPES:
-                check_key(config.label, key, allow_empty=True)
-            ordering_key = None if key is None else (partition.name.topic, partition.name.partition, key)
-            if config.limiter_key is not None:
+            if config.key is None:
+                key = _checked(config.label, own_key)
+            elif self.error is None:
+                key = _checked(config.label, config.key(record))
+            if config.limiter_key is not None and self.error is None:
                 self.limiter_key = config.limiter_key(record)
                 check_key(f"{config.label}: limiter_key", self.limiter_key)
         except Exception as error:
-            self._key_error = error
-        PoolJob.__init__(self, ordering_key)
-        self.user_key = None if ordering_key is None else key
+            self.error = error
+        PoolJob.__init__(self, None if key is None else (*partition.name, key))
+        self.user_key = key
         self.partition = partition
         self.record = record
         self.offset = offset
@@ -88,7 +88,7 @@ class RecordJob(PoolJob):
 
     def run(self) -> Coroutine[Any, Any, Any]:
         config = self.partition.config
-        if config.dead_letter is None and self._key_error is None:
+        if config.dead_letter is None and self.error is None:
             return self.partition.runner.run(self, config.handler)
         return self._handle_or_dead_letter()
 
@@ -116,21 +116,29 @@ class RecordJob(PoolJob):
         return error
 
     def _can_batch_with(self, other: "RecordJob") -> bool:
-        return other._key_error is None and other.limiter_key == self.limiter_key
+        return other.error is None and other.limiter_key == self.limiter_key
+
+    async def _wait_for_earlier_records(self) -> None:
+        """This record will end the run, which would drop those that are still queued before it."""
+        self.partition.runner.scheduler.release_worker(self)
+        while self.is_tracked and self.partition.commit_state.offsets.safe_offset != self.offset:
+            await asyncio.sleep(_EARLIER_RECORDS_POLL_SECONDS)
 
     async def _handle_or_dead_letter(self) -> None:
         """Run the handler, and `dead_letter` if it fails. The key's next record waits for both."""
         runner, config = self.partition.runner, self.partition.config
         scheduler = runner.scheduler
         try:
-            if self._key_error is not None:
+            if self.error is not None:
+                if config.dead_letter is None:
+                    await self._wait_for_earlier_records()
                 await self.wait_until_unblocked()
-                raise self._key_error
+                raise self.error
             await runner.run(self, config.handler)
         except Exception as error:
             # A limiter that is closed or broken would otherwise send the whole topic to `dead_letter`.
             is_limiter_error = (
-                self.is_waiting and isinstance(error, KeyedLockError) and error is not self._key_error
+                self.is_waiting and isinstance(error, KeyedLockError) and error is not self.error
             )
             if is_limiter_error and not isinstance(error, ValueError):
                 raise
@@ -147,3 +155,9 @@ class RecordJob(PoolJob):
                 if self.cancelled:
                     raise asyncio.CancelledError from None
                 self.partition.finish(job)
+
+
+def _checked(label: str, key: Hashable) -> Hashable:
+    if type(key) not in PLAIN_KEY_TYPES:
+        check_key(label, key, allow_empty=True)
+    return key
