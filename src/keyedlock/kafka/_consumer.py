@@ -19,7 +19,7 @@ from keyedlock._pool.runner import Runner
 from keyedlock._pool.scheduler import OldestFirst, Scheduler
 from keyedlock._pool.throttle import AnyLimiter, Throttle, check_limiter
 from keyedlock.kafka._clients.protocol import KafkaClient
-from keyedlock.kafka._job import HandlerConfig
+from keyedlock.kafka._functions import HandlerConfig, KeyFunction, check_function
 from keyedlock.kafka._member import Member
 from keyedlock.kafka._reporting import PartitionStats
 
@@ -81,11 +81,9 @@ class KeyedConsumer:
         label = self._label = label_of(self, client.group)
         subject = self._subject = Subject(label, client.group)
         self._topics = _check_topics(label, topics)
-        checks.function(f"{label}: handler", handler)
-        if key is not None:
-            checks.plain_function(f"{label}: key", key)
+        check_function(f"{label}: handler", handler, "record")
         if dead_letter is not None:
-            checks.function(f"{label}: dead_letter", dead_letter)
+            check_function(f"{label}: dead_letter", dead_letter, "record", "error")
         if batch is not None:
             batch = checks.count(f"{label}: batch", batch)
         concurrency = checks.count(f"{label}: concurrency", concurrency)
@@ -95,7 +93,15 @@ class KeyedConsumer:
         interval = checks.seconds(f"{label}: commit_interval", commit_interval)
         revoke_seconds = checks.seconds(f"{label}: revoke_timeout", revoke_timeout, allow_zero=True)
         hooks = hooks_of(label, on_event)
-        config = HandlerConfig(label, handler, client.decode, key, limiter_key, dead_letter, batch)
+        config = HandlerConfig(
+            handler,
+            None if key is None else KeyFunction(f"{label}: key", key, allow_empty=True),
+            None
+            if limiter_key is None
+            else KeyFunction(f"{label}: limiter_key", limiter_key, allow_empty=False),
+            dead_letter,
+            batch,
+        )
 
         def make_member(loop: asyncio.AbstractEventLoop) -> Member:
             ready, throttle = OldestFirst(), None

@@ -151,7 +151,7 @@ class Fetcher:
                     found = Anchor(client.offset_of(records[0]), client.fingerprint_of(records[0]))
                     seeks[partition] = self._verify(partition, found)
                 else:
-                    partition.enqueue(client, records, self._ready.highest_taken_rank)
+                    partition.enqueue(records, self._ready.highest_taken_rank)
                     seeks.update(self._after_enqueue(partition))
             # No await between `_verify` and this seek, or the anchor's position could be committed.
             await self._seek(seeks | self._expire_verifications())

@@ -1,13 +1,12 @@
 """The job that handles one record, or one batch, and parks a record that fails."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Hashable
-from dataclasses import dataclass
+from collections.abc import Coroutine, Hashable
 from typing import TYPE_CHECKING, Any, cast
 
 from keyedlock._api.errors import KeyedLockError
 from keyedlock._api.events import logger
-from keyedlock._api.keys import GLOBAL, PLAIN_KEY_TYPES, check_key
+from keyedlock._api.keys import GLOBAL
 from keyedlock._pool.job import PoolJob
 from keyedlock.kafka._clients.protocol import Record
 
@@ -15,19 +14,6 @@ if TYPE_CHECKING:
     from keyedlock.kafka._partition import Partition
 
 _EARLIER_RECORDS_POLL_SECONDS = 0.02
-
-
-@dataclass(frozen=True, slots=True)
-class HandlerConfig:
-    """The user's functions, and how they are called."""
-
-    label: str
-    handler: Callable[[Any], Awaitable[object]]
-    decode: Callable[[Record], tuple[Hashable, Exception | None]]
-    key: Callable[[Record], Hashable] | None
-    limiter_key: Callable[[Record], Hashable] | None
-    dead_letter: Callable[[Record, Exception], Awaitable[object]] | None
-    batch: int | None
 
 
 class RecordJob(PoolJob):
@@ -57,19 +43,17 @@ class RecordJob(PoolJob):
     ) -> None:
         config = partition.config
         self.limiter_key: Hashable = GLOBAL
-        own_key, self.error = config.decode(record)
-        key = None
-        try:
-            if config.key is None:
-                key = _checked(config.label, own_key)
-            elif self.error is None:
-                key = _checked(config.label, config.key(record))
-            if config.limiter_key is not None and self.error is None:
-                self.limiter_key = config.limiter_key(record)
-                check_key(f"{config.label}: limiter_key", self.limiter_key)
-        except Exception as error:
-            self.error = error
-        PoolJob.__init__(self, None if key is None else (*partition.name, key))
+        own_key, self.error = partition.decode(record)
+        key = own_key if config.key is None else None
+        if self.error is None:
+            try:
+                if config.key is not None:
+                    key = config.key.key_of(record)
+                if config.limiter_key is not None:
+                    self.limiter_key = config.limiter_key.key_of(record)
+            except Exception as error:
+                self.error = error
+        PoolJob.__init__(self, None if key is None else (partition.name, key))
         self.user_key = key
         self.partition = partition
         self.record = record
@@ -142,7 +126,7 @@ class RecordJob(PoolJob):
             )
             if is_limiter_error and not isinstance(error, ValueError):
                 raise
-            if config.dead_letter is None or self.cancelled or scheduler.loop_is_ending:
+            if config.dead_letter is None or config.is_miswired or self.cancelled or scheduler.loop_is_ending:
                 raise
             await scheduler.reacquire_worker(self)
             self.is_waiting = False
@@ -155,9 +139,3 @@ class RecordJob(PoolJob):
                 if self.cancelled:
                     raise asyncio.CancelledError from None
                 self.partition.finish(job)
-
-
-def _checked(label: str, key: Hashable) -> Hashable:
-    if type(key) not in PLAIN_KEY_TYPES:
-        check_key(label, key, allow_empty=True)
-    return key

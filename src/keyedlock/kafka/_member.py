@@ -17,7 +17,7 @@ from keyedlock.kafka._clients.protocol import (
     RetriableError,
 )
 from keyedlock.kafka._fetching import Fetcher, wait_with_timeout
-from keyedlock.kafka._job import HandlerConfig
+from keyedlock.kafka._functions import HandlerConfig
 from keyedlock.kafka._lease import Lease, lease_clock
 from keyedlock.kafka._metadata import MAX_LENGTH
 from keyedlock.kafka._offsets import CommitState
@@ -132,6 +132,7 @@ class Member:
             partition = self._assignment[name] = Partition(
                 name,
                 commit_state,
+                self._client,
                 self._config,
                 self._runner,
                 self._lease,

@@ -9,7 +9,8 @@ from typing import Literal, TypeAlias
 from keyedlock._api.events import logger
 from keyedlock._pool.runner import Runner
 from keyedlock.kafka._clients.protocol import KafkaClient, PartitionName, Record
-from keyedlock.kafka._job import HandlerConfig, RecordJob
+from keyedlock.kafka._functions import HandlerConfig
+from keyedlock.kafka._job import RecordJob
 from keyedlock.kafka._lease import Lease
 from keyedlock.kafka._metadata import Anchor
 from keyedlock.kafka._offsets import CommitState
@@ -37,6 +38,7 @@ class Partition:
         self,
         name: PartitionName,
         commit_state: CommitState,
+        client: KafkaClient,
         config: HandlerConfig,
         runner: Runner,
         lease: Lease,
@@ -47,6 +49,7 @@ class Partition:
     ) -> None:
         self.name = name
         self.commit_state = commit_state
+        self.decode = client.decode
         self.config = config
         self.runner = runner
         self.lease = lease
@@ -59,6 +62,7 @@ class Partition:
         self.topic_id = topic_id
         self.pending_seek: int | None = None
         self.rewinds = 0
+        self._client = client
         self._scheduler = runner.scheduler
         self._on_capacity = on_capacity
         self._on_failure = on_failure
@@ -70,14 +74,14 @@ class Partition:
     def is_stopping(self) -> bool:
         return self.pause_reason == "stopping"
 
-    def enqueue(self, client: KafkaClient, records: list[Record], front: int) -> None:
+    def enqueue(self, records: list[Record], front: int) -> None:
         """Queue the records that no earlier owner has finished.
 
         The lowest rank starts first. Ranks rise with the offset, so a partition's oldest record goes first.
         They begin at `front`, the rank that the scheduler has reached, so a quiet partition's record does not
         wait behind another partition's backlog.
         """
-        offsets, now = self.commit_state.offsets, self._scheduler.loop.time()
+        client, offsets, now = self._client, self.commit_state.offsets, self._scheduler.loop.time()
         jobs: list[RecordJob] = []
         rank = max(self._last_rank, front) if self.jobs else front
         is_accepting = not self.is_stopping

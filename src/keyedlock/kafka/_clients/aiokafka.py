@@ -14,6 +14,7 @@ from aiokafka.errors import (
     OffsetMetadataTooLargeError,
 )
 
+from keyedlock._api.keys import PLAIN_KEY_TYPES
 from keyedlock.kafka._clients import aiokafka_internals as internals
 from keyedlock.kafka._clients.protocol import (
     Commit,
@@ -23,6 +24,7 @@ from keyedlock.kafka._clients.protocol import (
     Record,
     RetriableError,
 )
+from keyedlock.kafka._functions import check_function
 from keyedlock.kafka._metadata import fingerprint
 
 # A placeholder: `getmany()` with no partitions reads all, and discards what it had fetched for paused ones.
@@ -45,18 +47,24 @@ class AiokafkaClient(ConsumerRebalanceListener):  # type: ignore[misc]
         self._paused: set[PartitionName] = set()
         self._positions_are_valid = True
         self._deserialize_key, self._deserialize_value = internals.deserializers_of(consumer)
+        for part, fn in ("key", self._deserialize_key), ("value", self._deserialize_value):
+            if fn is not None:
+                check_function(f"{kind}: {part}_deserializer", fn, "data", is_plain=True)
 
     def decode(self, record: Record, /) -> tuple[Hashable, Exception | None]:
-        key = record.key
+        key = order = record.key
         try:
             if self._deserialize_key is not None:
                 key = self._deserialize_key(key)
+                # Another object may be unhashable, or equal only to itself. Its bytes order it then.
+                if type(key) in PLAIN_KEY_TYPES:
+                    order = key
             if self._deserialize_value is not None:
                 record.value = self._deserialize_value(record.value)
         except Exception as error:
-            return key, error
+            return order, error
         record.key = key
-        return key, None
+        return order, None
 
     def fingerprint_of(self, record: Record, /) -> bytes:
         # A subclass of the consumer may have put objects of its own in the record.

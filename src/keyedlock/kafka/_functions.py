@@ -1,0 +1,65 @@
+"""The user's functions. A mistake in how they are wired fails every record, so it must park none."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from keyedlock._api import checks
+from keyedlock._api.keys import PLAIN_KEY_TYPES, check_key
+from keyedlock.kafka._clients.protocol import Record
+
+
+def check_function(what: str, fn: Callable[..., object], *arguments: str, is_plain: bool = False) -> None:
+    """Refuse a function that cannot be called with that many arguments."""
+    (checks.plain_function if is_plain else checks.function)(what, fn)
+    try:
+        signature = inspect.signature(fn, follow_wrapped=False)  # A decorator may supply arguments.
+    except (TypeError, ValueError):  # Some built-in functions have none.
+        return
+    try:
+        signature.bind(*arguments)
+    except TypeError as error:
+        raise TypeError(f"{what} is called with ({', '.join(arguments)}), and fails: {error}.") from None
+
+
+class KeyFunction:
+    """`key` or `limiter_key`, with a check of what it returns."""
+
+    def __init__(self, what: str, fn: Callable[[Record], Hashable], *, allow_empty: bool) -> None:
+        check_function(what, fn, "record", is_plain=True)
+        self._what = what
+        self._fn = fn
+        self._allow_empty = allow_empty
+        self._gave_a_key = self._gave_a_wrong_type = False
+
+    @property
+    def is_miswired(self) -> bool:
+        """Whether all that it has returned is of a type that no key can have, so no record is to blame."""
+        return self._gave_a_wrong_type and not self._gave_a_key
+
+    def key_of(self, record: Record) -> Hashable:
+        key = self._fn(record)
+        if type(key) not in PLAIN_KEY_TYPES or not key:
+            try:
+                check_key(self._what, key, allow_empty=self._allow_empty)
+            except TypeError:
+                self._gave_a_wrong_type = True
+                raise
+        self._gave_a_key |= key is not None
+        return key
+
+
+@dataclass(frozen=True, slots=True)
+class HandlerConfig:
+    """The user's functions, and how they are called."""
+
+    handler: Callable[[Any], Awaitable[object]]
+    key: KeyFunction | None
+    limiter_key: KeyFunction | None
+    dead_letter: Callable[[Record, Exception], Awaitable[object]] | None
+    batch: int | None
+
+    @property
+    def is_miswired(self) -> bool:
+        return any(each is not None and each.is_miswired for each in (self.key, self.limiter_key))
