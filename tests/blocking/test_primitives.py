@@ -289,6 +289,19 @@ def test_each_retry_pays_again_and_is_still_this_threads(where):
     assert api.try_acquire("k") is None
 
 
+def test_each_of_a_list_of_retries_counts_its_own_attempts(where, caplog):
+    errors = [KeyError, OSError, OSError, OSError, KeyError, OSError]
+
+    @Limiter(concurrency=1, **where).guard(retry=[Retry(None, on=OSError, delay=0), Retry(2, delay=0)])
+    def flaky():
+        raise errors.pop(0)
+
+    with pytest.raises(KeyError):
+        flaky()
+    assert errors == [OSError]
+    assert caplog.text.count("with no limit on the attempts") == 3
+
+
 def test_a_waiting_job_refuses_its_duplicate_and_can_be_cancelled(where, threads):
     api = Limiter(concurrency=1, **where)
     with api("k"):

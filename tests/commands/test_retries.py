@@ -153,3 +153,45 @@ async def test_find_reads_large_commands(replica):
     for value in values:
         await queue.enqueue("job", value)
     assert [each.params for each in await found(queue)] == values
+
+
+async def test_each_of_a_list_of_retries_keeps_its_own_count_in_the_store(replica, serve, caplog):
+    queue, errors = replica(), [KeyError, *[OSError] * 4, KeyError, OSError, KeyError] * 2
+
+    @queue.handler("job", retry=[Retry(None, on=OSError, delay=0), Retry(3, delay=0)])
+    async def job(command):
+        raise errors[command.attempt - 1]
+
+    serve(queue)
+    await queue.enqueue("job", id="a")
+    for runs in 8, 16:
+        with pytest.raises(CommandFailed, match="KeyError"):
+            await queue.result("a", PATIENCE)
+        assert (await queue.info("a")).attempt == runs
+        assert runs == 16 or await queue.retry("a")
+    assert "command 'a': attempt 2 failed with OSError()" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "before", [Retry(None, delay=0), [Retry(None, on=OSError, delay=0)] + [Retry(9, on=callable)] * 2]
+)
+async def test_a_list_counts_from_zero_after_a_replica_with_other_retries(replica, serve, before):
+    old, new = replica(), replica()
+
+    async def job(command):
+        if command.attempt == 3:
+            closing.set_result(asyncio.create_task(old.aclose()))
+            await asyncio.sleep(0)
+        raise OSError("down")
+
+    closing = asyncio.Future()
+    old.handler("job", retry=before)(job)
+    new.handler("job", retry=[Retry(2, on=OSError, delay=0), Retry(None)])(job)
+    await new.enqueue("job", id="a")
+    serve(old)
+    await (await closing)
+    assert (await new.info("a")).error == "OSError: down"
+    serve(new)
+    with pytest.raises(CommandFailed):
+        await new.result("a", PATIENCE)
+    assert (await new.info("a")).attempt == 5

@@ -86,6 +86,19 @@ def function(what: str, value: object) -> None:
         raise TypeError(f"{what} must be a function, not {type(value).__name__}.{hint}")
 
 
+def takes(what: str, value: Any, *names: str) -> None:
+    """Refuse a function that cannot be called with one argument for each of `names`."""
+    function(what, value)
+    try:
+        signature = inspect.signature(value, follow_wrapped=False)
+    except (TypeError, ValueError):
+        return  # Some built-in functions have none.
+    try:
+        signature.bind(*names)
+    except TypeError as error:
+        raise TypeError(f"{what} must take ({', '.join(names)}): {error}.") from None
+
+
 def plain_function(what: str, value: object) -> None:
     """Refuse an async function too, where nothing would await it."""
     function(what, value)

@@ -2,9 +2,9 @@
 
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 from keyedlock._api import checks
 from keyedlock._api.checks import Duration
@@ -19,21 +19,26 @@ _LONGEST_DELAY = 30.0
 class Retry:
     """A policy for running a function again after it raises.
 
+    Wherever one is taken, so is a list. The first whose `on` matches an error decides, and each counts only
+    its own attempts.
+
     Attributes:
-        attempts: How many times the function may run, counting the first.
+        attempts: How many times the function may run, counting the first. With `None` there is no limit,
+            and each retry is logged as a warning.
         on: The exception types to retry, or a function that says whether to retry an exception. One of
             the types anywhere in an `ExceptionGroup` is enough, and `delay` is then given that member.
         delay: The pause before the next attempt, or a function of the failed attempt's number (from 1) and
             its error. By default it doubles from 0.1 s up to 30 s, less a random share of up to half.
     """
 
-    attempts: int
+    attempts: int | None
     _: KW_ONLY
     on: type[Exception] | tuple[type[Exception], ...] | Callable[[Exception], bool] = Exception
     delay: Duration | Callable[[int, Exception], Duration] | None = None
 
     def __post_init__(self) -> None:
-        checks.count("Retry: attempts", self.attempts)
+        if self.attempts is not None:
+            checks.count("Retry: attempts", self.attempts)
         if isinstance(self.on, type | tuple) or not callable(self.on):
             for kind in self.on if isinstance(self.on, tuple) else (self.on,):
                 if not (isinstance(kind, type) and issubclass(kind, Exception)):
@@ -46,11 +51,26 @@ class Retry:
             raise TypeError("Retry: on and delay must be plain functions, not async ones.")
 
 
-def check_retry(what: str, retry: Retry | None) -> Retry | None:
-    """Refuse anything but a `Retry` or `None`."""
-    if retry is not None and not isinstance(retry, Retry):
-        raise TypeError(f"{what} must be a Retry, such as Retry(3), not {type(retry).__name__}.")
-    return retry
+Retries: TypeAlias = Retry | Sequence[Retry]
+
+
+def check_retry(what: str, retry: Retries | None) -> Retries | None:
+    """Refuse anything but a `Retry`, a list of them or `None`. A list is copied, as it may change."""
+    if retry is None or isinstance(retry, Retry):
+        return retry
+    caught: tuple[type[Exception], ...] = ()
+    for each in retry if isinstance(retry, list | tuple) else [retry]:
+        if not isinstance(each, Retry):
+            raise TypeError(
+                f"{what} must be a Retry, such as Retry(3), or a list of them, not {type(each).__name__}."
+            )
+        kinds = each.on if isinstance(each.on, tuple) else (each.on,) if isinstance(each.on, type) else ()
+        if caught and all(issubclass(kind, caught) for kind in kinds or [Exception]):
+            raise ValueError(
+                f"{what}: {each!r} would never apply, as the first match decides. Put it earlier."
+            )
+        caught += kinds
+    return tuple(retry) or None
 
 
 def find_error(error: BaseException, kinds: type[E] | tuple[type[E], ...]) -> E | None:
@@ -63,19 +83,49 @@ def find_error(error: BaseException, kinds: type[E] | tuple[type[E], ...]) -> E 
     return None
 
 
-def delay_after(retry: Retry | None, attempt: int, error: BaseException) -> float | None:
-    """Return the seconds to wait now that `attempt` has failed, or `None` to give up.
+class Attempts:
+    """The failed attempts of one piece of work, and the rule that says whether another follows.
 
-    This runs the user's `on` and `delay` functions, so it can raise anything.
+    The first `Retry` whose `on` matches an error decides, even if it has no attempts left. Each counts only
+    the failures that it decided, so a long outage does not use up the attempts that a bad item gets.
+
+    Attributes:
+        counts: For each `Retry`, how many failures it has decided.
+        is_endless: Whether the last failure was decided by a `Retry` with no limit.
     """
-    if retry is None or attempt >= retry.attempts or not isinstance(error, Exception):
-        return None
-    if isinstance(retry.on, type | tuple):
-        if (found := find_error(error, retry.on)) is None:
+
+    __slots__ = ("_policies", "counts", "is_endless")
+
+    def __init__(self, retry: Retries | None) -> None:
+        self._policies = (retry,) if isinstance(retry, Retry) else retry or ()
+        self.counts = [0] * len(self._policies)
+        self.is_endless = False
+
+    def delay_after(self, error: BaseException) -> float | None:
+        """Count a failure, and return the seconds to wait before the next attempt, or `None` to give up.
+
+        This runs the user's `on` and `delay` functions, so it can raise anything.
+        """
+        if not isinstance(error, Exception):
             return None
-        error = found
-    elif not retry.on(error):
+        for index, retry in enumerate(self._policies):
+            attempt = self.counts[index] + 1
+            is_used_up = retry.attempts is not None and attempt >= retry.attempts
+            if is_used_up and index == len(self._policies) - 1:
+                break  # Whatever its `on` would say.
+            if (found := _match(retry, error)) is not None:
+                self.counts[index], self.is_endless = attempt, retry.attempts is None
+                return None if is_used_up else _delay(retry, attempt, found)
         return None
+
+
+def _match(retry: Retry, error: Exception) -> Exception | None:
+    if isinstance(retry.on, type | tuple):
+        return find_error(error, retry.on)
+    return error if retry.on(error) else None
+
+
+def _delay(retry: Retry, attempt: int, error: Exception) -> float:
     if retry.delay is None:
         share = 1 - os.urandom(1)[0] / 512  # Not `random`, which is slow to import.
         return min(_LONGEST_DELAY, _FIRST_DELAY * 2.0 ** min(attempt - 1, 20)) * share

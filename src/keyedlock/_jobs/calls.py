@@ -7,9 +7,10 @@ from types import CoroutineType
 from typing import Any, TypeVar
 
 from keyedlock._api.checks import name_of_function
-from keyedlock._api.retry import Retry, delay_after
+from keyedlock._api.retry import Attempts
 from keyedlock._jobs.executions import note_result
 from keyedlock._kernel.request import Acquisition, LoopState
+from keyedlock._loop.burst_log import BurstLog
 
 T = TypeVar("T")
 
@@ -59,27 +60,32 @@ def innermost_hold(loop_state: LoopState | None) -> Acquisition[Any] | None:
 
 
 async def retrying(
-    retry: Retry | None,
+    attempts: Attempts,
     attempt: Callable[[], Awaitable[T]],
     may_retry: Callable[[Exception], bool],
-    pause: Callable[[int, Exception, float], Awaitable[bool]],
-    failures: int = 0,
+    pause: Callable[[Exception, float], Awaitable[None]],
 ) -> T:
     """Return the result of the first attempt that succeeds, or raise the error of the last.
 
     Args:
-        retry: The user's policy.
+        attempts: The user's policy, and the failures so far.
         attempt: Makes one attempt.
         may_retry: Says whether the policy is to be asked about an error at all.
-        pause: Given the failed attempt's number, its error and the delay. Waits, and says whether to go on.
-        failures: How many attempts were made before this call.
+        pause: Given the failed attempt's error and the delay, and waits.
     """
-    number = failures
     while True:
-        number += 1
         try:
             return await attempt()
         except Exception as error:
-            delay = delay_after(retry, number, error) if may_retry(error) else None
-            if delay is None or not await pause(number, error, delay):
+            delay = attempts.delay_after(error) if may_retry(error) else None
+            if delay is None:
                 raise
+            await pause(error, delay)
+
+
+def warn_of_endless_retry(
+    log: BurstLog, where: str, attempts: Attempts, error: BaseException, delay: float
+) -> None:
+    """Such work never fails, so nothing else would show that it is getting nowhere."""
+    message = "%s: attempt %d failed with %r. Trying again in %.3g s, with no limit on the attempts."
+    log.warn("retries with no limit", message, where, sum(attempts.counts), error, delay)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Hashable
+from functools import partial
 from typing import Any, ClassVar, TypeAlias
 
 from keyedlock._api.errors import (
@@ -10,9 +11,9 @@ from keyedlock._api.errors import (
     ExecutionCancelled,
 )
 from keyedlock._api.keys import check_key
-from keyedlock._api.retry import Retry, check_retry
+from keyedlock._api.retry import Attempts, Retries, check_retry
 from keyedlock._api.terms import JOB_ID_TERMS, Terms
-from keyedlock._jobs.calls import call_holding, retrying
+from keyedlock._jobs.calls import call_holding, retrying, warn_of_endless_retry
 from keyedlock._kernel.factory import RequestFactory
 from keyedlock._kernel.request import Acquisition, Confirmation, LoopState, Observer, Table
 from keyedlock._layers.parts import ChainTerms, follow_answers, outer_steps
@@ -21,11 +22,11 @@ from keyedlock._loop.cancellation import Interruption, is_being_cancelled
 Function: TypeAlias = Callable[..., Awaitable[Any]]
 
 
-def check_job(label: str, job_id: Hashable | None, retry: Retry | None) -> None:
+def check_job(label: str, job_id: Hashable | None, retry: Retries | None) -> Retries | None:
+    """Return `retry`, in the form to keep."""
     if job_id is not None:
         check_key(label, job_id, what="job_id")
-    if retry is not None:
-        check_retry(f"{label}: retry", retry)
+    return None if retry is None else check_retry(f"{label}: retry", retry)
 
 
 class JobIds(Table["Job"]):
@@ -75,7 +76,7 @@ class Job(Observer):
         fn: Function,
         args: tuple[Any, ...],
         job_id: Hashable | None = None,
-        retry: Retry | None = None,
+        retry: Retries | None = None,
     ) -> None:
         """Accept the job, or raise and leave nothing behind."""
         self._factory = factory
@@ -148,7 +149,8 @@ class Job(Observer):
         """Return what runs the function, in `_task`, until it succeeds or may not be tried again."""
         if self.retry is None:
             return self._attempt()
-        return retrying(self.retry, self._attempt, self._may_retry, self._pause)
+        attempts = Attempts(self.retry)
+        return retrying(attempts, self._attempt, self._may_retry, partial(self._pause, attempts))
 
     async def _attempt(self) -> Any:
         task, hold = self._task, self.hold
@@ -192,15 +194,17 @@ class Job(Observer):
     def _may_retry(self, error: Exception) -> bool:
         return error is self._own_error and self.refusal is None
 
-    async def _pause(self, attempt: int, error: Exception, delay: float) -> bool:
+    async def _pause(self, attempts: Attempts, error: Exception, delay: float) -> None:
+        here = self.loop_state
         self._backoff = backoff = asyncio.Event()
-        self.loop_state.report.tell("retry", self.key, error)
-        timer = self.loop_state.loop.call_later(delay, backoff.set)
+        if attempts.is_endless:
+            warn_of_endless_retry(here.report.log, here.subject.about(self.key), attempts, error, delay)
+        here.report.tell("retry", self.key, error)
+        timer = here.loop.call_later(delay, backoff.set)
         try:
             await backoff.wait()
         finally:
             timer.cancel()
-        return True
 
     def _open_outer_states(self) -> tuple[LoopState, ...]:
         """Return the states of the outer primitives, whose `aclose` waits for this job too."""

@@ -20,6 +20,7 @@ class PoolJob(Dependent):
         task: Its task, from when it first has a worker.
         followers: The key's next jobs, if this job handles them in one batch with its own work.
         was_called: Whether the current attempt got as far as calling the user's function.
+        is_to_blame: Whether its latest failure is its item's own, and not that of a hold or of the wiring.
         is_waiting: Whether it is waiting to begin an attempt, be that the first or a retry.
         waiting_since: When that wait began. It is kept only for `on_event`.
         failure_to_retry: The error of its last attempt, while it waits for the next.
@@ -35,6 +36,7 @@ class PoolJob(Dependent):
         "failure_to_retry",
         "followers",
         "has_worker",
+        "is_to_blame",
         "is_waiting",
         "key",
         "may_retry",
@@ -51,7 +53,7 @@ class PoolJob(Dependent):
         self.number = 0
         self.task: asyncio.Task[Any] | None = None
         self.followers: Sequence[PoolJob] = ()
-        self.has_worker = self.cancelled = self.was_called = False
+        self.has_worker = self.cancelled = self.was_called = self.is_to_blame = False
         self.is_waiting = self.may_retry = True
         self.waiting_since: float | None = None
         self.failure_to_retry: Exception | None = None

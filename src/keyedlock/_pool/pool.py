@@ -13,14 +13,14 @@ from keyedlock._api.construction import checked_subject
 from keyedlock._api.errors import Deadlock, KeyedLockError, QueueFull
 from keyedlock._api.events import OnEvent, hooks_of
 from keyedlock._api.keys import GLOBAL, PLAIN_KEY_TYPES, K, check_key
-from keyedlock._api.retry import Retry, check_retry
+from keyedlock._api.retry import Retries, check_retry
 from keyedlock._layers.factory import levels_of, outer_key_of
 from keyedlock._loop.per_loop import PerLoop
 from keyedlock._pool.job import PoolJob
 from keyedlock._pool.outcomes import Done, Failed
 from keyedlock._pool.runner import Function, Runner
 from keyedlock._pool.scheduler import RoundRobin, Scheduler
-from keyedlock._pool.submissions import ItemBatch, PoolState, SingleJob, Stream
+from keyedlock._pool.submissions import ItemBatch, ParkingBatch, PoolState, SingleJob, Stream
 from keyedlock._pool.throttle import AnyLimiter, Throttle, check_limiter
 from keyedlock._primitives.lock import KeyedLock
 from keyedlock._primitives.primitive import factory_of
@@ -57,7 +57,7 @@ class KeyedPool(Generic[K]):
         *,
         concurrency: int = 64,
         max_pending: int = 10_000,
-        retry: Retry | None = None,
+        retry: Retries | None = None,
         lock: KeyedLock[K] | None = None,
         limiter: AnyLimiter | None = None,
         limiter_key: Callable[[K], Hashable] | None = None,
@@ -68,7 +68,7 @@ class KeyedPool(Generic[K]):
         label = self._label = subject.label
         concurrency = checks.count(f"{label}: concurrency", concurrency)
         max_pending = checks.count(f"{label}: max_pending", max_pending)
-        check_retry(f"{label}: retry", retry)
+        retry = check_retry(f"{label}: retry", retry)
         if lock is not None and not isinstance(lock, KeyedLock):
             raise TypeError(f"{label}: lock must be a KeyedLock, not {type(lock).__name__}.")
         check_limiter(label, limiter, limiter_key)
@@ -163,6 +163,16 @@ class KeyedPool(Generic[K]):
         on_failure: Literal["raise", "skip", "continue"],
     ) -> list[Done[Item, T] | Failed[Item]]: ...
 
+    @overload
+    async def process(
+        self,
+        items: Iterable[Item],
+        fn: Callable[[Item], Awaitable[T]],
+        *,
+        key: Callable[[Item], K | None],
+        dead_letter: Callable[[Item, Exception], Awaitable[object]] | None,
+    ) -> list[Done[Item, T] | Failed[Item]]: ...
+
     async def process(
         self,
         items: Iterable[Item],
@@ -170,6 +180,7 @@ class KeyedPool(Generic[K]):
         *,
         key: Callable[[Item], K | None],
         on_failure: Literal["raise", "skip", "continue"] = "raise",
+        dead_letter: Callable[[Item, Exception], Awaitable[object]] | None = None,
     ) -> list[Any]:
         """Run `fn(item)` for every item, in order for each key, and return the outcomes in input order.
 
@@ -182,12 +193,17 @@ class KeyedPool(Generic[K]):
             key: Gives an item's key.
             on_failure: With `"raise"` and `"skip"`, a failure makes that key's later items fail with
                 `Skipped`; `"continue"` runs them. Other keys always finish. Only `"raise"` then raises.
+            dead_letter: Takes the place of `on_failure`. It is awaited with each item for which `fn` failed
+                for good or `key` raised, and with the error. The item's outcome is `Failed`, and its key goes
+                on. So when this method returns, every item is done or parked.
 
         Cancellation:
             Items that have not started never run. Those that run are cancelled and awaited.
 
         Raises:
             BatchFailed: An item failed, and `on_failure` is `"raise"`.
+            Exception: What `dead_letter` raised, or with `dead_letter`, an error that is not the item's own,
+                such as that of `lock` or `limiter`. Running items have finished, and no more were started.
             Closed: The pool is closed, or cancelled its work before the batch was done.
             Deadlock: The batch would have to wait for the caller, which is a job or holds `lock`.
         """
@@ -197,16 +213,24 @@ class KeyedPool(Generic[K]):
             raise ValueError(
                 f'{self._label}: on_failure must be "raise", "skip" or "continue", not {on_failure!r}.'
             )
+        if dead_letter is not None:
+            if on_failure != "raise":
+                raise ValueError(f"{self._label}: pass either dead_letter or on_failure, not both.")
+            # A function that no item can be passed to would look like a batch of bad items.
+            checks.takes(f"{self._label}: fn", fn, "item")
+            checks.takes(f"{self._label}: key", key, "item")
+            checks.takes(f"{self._label}: dead_letter", dead_letter, "item", "error")
         if isinstance(items, dict):
             # Iterating what `getmany()` returns would hand the handler partitions in place of records.
             raise TypeError(f"{self._label}: items is a dict. Pass its keys, its values or its records.")
         batch_items = list(items)
+        if dead_letter is not None:
+            return await ParkingBatch(self._open_state().runner, fn, batch_items, key, dead_letter).run()
         keys: list[Hashable] = [key(item) for item in batch_items]
         for each in keys:
             if type(each) not in PLAIN_KEY_TYPES:
                 check_key(self._label, each, allow_empty=True)
         state = self._open_state()
-        state.runner.check_can_wait_for(keys)
         batch = ItemBatch(state.runner, fn, batch_items, keys, skips=on_failure != "continue")
         outcomes = await batch.run()
         if on_failure == "raise":

@@ -18,31 +18,33 @@ from keyedlock._api.errors import (
     Deadlock,
     ExecutionCancelled,
     HoldLost,
+    NeverFits,
 )
 from keyedlock._api.events import logger
 from keyedlock._api.hold import Hold
-from keyedlock._api.retry import Retry
-from keyedlock._jobs.calls import retrying
+from keyedlock._api.retry import Attempts, Retries
+from keyedlock._jobs.calls import retrying, warn_of_endless_retry
 from keyedlock._kernel.factory import RequestFactory
-from keyedlock._kernel.request import enclosing_requests
+from keyedlock._kernel.request import Acquisition, enclosing_requests
 from keyedlock._layers.factory import fallback_of, levels_of
 from keyedlock._layers.parts import untimed_levels
 from keyedlock._pool.job import PoolJob
 from keyedlock._pool.scheduler import Scheduler
-from keyedlock._pool.throttle import Throttle
+from keyedlock._pool.throttle import Throttle, exceeded_max_hold
 from keyedlock._primitives.lock import KeyedLock
 from keyedlock._primitives.primitive import factory_of
 
 _LOCK_RETRY_SECONDS = 1.0
 
 Function = Callable[..., Awaitable[Any]]
+_Work = Callable[[PoolJob, Function], Coroutine[Any, Any, Any]]
 
 
 @dataclass(slots=True)
 class _Progress:
     """How far a job's attempts have come. It outlives a hold that is lost between two of them."""
 
-    failures: int = 0
+    attempts: Attempts
     retry_at: float = -math.inf
 
 
@@ -55,7 +57,7 @@ class Runner:
     """
 
     scheduler: Scheduler
-    retry: Retry | None
+    retry: Retries | None
     throttle: Throttle | None
     lock: KeyedLock[Any] | None = None
     retry_log_level: int = logging.INFO
@@ -69,9 +71,46 @@ class Runner:
 
     def run(self, job: PoolJob, fn: Function) -> Coroutine[Any, Any, Any]:
         """Return the coroutine that does the job."""
-        if self.awaits_release and (self.lock is not None or self.throttle is not None):
-            return self._work_and_confirm(job, fn)
-        return self._work(job, fn)
+        return self._run(job, self._work, fn)
+
+    def run_or_park(
+        self, job: PoolJob, fn: Function, park: Callable[[Exception], Awaitable[object]]
+    ) -> Coroutine[Any, Any, Any]:
+        """As `run`, but if `may_park` allows, a failure goes to `park`, whose result is then the job's."""
+
+        async def work(job: PoolJob, fn: Function) -> Any:
+            try:
+                return await self._work(job, fn)
+            except Exception as error:
+                if not self.may_park(job):
+                    raise
+                return await park(error)
+
+        return self._run(job, work, fn)
+
+    def may_park(self, job: PoolJob) -> bool:
+        """Say whether the failure that `run` raised is one for a dead letter.
+
+        Only the item's own is. A limiter that is closed, or a handler that is not async, would otherwise
+        send every item there.
+        """
+        return job.is_to_blame and not (job.cancelled or self.scheduler.loop_is_ending)
+
+    async def park(self, job: PoolJob, dead_letter: Function, item: Any, error: Exception, what: str) -> None:
+        """Await `dead_letter(item, error)`, with the worker and the key of `job`. The log calls it `what`."""
+        scheduler = self.scheduler
+        await scheduler.reacquire_worker(job)
+        job.is_waiting = False
+        logger.warning(
+            "%s: %s failed with %r, and goes to dead_letter.", scheduler.subject.label, what, error
+        )
+        if scheduler.events is not None:
+            scheduler.events.failed("error", job.user_key, error)
+        if not inspect.isawaitable(parking := dead_letter(item, error)):
+            raise self._not_async(dead_letter, parking)
+        await parking
+        if job.cancelled:  # It may have swallowed the cancellation before it had parked the item.
+            raise asyncio.CancelledError from None
 
     def keys_of_caller(self) -> list[Hashable]:
         """Return the keys that the current task has, as a job of this pool or as a holder of `lock`."""
@@ -111,16 +150,21 @@ class Runner:
             where = self.scheduler.subject.about(job.key)
             logger.error("%s: a job failed after it was cancelled.", where, exc_info=error)
 
+    def _run(self, job: PoolJob, work: _Work, fn: Function) -> Coroutine[Any, Any, Any]:
+        if self.awaits_release and (self.lock is not None or self.throttle is not None):
+            return self._work_and_confirm(job, work, fn)
+        return work(job, fn)
+
     def _work(self, job: PoolJob, fn: Function) -> Coroutine[Any, Any, Any]:
         if self.lock is not None and job.key is not None:
             return self._attempts_under_lock(self.lock, job, fn)
         if self.retry is None and self.throttle is None:
             return self._call(job, fn, None)
-        return self._attempts(job, fn, None, _Progress())
+        return self._attempts(job, fn, None, _Progress(Attempts(self.retry)))
 
-    async def _work_and_confirm(self, job: PoolJob, fn: Function) -> None:
+    async def _work_and_confirm(self, job: PoolJob, work: _Work, fn: Function) -> None:
         try:
-            job.work_result = await self._work(job, fn), None
+            job.work_result = await work(job, fn), None
         except Exception as error:
             job.work_result = None, error
         for confirmation in job.confirmations:
@@ -131,15 +175,19 @@ class Runner:
 
         A hold that is lost while the job only waits has cut no work short, so it is taken again.
         """
-        began, progress = False, _Progress()
+        began, progress = False, _Progress(Attempts(self.retry))
 
-        async def holding(hold: Hold[Any]) -> Any:
+        async def holding(hold: Acquisition[Any]) -> Any:
             nonlocal began
             await self.scheduler.reacquire_worker(job)
             if hold.lost:
                 raise self._lost_before_start(job)
             began = True
-            return await self._attempts(job, fn, hold, progress)
+            try:
+                return await self._attempts(job, fn, hold, progress)
+            finally:
+                if hold.lost:  # That cut the attempts short.
+                    job.is_to_blame = exceeded_max_hold(hold)
 
         factory, key = factory_of(lock), _lock_key(job.key)
         while True:
@@ -169,23 +217,34 @@ class Runner:
     async def _attempts(self, job: PoolJob, fn: Function, hold: Hold[Any] | None, progress: _Progress) -> Any:
         scheduler = self.scheduler
         call = functools.partial(self._call, job, fn, hold)
+        failure: Exception | None = None
 
         def attempt() -> Awaitable[Any]:
-            job.was_called = False
+            job.was_called = job.is_to_blame = False
             return call() if self.throttle is None else self.throttle.run(job, call)
 
-        def may_retry(_: Exception) -> bool:
+        def may_retry(error: Exception) -> bool:
+            nonlocal failure
+            failure = error
             # The function may have turned our cancellation into an error of its own.
             return job.was_called and not (job.cancelled or scheduler.loop_is_ending or (hold and hold.lost))
 
-        async def pause(number: int, error: Exception, delay: float) -> bool:
-            progress.failures, progress.retry_at = number, scheduler.loop.time() + delay
-            await self._wait_to_retry(job, number, error, delay)
+        async def pause(error: Exception, delay: float) -> None:
+            progress.retry_at, job.is_to_blame = scheduler.loop.time() + delay, False
+            await self._wait_to_retry(job, progress.attempts, error, delay)
             if hold is not None and hold.lost:
                 raise self._lost_before_start(job)
-            return True
 
-        return await retrying(self.retry, attempt, may_retry, pause, progress.failures)
+        try:
+            return await retrying(progress.attempts, attempt, may_retry, pause)
+        except Exception as error:
+            if error is not failure:  # No attempt raised it, so a `Retry`'s own function did.
+                job.is_to_blame = False
+            elif isinstance(error, NeverFits):  # The limiter works, but not for this item.
+                job.is_to_blame = True
+            raise
+        finally:
+            failure = None  # Its traceback refers to this frame.
 
     async def _call(self, job: PoolJob, fn: Function, hold: Hold[Any] | None) -> Any:
         if job.blocker() is not None:
@@ -194,16 +253,13 @@ class Runner:
             raise self._lost_before_start(job)
         args, events = job.arguments(), self.scheduler.events
         job.is_waiting, job.failure_to_retry = False, None
-        job.was_called = True
+        job.was_called = job.is_to_blame = True
         acquired_at = 0.0 if events is None else events.acquired(job)
         try:
             work = fn(*args)
             if type(work) is not CoroutineType and not inspect.isawaitable(work):
-                job.was_called = False  # Another attempt would do no better.
-                label = self.scheduler.subject.label
-                raise TypeError(
-                    f"{label}: {name_of_function(fn)} must be async, but returned {type(work).__name__}."
-                )
+                job.was_called = job.is_to_blame = False  # Another attempt would do no better.
+                raise self._not_async(fn, work)
             value = await (_within_max_hold(work) if self._counts_max_hold else work)
         except BaseException as error:
             if events is not None:
@@ -216,13 +272,18 @@ class Runner:
             events.released(job, acquired_at, None)
         return value
 
-    async def _wait_to_retry(self, job: PoolJob, attempt: int, error: Exception, delay: float) -> None:
+    async def _wait_to_retry(self, job: PoolJob, attempts: Attempts, error: Exception, delay: float) -> None:
         scheduler = self.scheduler
-        where = scheduler.subject.about(job.key)
+        where, attempt = scheduler.subject.about(job.key), sum(attempts.counts)
         job.is_waiting, job.failure_to_retry = True, error
+        # Releases are confirmed in order, and a job that retries for ever must not gather them.
+        job.confirmations = job.confirmations[-1:]
         if job.may_retry:
-            message = "%s: attempt %d failed with %r. Trying again in %.3g s."
-            logger.log(self.retry_log_level, message, where, attempt, error, delay)
+            if attempts.is_endless:
+                warn_of_endless_retry(scheduler.log, where, attempts, error, delay)
+            else:
+                message = "%s: attempt %d failed with %r. Trying again in %.3g s."
+                logger.log(self.retry_log_level, message, where, attempt, error, delay)
             if scheduler.events is not None:
                 scheduler.events.failed("retry", job.user_key, error)
                 scheduler.events.queued(job)
@@ -233,6 +294,12 @@ class Runner:
         scheduler.release_worker(job)
         await asyncio.sleep(delay)
         await scheduler.reacquire_worker(job)
+
+    def _not_async(self, fn: Function, returned: object) -> TypeError:
+        label = self.scheduler.subject.label
+        return TypeError(
+            f"{label}: {name_of_function(fn)} must be async, but returned {type(returned).__name__}."
+        )
 
     def _lost_before_start(self, job: PoolJob) -> HoldLost:
         return self.scheduler.subject.error(HoldLost, job.key, "the hold was lost before the job ran")

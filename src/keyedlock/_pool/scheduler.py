@@ -9,7 +9,7 @@ import asyncio
 import contextvars
 import heapq
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Collection, Hashable, Iterable
+from collections.abc import Awaitable, Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -181,6 +181,14 @@ class Scheduler(Dependent):
         self._register(jobs)
         self._queue(jobs)
         self._advance()
+
+    def add_next(self, jobs: Sequence[PoolJob]) -> None:
+        """From the `end` of a job that has run, queue `jobs` of its key ahead of those that wait for it."""
+        self._register(jobs)
+        self._queue(jobs)
+        for job in reversed(jobs):
+            if job.key is not None:
+                self._key_queues[job.key].move_to_end(job, last=False)
 
     async def add_when_room(self, jobs: Collection[PoolJob]) -> None:
         """Wait for room, first come first served, and queue `jobs` together. If this raises, none runs."""

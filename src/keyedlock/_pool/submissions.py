@@ -1,7 +1,7 @@
 """How work enters a pool, and how its results get back to the caller.
 
-`SingleJob` serves `submit` and `enqueue`, `ItemBatch` serves `process`, and `Stream` serves `stream`.
-`PoolState` says whether the pool still accepts work.
+`SingleJob` serves `submit` and `enqueue`, `ItemBatch` and `ParkingBatch` serve `process`, and `Stream` serves
+`stream`. `PoolState` says whether the pool still accepts work.
 """
 
 import asyncio
@@ -17,6 +17,7 @@ from collections.abc import (
     Hashable,
 )
 from dataclasses import dataclass, field
+from functools import partial
 from types import TracebackType
 from typing import Any, Self
 
@@ -137,10 +138,11 @@ class ItemBatch:
         self._failures: dict[Hashable, Exception] = {}
         self._unfinished = dict.fromkeys(_ItemJob(self, index, key) for index, key in enumerate(keys))
         self._finished: asyncio.Future[None] = DependentFuture(runner.scheduler.loop, self._unfinished)
-        self._has_cancelled_jobs = False
+        self._error: Exception | None = None  # Why some items have no outcome.
 
     async def run(self) -> list[Done[Any, Any] | Failed[Any]]:
         scheduler = self.runner.scheduler
+        self.runner.check_can_wait_for(self._keys)
         if not self.items:
             await asyncio.sleep(0)
             return []
@@ -155,8 +157,8 @@ class ItemBatch:
                     jobs = self._unfinished
                     await scheduler.wait_for_end(self._finished, lambda: (j.task for j in jobs), jobs.__len__)
             raise
-        if self._has_cancelled_jobs:
-            raise scheduler.subject.error(Closed, NO_KEY, "it was closed before the batch was done")
+        if self._error is not None:
+            raise self._error
         return self._outcomes
 
     def raise_if_failed(self) -> None:
@@ -174,20 +176,82 @@ class ItemBatch:
         return self.runner.run(job, self._fn)
 
     def record(self, job: "_ItemJob", value: Any, error: BaseException | None) -> None:
-        item = self.items[job.index]
-        if job.cancelled:
-            self._has_cancelled_jobs = True
-            self.runner.log_error_after_cancel(job, error)
-        elif error is None:
-            self._outcomes[job.index] = Done(item, value)
-        else:
-            error = self.runner.as_exception(job, error)
-            self._outcomes[job.index] = Failed(item, error)
-            if self._skips and job.key is not None:
-                self._failures.setdefault(job.key, error)
         del self._unfinished[job]
+        if job.cancelled:
+            if self._error is None:
+                text = "it was closed before the batch was done"
+                self._error = self.runner.scheduler.subject.error(Closed, NO_KEY, text)
+            self.runner.log_error_after_cancel(job, error)
+        elif error is not None:
+            self._record_failure(job, self.runner.as_exception(job, error))
+        elif self._outcomes[job.index] is None:  # A parked item has its outcome already.
+            self._outcomes[job.index] = Done(self.items[job.index], value)
         if not self._unfinished and not self._finished.done():
             self._finished.set_result(None)
+
+    def _record_failure(self, job: "_ItemJob", error: Exception) -> None:
+        self._outcomes[job.index] = Failed(self.items[job.index], error)
+        if self._skips and job.key is not None:
+            self._failures.setdefault(job.key, error)
+
+
+class ParkingBatch(ItemBatch):
+    """A batch whose failed items go to `dead_letter`. A failure that cannot go there stops the batch."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        fn: Function,
+        items: list[Any],
+        key: Callable[[Any], Hashable],
+        dead_letter: Function,
+    ) -> None:
+        found = [_key_or_error(runner, key, item) for item in items]
+        super().__init__(runner, fn, items, [each for each, _ in found], skips=False)
+        self._key_errors = [error for _, error in found]
+        self._dead_letter = dead_letter
+
+    def start(self, job: "_ItemJob") -> Coroutine[Any, Any, Any]:
+        if (error := self._key_errors[job.index]) is not None:
+            return self._park(job, error)
+        return self.runner.run_or_park(job, self._fn, partial(self._park, job))
+
+    async def _park(self, job: "_ItemJob", error: Exception) -> None:
+        item = self.items[job.index]
+        await self.runner.park(job, self._dead_letter, item, error, f"item {job.index} of a batch")
+        self._outcomes[job.index] = Failed(item, error)
+
+    def _record_failure(self, job: "_ItemJob", error: Exception) -> None:
+        scheduler = self.runner.scheduler
+        text = (
+            f"{scheduler.subject.about(job.key)}: item {job.index} of the batch is neither done nor parked."
+        )
+        if self._error is not None:
+            scheduler.log.warn("items that were not parked", "%s", text, error=error)
+            return
+        error.add_note(text)
+        self._error = error
+        # Before the job releases its key, or the key's next item would start.
+        _wind_down(self.runner, self._unfinished)
+
+
+def _key_or_error(
+    runner: Runner, key: Callable[[Any], Hashable], item: Any
+) -> tuple[Hashable, Exception | None]:
+    try:
+        found = key(item)
+        if type(found) not in PLAIN_KEY_TYPES:
+            check_key(runner.scheduler.subject.label, found, allow_empty=True)
+    except Exception as error:
+        return None, error
+    return found, None
+
+
+def _wind_down(runner: Runner, jobs: Collection[PoolJob]) -> None:
+    """Withdraw the jobs that wait, and let those that run finish their attempt."""
+    for job in jobs:
+        job.may_retry = False
+    runner.scheduler.cancel(job for job in jobs if job.is_waiting)
 
 
 class _ItemJob(PoolJob):
@@ -277,9 +341,7 @@ class Stream:
         is_graceful = kind is None or issubclass(kind, Exception)
         try:
             if is_graceful:
-                for job in self._unfinished:
-                    job.may_retry = False
-                self._scheduler.cancel(job for job in self._unfinished if job.is_waiting)
+                _wind_down(self._runner, self._unfinished)
                 await self._wait_until_finished()
         finally:
             self._scheduler.cancel(self._unfinished)
@@ -381,14 +443,7 @@ class Stream:
 
     def _make_job(self, item: Any) -> "_StreamJob | None":
         """Return the item's job, unless the item has failed already."""
-        key, failure = None, None
-        try:
-            found = self._key(item)
-            if type(found) not in PLAIN_KEY_TYPES:
-                check_key(self._scheduler.subject.label, found, allow_empty=True)
-            key = found
-        except Exception as error:
-            failure = error
+        key, failure = _key_or_error(self._runner, self._key, item)
         if key in self._callers_keys:
             failure = self._runner.deadlock_error(key)
         elif self._has_exited or self._state.is_closed_to_caller:

@@ -121,7 +121,8 @@ class Throttle:
                 # The error's type does not show whether the limiter interrupted the call: the call may raise
                 # something else as it is cancelled, or raise `HoldLost` for another hold of its own.
                 if hold.lost and is_being_cancelled(job.task, 0, error):
-                    is_interrupted = not (self._retries_limiter_errors and _exceeded_max_hold(hold))
+                    job.is_to_blame = exceeded_max_hold(hold)
+                    is_interrupted = not (self._retries_limiter_errors and job.is_to_blame)
                 raise
 
         in_flight = await self._acquire_permit(job, key)
@@ -207,7 +208,7 @@ class Throttle:
         await asyncio.sleep(_BACKOFF_SECONDS)
 
 
-def _exceeded_max_hold(hold: Acquisition[Any]) -> bool:
+def exceeded_max_hold(hold: Acquisition[Any]) -> bool:
     loss = hold.request.error
     return isinstance(loss, HoldLost) and loss.max_hold is not None
 

@@ -12,7 +12,7 @@ from keyedlock._api.keys import GLOBAL, Global, K, check_key
 from keyedlock._api.options import OnDeadlock, Options, check_per_key
 from keyedlock._api.protocols import Backend
 from keyedlock._api.rates import Rate, by_state_id
-from keyedlock._api.retry import Retry, check_retry
+from keyedlock._api.retry import Retries, check_retry
 from keyedlock._api.terms import Limits, OnLost
 from keyedlock._api.usage import Usage
 from keyedlock._jobs.enqueue import EnqueuedJob
@@ -96,7 +96,7 @@ class Limiter(Counted[K]):
         /,
         *args: *Ts,
         job_id: Hashable | None = None,
-        retry: Retry | None = None,
+        retry: Retries | None = None,
         **options: Unpack[Options],
     ) -> T:
         """As `KeyedLock.run`, cancellation included, with two more options.
@@ -120,7 +120,7 @@ class Limiter(Counted[K]):
         /,
         *args: *Ts,
         job_id: Hashable | None = None,
-        retry: Retry | None = None,
+        retry: Retries | None = None,
         **options: Unpack[Options],
     ) -> asyncio.Future[T]:
         """As `KeyedLock.submit`, cancellation included, with the `job_id` and `retry` of `run`.
@@ -137,7 +137,7 @@ class Limiter(Counted[K]):
         /,
         *args: *Ts,
         job_id: Hashable | None = None,
-        retry: Retry | None = None,
+        retry: Retries | None = None,
         **options: Unpack[Options],
     ) -> asyncio.Future[T]:
         """As `KeyedLock.enqueue`, cancellation included, with the `job_id` and `retry` of `run`.
@@ -203,7 +203,7 @@ class Limiter(Counted[K]):
         *,
         key: str | Callable[..., K] | None = None,
         cost: int | str | Callable[..., int] = 1,
-        retry: Retry | None = None,
+        retry: Retries | None = None,
         timeout: Duration | None = None,
         priority: float = 0,
         weight: int = 1,
@@ -243,10 +243,10 @@ class Limiter(Counted[K]):
         fn: Any,
         args: tuple[Any, ...],
         job_id: Hashable | None,
-        retry: Retry | None,
+        retry: Retries | None,
         options: Options,
     ) -> J:
-        check_job(self._label, job_id, retry)
+        retry = check_job(self._label, job_id, retry)
         return kind(self._factory, key, self._terms_to_call(key, fn, options), fn, args, job_id, retry)
 
 

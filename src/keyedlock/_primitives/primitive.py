@@ -10,7 +10,7 @@ from keyedlock._api import checks
 from keyedlock._api.hold import Hold
 from keyedlock._api.keys import GLOBAL, Global, K, check_key
 from keyedlock._api.options import Options
-from keyedlock._api.retry import Retry
+from keyedlock._api.retry import Retries
 from keyedlock._api.terms import Terms
 from keyedlock._jobs import guards
 from keyedlock._jobs.calls import call_holding, innermost_hold
@@ -170,7 +170,7 @@ class Primitive(Keyed[K]):
         return Many(self._factory, {key: self._factory.terms(key, options) for key in keys}, is_reentrant)
 
     def _guard(
-        self, sources: Mapping[str, Any], options: Options, retry: Retry | None = None
+        self, sources: Mapping[str, Any], options: Options, retry: Retries | None = None
     ) -> Callable[[AsyncFunction[P, T]], AsyncFunction[P, T]]:
         """Return a decorator that does what `run` does, with any "key" and "cost" read as `sources` say."""
         factory, label = self._factory, self._label

@@ -2,13 +2,13 @@
 
 import asyncio
 import contextlib
-import itertools
 from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, TypeVar
 
+from keyedlock._api.checks import MAX_COUNT
 from keyedlock._api.hold import Hold
-from keyedlock._api.retry import Retry, delay_after
+from keyedlock._api.retry import Attempts, Retries, Retry
 from keyedlock._api.terms import Terms
 from keyedlock._jobs.calls import innermost_hold
 from keyedlock._jobs.jobs import InlineJob
@@ -38,11 +38,15 @@ class ThreadJob:
         key: Hashable,
         terms: Terms,
         job_id: Hashable | None,
-        retry: Retry | None,
+        retry: Retries | None,
     ) -> None:
         self._factory = factory
-        self._retry = retry
-        retry_on_the_loop = retry and Retry(retry.attempts, delay=lambda attempt, error: self._delay)
+        self._attempts = Attempts(retry)
+        # The loop follows the thread's decision. It needs only the delay, and whether there is a limit.
+        retry_on_the_loop = retry and (
+            Retry(None, on=lambda _: self._attempts.is_endless, delay=lambda *_: self._delay),
+            Retry(MAX_COUNT, delay=lambda *_: self._delay),
+        )
         self._new_job = partial(InlineJob, factory, key, terms, self._attempt, (), job_id, retry_on_the_loop)
         self._portal = portal_for(factory.subject.label)
         self._attempted = asyncio.Event()
@@ -50,7 +54,7 @@ class ThreadJob:
 
     def run(self, attempt: Callable[[Portal, Hold[Any]], T]) -> T:
         try:
-            hold, numbers = self._next_hold(), itertools.count(1)
+            hold = self._next_hold()
             while True:
                 assert hold is not None
                 latest_caller.set(self._caller)  # So that nested calls see the job's hold as their own.
@@ -58,7 +62,7 @@ class ThreadJob:
                     return attempt(self._portal, hold)
                 except Exception as error:
                     # Decide in the thread, as the user's `on` and `delay` functions may block.
-                    if (delay := delay_after(self._retry, next(numbers), error)) is None:
+                    if (delay := self._attempts.delay_after(error)) is None:
                         raise
                     self._failure = _RetryMarker() if isinstance(error, StopIteration) else error
                     self._delay = delay

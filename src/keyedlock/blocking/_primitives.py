@@ -12,7 +12,7 @@ from keyedlock._api.keys import GLOBAL, K, check_key
 from keyedlock._api.options import OnDeadlock
 from keyedlock._api.protocols import Backend
 from keyedlock._api.rates import Rate
-from keyedlock._api.retry import Retry
+from keyedlock._api.retry import Retries
 from keyedlock._api.status import Status
 from keyedlock._api.terms import Terms
 from keyedlock._api.usage import Usage
@@ -407,7 +407,7 @@ class Limiter(BlockingCounted[K]):
         /,
         *args: *Ts,
         job_id: Hashable | None = None,
-        retry: Retry | None = None,
+        retry: Retries | None = None,
         **options: Unpack[BlockingOptions],
     ) -> T:
         """Return `fn(*args)`, called in this thread once the limits of `key` admit it.
@@ -419,7 +419,7 @@ class Limiter(BlockingCounted[K]):
         if job_id is None and retry is None:
             return super().run(key, fn, *args, **options)
         check_plain(self._label, fn)
-        check_job(self._label, job_id, retry)
+        retry = check_job(self._label, job_id, retry)
         job = ThreadJob(self._factory, key, self._factory.terms(key, self._checked(options)), job_id, retry)
         return job.run(lambda portal, hold: call_holding(self, self._wrap(portal, hold), fn, args))
 
@@ -465,7 +465,7 @@ class Limiter(BlockingCounted[K]):
         *,
         key: str | Callable[..., K] | None = None,
         cost: int | str | Callable[..., int] = 1,
-        retry: Retry | None = None,
+        retry: Retries | None = None,
         timeout: Duration | None = None,
         priority: float = 0,
         weight: int = 1,
@@ -477,7 +477,7 @@ class Limiter(BlockingCounted[K]):
 
         See [keyedlock.Limiter.guard][].
         """
-        check_job(self._label, None, retry)
+        retry = check_job(self._label, None, retry)
         options = BlockingOptions(
             timeout=timeout, priority=priority, weight=weight, on_lost=on_lost, label=label
         )

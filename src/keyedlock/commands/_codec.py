@@ -1,8 +1,10 @@
 """A command's parameters, result, failure and key, as the text that a store keeps."""
 
+import contextlib
 import functools
 import json
 import math
+import operator
 from collections.abc import Hashable
 from typing import Any
 
@@ -95,6 +97,20 @@ def read_failure(outcome: str | None) -> tuple[str, str]:
         return str(failure["type"]), str(failure["message"])
     except (ValueError, TypeError, KeyError):
         return DAMAGED, "its error cannot be read"
+
+
+def with_counts(failure: str | None, counts: list[int]) -> str | None:
+    """Return a failure that is being retried, with how many each of a list of retries has decided."""
+    return failure if len(counts) == 1 else _to_json({**json.loads(failure or "{}"), "counts": counts})
+
+
+def read_counts(failure: str | None, length: int) -> list[int]:
+    """Return what `with_counts` added. If the failure is from a handler with other retries, start afresh."""
+    with contextlib.suppress(ValueError, TypeError, KeyError):
+        counts = [max(0, operator.index(each)) for each in decode(failure)["counts"]]
+        if len(counts) == length:
+            return counts
+    return [0] * length
 
 
 def key_text(label: str, key: Hashable) -> str:

@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Final
 
 from keyedlock._api.errors import KeyedLockError, repr_with_key
-from keyedlock._api.retry import Retry
+from keyedlock._api.retry import Retries, Retry
 
 # An external job fails once this many calls in a row have raised. The pause doubles after each.
 _EXTERNAL_ATTEMPTS = 5
@@ -76,7 +76,7 @@ class Registration:
     start: Callable[[Command], object]
     check: Callable[[Command, Any], object] | None = None
     every: float = 0
-    retry: Retry | None = None
+    retry: Retries | None = None
     timeout: float | None = None
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from keyedlock._api import events
 from keyedlock._api.errors import BackendError, KeyedLockError, Subject
 from keyedlock._api.events import Event, Hooks, logger
+from keyedlock._loop.burst_log import BurstLog
 from keyedlock._primitives.lock import KeyedLock
 from keyedlock.commands import _codec
 from keyedlock.commands._command import CommandFailed
@@ -127,3 +128,4 @@ class QueueContext:
     completions: CompletionWatcher
     # The backend and the name, which another object for the same queue has too.
     identity: tuple[object, str]
+    log: BurstLog

@@ -24,11 +24,12 @@ from keyedlock._api.errors import (
 from keyedlock._api.events import OnEvent, hooks_of
 from keyedlock._api.keys import MAX_NAME_LENGTH, InnerName
 from keyedlock._api.protocols import Backend
-from keyedlock._api.retry import Retry, check_retry
+from keyedlock._api.retry import Retries, check_retry
 from keyedlock._kernel.long_waits import SUSPECT_WAIT
 from keyedlock._kernel.memory_backend import MemoryBackend
 from keyedlock._kernel.request import enclosing_requests
 from keyedlock._loop import overrides
+from keyedlock._loop.burst_log import BurstLog
 from keyedlock._loop.cancellation import unwinding
 from keyedlock._loop.per_loop import USE_A_SERVER_OR_BLOCKING, PerLoop
 from keyedlock._primitives.lock import KeyedLock
@@ -119,7 +120,7 @@ class CommandQueue:
         return self._settings.name
 
     def handler(
-        self, command_type: str, /, *, retry: Retry | None = None, timeout: Duration | None = None
+        self, command_type: str, /, *, retry: Retries | None = None, timeout: Duration | None = None
     ) -> Callable[[Handler], Handler]:
         """Return a decorator that has a function run each command of this type to its end.
 
@@ -134,7 +135,7 @@ class CommandQueue:
         """
         label = self._settings.label
         command_type = self._text("a command's type", command_type)
-        check_retry(f"{label}: retry", retry)
+        retry = check_retry(f"{label}: retry", retry)
         seconds = checks.timeout_seconds(f"{label}: timeout", timeout)
         if seconds == 0:
             raise ValueError(f"{label}: a handler's timeout must be more than 0 seconds.")
@@ -438,9 +439,9 @@ class CommandQueue:
     def _start(self, loop: asyncio.AbstractEventLoop) -> QueueState:
         backend = overrides.resolve(self._backend, self._states)
         store = _store_opener(self._settings.label, backend)(self._name)
-        identity = backend, self._name
+        identity, log = (backend, self._name), BurstLog(self._settings.label, loop)
         return QueueState(
-            QueueContext(self._settings, store, self._lock, CompletionWatcher(store), identity), loop
+            QueueContext(self._settings, store, self._lock, CompletionWatcher(store), identity, log), loop
         )
 
     def _open_state(self, command_id: str) -> QueueState:

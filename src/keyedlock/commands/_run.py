@@ -9,7 +9,8 @@ from functools import partial
 
 from keyedlock._api.errors import AcquireTimeout, BackendError, BackendUnavailable, HoldLost, KeyedLockError
 from keyedlock._api.events import Event, logger
-from keyedlock._api.retry import delay_after
+from keyedlock._api.retry import Attempts
+from keyedlock._jobs.calls import warn_of_endless_retry
 from keyedlock._loop.cancellation import is_cancelling
 from keyedlock.commands import _codec
 from keyedlock.commands._command import RUNNING, Command, Registration
@@ -67,6 +68,7 @@ class Run:
         # Whether a closing replica's handler waits for it, so that it begins all the same.
         self.is_awaited = is_awaited
         self._registration = registration
+        self._attempts = Attempts(registration.retry)
         self._may_be_suspect = may_be_suspect
         self._token = 0
         self._is_stopped = self._needs_state_check = self._was_interrupted = False
@@ -146,6 +148,8 @@ class Run:
         elif turn.handle is not None and self._registration.check is None:
             self._pending_write = self._pause("waiting", _WRONG_KIND_DELAY, turn.handle)
         else:
+            if turn.failures:
+                await self._recall_failures(turn)
             if turn.follows_crash:
                 settings.emit(Event("retry", settings.name, self.delivery.id, fencing_token=self._token))
             # Not `create_task`: an eager task factory would run the function before `stop` could reach it.
@@ -159,6 +163,14 @@ class Run:
             # asyncio passes this task's cancellation on to the handler, where `_call` swallows it.
             if is_cancelling(self._task):
                 raise asyncio.CancelledError
+
+    async def _recall_failures(self, turn: Turn) -> None:
+        """The store counts all failures as one. A list of retries keeps its counts in the latest failure."""
+        attempts = self._attempts
+        if len(attempts.counts) == 1:
+            attempts.counts = [turn.failures]
+        elif attempts.counts and (details := await self.context.store.details(self.delivery.id)):
+            attempts.counts = _codec.read_counts(details.failure, len(attempts.counts))
 
     async def _call(self, turn: Turn, is_lost: Callable[[], bool]) -> None:
         if self._is_stopped or is_lost():
@@ -187,7 +199,7 @@ class Run:
         except BaseException as error:
             if self.handler is None or asyncio.current_task(self.handler.get_loop()) is not self.handler:
                 raise  # Its loop was abandoned, and the garbage collector is closing it.
-            self._on_error(error, turn, is_lost())
+            self._on_error(error, is_lost())
 
     async def _handle(self, command: Command) -> object:
         start, timeout = self._registration.start, self._registration.timeout
@@ -201,12 +213,12 @@ class Run:
                 raise
             raise TimeoutError(f"the handler ran for longer than timeout={timeout:g}") from error.__cause__
 
-    def _on_error(self, error: BaseException, turn: Turn, is_lost: bool) -> None:
+    def _on_error(self, error: BaseException, is_lost: bool) -> None:
         is_cancellation = isinstance(error, asyncio.CancelledError)
         # The run's own task is cancelled when its hold is lost, and when its loop ends.
         was_interrupted = self._is_stopped or is_cancelling(self._task)
         if not (was_interrupted or (is_cancellation and is_cancelling(self.handler))):
-            self._retry_or_fail(error, turn)
+            self._retry_or_fail(error)
             return
         if not is_cancellation:
             about = self.context.settings.about(self.delivery.id)
@@ -233,17 +245,22 @@ class Run:
         else:
             self._pending_write = self._pause("waiting", self._registration.every, started)
 
-    def _retry_or_fail(self, error: BaseException, turn: Turn) -> None:
+    def _retry_or_fail(self, error: BaseException) -> None:
         settings, command_id, record = self.context.settings, self.delivery.id, _codec.failure_of(error)
+        attempts = self._attempts
         try:
-            delay = delay_after(self._registration.retry, turn.failures + 1, error)
+            delay = attempts.delay_after(error)
         except Exception:
             logger.exception("%s: its Retry raised, so it is not retried.", settings.about(command_id))
             delay = None
         if delay is None:
             self._fail(record, error)
         else:
-            self._pending_write = self._pause("retrying", delay, record.outcome)
+            self._pending_write = self._pause(
+                "retrying", delay, _codec.with_counts(record.outcome, attempts.counts)
+            )
+            if attempts.is_endless:
+                warn_of_endless_retry(self.context.log, settings.about(command_id), attempts, error, delay)
             settings.emit(Event("retry", settings.name, command_id, fencing_token=self._token, error=error))
 
     def _fail(self, record: CommandRecord, raised: BaseException | None = None) -> None:
