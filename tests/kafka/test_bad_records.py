@@ -82,6 +82,11 @@ async def check_that_the_run_ends_with_nothing_parked(topic, handler, reason, **
     assert await topic.commit() == (0, "")
 
 
+@pytest.mark.parametrize("batch", [None, 10])
+async def test_a_handler_that_is_not_async_parks_nothing(topic, batch):
+    await check_that_the_run_ends_with_nothing_parked(topic, lambda _: None, "must be async", batch=batch)
+
+
 @pytest.mark.parametrize("option", ["key", "limiter_key"])
 async def test_a_function_that_never_gives_a_usable_key_parks_nothing(topic, option):
     options = {option: lambda record: {"id": record.key}, "limiter": Semaphore(1)}
@@ -103,7 +108,7 @@ async def takes_two(record, more):
     ids=lambda options: next(iter(options)),
 )
 def test_a_function_that_cannot_take_its_arguments_is_refused(options):
-    with pytest.raises(TypeError, match=f"{next(iter(options))} is called with"):
+    with pytest.raises(TypeError, match=f"{next(iter(options))} must take"):
         KeyedConsumer({"group.id": "g"}, ["orders"], **{"handler": Handler(), **options})
 
 

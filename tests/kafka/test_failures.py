@@ -6,7 +6,7 @@ import pytest
 
 from keyedlock import ExecutionCancelled, Retry
 from keyedlock.kafka import _member
-from tests.kafka.support import Handler
+from tests.kafka.support import DeadLetters, Handler
 from tests.support.waiting import eventually
 
 
@@ -37,6 +37,23 @@ async def test_a_record_is_retried_aloud_and_then_parked_before_its_key_goes_on(
     await topic.until_committed(3)
     assert "attempt 2 failed with OSError('poison')" in caplog.text
     assert "offset 0 failed with OSError('poison'), and goes to dead_letter" in caplog.text
+
+
+async def test_an_outage_is_retried_until_it_ends_and_only_the_bad_record_is_parked(topic):
+    await topic.fill("aab")
+    handler, attempts, refusals, parked = Handler(), [], [], DeadLetters()
+
+    async def handle(record):
+        if len(refusals) < 50:
+            refusals.append(record.offset)
+            raise ConnectionError
+        await failing_at(0, handler, attempts)(record)
+
+    retry = [Retry(None, on=ConnectionError, delay=0), Retry(3, delay=0)]
+    topic.start(handle, retry=retry, dead_letter=parked)
+    retry.clear()
+    await topic.until_committed(3)
+    assert (attempts, parked, sorted(handler.finished)) == ([0, 0, 0], [(0, OSError)], [1, 2])
 
 
 async def test_without_a_dead_letter_run_commits_what_is_finished_and_raises(topic):

@@ -10,7 +10,7 @@ from keyedlock import Semaphore
 from keyedlock.kafka import KeyedConsumer
 from keyedlock.kafka._member import Member
 from tests.kafka.network import proxy_to
-from tests.kafka.support import Handler, on_aiokafka, on_every_protocol, taking_plain
+from tests.kafka.support import DeadLetters, Handler, on_aiokafka, on_every_protocol, taking_plain
 from tests.support.clock import until_blocked
 from tests.support.waiting import eventually
 
@@ -130,6 +130,25 @@ async def test_a_member_that_is_back_before_the_group_drops_it_goes_on_and_repea
         await topic.until_committed(5)
         await consumer.aclose()
     assert handler.started == [0, 1, 2, 3, 4]
+
+
+@on_aiokafka
+async def test_a_member_that_was_dropped_does_not_park_a_record_that_its_successor_has_handled(topic):
+    await topic.fill("a")
+    parked = DeadLetters()
+
+    async def handle(record):
+        if record.offset == 0:
+            await topic.until_committed(0)
+            with ThreadPoolExecutor() as thread:
+                thread.submit(asyncio.run, take_over_and_leave(topic, 1)).result()
+            raise TimeoutError  # As the handler's own timeout would, after a stall.
+
+    topic.start(handle, impatient(topic, 1500), dead_letter=parked)
+    await topic.until_committed(1)
+    await topic.send("a")
+    await topic.until_committed(2)
+    assert parked == []
 
 
 @on_every_protocol

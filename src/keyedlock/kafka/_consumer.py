@@ -13,13 +13,13 @@ from keyedlock._api.checks import Duration
 from keyedlock._api.errors import NO_KEY, Closed, Deadlock, Subject, label_of
 from keyedlock._api.events import OnEvent, hooks_of, logger
 from keyedlock._api.extras import needs_extra
-from keyedlock._api.retry import Retry, check_retry
+from keyedlock._api.retry import Retries, check_retry
 from keyedlock._loop.cancellation import unwinding
 from keyedlock._pool.runner import Runner
 from keyedlock._pool.scheduler import OldestFirst, Scheduler
 from keyedlock._pool.throttle import AnyLimiter, Throttle, check_limiter
 from keyedlock.kafka._clients.protocol import KafkaClient
-from keyedlock.kafka._functions import HandlerConfig, KeyFunction, check_function
+from keyedlock.kafka._functions import HandlerConfig, KeyFunction
 from keyedlock.kafka._member import Member
 from keyedlock.kafka._reporting import PartitionStats
 
@@ -49,7 +49,8 @@ class KeyedConsumer:
             no worker, and goes on waiting while the limiter's backend cannot be reached. A call that
             outlasts its `max_hold` has failed. One whose hold is lost in any other way is made again.
         limiter_key: Gives a record's key of `limiter`. The default is `GLOBAL` for all.
-        retry: When to run a failed handler again. The key's later records wait meanwhile.
+        retry: When to run a failed handler again: a `Retry`, or a list in which the first that matches
+            decides. The key's later records wait meanwhile.
         dead_letter: Awaited with each record that failed for good, and its error. The record then counts as
             done. Without one, or if it raises, `run` stops and raises.
         commit_interval: The longest time between commits. There is also one at each rebalance, at the end,
@@ -71,7 +72,7 @@ class KeyedConsumer:
         batch: int | None = None,
         limiter: AnyLimiter | None = None,
         limiter_key: Callable[[Any], Hashable] | None = None,
-        retry: Retry | None = None,
+        retry: Retries | None = None,
         dead_letter: Callable[[Any, Exception], Awaitable[object]] | None = None,
         commit_interval: Duration = 1,
         revoke_timeout: Duration = 10,
@@ -81,15 +82,15 @@ class KeyedConsumer:
         label = self._label = label_of(self, client.group)
         subject = self._subject = Subject(label, client.group)
         self._topics = _check_topics(label, topics)
-        check_function(f"{label}: handler", handler, "record")
+        checks.takes(f"{label}: handler", handler, "record")
         if dead_letter is not None:
-            check_function(f"{label}: dead_letter", dead_letter, "record", "error")
+            checks.takes(f"{label}: dead_letter", dead_letter, "record", "error")
         if batch is not None:
             batch = checks.count(f"{label}: batch", batch)
         concurrency = checks.count(f"{label}: concurrency", concurrency)
         max_pending = checks.count(f"{label}: max_pending", max_pending)
         check_limiter(label, limiter, limiter_key)
-        check_retry(f"{label}: retry", retry)
+        retry = check_retry(f"{label}: retry", retry)
         interval = checks.seconds(f"{label}: commit_interval", commit_interval)
         revoke_seconds = checks.seconds(f"{label}: revoke_timeout", revoke_timeout, allow_zero=True)
         hooks = hooks_of(label, on_event)

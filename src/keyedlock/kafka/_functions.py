@@ -1,6 +1,5 @@
 """The user's functions. A mistake in how they are wired fails every record, so it must park none."""
 
-import inspect
 from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -10,24 +9,16 @@ from keyedlock._api.keys import PLAIN_KEY_TYPES, check_key
 from keyedlock.kafka._clients.protocol import Record
 
 
-def check_function(what: str, fn: Callable[..., object], *arguments: str, is_plain: bool = False) -> None:
-    """Refuse a function that cannot be called with that many arguments."""
-    (checks.plain_function if is_plain else checks.function)(what, fn)
-    try:
-        signature = inspect.signature(fn, follow_wrapped=False)  # A decorator may supply arguments.
-    except (TypeError, ValueError):  # Some built-in functions have none.
-        return
-    try:
-        signature.bind(*arguments)
-    except TypeError as error:
-        raise TypeError(f"{what} is called with ({', '.join(arguments)}), and fails: {error}.") from None
+def check_plain_function(what: str, fn: Callable[[Any], object], argument: str) -> None:
+    checks.plain_function(what, fn)
+    checks.takes(what, fn, argument)
 
 
 class KeyFunction:
     """`key` or `limiter_key`, with a check of what it returns."""
 
     def __init__(self, what: str, fn: Callable[[Record], Hashable], *, allow_empty: bool) -> None:
-        check_function(what, fn, "record", is_plain=True)
+        check_plain_function(what, fn, "record")
         self._what = what
         self._fn = fn
         self._allow_empty = allow_empty

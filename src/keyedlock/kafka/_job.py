@@ -4,8 +4,6 @@ import asyncio
 from collections.abc import Coroutine, Hashable
 from typing import TYPE_CHECKING, Any, cast
 
-from keyedlock._api.errors import KeyedLockError
-from keyedlock._api.events import logger
 from keyedlock._api.keys import GLOBAL
 from keyedlock._pool.job import PoolJob
 from keyedlock.kafka._clients.protocol import Record
@@ -71,10 +69,12 @@ class RecordJob(PoolJob):
         return f"{self.partition.name}, offset {self.offset}"
 
     def run(self) -> Coroutine[Any, Any, Any]:
-        config = self.partition.config
-        if config.dead_letter is None and self.error is None:
-            return self.partition.runner.run(self, config.handler)
-        return self._handle_or_dead_letter()
+        runner, config = self.partition.runner, self.partition.config
+        if self.error is not None:
+            return self._fail(self.error)
+        if config.dead_letter is None:
+            return runner.run(self, config.handler)
+        return runner.run_or_park(self, config.handler, self._park)
 
     def blocker(self) -> asyncio.Event | None:
         return self.partition.lease.renewal_to_wait_for()
@@ -102,40 +102,28 @@ class RecordJob(PoolJob):
     def _can_batch_with(self, other: "RecordJob") -> bool:
         return other.error is None and other.limiter_key == self.limiter_key
 
-    async def _wait_for_earlier_records(self) -> None:
-        """This record will end the run, which would drop those that are still queued before it."""
-        self.partition.runner.scheduler.release_worker(self)
-        while self.is_tracked and self.partition.commit_state.offsets.safe_offset != self.offset:
+    async def _fail(self, error: Exception) -> None:
+        """Park a record that the handler cannot be given, or else end the run at it."""
+        partition = self.partition
+        if partition.config.dead_letter is not None and not partition.config.is_miswired:
+            return await self._park(error)
+        # Let the earlier records finish first. The end of the run drops those that are still queued.
+        partition.runner.scheduler.release_worker(self)
+        while self.is_tracked and partition.commit_state.offsets.safe_offset != self.offset:
             await asyncio.sleep(_EARLIER_RECORDS_POLL_SECONDS)
+        await self.wait_until_unblocked()
+        raise error
 
-    async def _handle_or_dead_letter(self) -> None:
-        """Run the handler, and `dead_letter` if it fails. The key's next record waits for both."""
-        runner, config = self.partition.runner, self.partition.config
-        scheduler = runner.scheduler
-        try:
-            if self.error is not None:
-                if config.dead_letter is None:
-                    await self._wait_for_earlier_records()
-                await self.wait_until_unblocked()
-                raise self.error
-            await runner.run(self, config.handler)
-        except Exception as error:
-            # A limiter that is closed or broken would otherwise send the whole topic to `dead_letter`.
-            is_limiter_error = (
-                self.is_waiting and isinstance(error, KeyedLockError) and error is not self.error
-            )
-            if is_limiter_error and not isinstance(error, ValueError):
-                raise
-            if config.dead_letter is None or config.is_miswired or self.cancelled or scheduler.loop_is_ending:
-                raise
-            await scheduler.reacquire_worker(self)
-            self.is_waiting = False
-            for job in self.batch_jobs:
-                message = "%s: the record at %s failed with %r, and goes to dead_letter."
-                logger.warning(message, scheduler.subject.label, job.locate(), error)
-                if scheduler.events is not None:
-                    scheduler.events.failed("error", job.user_key, error)
-                await config.dead_letter(job.record, error)
-                if self.cancelled:
-                    raise asyncio.CancelledError from None
-                self.partition.finish(job)
+    async def _park(self, error: Exception) -> None:
+        """Give the record to `dead_letter`. The key's next record waits for that."""
+        runner, dead_letter = self.partition.runner, self.partition.config.dead_letter
+        assert dead_letter is not None
+        if self.blocker() is not None:
+            # Whatever cost us the lease may have failed the handler too, and a new owner may have done better.
+            self.is_waiting = True
+            if not self.may_retry:
+                runner.scheduler.cancel([self])
+            await self.wait_until_unblocked()
+        for job in self.batch_jobs:
+            await runner.park(self, dead_letter, job.record, error, f"the record at {job.locate()}")
+            self.partition.finish(job)

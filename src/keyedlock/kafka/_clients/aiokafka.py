@@ -24,7 +24,7 @@ from keyedlock.kafka._clients.protocol import (
     Record,
     RetriableError,
 )
-from keyedlock.kafka._functions import check_function
+from keyedlock.kafka._functions import check_plain_function
 from keyedlock.kafka._metadata import fingerprint
 
 # A placeholder: `getmany()` with no partitions reads all, and discards what it had fetched for paused ones.
@@ -49,7 +49,7 @@ class AiokafkaClient(ConsumerRebalanceListener):  # type: ignore[misc]
         self._deserialize_key, self._deserialize_value = internals.deserializers_of(consumer)
         for part, fn in ("key", self._deserialize_key), ("value", self._deserialize_value):
             if fn is not None:
-                check_function(f"{kind}: {part}_deserializer", fn, "data", is_plain=True)
+                check_plain_function(f"{kind}: {part}_deserializer", fn, "data")
 
     def decode(self, record: Record, /) -> tuple[Hashable, Exception | None]:
         key = order = record.key
