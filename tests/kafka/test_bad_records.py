@@ -1,12 +1,13 @@
 """Only the bad record is parked, and a mistake in the wiring parks nothing."""
 
 import asyncio
+import contextvars
 import functools
 import json
 
 import pytest
 
-from keyedlock import Semaphore
+from keyedlock import Retry, Semaphore
 from keyedlock.kafka import KeyedConsumer
 from tests.kafka.support import DeadLetters, Handler, on_aiokafka, source
 from tests.support.waiting import eventually
@@ -47,6 +48,85 @@ async def test_without_a_dead_letter_the_records_before_an_unreadable_one_are_ha
     with pytest.raises(TypeError, match="offset 50 is not committed"):
         await run
     assert (await topic.committed(), handler.finished) == ([50], [52, *range(50)])
+
+
+class BatchHandler:
+    """Fails each batch that has one of the `bad` offsets."""
+
+    def __init__(self, *bad):
+        self.calls, self.finished = [], []
+        self._bad = set(bad)
+
+    async def __call__(self, records):
+        self.calls.append(offsets := [record.offset for record in records])
+        if self._bad.intersection(offsets):
+            raise ValueError
+        self.finished += offsets
+
+
+@pytest.mark.parametrize("bad", [[0], [137], [3, 4, 249]], ids=str)
+async def test_only_the_bad_records_of_a_batch_are_parked(topic, bad):
+    await topic.fill("a" * 250)
+    handler, parked = BatchHandler(*bad), DeadLetters()
+    topic.start(handler, batch=250, dead_letter=parked, limiter=Semaphore(1))
+    await topic.until_committed(250)
+    assert parked == [(offset, ValueError) for offset in bad]
+    assert handler.finished == [offset for offset in range(250) if offset not in bad]
+    assert len(handler.calls) <= 20 * len(bad)
+
+
+async def test_without_a_dead_letter_the_run_ends_at_the_bad_record_of_a_batch(topic):
+    await topic.fill("a" * 10)
+    handler = BatchHandler(6)
+    _, run = topic.start(handler, batch=10)
+    with pytest.raises(ValueError, match="offset 6 is not committed"):
+        await run
+    assert (await topic.commit(), handler.finished) == ((6, ""), list(range(6)))
+
+
+async def test_an_outage_while_a_batch_is_split_parks_no_good_record(topic):
+    await topic.fill("a" * 8)
+    handler, parked, refusals = BatchHandler(5), DeadLetters(), []
+
+    async def handle(records):
+        if handler.calls and len(refusals) < 20:
+            refusals.append(records)
+            raise ConnectionError
+        await handler(records)
+
+    topic.start(handle, batch=8, retry=Retry(None, on=ConnectionError, delay=0), dead_letter=parked)
+    await topic.until_committed(8)
+    assert (parked, handler.finished) == ([(5, ValueError)], [0, 1, 2, 3, 4, 6, 7])
+
+
+async def test_a_batch_that_fails_during_a_stop_is_left_for_the_next_consumer(topic):
+    await topic.fill("aa")
+    handler, parked, closes = BatchHandler(1), DeadLetters(), []
+
+    async def handle(records):
+        closes.append(asyncio.create_task(consumer.aclose()))
+        await asyncio.sleep(0)
+        await handler(records)
+
+    consumer, run = topic.start(handle, batch=2, dead_letter=parked)
+    await run
+    await asyncio.gather(*closes)
+    assert (handler.calls, parked, await topic.commit()) == ([[0, 1]], [], (0, ""))
+
+
+async def test_the_parts_of_a_batch_do_not_inherit_the_context_variables_that_it_set(topic):
+    await topic.fill("aa")
+    variable, seen = contextvars.ContextVar("variable"), []
+
+    async def handle(records):
+        seen.append(variable.get())
+        variable.set("inner")
+        await BatchHandler(1)(records)
+
+    variable.set("outer")
+    topic.start(handle, batch=2, dead_letter=DeadLetters())
+    await topic.until_committed(2)
+    assert seen == ["outer"] * 3
 
 
 class Opaque:

@@ -10,7 +10,7 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
 from keyedlock import Bucket, Closed, Limiter, Retry, Semaphore, otel
 from keyedlock.redis import RedisBackend
-from tests.kafka.support import Arrivals, Handler, first, paused_for
+from tests.kafka.support import Arrivals, DeadLetters, Handler, first, paused_for
 from tests.support.waiting import eventually
 
 
@@ -30,24 +30,23 @@ async def test_a_batch_has_one_keys_queued_records_in_order_and_is_never_waited_
     assert batches == [[0, 1, 2], [3, 6], [4, 5], [7], [8]]
 
 
-async def test_a_failed_batch_is_retried_whole_and_each_record_of_it_is_parked(topic):
-    await topic.fill("aa")
-    batches, parked, arrivals = [], [], Arrivals()
+async def test_a_failed_batch_is_retried_whole_and_then_split_ahead_of_later_records(topic):
+    await topic.fill("aaaa")
+    batches, parked, arrivals = [], DeadLetters(), Arrivals()
 
     async def handle(records):
         batches.append(offsets(records))
         if len(batches) == 1:
             await topic.send("a")
-            await eventually(lambda: len(arrivals) == 3)
-        if records.pop(0).offset == 0:
+            await eventually(lambda: len(arrivals) == 5)
+        if 1 in offsets(records):
+            records.clear()
             raise OSError
 
-    async def park(record, error):
-        parked.append((record.offset, type(error)))
-
-    topic.start(handle, batch=10, retry=Retry(2, delay=0), dead_letter=park, on_event=arrivals)
-    await topic.until_committed(3)
-    assert (batches, parked) == ([[0, 1], [0, 1], [2]], [(0, OSError), (1, OSError)])
+    topic.start(handle, batch=10, retry=Retry(2, delay=0), dead_letter=parked, on_event=arrivals)
+    await topic.until_committed(5)
+    assert batches == [[0, 1, 2, 3], [0, 1, 2, 3], [0, 1], [0], [1], [1], [2, 3], [4]]
+    assert parked == [(1, OSError)]
 
 
 async def test_the_records_of_a_batch_that_were_parked_are_committed_when_parking_the_next_fails(topic):

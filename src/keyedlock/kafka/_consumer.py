@@ -44,7 +44,7 @@ class KeyedConsumer:
         concurrency: How many handlers may run at once.
         max_pending: How many records may be queued or running.
         batch: The handler gets up to this many of one key's queued records, in order. It never waits to fill
-            a batch. A batch that fails is retried whole.
+            a batch. A batch that fails is retried whole, and then split until the bad record is alone.
         limiter: Admits each call of the handler, the oldest record first. A record that waits for it takes
             no worker, and goes on waiting while the limiter's backend cannot be reached. A call that
             outlasts its `max_hold` has failed. One whose hold is lost in any other way is made again.

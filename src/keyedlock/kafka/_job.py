@@ -1,6 +1,8 @@
 """The job that handles one record, or one batch, and parks a record that fails."""
 
 import asyncio
+import copy
+import dataclasses
 from collections.abc import Coroutine, Hashable
 from typing import TYPE_CHECKING, Any, cast
 
@@ -20,6 +22,7 @@ class RecordJob(PoolJob):
     Attributes:
         error: Why the record cannot be given to the handler, if it cannot.
         is_tracked: Whether its offset still counts as unfinished, and so holds back the commit.
+        part_size: If it leads a part of a batch that failed, the number of records in that part. Else 0.
     """
 
     __slots__ = (
@@ -28,6 +31,7 @@ class RecordJob(PoolJob):
         "is_tracked",
         "limiter_key",
         "offset",
+        "part_size",
         "partition",
         "rank",
         "record",
@@ -59,11 +63,24 @@ class RecordJob(PoolJob):
         self.rank = rank
         self.fetched_at = fetched_at
         self.is_tracked = True
+        self.part_size = 0
 
     @property
     def batch_jobs(self) -> list["RecordJob"]:
         """This job and its followers."""
         return [self, *cast("list[RecordJob]", self.followers)]
+
+    @property
+    def can_split(self) -> bool:
+        """Whether a failure may be another record's fault, so that it is too early to park this one."""
+        return bool(self.followers) or self.part_size > 1
+
+    def again(self, part_size: int = 0) -> "RecordJob":
+        """Return a new job for the same record."""
+        job = copy.copy(self)
+        PoolJob.__init__(job, self.key)
+        job.part_size = part_size
+        return job
 
     def locate(self) -> str:
         return f"{self.partition.name}, offset {self.offset}"
@@ -72,6 +89,8 @@ class RecordJob(PoolJob):
         runner, config = self.partition.runner, self.partition.config
         if self.error is not None:
             return self._fail(self.error)
+        if self.part_size > 1:  # Split it again at once. A lone record still gets all its attempts.
+            runner = dataclasses.replace(runner, retry=None)
         if config.dead_letter is None:
             return runner.run(self, config.handler)
         return runner.run_or_park(self, config.handler, self._park)
@@ -80,7 +99,7 @@ class RecordJob(PoolJob):
         return self.partition.lease.renewal_to_wait_for()
 
     def arguments(self) -> tuple[Any, ...]:
-        batch = self.partition.config.batch
+        batch = self.part_size or self.partition.config.batch
         if batch is None:
             return (self.record,)
         if self.followers == ():  # Only before the first attempt, so that a retry gets the same batch.
@@ -95,8 +114,7 @@ class RecordJob(PoolJob):
         runner = self.partition.runner
         if isinstance(error, asyncio.CancelledError):
             error = runner.cancellation_error(self)
-        first = next((job for job in self.batch_jobs if job.is_tracked), self)
-        error.add_note(f"{runner.scheduler.subject.label}: the record at {first.locate()} is not committed.")
+        error.add_note(f"{runner.scheduler.subject.label}: the record at {self.locate()} is not committed.")
         return error
 
     def _can_batch_with(self, other: "RecordJob") -> bool:
@@ -118,12 +136,13 @@ class RecordJob(PoolJob):
         """Give the record to `dead_letter`. The key's next record waits for that."""
         runner, dead_letter = self.partition.runner, self.partition.config.dead_letter
         assert dead_letter is not None
+        if self.can_split:
+            raise error
         if self.blocker() is not None:
-            # Whatever cost us the lease may have failed the handler too, and a new owner may have done better.
+            # What cost us the lease may have failed the handler too, and a new owner may have done better.
             self.is_waiting = True
             if not self.may_retry:
                 runner.scheduler.cancel([self])
             await self.wait_until_unblocked()
-        for job in self.batch_jobs:
-            await runner.park(self, dead_letter, job.record, error, f"the record at {job.locate()}")
-            self.partition.finish(job)
+        await runner.park(self, dead_letter, self.record, error, f"the record at {self.locate()}")
+        self.partition.finish(self)

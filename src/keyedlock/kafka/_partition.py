@@ -1,6 +1,7 @@
 """One assigned partition: its records in flight, and what becomes of each when its job ends."""
 
 import asyncio
+import contextvars
 from collections import Counter
 from collections.abc import Callable, Hashable
 from operator import attrgetter
@@ -67,6 +68,7 @@ class Partition:
         self._on_capacity = on_capacity
         self._on_failure = on_failure
         self._last_rank = 0
+        self._context = contextvars.Context()  # The one that its jobs were made in.
         self.idle.set()
         self.idle_or_aborted.set()
 
@@ -96,10 +98,8 @@ class Partition:
         self.commit_state.note_fetch(len(records), Anchor(offset, fingerprint))
         self.log_end = max(self.log_end, offset + 1)
         if jobs:
-            self._last_rank = rank
-            self.jobs.update(dict.fromkeys(jobs))
-            self.idle.clear()
-            self.idle_or_aborted.clear()
+            self._last_rank, self._context = rank, contextvars.copy_context()
+            self._track(jobs)
             self._scheduler.add(jobs)
 
     def note_position(self, position: int | None) -> None:
@@ -143,19 +143,21 @@ class Partition:
             self._on_capacity()
 
     def record_end(self, job: RecordJob, error: BaseException | None) -> None:
-        del self.jobs[job]
-        if not self.jobs:
-            self.idle.set()
-            self.idle_or_aborted.set()
         if error is None and not job.cancelled:
             self.finish(job)
         elif error is None or job.task is None:
             pass  # It was cancelled with no error, or is a follower, whose error its batch's leader reports.
         elif job.cancelled:
             self.runner.log_error_after_cancel(job, error)
+        elif job.can_split and isinstance(error, Exception) and self.runner.may_park(job):
+            self._split(job, error)
         else:
             self.stop()  # Before the job releases its key, or the key's next record would start.
             self._on_failure(job.as_failure(error))
+        del self.jobs[job]
+        if not self.jobs:
+            self.idle.set()
+            self.idle_or_aborted.set()
 
     def oldest(self) -> RecordJob | None:
         return min(list(self.jobs), key=attrgetter("rank"), default=None)
@@ -168,6 +170,26 @@ class Partition:
 
     def share_of_other_keys(self) -> float:
         return 1 - self.busiest_key()[1] / max(1, len(self.jobs))
+
+    def _track(self, jobs: list[RecordJob]) -> None:
+        self.jobs.update(dict.fromkeys(jobs))
+        self.idle.clear()
+        self.idle_or_aborted.clear()
+
+    def _split(self, leader: RecordJob, error: Exception) -> None:
+        """Run each half of a failed batch on its own, to find the bad record."""
+        jobs = leader.batch_jobs
+        message = "%s: the batch of %d records from %s failed with %r, and is split."
+        logger.warning(message, self._scheduler.subject.label, len(jobs), leader.locate(), error)
+        half = len(jobs) // 2
+        self._run_again(jobs, part_sizes={0: half, half: len(jobs) - half})
+
+    def _run_again(self, ended: list[RecordJob], part_sizes: dict[int, int]) -> None:
+        """Queue these records first for their key. `part_sizes` is by the index of each part's leader."""
+        if not self.is_stopping:
+            jobs = [self._context.run(job.again, part_sizes.get(index, 0)) for index, job in enumerate(ended)]
+            self._track(jobs)
+            self._scheduler.add_next(jobs)
 
     def _rewind_to(self, offset: int, new_jobs: list[RecordJob]) -> None:
         message = "%s: %s went back to offset %d, as its log was cut or made anew."
