@@ -18,7 +18,7 @@ from keyedlock._loop.cancellation import unwinding
 from keyedlock._pool.runner import Runner
 from keyedlock._pool.scheduler import OldestFirst, Scheduler
 from keyedlock._pool.throttle import AnyLimiter, Throttle, check_limiter
-from keyedlock.kafka._clients.protocol import KafkaClient
+from keyedlock.kafka._clients.protocol import KafkaClient, PartitionName
 from keyedlock.kafka._functions import HandlerConfig, KeyFunction
 from keyedlock.kafka._member import Member
 from keyedlock.kafka._reporting import PartitionStats
@@ -158,6 +158,23 @@ class KeyedConsumer:
         task.result()
         if member.error is not None:
             raise member.error
+
+    async def skip(self, topic: str, partition: int, offset: int) -> None:
+        """Give up on a stuck record, and commit. A record that is finished already is left alone.
+
+        It goes to `dead_letter`, if there is one, with an `ExecutionCancelled`. Then it counts as finished,
+        and its handler is cancelled. The other records of its batch run again.
+
+        Cancellation:
+            Until `dead_letter` has returned, nothing is skipped. After that, the next commit records it.
+
+        Raises:
+            ValueError: This member does not have the partition, or has not fetched the record.
+            Exception: What `dead_letter` raised. Nothing is skipped.
+        """
+        for what, number in ("partition", partition), ("offset", offset):
+            checks.count(f"{self._label}: {what}", number, minimum=0)
+        await self._member_on_this_loop().skip(PartitionName(topic, partition), offset)
 
     async def aclose(self, timeout: Duration | None = None) -> None:
         """Stop taking records, let the running handlers finish, commit, and leave the group.

@@ -6,6 +6,8 @@ import dataclasses
 from collections.abc import Coroutine, Hashable
 from typing import TYPE_CHECKING, Any, cast
 
+from keyedlock._api.errors import ExecutionCancelled
+from keyedlock._api.events import logger
 from keyedlock._api.keys import GLOBAL
 from keyedlock._pool.job import PoolJob
 from keyedlock.kafka._clients.protocol import Record
@@ -21,6 +23,7 @@ class RecordJob(PoolJob):
 
     Attributes:
         error: Why the record cannot be given to the handler, if it cannot.
+        is_skipped: Whether the user has given up on the record.
         is_tracked: Whether its offset still counts as unfinished, and so holds back the commit.
         part_size: If it leads a part of a batch that failed, the number of records in that part. Else 0.
     """
@@ -28,6 +31,7 @@ class RecordJob(PoolJob):
     __slots__ = (
         "error",
         "fetched_at",
+        "is_skipped",
         "is_tracked",
         "limiter_key",
         "offset",
@@ -63,6 +67,7 @@ class RecordJob(PoolJob):
         self.rank = rank
         self.fetched_at = fetched_at
         self.is_tracked = True
+        self.is_skipped = False
         self.part_size = 0
 
     @property
@@ -116,6 +121,18 @@ class RecordJob(PoolJob):
             error = runner.cancellation_error(self)
         error.add_note(f"{runner.scheduler.subject.label}: the record at {self.locate()} is not committed.")
         return error
+
+    async def park_as_skipped(self) -> None:
+        """Give the record to `dead_letter` from the caller's task, as this job's own may be stuck."""
+        scheduler, dead_letter = self.partition.runner.scheduler, self.partition.config.dead_letter
+        message = f"the record at {self.locate()} is skipped"
+        error = scheduler.subject.error(ExecutionCancelled, self.user_key, message)
+        error.__cause__ = self.failure_to_retry or self.error
+        logger.warning("%s", error)
+        if dead_letter is not None:
+            if scheduler.events is not None:
+                scheduler.events.failed("error", self.user_key, error)
+            await dead_letter(self.record, error)
 
     def _can_batch_with(self, other: "RecordJob") -> bool:
         return other.error is None and other.limiter_key == self.limiter_key

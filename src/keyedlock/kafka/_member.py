@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable, Collection, Coroutine, Mapping
-from contextlib import suppress
 from typing import Any
 
 from keyedlock._api.events import logger
@@ -18,6 +17,7 @@ from keyedlock.kafka._clients.protocol import (
 )
 from keyedlock.kafka._fetching import Fetcher, wait_with_timeout
 from keyedlock.kafka._functions import HandlerConfig
+from keyedlock.kafka._job import RecordJob
 from keyedlock.kafka._lease import Lease, lease_clock
 from keyedlock.kafka._metadata import MAX_LENGTH
 from keyedlock.kafka._offsets import CommitState
@@ -116,6 +116,25 @@ class Member:
             )
             for each in sorted(self._partitions(), key=lambda partition: partition.name)
         }
+
+    async def skip(self, name: PartitionName, offset: int) -> None:
+        # Park it before anything changes, so that a failure or a cancellation loses nothing.
+        if (job := self._job_to_skip(name, offset)) is not None:
+            await job.park_as_skipped()
+        # It may have finished meanwhile, or got a new job as its batch was split.
+        if (job := self._job_to_skip(name, offset)) is not None:
+            await _wait_for_cancelled(self._label, [job.partition.skip(job)])
+            await self._commit_with_retries([job.partition])
+
+    def _job_to_skip(self, name: PartitionName, offset: int) -> RecordJob | None:
+        partition = self._assignment.get(name)
+        if partition is None or partition.is_stopping:
+            raise ValueError(f"{self._label}: {name} is not assigned to this member. Skip it on its owner.")
+        if offset >= (partition.commit_state.offsets.position or 0):
+            raise ValueError(
+                f"{self._label}: {name}, offset {offset} has not been fetched, so it is not stuck."
+            )
+        return partition.job_at(offset)
 
     # Rebalances
 
@@ -372,9 +391,14 @@ async def _wait_for_handlers(label: str, partitions: Collection[Partition]) -> N
     """Wait until no handler runs. Handlers that were aborted get only a moment to unwind."""
     for partition in partitions:
         await partition.idle_or_aborted.wait()
-    with suppress(TimeoutError):
-        async with asyncio.timeout(_UNWIND_SECONDS):
-            for partition in partitions:
-                await partition.idle.wait()
-    for job in (job for partition in partitions for job in partition.jobs if job.task is not None):
-        logger.warning("%s: the handler for %s is still running after it was cancelled.", label, job.locate())
+    await _wait_for_cancelled(label, [job for partition in partitions for job in partition.jobs])
+
+
+async def _wait_for_cancelled(label: str, jobs: list[RecordJob]) -> None:
+    """Give cancelled handlers a moment to unwind, and warn of those that do not."""
+    if tasks := [job.task for job in jobs if job.task is not None]:
+        await asyncio.wait(tasks, timeout=_UNWIND_SECONDS)
+    for job in jobs:
+        if job.task is not None:
+            message = "%s: the handler for %s is still running after it was cancelled."
+            logger.warning(message, label, job.locate())

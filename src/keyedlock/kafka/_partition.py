@@ -142,13 +142,27 @@ class Partition:
             self.commit_state.offsets.finish(job.offset)
             self._on_capacity()
 
+    def job_at(self, offset: int) -> RecordJob | None:
+        """Return the job of a record that has been fetched, or `None` if it is finished."""
+        return next((job for job in self.jobs if job.offset == offset and job.is_tracked), None)
+
+    def skip(self, job: RecordJob) -> RecordJob:
+        """Count a record as finished, and cancel the job that handles it. Return that job."""
+        leader = next((each for each in self.jobs if job in each.followers), job)
+        job.is_skipped = True
+        self.finish(job)
+        self._scheduler.cancel([leader])
+        return leader
+
     def record_end(self, job: RecordJob, error: BaseException | None) -> None:
         if error is None and not job.cancelled:
             self.finish(job)
-        elif error is None or job.task is None:
-            pass  # It was cancelled with no error, or is a follower, whose error its batch's leader reports.
-        elif job.cancelled:
+        elif job.task is None:
+            pass  # It never started, or is a follower, which its batch's leader answers for.
+        elif job.cancelled or error is None:
             self.runner.log_error_after_cancel(job, error)
+            if any(each.is_skipped for each in job.batch_jobs):
+                self._run_again([each for each in job.batch_jobs if not each.is_skipped], part_sizes={})
         elif job.can_split and isinstance(error, Exception) and self.runner.may_park(job):
             self._split(job, error)
         else:
