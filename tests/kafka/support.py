@@ -47,6 +47,13 @@ def source(client, bootstrap, group, kind=AIOKafkaConsumer, **options):
     return {name.replace("_", "."): value for name, value in options.items()} | PROTOCOLS[client]
 
 
+def impatient(topic, ms, **options):
+    limits = {"session_timeout_ms": ms, **options}
+    if topic.client != "aiokafka":
+        limits["max_poll_interval_ms"] = ms
+    return topic.consumer(**limits)
+
+
 def plain(record):
     """Return either client's record, or a batch of them, with aiokafka's attributes."""
     if isinstance(record, list):

@@ -10,18 +10,11 @@ from keyedlock import Semaphore
 from keyedlock.kafka import KeyedConsumer
 from keyedlock.kafka._member import Member
 from tests.kafka.network import proxy_to
-from tests.kafka.support import DeadLetters, Handler, on_aiokafka, on_every_protocol, taking_plain
+from tests.kafka.support import DeadLetters, Handler, impatient, on_aiokafka, on_every_protocol, taking_plain
 from tests.support.clock import until_blocked
 from tests.support.waiting import eventually
 
 WARNING = "may have dropped this member"
-
-
-def impatient(topic, ms, **options):
-    limits = {"session_timeout_ms": ms, **options}
-    if topic.client != "aiokafka":
-        limits["max_poll_interval_ms"] = ms
-    return topic.consumer(**limits)
 
 
 async def take_over_and_leave(topic, records):

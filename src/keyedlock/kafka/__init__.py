@@ -5,10 +5,11 @@ from importlib.util import find_spec as _find_spec
 
 from keyedlock._api.extras import needs_extra
 from keyedlock.kafka._consumer import KeyedConsumer
+from keyedlock.kafka._health import ConsumerHealth
 from keyedlock.kafka._reporting import PartitionStats
 
 if _find_spec("confluent_kafka") is None:
     with needs_extra("kafka", "aiokafka"):
         _import_module("aiokafka")
 
-__all__ = ["KeyedConsumer", "PartitionStats"]
+__all__ = ["ConsumerHealth", "KeyedConsumer", "PartitionStats"]

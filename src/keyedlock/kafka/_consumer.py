@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from keyedlock._api import checks
 from keyedlock._api.checks import Duration
 from keyedlock._api.errors import NO_KEY, Closed, Deadlock, Subject, label_of
-from keyedlock._api.events import OnEvent, hooks_of, logger
+from keyedlock._api.events import OnEvent, hooks_of
 from keyedlock._api.extras import needs_extra
 from keyedlock._api.retry import Retries, check_retry
 from keyedlock._loop.cancellation import unwinding
@@ -20,6 +20,7 @@ from keyedlock._pool.scheduler import OldestFirst, Scheduler
 from keyedlock._pool.throttle import AnyLimiter, Throttle, check_limiter
 from keyedlock.kafka._clients.protocol import KafkaClient, PartitionName
 from keyedlock.kafka._functions import HandlerConfig, KeyFunction
+from keyedlock.kafka._health import ConsumerHealth
 from keyedlock.kafka._member import Member
 from keyedlock.kafka._reporting import PartitionStats
 
@@ -128,6 +129,10 @@ class KeyedConsumer:
         """Return a snapshot of each assigned partition, by topic and number. It asks the broker nothing."""
         return {} if self._member is None else self._member.stats()
 
+    def health(self) -> ConsumerHealth:
+        """Return whether it is running and in touch with its group. It asks the broker nothing."""
+        return ConsumerHealth(state="joining") if self._member is None else self._member.health()
+
     async def run(self) -> None:
         """Subscribe, start the client and handle records until `aclose`, then stop it.
 
@@ -152,8 +157,6 @@ class KeyedConsumer:
             member.abort()
             with unwinding():
                 await asyncio.wait([task])
-            if member.error is not None:
-                logger.error("%s failed, and was then cancelled.", self._label, exc_info=member.error)
             raise
         task.result()
         if member.error is not None:

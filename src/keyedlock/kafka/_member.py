@@ -1,6 +1,7 @@
 """Membership of a consumer group: rebalances, commits, and leaving."""
 
 import asyncio
+import dataclasses
 from collections.abc import Callable, Collection, Coroutine, Mapping
 from typing import Any
 
@@ -17,6 +18,7 @@ from keyedlock.kafka._clients.protocol import (
 )
 from keyedlock.kafka._fetching import Fetcher, wait_with_timeout
 from keyedlock.kafka._functions import HandlerConfig
+from keyedlock.kafka._health import ConsumerHealth, GroupContact
 from keyedlock.kafka._job import RecordJob
 from keyedlock.kafka._lease import Lease, lease_clock
 from keyedlock.kafka._metadata import MAX_LENGTH
@@ -67,6 +69,8 @@ class Member:
         self._committing = asyncio.Lock()
         self._fetcher = Fetcher(self._label, client, self._assignment, ready, self._commit_now.set)
         self._lease = Lease(self._label, client.lease_seconds)
+        self._contact = GroupContact(self._label, client.lease_seconds)
+        self._has_left = False
         self._failure_timer: asyncio.TimerHandle | None = None
 
     async def run(self, topics: list[str]) -> None:
@@ -75,6 +79,7 @@ class Member:
             self._spawn(self._commit_regularly),
             self._spawn(self._monitor),
             self._spawn(self._check_topics),
+            self._spawn(self._watch_contact, topics[0]),
         ]
         try:
             await self._stopping.wait()
@@ -96,6 +101,7 @@ class Member:
                 fetching.cancel()
                 await asyncio.wait([fetching, *background])
                 await self._leave()
+                self._has_left = True
 
     def stop(self) -> None:
         """Begin a graceful stop."""
@@ -116,6 +122,14 @@ class Member:
             )
             for each in sorted(self._partitions(), key=lambda partition: partition.name)
         }
+
+    def health(self) -> ConsumerHealth:
+        health = self._contact.health()
+        if self.error is not None:
+            return dataclasses.replace(health, state="failed", error=self.error)
+        if self._stopping.is_set():
+            return dataclasses.replace(health, state="stopped" if self._has_left else "stopping", error=None)
+        return health
 
     async def skip(self, name: PartitionName, offset: int) -> None:
         # Park it before anything changes, so that a failure or a cancellation loses nothing.
@@ -166,6 +180,7 @@ class Member:
             elif commit_state.committed is not None:
                 starts[name] = commit_state.committed.offset
         self._lease.note_assignment()
+        self._contact.note_answer()
         self._fetcher.capacity_changed.set()
         return starts
 
@@ -184,6 +199,10 @@ class Member:
             for partition in partitions:
                 partition.abort()
                 self._assignment.pop(partition.name, None)
+
+    def connection_failed(self, error: Exception) -> None:
+        self._contact.note_error(error)
+        self._contact.warn_now_and_then("%s: the client reports %s.", error)
 
     async def _read_commit_states(self, names: Collection[PartitionName]) -> dict[PartitionName, CommitState]:
         while names and not self._stopping.is_set():
@@ -220,6 +239,8 @@ class Member:
         if self.error is not None:
             logger.error("%s: a further failure while stopping.", self._label, exc_info=error)
             return
+        # `run` raises it too, but only after the stop, and perhaps in a task that nobody awaits.
+        logger.error("%s has failed, and is stopping.", self._label, exc_info=error)
         self.error = error
         self.stop()
         limit = self._revoke_timeout
@@ -228,8 +249,9 @@ class Member:
         )
 
     def _warn(self, message: str, error: Exception) -> None:
-        reason = error.__cause__ if isinstance(error, RetriableError) and error.__cause__ else error
+        reason = _reason_of(error)
         logger.warning(message, self._label, reason)
+        self._contact.note_error(reason)
         if self.scheduler.events is not None:
             self.scheduler.events.failed("error", None, reason)
 
@@ -281,6 +303,20 @@ class Member:
         while True:
             await asyncio.sleep(_MONITOR_SECONDS)
             await self._fetcher.topic_ids.check(self._partitions())
+
+    async def _watch_contact(self, topic: str) -> None:
+        async def ask_group() -> None:
+            """With no partition to commit for, read a commit to learn whether the group answers."""
+            if all(partition.is_stopping for partition in self._partitions()):
+                try:
+                    async with asyncio.timeout(_COMMIT_SECONDS):
+                        await self._client.committed([PartitionName(topic, 0)])
+                except Exception as error:
+                    self._contact.note_error(_reason_of(error))
+                else:
+                    self._contact.note_answer()
+
+        await self._contact.watch(ask_group, asks_while_joining=not self._client.reports_empty_assignment)
 
     # Committing
 
@@ -379,12 +415,17 @@ class Member:
         for partition, commit in commits.items():
             partition.commit_state.committed = commit
         self._lease.renew(expires_at)
+        self._contact.note_commit()
         return True
 
     def _expiry_if_accepted(self) -> float:
         """Return the lease's end if a commit that is sent now is accepted, which proves membership."""
         # Commits do not keep the place of a member that has stopped polling, as it does during a revoke.
         return min(lease_clock() + self._lease.seconds, self._fetcher.polled_at + self._client.revoke_limit)
+
+
+def _reason_of(error: Exception) -> BaseException:
+    return error.__cause__ if isinstance(error, RetriableError) and error.__cause__ else error
 
 
 async def _wait_for_handlers(label: str, partitions: Collection[Partition]) -> None:

@@ -35,6 +35,7 @@ class AiokafkaClient(ConsumerRebalanceListener):  # type: ignore[misc]
     """A `KafkaClient` on the user's `AIOKafkaConsumer`."""
 
     revoke_settings = "rebalance_timeout_ms and request_timeout_ms"
+    reports_empty_assignment = True
     offset_of = attrgetter("offset")
 
     def __init__(self, kind: str, consumer: AIOKafkaConsumer) -> None:

@@ -117,13 +117,15 @@ class ConfluentSettings:
             return str(given.get(name, default)).lower()
 
         strategy = lowered("partition.assignment.strategy")
-        is_new_protocol = lowered("group.protocol") == "consumer"
-        self.is_incremental = is_new_protocol or "cooperative" in strategy
+        self.is_new_protocol = lowered("group.protocol") == "consumer"
+        self.is_incremental = self.is_new_protocol or "cooperative" in strategy
         reset = lowered("auto.offset.reset", lowered("topic.auto.offset.reset", "latest"))
         self.start_without_commit: int = _RESET_OFFSETS.get(reset, OFFSET_STORED)
         poll_ms = float(lowered("max.poll.interval.ms", 300_000))
         heartbeat_ms = float(lowered("heartbeat.interval.ms", 5000))
-        session_ms = float(lowered("session.timeout.ms", _ASSUMED_SESSION_MS if is_new_protocol else 45_000))
+        session_ms = float(
+            lowered("session.timeout.ms", _ASSUMED_SESSION_MS if self.is_new_protocol else 45_000)
+        )
         self.revoke_limit = usable_seconds(poll_ms, heartbeat_ms)
         self.lease_seconds = usable_seconds(min(poll_ms, session_ms), heartbeat_ms)
 
@@ -151,11 +153,13 @@ class ConfluentClient:
         self.group = self._settings.group
         self.revoke_limit = self._settings.revoke_limit
         self.lease_seconds = self._settings.lease_seconds
+        self.reports_empty_assignment = not self._settings.is_new_protocol
         self._label = f"{kind} {self.group!r}"
         self._buffers: dict[PartitionName, _Buffer] = {}
         self._connections: list[_ThreadedConsumer | TopicIdReader] = []
         self._rebalanced = False
         self._polled_at = 0.0
+        self._connection_errors: deque[KafkaError] = deque(maxlen=10)  # From the thread to the loop.
 
     def decode(self, record: Record, /) -> tuple[Hashable, Exception | None]:
         return record.key(), None
@@ -165,7 +169,7 @@ class ConfluentClient:
 
     async def start(self, topics: list[str], listener: RebalanceListener) -> None:
         self._listener = listener
-        self._member = self._connect(self._settings.for_member)
+        self._member = self._connect({**self._settings.for_member, "error_cb": self._on_error})
         await self._member.thread.call(self._subscribe, topics)
 
     def check_start(self) -> None:
@@ -271,6 +275,8 @@ class ConfluentClient:
         messages, ends = await self._member.thread.call(
             self._poll, pause, resume, list(self._buffers), timeout
         )
+        while self._connection_errors:
+            self._listener.connection_failed(KafkaException(self._connection_errors.popleft()))
         refetch = {}
         if self._rebalanced:
             # These messages may be from before the rebalance or after it, so fetch them again. Seek only to
@@ -378,6 +384,11 @@ class ConfluentClient:
             except KafkaException as error:
                 if error.args[0].code() != KafkaError._STATE:  # Which means that nothing was fetched yet.
                     raise
+
+    def _on_error(self, error: KafkaError) -> None:
+        self._connection_errors.append(error)
+        if (callback := self._settings.for_member.get("error_cb")) is not None:
+            callback(error)
 
     def _on_assign(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
         starts = self._member.thread.run_on_loop(self._assigned([_name_of(each) for each in partitions]))

@@ -43,6 +43,9 @@ class RebalanceListener(Protocol):
     async def revoked(self, names: Collection[PartitionName], *, lost: bool) -> None:
         """Give the partitions up. Those that are `lost` are someone else's already."""
 
+    def connection_failed(self, error: Exception) -> None:
+        """Hear of an error that the client recovers from by itself, and that no call would raise."""
+
 
 class KafkaClient(Protocol):
     """Raises the client library's own errors, apart from `RetriableError` and `MetadataTooLarge`.
@@ -53,6 +56,7 @@ class KafkaClient(Protocol):
         revoke_limit: The seconds that a revoke may take before the group moves on regardless.
         revoke_settings: The client's settings that `revoke_limit` depends on, for messages.
         lease_seconds: How long the group is sure to keep a member that falls silent.
+        reports_empty_assignment: Whether `assigned` is called for a member that joins and gets nothing.
     """
 
     group: str
@@ -60,6 +64,7 @@ class KafkaClient(Protocol):
     revoke_limit: float
     revoke_settings: str
     lease_seconds: float
+    reports_empty_assignment: bool
 
     def offset_of(self, record: Record, /) -> int: ...
 

@@ -1,0 +1,111 @@
+"""A consumer that has died or lost its broker does not look like one that is idle."""
+
+import asyncio
+import logging
+
+import pytest
+from confluent_kafka import KafkaException
+
+from keyedlock.kafka import KeyedConsumer, _health
+from tests.kafka.network import proxy_to
+from tests.kafka.support import Handler, impatient, on_confluent, on_every_protocol
+from tests.support.waiting import eventually
+
+
+async def until_state(consumer, state):
+    await eventually(lambda: consumer.health().state == state)
+    return consumer.health()
+
+
+async def test_health_follows_a_consumer_from_its_start_to_its_stop(topic):
+    await topic.fill("a")
+    handler = Handler(held="a")
+    consumer, _ = topic.start(handler)
+    health = consumer.health()
+    assert (health.ok, health.state, health.answer_age, health.commit_age) == (False, "joining", None, None)
+
+    await eventually(lambda: handler.started and consumer.health().commit_age is not None)
+    health = consumer.health()
+    assert (health.ok, health.state, health.error) == (True, "running", None)
+    assert 0 <= health.answer_age <= health.commit_age
+
+    closing = asyncio.create_task(consumer.aclose())
+    assert not (await until_state(consumer, "stopping")).ok
+    handler.release("a")
+    await closing
+    assert (consumer.health().ok, consumer.health().state) == (False, "stopped")
+
+
+async def test_a_failure_is_logged_at_once_although_nobody_awaits_the_run(topic, caplog):
+    await topic.fill(["hung", "bad"])
+
+    async def handle(record):
+        await asyncio.sleep(1000 * (record.key == b"hung"))
+        raise OSError
+
+    consumer, run = topic.start(handle, revoke_timeout=1000)
+    await eventually(lambda: "offset 1 is not committed" in caplog.text)
+    health = consumer.health()
+    assert (health.ok, health.state, type(health.error), run.done()) == (False, "failed", OSError, False)
+    run.cancel()
+    await asyncio.wait([run])
+    assert consumer.health().state == "failed"
+    assert [each.exc_info[1] for each in caplog.records if each.levelno == logging.ERROR] == [health.error]
+
+
+@on_confluent
+async def test_a_broker_that_is_away_at_the_start_is_reported_and_waited_for(topic, caplog):
+    await topic.fill("a")
+    errors = []
+    async with proxy_to(topic.bootstrap) as (proxy, address):
+        proxy.refuse()
+        inner = topic.consumer(bootstrap_servers=address) | {"error_cb": errors.append}
+        consumer, _ = topic.start(Handler(), inner)
+        await eventually(lambda: "the client reports" in caplog.text)
+        health = consumer.health()
+        assert (health.ok, health.state, type(health.error)) == (False, "joining", KafkaException)
+        assert errors
+
+        proxy.heal()
+        assert (await until_state(consumer, "running")).error is None
+        await consumer.aclose()
+
+
+@on_confluent
+async def test_a_consumer_that_cannot_join_says_so(topic, caplog, monkeypatch):
+    monkeypatch.setattr(_health, "_JOIN_SECONDS", 0.1)
+    async with proxy_to(topic.bootstrap) as (proxy, address):
+        proxy.hold()
+        consumer, _ = topic.start(Handler(), topic.consumer(bootstrap_servers=address))
+        await eventually(lambda: "has not joined its group" in caplog.text)
+        proxy.heal()
+        await consumer.aclose()
+
+
+@on_every_protocol
+@pytest.mark.parametrize("is_spare", [False, True], ids=["idle", "with no partition"])
+async def test_a_member_with_nothing_to_do_is_ok_unless_it_is_cut_off(topic, is_spare, caplog):
+    await topic.fill("a")
+    await topic.set_session_timeout(2500)
+    async with proxy_to(topic.bootstrap) as (proxy, address):
+        members = []
+        for _ in range(1 + is_spare):
+            members.append(topic.start(Handler(), impatient(topic, 2500, bootstrap_servers=address))[0])
+            await until_state(members[-1], "running")
+        await eventually(lambda: sum(len(each.stats()) for each in members) == 1)
+        consumer = min(members, key=lambda each: len(each.stats()))
+        # It keeps hearing from the group, although there is nothing new to commit.
+        await eventually(lambda: consumer.health().answer_age > 0.15)
+        await eventually(lambda: consumer.health().answer_age < 0.15)
+
+        proxy.hold()
+        assert not (await until_state(consumer, "cut_off")).ok
+        await eventually(lambda: "the group has not answered" in caplog.text)
+        proxy.heal()
+        assert (await until_state(consumer, "running")).error is None
+        await asyncio.gather(*(each.aclose() for each in members))
+
+
+def test_a_consumer_that_was_never_run_is_not_ok():
+    health = KeyedConsumer({"group.id": "g"}, ["orders"], Handler()).health()
+    assert (health.ok, health.state) == (False, "joining")
