@@ -5,7 +5,7 @@ import threading
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from keyedlock._api.errors import BackendUnavailable, TimeoutInOutage
@@ -15,6 +15,7 @@ from keyedlock._api.extras import needs_extra
 with needs_extra("otel", "opentelemetry"):
     import opentelemetry.metrics
     import opentelemetry.trace
+    from opentelemetry.metrics import Observation
 
 __all__ = ["metrics", "traces"]
 
@@ -28,7 +29,7 @@ def metrics(
     """Return an `on_event` function that feeds OpenTelemetry. Any number of primitives can share it.
 
     Measurements carry the primitive's name as `keyedlock.name`. Keys never become attributes, as there is no
-    bound on how many there are.
+    bound on how many there are. A `KeyedConsumer` that is given it also exports its health and its lag.
 
     Args:
         meter_provider: The default is the global one, which may be set later.
@@ -41,17 +42,23 @@ def metrics(
 
     waits = durations("keyedlock.wait.duration", "Time from a request until it was admitted or abandoned.")
     holds = durations("keyedlock.hold.duration", "Time from a grant until its release or loss.")
-    counts = _counts_of(meter_provider)
-    holders, waiters, lock = counts.holders, counts.waiters, counts.lock
-    meter.create_observable_up_down_counter(
-        "keyedlock.hold.active", [_observer(meter_provider, "holders")], "{hold}", "Holds in this process."
-    )
-    meter.create_observable_up_down_counter(
-        "keyedlock.request.waiting",
-        [_observer(meter_provider, "waiters")],
-        "{request}",
-        "Queued requests in this process.",
-    )
+    observed = _observed_by(meter_provider)
+    holders, waiters, lock = observed.holders, observed.waiters, observed.lock
+    count, gauge = meter.create_observable_up_down_counter, meter.create_observable_gauge
+    for create, name, observe, unit, description in (
+        (count, "hold.active", _holders, "{hold}", "Holds in this process."),
+        (count, "request.waiting", _waiters, "{request}", "Queued requests in this process."),
+        (
+            gauge,
+            "consumer.ok",
+            _health,
+            "",
+            "1 while a group's consumers in this process are running, else 0.",
+        ),
+        (gauge, "consumer.lag", _lags, "{record}", "A partition's records that are not finished."),
+        (gauge, "consumer.oldest_age", _ages, "s", "Time since its oldest unfinished record was fetched."),
+    ):
+        create(f"keyedlock.{name}", [_callback(meter_provider, observe)], unit, description)
     counters = {
         "lost": meter.create_counter("keyedlock.hold.lost", "{hold}", "Holds that were taken away."),
         "reaped": meter.create_counter(
@@ -86,6 +93,7 @@ def metrics(
         elif kind == "reaped":
             counters["reaped"].add(1, _named(name))
 
+    record.watch_consumer = observed.watch_consumer  # type: ignore[attr-defined]
     return record
 
 
@@ -119,39 +127,96 @@ def traces(
     return record
 
 
-class _Counts:
-    """The current numbers of holders and waiters, by the primitive's name.
+class _Observed:
+    """What OpenTelemetry reads at each collection: holders and waiters by name, and Kafka consumers.
 
-    We count these ourselves and let OpenTelemetry observe them. An ordinary up-down counter drops what is
-    added before the global provider is set, and would be wrong from then on.
+    We count the first two ourselves. An ordinary up-down counter drops what is added before the global
+    provider is set, and would be wrong from then on.
     """
 
     def __init__(self) -> None:
         self.holders: dict[str | None, int] = {}
         self.waiters: dict[str | None, int] = {}
         self.lock = threading.Lock()  # A hook may serve several loops, each on a thread of its own.
+        self._groups: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+
+    def watch_consumer(self, consumer: Any, group: str) -> None:
+        """Observe a `KeyedConsumer`, in place of any of its group that have ended."""
+        with self.lock:
+            for other, its_group in list(self._groups.items()):
+                if its_group == group and other.health().state in ("stopped", "failed"):
+                    del self._groups[other]
+            self._groups[consumer] = group
+
+    def consumers(self) -> list[tuple[Any, str]]:
+        """Return each consumer with its group."""
+        with self.lock:
+            return list(self._groups.items())
 
 
-# All calls of `metrics` with one provider share their counts, because a provider keeps only the first
-# callback that is registered for an instrument's name.
-_counts: weakref.WeakKeyDictionary[object, _Counts] = weakref.WeakKeyDictionary()
-_global_counts = _Counts()
+# All calls of `metrics` with one provider share this, because a provider keeps only the first callback that
+# is registered for an instrument's name.
+_observed: weakref.WeakKeyDictionary[object, _Observed] = weakref.WeakKeyDictionary()
+_globally_observed = _Observed()
 
 
-def _counts_of(provider: object) -> _Counts:
-    return _global_counts if provider is None else _counts.setdefault(provider, _Counts())
+def _observed_by(provider: object) -> _Observed:
+    return _globally_observed if provider is None else _observed.setdefault(provider, _Observed())
 
 
-def _observer(provider: object, field: str) -> Callable[[object], list[opentelemetry.metrics.Observation]]:
-    def observe(options: object) -> list[opentelemetry.metrics.Observation]:
+def _callback(
+    provider: object, observe: Callable[[list[_Observed]], Iterable[Observation]]
+) -> Callable[[object], list[Observation]]:
+    def callback(options: object) -> list[Observation]:
         global_provider = opentelemetry.metrics.get_meter_provider()
         is_global = provider is None or provider is global_provider
-        totals: Counter[str | None] = Counter()
-        for each in (None, global_provider) if is_global else (provider,):
-            totals.update(getattr(_counts_of(each), field).copy())
-        return [opentelemetry.metrics.Observation(total, _named(name)) for name, total in totals.items()]
+        providers = (None, global_provider) if is_global else (provider,)
+        return list(observe([_observed_by(each) for each in providers]))
 
-    return observe
+    return callback
+
+
+def _holders(sources: list[_Observed]) -> list[Observation]:
+    return _totals(source.holders for source in sources)
+
+
+def _waiters(sources: list[_Observed]) -> list[Observation]:
+    return _totals(source.waiters for source in sources)
+
+
+def _totals(counts: Iterable[dict[str | None, int]]) -> list[Observation]:
+    totals: Counter[str | None] = Counter()
+    for each in counts:
+        totals.update(each.copy())
+    return [Observation(total, _named(name)) for name, total in totals.items()]
+
+
+def _health(sources: list[_Observed]) -> list[Observation]:
+    is_ok: dict[str, bool] = {}
+    for source in sources:
+        for consumer, group in source.consumers():
+            is_ok[group] = is_ok.get(group, True) and consumer.health().ok
+    return [Observation(int(ok), _named(group)) for group, ok in is_ok.items()]
+
+
+def _lags(sources: list[_Observed]) -> list[Observation]:
+    return [Observation(stats.lag, where) for stats, where in _partitions(sources) if stats.lag is not None]
+
+
+def _ages(sources: list[_Observed]) -> list[Observation]:
+    return [Observation(stats.oldest_age or 0.0, where) for stats, where in _partitions(sources)]
+
+
+def _partitions(sources: list[_Observed]) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """Yield the `PartitionStats` of each assigned partition, and its attributes."""
+    for source in sources:
+        for consumer, group in source.consumers():
+            for (topic, number), stats in consumer.stats().items():
+                where = {
+                    "messaging.destination.name": topic,
+                    "messaging.destination.partition.id": str(number),
+                }
+                yield stats, {**_named(group), **where}
 
 
 def _check_provider(what: str, provider: object, kind: type) -> None:

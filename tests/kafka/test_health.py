@@ -5,10 +5,13 @@ import logging
 
 import pytest
 from confluent_kafka import KafkaException
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
-from keyedlock.kafka import KeyedConsumer, _health
+from keyedlock import otel
+from keyedlock.kafka import KeyedConsumer, _fetching, _health
 from tests.kafka.network import proxy_to
-from tests.kafka.support import Handler, impatient, on_confluent, on_every_protocol
+from tests.kafka.support import Handler, first, impatient, on_confluent, on_every_protocol
 from tests.support.waiting import eventually
 
 
@@ -109,3 +112,69 @@ async def test_a_member_with_nothing_to_do_is_ok_unless_it_is_cut_off(topic, is_
 def test_a_consumer_that_was_never_run_is_not_ok():
     health = KeyedConsumer({"group.id": "g"}, ["orders"], Handler()).health()
     assert (health.ok, health.state) == (False, "joining")
+
+
+@on_every_protocol
+@pytest.mark.parametrize("has_commit", [False, True], ids=["a new group", "from a commit"])
+async def test_the_lag_of_a_backlog_is_unknown_or_right_from_the_assignment_on(topic, has_commit):
+    await topic.fill("a" * 2000)
+    if has_commit:
+        await topic.write_commit(0, "")
+    consumer, _ = topic.start(Handler(held="a"))
+    lags = set()
+
+    def is_known():
+        lags.update(each.lag for each in consumer.stats().values())
+        return lags - {None}
+
+    await eventually(is_known, interval=0)
+    assert lags - {None} == {2000}
+
+
+async def test_the_lag_is_unknown_while_the_end_of_the_log_is_out_of_reach(topic, monkeypatch):
+    monkeypatch.setattr(_fetching, "_LOG_END_SECONDS", 0)
+    monkeypatch.setattr(_fetching, "_REQUEST_SECONDS", 0.5)
+    await topic.fill("a")
+    async with proxy_to(topic.bootstrap) as (proxy, address):
+        consumer, _ = topic.start(Handler(held="b"), topic.consumer(bootstrap_servers=address))
+        await eventually(lambda: first(consumer) and first(consumer).lag == 0)
+        proxy.hold()
+        await topic.send("bb")
+        await eventually(lambda: first(consumer).lag is None)
+        proxy.heal()
+        await eventually(lambda: first(consumer).lag == 2)
+        with pytest.raises(TimeoutError):
+            await consumer.aclose(0)
+
+
+def gauges(reader):
+    """Return each of the consumer's gauges, by its last word and its partition."""
+    data = reader.get_metrics_data()
+    return {
+        (
+            metric.name.rpartition(".")[2],
+            point.attributes.get("messaging.destination.partition.id"),
+        ): point.value
+        for metric in (data.resource_metrics[0].scope_metrics[0].metrics if data else ())
+        if metric.name.startswith("keyedlock.consumer.")
+        for point in metric.data.data_points
+    }
+
+
+async def test_health_and_lag_are_metrics_and_a_new_consumer_takes_the_place_of_one_that_ended(topic):
+    await topic.fill(["a", "hung", "hung"], [])
+    reader = InMemoryMetricReader()
+    provider = MeterProvider([reader], shutdown_on_exit=False)
+    for _ in range(2):
+        consumer, run = topic.start(Handler(held=["hung"]), on_event=[otel.metrics(meter_provider=provider)])
+        await asyncio.sleep(0)
+        assert gauges(reader) == {("ok", None): 0}
+
+        await eventually(lambda: [each.lag for each in consumer.stats().values()] == [2, 0])  # noqa: B023
+        found = await asyncio.to_thread(gauges, reader)
+        assert found.pop(("oldest_age", "0")) > 0
+        assert found == {("ok", None): 1, ("lag", "0"): 2, ("lag", "1"): 0, ("oldest_age", "1"): 0}
+
+        run.cancel()
+        await asyncio.wait([run])
+        assert gauges(reader) == {("ok", None): 0}

@@ -185,6 +185,7 @@ async def test_stats_show_each_partition_and_its_lag_grows_while_it_is_paused(to
     assert consumer.stats() == {}
     await eventually(lambda: paused_for(consumer, "max_pending") and first(consumer).committed == 1)
     await eventually(lambda: (first(consumer).lag, first(consumer).queued) == (21, 5))
+    await eventually(lambda: consumer.stats()[topic.name, 1].lag == 0)
     full, idle = consumer.stats()[topic.name, 0], consumer.stats()[topic.name, 1]
     assert (full.running, full.paused, full.busiest_key, full.busiest_key_records) == (1, True, b"slow", 6)
     assert (idle.lag, idle.running, idle.queued, idle.oldest_age, idle.paused) == (0, 0, 0, None, False)

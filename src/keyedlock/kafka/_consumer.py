@@ -59,6 +59,7 @@ class KeyedConsumer:
         revoke_timeout: How long handlers get to finish at a rebalance, or after a failure. At a rebalance
             they get less if the group would stop waiting for this member first.
         on_event: A function, or a sequence of them, that is told of each record's wait and of each attempt.
+            One from `otel.metrics()` also exports `health` and the lag.
     """
 
     def __init__(
@@ -120,6 +121,7 @@ class KeyedConsumer:
                 client, config, runner, ready, commit_interval=interval, revoke_timeout=revoke_seconds
             )
 
+        self._hooks = hooks
         self._make_member = make_member
         self._member = None if client.loop is None else make_member(client.loop)
         self._task: asyncio.Task[None] | None = None
@@ -150,6 +152,9 @@ class KeyedConsumer:
             raise self._subject.error(Closed, NO_KEY, "it is closed. Build a new one, on a new consumer")
         if self._task is not None:
             raise RuntimeError(f"{self._label} is already running.")
+        for hook in self._hooks:
+            if hasattr(hook, "watch_consumer"):  # `otel.metrics()`, which reads `health` and `stats`.
+                hook.watch_consumer(self, self._subject.name)
         task = self._start(member)
         try:
             await asyncio.wait([task])

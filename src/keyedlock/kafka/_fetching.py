@@ -19,6 +19,7 @@ _PAUSED_POLL_SECONDS = 0.02
 _MAX_FETCH_RECORDS = 250  # Queueing more at once would block the loop for the running handlers.
 _REQUEST_SECONDS = 3.0
 _MAX_LOG_END_REQUESTS = 32
+_LOG_END_SECONDS = 5.0  # How long a partition may go without a record before we ask where it ends.
 _VERIFY_SECONDS = 30.0
 _STALL_SECONDS = 3 * _POLL_SECONDS  # A longer gap between two fetches counts as a stall.
 _MIN_SEEK_DISTANCE = 10_000  # A shorter run of finished records is quicker to read and drop.
@@ -109,17 +110,23 @@ class Fetcher:
             progress = None
         return CommitState(name, commit, progress)
 
-    async def refresh_paused_log_ends(self) -> None:
-        """Ask where the paused partitions' logs end. With no fetches, their lag would never change."""
+    async def refresh_log_ends(self) -> None:
+        """Ask where the logs end that give no records. They may be paused or out of reach, and not empty."""
+        now = asyncio.get_running_loop().time()
 
         async def ask(partition: Partition) -> None:
-            partition.log_end_requested_at = asyncio.get_running_loop().time()
-            if (offsets := await self._log_range(partition.name)) is not None:
-                partition.log_end = offsets.stop
+            partition.log_end_checked_at = now
+            offsets = await self._log_range(partition.name)
+            if partition.log_end_checked_at == now:  # Otherwise a fetch has brought later news.
+                partition.log_end = None if offsets is None else offsets.stop
 
-        paused = [each for each in self._assignment.values() if each.pause_reason and not each.is_stopping]
-        paused.sort(key=lambda partition: partition.log_end_requested_at)
-        await asyncio.gather(*map(ask, paused[:_MAX_LOG_END_REQUESTS]))
+        def is_due(partition: Partition) -> bool:
+            is_old = now - partition.log_end_checked_at > _LOG_END_SECONDS
+            return is_old or partition.log_end is None or partition.pause_reason is not None
+
+        due = [each for each in self._assignment.values() if is_due(each) and not each.is_stopping]
+        due.sort(key=lambda partition: partition.log_end_checked_at)
+        await asyncio.gather(*map(ask, due[:_MAX_LOG_END_REQUESTS]))
 
     async def _log_range(self, name: PartitionName) -> range | None:
         with suppress(Exception):  # We can do without the answer, and a lasting fault shows in the fetches.

@@ -117,9 +117,7 @@ class Member:
 
     def stats(self) -> dict[tuple[str, int], PartitionStats]:
         return {
-            (each.name.topic, each.name.partition): stats_of(
-                each, self.scheduler.loop.time(), self._client.last_seen_end(each.name)
-            )
+            (each.name.topic, each.name.partition): stats_of(each, self.scheduler.loop.time())
             for each in sorted(self._partitions(), key=lambda partition: partition.name)
         }
 
@@ -297,7 +295,7 @@ class Member:
                 self._client.check_start()
             for partition in self._partitions():
                 reporter.check(partition, self.scheduler.loop.time())
-            await self._fetcher.refresh_paused_log_ends()
+            await self._fetcher.refresh_log_ends()
 
     async def _check_topics(self) -> None:
         while True:

@@ -93,9 +93,11 @@ class OffsetTracker:
         ranges.append(range(start, end))
         return [range(each.start, min(each.stop, stop)) for each in ranges if each and each.start < stop]
 
-    def count_unfinished(self, end: int) -> int:
+    def count_unfinished(self, end: int | None) -> int | None:
         """Count the unfinished records up to `end`, assuming a record at every offset not yet fetched."""
-        position = end if self.position is None else self.position
+        position = self.position
+        if position is None or end is None:
+            return None
         skipped = sum(
             len(range(max(position, each.start), each.stop)) for each in self._finished_ahead.copy()
         )

@@ -27,7 +27,7 @@ class Partition:
     Attributes:
         idle: Set while it has no running or queued job.
         idle_or_aborted: Like `idle`, but also set by `abort`, while the cancelled handlers may still run.
-        log_end: Where the log ends, as far as we know.
+        log_end: Where the log ends, or `None` if we have not heard, or the latest request for it failed.
         readable_since: When it was assigned or last paused. The wait for the anchor is timed from then.
         is_lost: Whether the group has given it to someone else without waiting for us.
         topic_id: The id that its topic had before it was read, if that is known.
@@ -54,11 +54,11 @@ class Partition:
         self.config = config
         self.runner = runner
         self.lease = lease
-        self.readable_since = self.log_end_requested_at = runner.scheduler.loop.time()
+        self.readable_since = self.log_end_checked_at = runner.scheduler.loop.time()
         self.jobs: dict[RecordJob, None] = {}
         self.idle, self.idle_or_aborted = asyncio.Event(), asyncio.Event()
         self.pause_reason: PauseReason | None = None
-        self.log_end = 0
+        self.log_end: int | None = None
         self.is_lost = False
         self.topic_id = topic_id
         self.pending_seek: int | None = None
@@ -96,7 +96,8 @@ class Partition:
                 rank += 1
                 jobs.append(RecordJob(self, record, offset, rank, now))
         self.commit_state.note_fetch(len(records), Anchor(offset, fingerprint))
-        self.log_end = max(self.log_end, offset + 1)
+        if (end := client.last_seen_end(self.name)) is not None:
+            self.log_end, self.log_end_checked_at = max(end, offset + 1, self.log_end or 0), now
         if jobs:
             self._last_rank, self._context = rank, contextvars.copy_context()
             self._track(jobs)
@@ -209,7 +210,7 @@ class Partition:
         message = "%s: %s went back to offset %d, as its log was cut or made anew."
         logger.warning(message, self._scheduler.subject.label, self.name, offset)
         self.commit_state.rewind_to(offset)
-        self.log_end = offset
+        self.log_end = None
         self.rewinds += 1
         if offset == 0:
             self.topic_id = None  # Already at the start, so a new topic id must not cause a second rewind.

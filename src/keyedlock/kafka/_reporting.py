@@ -18,6 +18,7 @@ class PartitionStats:
         partition: The partition's number.
         committed: The group's offset, or `None` if it has none yet.
         lag: The records that are not finished, fetched or not. Those not fetched are counted as offsets.
+            `None` while it is not known: just after the assignment, or while the broker does not answer.
         running: The records that are in `handler` or `dead_letter` now.
         queued: The records that wait for their key, a worker, the limiter or a retry.
         oldest_age: The seconds since the oldest unfinished record was fetched, or `None` if there is none.
@@ -31,7 +32,7 @@ class PartitionStats:
     topic: str
     partition: int
     committed: int | None
-    lag: int
+    lag: int | None
     running: int
     queued: int
     oldest_age: float | None
@@ -41,7 +42,7 @@ class PartitionStats:
     busiest_key_records: int
 
 
-def stats_of(partition: Partition, now: float, last_seen_end: int | None) -> PartitionStats:
+def stats_of(partition: Partition, now: float) -> PartitionStats:
     """A metrics exporter calls this on its own thread, so each collection is copied before it is read."""
     running, oldest, committed = (
         len(partition.running()),
@@ -53,7 +54,7 @@ def stats_of(partition: Partition, now: float, last_seen_end: int | None) -> Par
         topic=partition.name.topic,
         partition=partition.name.partition,
         committed=None if committed is None else committed.offset,
-        lag=partition.commit_state.offsets.count_unfinished(max(partition.log_end, last_seen_end or 0)),
+        lag=partition.commit_state.offsets.count_unfinished(partition.log_end),
         running=running,
         queued=max(0, len(partition.jobs) - running),
         oldest_age=None if oldest is None else now - oldest.fetched_at,

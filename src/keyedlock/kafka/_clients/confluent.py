@@ -57,6 +57,8 @@ _REQUIRED = {
 # With group.protocol=consumer, the broker sets the session timeout (45 s by default) and we cannot see it.
 _ASSUMED_SESSION_MS = 10_000
 _MEMBER_ONLY_SETTINGS = {"error_cb", "stats_cb", "throttle_cb", "on_commit", "statistics.interval.ms"}
+# An assignment and a commit wait for our other connections, which must not come back long after the member.
+_QUICK_RECONNECTS = {"reconnect.backoff.ms": 100, "reconnect.backoff.max.ms": 1000}
 _RESET_OFFSETS = {
     **dict.fromkeys(["smallest", "earliest", "beginning"], OFFSET_BEGINNING),
     **dict.fromkeys(["largest", "latest", "end"], OFFSET_END),
@@ -108,7 +110,7 @@ class ConfluentSettings:
         self.for_member = {**_DEFAULTS, **settings, **_REQUIRED}
         self.for_watermarks = {
             name: each for name, each in self.for_member.items() if name not in _MEMBER_ONLY_SETTINGS
-        }
+        } | _QUICK_RECONNECTS
         # Log only errors, or the admin client would warn of every consumer setting.
         self.for_admin = {**self.for_watermarks, "log_level": 3}
         given = {**settings.get("default.topic.config", {}), **settings}
@@ -366,11 +368,13 @@ class ConfluentClient:
         if resume:
             self._seek_back(resume)
             consumer.resume(_partitions(resume))
-        ends = {name: consumer.get_watermark_offsets(TopicPartition(*name), cached=True)[1] for name in names}
         messages = consumer.consume(_MESSAGES_PER_CALL, 0)
         # With a timeout, `consume` waits until it has as many as it was asked for.
         if not messages and timeout and (messages := consumer.consume(1, timeout)):
             messages += consumer.consume(_MESSAGES_PER_CALL, 0)
+        if self._rebalanced:  # Some of `names` may be gone.
+            return messages, {}
+        ends = {name: consumer.get_watermark_offsets(TopicPartition(*name), cached=True)[1] for name in names}
         return messages, ends
 
     def _seek_back(self, offsets: Mapping[PartitionName, int]) -> None:
