@@ -44,6 +44,8 @@ class KeyedConsumer:
             of `None` is ordered with nothing. If this raises, the record has failed.
         concurrency: How many handlers may run at once.
         max_pending: How many records may be queued or running.
+        max_pending_bytes: How large those may be in all, by their keys, values and headers as bytes. The last
+            record may go over it, so one that is larger still runs.
         batch: The handler gets up to this many of one key's queued records, in order. It never waits to fill
             a batch. A batch that fails is retried whole, and then split until the bad record is alone.
         limiter: Admits each call of the handler, the oldest record first. A record that waits for it takes
@@ -71,6 +73,7 @@ class KeyedConsumer:
         key: Callable[[Any], Hashable] | None = None,
         concurrency: int = 256,
         max_pending: int = 10_000,
+        max_pending_bytes: int = 64 * 2**20,
         batch: int | None = None,
         limiter: AnyLimiter | None = None,
         limiter_key: Callable[[Any], Hashable] | None = None,
@@ -91,6 +94,7 @@ class KeyedConsumer:
             batch = checks.count(f"{label}: batch", batch)
         concurrency = checks.count(f"{label}: concurrency", concurrency)
         max_pending = checks.count(f"{label}: max_pending", max_pending)
+        max_pending_bytes = checks.count(f"{label}: max_pending_bytes", max_pending_bytes)
         check_limiter(label, limiter, limiter_key)
         retry = check_retry(f"{label}: retry", retry)
         interval = checks.seconds(f"{label}: commit_interval", commit_interval)
@@ -118,7 +122,13 @@ class KeyedConsumer:
             # A record that waited for a silent limiter to confirm its release would hold up its commit.
             runner = Runner(scheduler, retry, throttle, retry_log_level=logging.WARNING, awaits_release=False)
             return Member(
-                client, config, runner, ready, commit_interval=interval, revoke_timeout=revoke_seconds
+                client,
+                config,
+                runner,
+                ready,
+                max_pending_bytes=max_pending_bytes,
+                commit_interval=interval,
+                revoke_timeout=revoke_seconds,
             )
 
         self._hooks = hooks

@@ -1,6 +1,9 @@
 """Fetching: where each partition is read from, where its log ends, and whether its topic was recreated."""
 
 import asyncio
+import bisect
+import itertools
+import math
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextlib import suppress
 
@@ -17,6 +20,7 @@ from keyedlock.kafka._partition import Partition
 _POLL_SECONDS = 0.1
 _PAUSED_POLL_SECONDS = 0.02
 _MAX_FETCH_RECORDS = 250  # Queueing more at once would block the loop for the running handlers.
+_SIZE_DECAY = 0.999  # For each record, so that a large one is forgotten over the next few thousand.
 _REQUEST_SECONDS = 3.0
 _MAX_LOG_END_REQUESTS = 32
 _LOG_END_SECONDS = 5.0  # How long a partition may go without a record before we ask where it ends.
@@ -93,6 +97,7 @@ class Fetcher:
         self._assignment = assignment
         self._ready = ready
         self._on_first_offset = on_first_offset
+        self._record_size = 1.0  # The largest of late. A client's fetch can be limited only in records.
 
     async def commit_state_for(self, name: PartitionName, commit: Commit | None) -> CommitState:
         """Decode a commit. Its finished ranges stay unverified until their anchor has been fetched."""
@@ -141,31 +146,46 @@ class Fetcher:
         while True:
             self.capacity_changed.clear()
             await self._seek_in_recreated_topics()
-            capacities = assignment.allocate_capacity()
+            names, count, room = assignment.allocate_capacity()
             # Block only if nothing is paused: a poll cannot be cancelled when a partition gets capacity.
-            blocks = 0 < len(capacities) == len(assignment)
-            limit = min(_MAX_FETCH_RECORDS, min(capacities.values(), default=1))
+            blocks = 0 < len(names) == len(assignment)
+            limit = min(_MAX_FETCH_RECORDS, count, math.ceil(room / self._record_size))
             self.polled_at = lease_clock()
-            fetched = await client.fetch(capacities.keys(), limit, _POLL_SECONDS if blocks else 0)
+            fetched = await client.fetch(names, limit, _POLL_SECONDS if blocks else 0)
             if clock() - fetched_at > _STALL_SECONDS:
                 fetched = await self._check_topics_after_stall(fetched)
             fetched_at = clock()
-            seeks = {}
-            for name, records in fetched.items():
-                if (partition := assignment.get(name)) is None or partition.pending_seek is not None:
-                    continue
-                if partition.commit_state.unverified is not None:
-                    found = Anchor(client.offset_of(records[0]), client.fingerprint_of(records[0]))
-                    seeks[partition] = self._verify(partition, found)
-                else:
-                    partition.enqueue(records, self._ready.highest_taken_rank)
-                    seeks.update(self._after_enqueue(partition))
-            # No await between `_verify` and this seek, or the anchor's position could be committed.
-            await self._seek(seeks | self._expire_verifications())
+            # No await between these, or a position past records that were not queued could be committed.
+            await self._seek(self._enqueue(fetched, room) | self._expire_verifications())
             if fetched:
                 await asyncio.sleep(0)
             elif not blocks:
                 await wait_with_timeout(self.capacity_changed, _PAUSED_POLL_SECONDS)
+
+    def _enqueue(self, fetched: Mapping[PartitionName, list[Record]], room: int) -> dict[Partition, int]:
+        """Queue records until `room` bytes are used up. Return where partitions are to be read from next."""
+        client, seeks = self._client, {}
+        for name, records in fetched.items():
+            if (partition := self._assignment.get(name)) is None or partition.pending_seek is not None:
+                continue
+            if partition.commit_state.unverified is not None:
+                found = Anchor(client.offset_of(records[0]), client.fingerprint_of(records[0]))
+                seeks[partition] = self._verify(partition, found)
+                continue
+            sizes = list(map(client.size_of, records))
+            self._record_size = max(1, *sizes, self._record_size * _SIZE_DECAY ** len(sizes))
+            count = bisect.bisect_left([0, *itertools.accumulate(sizes[:-1])], room)
+            if count:
+                partition.enqueue(records[:count], sizes[:count], self._ready.highest_taken_rank)
+                room -= sum(sizes[:count])
+            if partition.commit_state.committed is None:
+                # Until a group has an offset, a crash would restart it wherever auto_offset_reset says.
+                self._on_first_offset()
+            if count < len(records):  # They were larger than expected, so fetch the rest again.
+                seeks[partition] = client.offset_of(records[count])
+            else:
+                seeks.update(self._pass_finished(partition))
+        return seeks
 
     async def _check_topics_after_stall(
         self, fetched: Mapping[PartitionName, list[Record]]
@@ -191,14 +211,12 @@ class Fetcher:
                 logger.debug("%s: going back in %s failed with %r.", self._label, partition.name, error)
                 partition.pending_seek = offset
 
-    def _after_enqueue(self, partition: Partition) -> dict[Partition, int]:
-        if partition.commit_state.committed is None:
-            # Until a group has an offset, a crash would restart it wherever auto_offset_reset says.
-            self._on_first_offset()
+    def _pass_finished(self, partition: Partition) -> dict[Partition, int]:
         offsets = partition.commit_state.offsets
         position, wanted = offsets.position, offsets.next_to_fetch
         if position is None or wanted is None or wanted - position < _MIN_SEEK_DISTANCE:
             return {}
+        offsets.skip_to(wanted)
         return {partition: wanted}
 
     def _verify(self, partition: Partition, found: Anchor | None) -> int:
@@ -207,6 +225,7 @@ class Fetcher:
         start = partition.commit_state.unverified.offset
         if not partition.commit_state.verify(found):
             self._warn_metadata_ignored(partition.name, "is about a record that the log no longer has")
+        partition.commit_state.offsets.skip_to(start)
         return start
 
     def _expire_verifications(self) -> dict[Partition, int]:
@@ -221,8 +240,6 @@ class Fetcher:
         return seeks
 
     async def _seek(self, seeks: dict[Partition, int]) -> None:
-        for partition, offset in seeks.items():
-            partition.commit_state.offsets.skip_to(offset)
         if seeks:
             await self._client.seek({partition.name: offset for partition, offset in seeks.items()})
 

@@ -39,13 +39,14 @@ class RecordJob(PoolJob):
         "partition",
         "rank",
         "record",
+        "size",
         "user_key",
     )
     rank: int
     user_key: Hashable
 
     def __init__(
-        self, partition: "Partition", record: Record, offset: int, rank: int, fetched_at: float
+        self, partition: "Partition", record: Record, offset: int, size: int, rank: int, fetched_at: float
     ) -> None:
         config = partition.config
         self.limiter_key: Hashable = GLOBAL
@@ -64,6 +65,7 @@ class RecordJob(PoolJob):
         self.partition = partition
         self.record = record
         self.offset = offset
+        self.size = size
         self.rank = rank
         self.fetched_at = fetched_at
         self.is_tracked = True

@@ -50,12 +50,13 @@ class Member:
         runner: Runner,
         ready: OldestFirst,
         *,
+        max_pending_bytes: int,
         commit_interval: float,
         revoke_timeout: float,
     ) -> None:
         self.error: BaseException | None = None
         self.scheduler = runner.scheduler
-        self._assignment = Assignment(self.scheduler.max_pending)
+        self._assignment = Assignment(self.scheduler.max_pending, max_pending_bytes)
         self._client = client
         self._config = config
         self._runner = runner

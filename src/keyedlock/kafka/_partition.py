@@ -16,7 +16,7 @@ from keyedlock.kafka._lease import Lease
 from keyedlock.kafka._metadata import Anchor
 from keyedlock.kafka._offsets import CommitState
 
-PauseReason: TypeAlias = Literal["max_pending", "metadata", "stopping"]
+PauseReason: TypeAlias = Literal["max_pending", "max_pending_bytes", "metadata", "stopping"]
 
 
 class Partition:
@@ -56,6 +56,7 @@ class Partition:
         self.lease = lease
         self.readable_since = self.log_end_checked_at = runner.scheduler.loop.time()
         self.jobs: dict[RecordJob, None] = {}
+        self.pending_bytes = 0
         self.idle, self.idle_or_aborted = asyncio.Event(), asyncio.Event()
         self.pause_reason: PauseReason | None = None
         self.log_end: int | None = None
@@ -76,7 +77,7 @@ class Partition:
     def is_stopping(self) -> bool:
         return self.pause_reason == "stopping"
 
-    def enqueue(self, records: list[Record], front: int) -> None:
+    def enqueue(self, records: list[Record], sizes: list[int], front: int) -> None:
         """Queue the records that no earlier owner has finished.
 
         The lowest rank starts first. Ranks rise with the offset, so a partition's oldest record goes first.
@@ -88,13 +89,13 @@ class Partition:
         rank = max(self._last_rank, front) if self.jobs else front
         is_accepting = not self.is_stopping
         fingerprint = client.fingerprint_of(records[-1])  # Before its job decodes it.
-        for record, offset in zip(records, map(client.offset_of, records), strict=True):
+        for record, offset, size in zip(records, map(client.offset_of, records), sizes, strict=True):
             if offsets.position is not None and offset < offsets.position:
                 self._rewind_to(offset, jobs)
             # Track records that arrive during a stop too, so that no commit passes them.
             if offsets.add(offset) and is_accepting:
                 rank += 1
-                jobs.append(RecordJob(self, record, offset, rank, now))
+                jobs.append(RecordJob(self, record, offset, size, rank, now))
         self.commit_state.note_fetch(len(records), Anchor(offset, fingerprint))
         if (end := client.last_seen_end(self.name)) is not None:
             self.log_end, self.log_end_checked_at = max(end, offset + 1, self.log_end or 0), now
@@ -170,6 +171,7 @@ class Partition:
             self.stop()  # Before the job releases its key, or the key's next record would start.
             self._on_failure(job.as_failure(error))
         del self.jobs[job]
+        self.pending_bytes -= job.size
         if not self.jobs:
             self.idle.set()
             self.idle_or_aborted.set()
@@ -188,6 +190,7 @@ class Partition:
 
     def _track(self, jobs: list[RecordJob]) -> None:
         self.jobs.update(dict.fromkeys(jobs))
+        self.pending_bytes += sum(map(attrgetter("size"), jobs))
         self.idle.clear()
         self.idle_or_aborted.clear()
 

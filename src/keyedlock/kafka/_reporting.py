@@ -23,8 +23,9 @@ class PartitionStats:
         queued: The records that wait for their key, a worker, the limiter or a retry.
         oldest_age: The seconds since the oldest unfinished record was fetched, or `None` if there is none.
         paused: Whether fetching has stopped for now.
-        pause_reason: `"max_pending"` if there is no room, `"metadata"` if a commit could not record more
-            finished records, and `"stopping"` in a rebalance or a stop. `None` if it is not paused.
+        pause_reason: `"max_pending"` or `"max_pending_bytes"` if there is no room, `"metadata"` if a commit
+            could not record more finished records, and `"stopping"` in a rebalance or a stop. `None` if it is
+            not paused.
         busiest_key: The key with the most running and queued records, or `None` if no record has one.
         busiest_key_records: How many it has.
     """

@@ -23,6 +23,7 @@ from keyedlock.kafka._clients.protocol import (
     RebalanceListener,
     Record,
     RetriableError,
+    size_of_headers,
 )
 from keyedlock.kafka._functions import check_plain_function
 from keyedlock.kafka._metadata import fingerprint
@@ -52,6 +53,10 @@ class AiokafkaClient(ConsumerRebalanceListener):  # type: ignore[misc]
             if fn is not None:
                 check_plain_function(f"{kind}: {part}_deserializer", fn, "data")
 
+    def size_of(self, record: Record, /) -> int:
+        size: int = max(0, record.serialized_key_size) + max(0, record.serialized_value_size)
+        return size + size_of_headers(record.headers) if record.headers else size
+
     def decode(self, record: Record, /) -> tuple[Hashable, Exception | None]:
         key = order = record.key
         try:
@@ -75,6 +80,7 @@ class AiokafkaClient(ConsumerRebalanceListener):  # type: ignore[misc]
     async def start(self, topics: list[str], listener: RebalanceListener) -> None:
         self._listener = listener
         internals.remove_deserializers(self._consumer)
+        internals.shrink_fetches(self._consumer)
         self._consumer.subscribe(topics, listener=self)
         await self._consumer.start()
 

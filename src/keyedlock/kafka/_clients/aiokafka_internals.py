@@ -13,11 +13,12 @@ from aiokafka.consumer.fetcher import FetchError
 from aiokafka.errors import NodeNotReadyError, for_code
 from aiokafka.protocol.types import CompactString, Int16, Int32, String, UnsignedVarInt32
 
-from keyedlock.kafka._clients.protocol import usable_seconds
+from keyedlock.kafka._clients.protocol import FETCH_BYTES, usable_seconds
 
 Deserializer: TypeAlias = Callable[[bytes | None], Any]
 
 _TEXT = CompactString("utf-8")
+_DEFAULT_FETCH_MAX_BYTES = 50 * 2**20
 _ID_BYTES = 16
 _INT32_BYTES = 4
 _NO_TAGS = b"\0"
@@ -65,6 +66,12 @@ def deserializers_of(consumer: AIOKafkaConsumer) -> tuple[Deserializer | None, D
 def remove_deserializers(consumer: AIOKafkaConsumer) -> None:
     """Have it give bytes, before its start. A deserializer that raises in a fetch loses the whole fetch."""
     consumer._key_deserializer = consumer._value_deserializer = None
+
+
+def shrink_fetches(consumer: AIOKafkaConsumer) -> None:
+    """Lower `fetch_max_bytes` if it has its default, before the start. A larger record is still fetched."""
+    if consumer._fetch_max_bytes == _DEFAULT_FETCH_MAX_BYTES:
+        consumer._fetch_max_bytes = FETCH_BYTES
 
 
 def position(consumer: AIOKafkaConsumer, partition: TopicPartition) -> int | None:

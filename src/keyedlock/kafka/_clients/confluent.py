@@ -29,12 +29,14 @@ from confluent_kafka.admin import AdminClient
 
 from keyedlock._api.events import logger
 from keyedlock.kafka._clients.protocol import (
+    FETCH_BYTES,
     Commit,
     MetadataTooLarge,
     PartitionName,
     RebalanceListener,
     Record,
     RetriableError,
+    size_of_headers,
     usable_seconds,
 )
 from keyedlock.kafka._clients.thread import ClientThread
@@ -48,6 +50,8 @@ _DEFAULTS = {
     "fetch.wait.max.ms": 50,
     # A tenth of its own default. Records queue up in the consumer anyway, where `max_pending` bounds them.
     "queued.min.messages": 10_000,
+    # Its own default is 64 MB. This also bounds each fetch, and what one `consume` can add to our buffers.
+    "queued.max.messages.kbytes": FETCH_BYTES // 1024,
 }
 _REQUIRED = {
     "enable.auto.commit": False,
@@ -65,6 +69,7 @@ _RESET_OFFSETS = {
 }
 
 _BUFFER_BYTES = 2_000_000
+_ALL_BUFFERS_BYTES = 16_000_000
 _MESSAGE_OVERHEAD_BYTES = 200
 _MESSAGES_PER_CALL = 1000
 _IDLE_POLL_SECONDS = 0.05  # librdkafka reports a rebalance only during a poll.
@@ -162,6 +167,10 @@ class ConfluentClient:
         self._rebalanced = False
         self._polled_at = 0.0
         self._connection_errors: deque[KafkaError] = deque(maxlen=10)  # From the thread to the loop.
+
+    def size_of(self, record: Record, /) -> int:
+        size = len(record) + len(record.key() or b"")
+        return size + size_of_headers(headers) if (headers := record.headers()) else size
 
     def decode(self, record: Record, /) -> tuple[Hashable, Exception | None]:
         return record.key(), None
@@ -270,8 +279,9 @@ class ConfluentClient:
     async def _fill_buffers(self, timeout: float) -> None:
         pause: dict[PartitionName, int] = {}
         resume: dict[PartitionName, int] = {}
+        full = min(_BUFFER_BYTES, _ALL_BUFFERS_BYTES / max(1, len(self._buffers)))
         for name, buffer in self._buffers.items():
-            if buffer.paused != (buffer.size > (_BUFFER_BYTES / 2 if buffer.paused else _BUFFER_BYTES)):
+            if buffer.paused != (buffer.size > (full / 2 if buffer.paused else full)):
                 buffer.paused = not buffer.paused
                 (pause if buffer.paused else resume)[name] = buffer.next_offset
         messages, ends = await self._member.thread.call(
@@ -307,7 +317,7 @@ class ConfluentClient:
             return
         buffer.next_offset = message.offset() + is_record  # An EOF event already has the next offset.
         if is_record:
-            size = len(message) + _MESSAGE_OVERHEAD_BYTES
+            size = self.size_of(message) + _MESSAGE_OVERHEAD_BYTES
             buffer.messages.append((message, size))
             buffer.size += size
 

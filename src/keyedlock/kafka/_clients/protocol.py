@@ -1,10 +1,13 @@
 """All that a consumer needs of a Kafka client. There is one adapter for each client library."""
 
 import asyncio
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 Record: TypeAlias = Any  # The client library's own record or message.
+
+# Both clients ask each broker for 50 MB at a time by default, and copy the answer more than once.
+FETCH_BYTES = 4 * 2**20
 
 
 class PartitionName(NamedTuple):
@@ -32,6 +35,10 @@ def usable_seconds(timeout_ms: float, heartbeat_ms: float) -> float:
     """Return how much of one of the group's timeouts a member can count on."""
     # The group's timer may have started a heartbeat before ours. A further second is a margin for us to act.
     return max(timeout_ms - heartbeat_ms - 1000, timeout_ms / 4) / 1000
+
+
+def size_of_headers(headers: Iterable[tuple[str, bytes | None]]) -> int:
+    return sum(len(name) + len(value or b"") for name, value in headers)
 
 
 class RebalanceListener(Protocol):
@@ -67,6 +74,9 @@ class KafkaClient(Protocol):
     reports_empty_assignment: bool
 
     def offset_of(self, record: Record, /) -> int: ...
+
+    def size_of(self, record: Record, /) -> int:
+        """Return the bytes of a record's key, value and headers, as they were before any deserializer."""
 
     def decode(self, record: Record, /) -> tuple[Hashable, Exception | None]:
         """Deserialize a record in place. Return the key that orders it, and the error if it stays bytes."""
