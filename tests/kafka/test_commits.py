@@ -145,6 +145,20 @@ async def test_a_hot_key_that_fills_its_partition_is_named_and_does_not_hold_up_
     assert f"key b'hot': topic '{topic.name}', partition 0 is paused" in caplog.text
 
 
+@on_aiokafka
+@pytest.mark.parametrize(
+    ("options", "advice"),
+    [({"max_pending": 20}, "Set batch"), ({"max_pending_bytes": 100, "batch": 2}, "Raise batch")],
+)
+async def test_the_warning_of_a_hot_key_advises_what_would_help(topic, caplog, options, advice):
+    await topic.fill(["hot"] * 100)
+    topic.start(lambda _: asyncio.sleep(1000), **options)
+    await eventually(lambda: "unfinished records" in caplog.text)
+    assert advice in caplog.text
+    assert "skip the record at offset 0" in caplog.text
+    assert "raise max_pending" not in caplog.text
+
+
 async def test_nothing_is_lost_or_repeated_when_a_client_drops_what_it_fetched_for_a_full_partition(topic):
     await topic.create(2)
     await topic.send("a" * 1200, 0, value=lambda _: bytes(10_000))
@@ -266,6 +280,7 @@ async def test_a_consumer_that_could_not_commit_safely_is_refused(settings, reas
         ({"dead_letter": "parked"}, TypeError),
         ({"concurrency": 0}, ValueError),
         ({"max_pending": 0}, ValueError),
+        ({"max_pending_bytes": 0}, ValueError),
         ({"retry": 5}, TypeError),
         ({"batch": 0}, ValueError),
         ({"batch": True}, TypeError),

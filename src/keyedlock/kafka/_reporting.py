@@ -90,17 +90,20 @@ class Reporter:
                 partition.name,
                 oldest.offset,
             )
-        elif partition.pause_reason == "max_pending":
+        if partition.pause_reason not in (None, "stopping") and oldest:
             key, records = partition.busiest_key()
-            is_hot = records > max(1, len(partition.jobs) / 2)
-            if is_hot and self._is_due(partition, "hot key", now):
+            if records > max(1, len(partition.jobs) / 2) and self._is_due(partition, "hot key", now):
+                # More room is no cure: the key fills that too, and the commit's metadata soon sets a limit.
                 logger.warning(
-                    "%s: %s is paused, as this key has %d of its %d unfinished records and max_pending is "
-                    "reached. Its other keys go at this key's pace. Set batch, or raise max_pending.",
+                    "%s: %s is paused, as this key has %d of its %d unfinished records. Its other keys go at "
+                    "this key's pace. %s batch to handle more of them in one call, or divide them with a "
+                    "finer key=. If the key is stuck, skip the record at offset %d.",
                     describe(self._label, key),
                     partition.name,
                     records,
                     len(partition.jobs),
+                    "Set" if partition.config.batch is None else "Raise",
+                    min(job.offset for job in partition.jobs if job.user_key == key),
                 )
         if not partition.commit_state.is_complete and self._is_due(partition, "overflow", now):
             message = "%s: the commit for %s has no room for all its finished records. Some may be repeated."
