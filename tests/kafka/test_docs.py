@@ -1,18 +1,107 @@
 """The guide and the example, against the broker."""
 
+import asyncio
 import subprocess
 import sys
 
 import pytest
 
+from tests.kafka.support import DeadLetters, Handler, on_aiokafka, on_confluent
 from tests.support.docs import ROOT, python_blocks, run_block
+from tests.support.waiting import eventually
 
-BLOCKS = python_blocks(ROOT / "docs/guides/kafka.md")
+PROGRAM, POOL_LOOP, LOCK_LOOP, BATCHES, PROBE = python_blocks(ROOT / "docs/guides/kafka.md")
+
+on_both_loops = pytest.mark.parametrize("code", [POOL_LOOP, LOCK_LOOP], ids=["pool", "lock"])
 
 
-@pytest.mark.parametrize("code", BLOCKS, ids=["aiokafka", "confluent-kafka", "your own loop"])
-def test_the_guide_runs(code, bootstrap, tmp_path):
-    run_block(code, {"KAFKA_BOOTSTRAP": bootstrap}, tmp_path)
+def defined_by(code, name):
+    exec(code, names := {})
+    return names[name]
+
+
+@on_aiokafka
+async def test_the_first_program_rides_out_its_outage_and_parks_one_record_with_its_origin(topic, tmp_path):
+    code = PROGRAM.replace('f"orders-{uuid.uuid4()}"', repr(topic.name))
+    await asyncio.to_thread(run_block, code, {"KAFKA_BOOTSTRAP": topic.bootstrap}, tmp_path)
+    reader = topic.consumer(group_id=None)
+    reader.subscribe([f"{topic.name}-dead"])
+    async with reader:
+        parked = await reader.getone()
+        assert [reader.highwater(each) for each in reader.assignment()] == [1]
+    headers = {name.removeprefix("origin."): value.decode() for name, value in parked.headers}
+    assert headers.pop("error").startswith("UnicodeDecodeError")
+    assert (parked.key, headers) == (b"7", {"topic": topic.name, "partition": "0", "offset": "0"})
+
+
+@on_aiokafka
+@on_both_loops
+async def test_a_loop_rides_out_an_outage_parks_a_poison_record_and_keeps_the_order(topic, code, start):
+    await topic.fill(["a", "a", "a", None, "", "a"])
+    handler, parked, outage = Handler(), DeadLetters(), [ConnectionError(), TimeoutError()]
+
+    async def handle(record):
+        if record.offset == 0 and outage:
+            raise outage.pop()
+        if record.offset == 1:
+            raise ValueError
+        await handler(record)
+
+    async with topic.consumer() as consumer:
+        consumer.subscribe([topic.name])
+        loop = start(defined_by(code, "consume")(consumer, handle, parked))
+        await topic.until_committed(6)
+        assert not (await asyncio.wait([loop], timeout=1.2))[0]  # It outlives a fetch that brings nothing.
+        loop.cancel()
+        await asyncio.wait([loop])
+    assert (handler.finished, parked) == ([3, 4, 0, 2, 5], [(1, ValueError)])
+
+
+@on_aiokafka
+@on_both_loops
+async def test_a_loop_commits_nothing_of_a_batch_whose_poison_record_cannot_be_parked(topic, code):
+    await topic.fill("ab")
+
+    async def fail(*_):
+        raise KeyError
+
+    async with topic.consumer() as consumer:
+        consumer.subscribe([topic.name])
+        with pytest.raises((KeyError, ExceptionGroup)):
+            await defined_by(code, "consume")(consumer, fail, fail)
+    assert await topic.committed() == [None]
+
+
+@on_confluent
+async def test_the_readings_are_stored_in_batches(topic, start):
+    await topic.fill([f"site-{number % 2}/sensor-{number % 10}" for number in range(5000)])
+    readings = {}
+
+    async def store(messages):
+        readings.setdefault(messages[0].key(), []).extend(int(message.value()) for message in messages)
+
+    start(defined_by(BATCHES, "readings_consumer")(topic.bootstrap, topic.name, store).run())
+    await topic.until_committed(5000)
+    assert readings[b"site-1/sensor-3"] == list(range(3, 5000, 10))
+
+
+@on_aiokafka
+async def test_the_probe_fails_once_the_consumer_has_ended(topic):
+    await topic.fill("a")
+    consumer, _ = topic.start(Handler())
+
+    async def status():
+        reader, writer = await asyncio.open_connection(*server.sockets[0].getsockname())
+        writer.write(b"GET / HTTP/1.0\r\n\r\n")
+        answer = await reader.read()
+        writer.close()
+        return int(answer.split()[1])
+
+    async with await defined_by(PROBE, "start_probe")(consumer, "127.0.0.1", 0) as server:
+        await eventually(lambda: consumer.health().ok)
+        assert await status() == 200
+        await consumer.aclose()
+        assert await status() == 503
 
 
 def test_the_example_runs(bootstrap):
