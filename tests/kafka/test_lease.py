@@ -8,7 +8,7 @@ import pytest
 
 from keyedlock import Semaphore
 from keyedlock.kafka import KeyedConsumer
-from keyedlock.kafka._member import Member
+from keyedlock.kafka._committing import Committer
 from tests.kafka.network import proxy_to
 from tests.kafka.support import DeadLetters, Handler, impatient, on_aiokafka, on_every_protocol, taking_plain
 from tests.support.clock import until_blocked
@@ -59,10 +59,10 @@ async def test_a_member_that_was_dropped_starts_no_record_that_waited_for_the_li
 @pytest.mark.parametrize("stalls", [[3.1], [1.1] * 3], ids=["one", "several in a row"])
 async def test_a_member_that_kept_its_place_asks_the_group_and_goes_on(topic, stalls, monkeypatch):
     await topic.fill("aab")
-    steps, send_commit = [], Member._send_commit
+    steps, send_commit = [], Committer._send_commit
 
-    async def noting_commit(member, commits):
-        await send_commit(member, commits)
+    async def noting_commit(committer, commits):
+        await send_commit(committer, commits)
         steps.append("commit")
         return True
 
@@ -75,7 +75,7 @@ async def test_a_member_that_kept_its_place_asks_the_group_and_goes_on(topic, st
                 await asyncio.sleep(0)
             steps.append("woke")
 
-    monkeypatch.setattr(Member, "_send_commit", noting_commit)
+    monkeypatch.setattr(Committer, "_send_commit", noting_commit)
     inner = impatient(topic, 6000, heartbeat_interval_ms=2000)  # The lease is at most 3 s.
     consumer, _ = topic.start(handle, inner, concurrency=1, commit_interval=1000)
     await eventually(lambda: 2 in steps)
@@ -149,16 +149,16 @@ async def test_an_idle_member_renews_its_lease_with_one_partition_so_the_next_re
     topic, monkeypatch
 ):
     await topic.fill("a", "b", "c")
-    renewals, send_commit = [], Member._send_commit
+    renewals, send_commit = [], Committer._send_commit
 
-    async def noting_commit(member, commits):
-        renewals.append((len(commits), member._lease.is_valid()))
-        return await send_commit(member, commits)
+    async def noting_commit(committer, commits):
+        renewals.append((len(commits), committer._lease.is_valid()))
+        return await send_commit(committer, commits)
 
     inner = impatient(topic, 10_000, heartbeat_interval_ms=5000)  # The lease is 4 s.
     consumer, _ = topic.start(Handler(), inner, commit_interval=1000)
     await eventually(lambda: [each.committed for each in consumer.stats().values()] == [1, 1, 1])
-    monkeypatch.setattr(Member, "_send_commit", noting_commit)
+    monkeypatch.setattr(Committer, "_send_commit", noting_commit)
     await eventually(lambda: len(renewals) >= 2)
     assert set(renewals) == {(1, True)}
 

@@ -3,7 +3,7 @@
 import asyncio
 import concurrent.futures
 
-from keyedlock.kafka import _member
+from keyedlock.kafka import _committing, _member
 from tests.kafka.support import Handler, Topic, on_every_protocol, paused_for
 from tests.support.waiting import eventually
 
@@ -79,13 +79,13 @@ async def test_the_last_commit_says_nothing_of_the_old_topic(topic, monkeypatch)
 
 async def test_a_last_commit_that_reaches_the_new_topic_is_taken_back(topic, monkeypatch):
     monkeypatch.setattr(_member, "_MONITOR_SECONDS", 1000)
-    send_commit = _member.Member._send_commit
+    send_commit = _committing.Committer._send_commit
 
-    async def replace_and_send(member, commits):
-        monkeypatch.setattr(_member.Member, "_send_commit", send_commit)
+    async def replace_and_send(committer, commits):
+        monkeypatch.setattr(_committing.Committer, "_send_commit", send_commit)
         await topic.make_anew()
         await topic.send(NEW)
-        return await send_commit(member, commits)
+        return await send_commit(committer, commits)
 
     await topic.fill(["hung"] * 7)
     await topic.write_commit(1, "")
@@ -93,6 +93,6 @@ async def test_a_last_commit_that_reaches_the_new_topic_is_taken_back(topic, mon
     # A long session, so that no renewal of the lease commits first.
     consumer, _ = topic.start(handler, topic.consumer(session_timeout_ms=60_000), commit_interval=1000)
     await eventually(lambda: len(handler.finished) == 6)
-    monkeypatch.setattr(_member.Member, "_send_commit", replace_and_send)
+    monkeypatch.setattr(_committing.Committer, "_send_commit", replace_and_send)
     await consumer.aclose()
     assert await topic.commit() in [(0, ""), (None, "")]

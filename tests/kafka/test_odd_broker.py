@@ -8,7 +8,7 @@ import random
 import pytest
 from aiokafka.errors import KafkaError
 
-from keyedlock.kafka import _member
+from keyedlock.kafka import _committing, _member
 from tests.kafka.conftest import running_broker
 from tests.kafka.support import Handler
 from tests.support.clock import until_blocked
@@ -55,7 +55,7 @@ async def test_a_broker_that_takes_less_metadata_gets_what_fits(topic, caplog):
 
 
 async def test_a_frozen_broker_cannot_hold_up_closing(topic, broker, caplog, monkeypatch):
-    monkeypatch.setattr(_member, "_COMMIT_SECONDS", 0.3)
+    monkeypatch.setattr(_committing, "COMMIT_SECONDS", 0.3)
     monkeypatch.setattr(_member, "_LEAVE_SECONDS", 0.3)
     await topic.fill("ab")
     handler = Handler(held="b")
@@ -75,7 +75,7 @@ async def test_a_frozen_broker_cannot_hold_up_closing(topic, broker, caplog, mon
 
 
 async def test_a_frozen_broker_costs_a_commit_and_nothing_else(topic, broker, caplog, monkeypatch):
-    monkeypatch.setattr(_member, "_COMMIT_SECONDS", 0.3)
+    monkeypatch.setattr(_committing, "COMMIT_SECONDS", 0.3)
     await topic.fill("ab")
     handler = Handler(held="b")
     _, run = topic.start(handler)

@@ -75,6 +75,7 @@ class Fetcher:
     """Feeds records to the partitions. It polls even when all are full, or the group would drop us.
 
     Attributes:
+        commit_wanted: Set when a commit should not wait for its interval.
         has_unqueued_records: Whether fetched records have yet to reach their partitions. The client's
             positions are past them, and so must not be committed.
         polled_at: When the latest fetch began, on the lease's clock.
@@ -86,9 +87,9 @@ class Fetcher:
         client: KafkaClient,
         assignment: Assignment,
         ready: OldestFirst,
-        on_first_offset: Callable[[], object],
     ) -> None:
         self.capacity_changed = asyncio.Event()
+        self.commit_wanted = asyncio.Event()
         self.topic_ids = TopicIdChecker(client, self._log_range)
         self.has_unqueued_records = False
         self.polled_at = lease_clock()
@@ -96,7 +97,6 @@ class Fetcher:
         self._client = client
         self._assignment = assignment
         self._ready = ready
-        self._on_first_offset = on_first_offset
         self._record_size = 1.0  # The largest of late. A client's fetch can be limited only in records.
 
     async def commit_state_for(self, name: PartitionName, commit: Commit | None) -> CommitState:
@@ -180,7 +180,7 @@ class Fetcher:
                 room -= sum(sizes[:count])
             if partition.commit_state.committed is None:
                 # Until a group has an offset, a crash would restart it wherever auto_offset_reset says.
-                self._on_first_offset()
+                self.commit_wanted.set()
             if count < len(records):  # They were larger than expected, so fetch the rest again.
                 seeks[partition] = client.offset_of(records[count])
             else:

@@ -3,19 +3,35 @@
 import asyncio
 import copy
 import dataclasses
-from collections.abc import Coroutine, Hashable
-from typing import TYPE_CHECKING, Any, cast
+from collections.abc import Callable, Coroutine, Hashable
+from typing import Any, Protocol, cast
 
 from keyedlock._api.errors import ExecutionCancelled
 from keyedlock._api.events import logger
 from keyedlock._api.keys import GLOBAL
 from keyedlock._pool.job import PoolJob
-from keyedlock.kafka._clients.protocol import Record
-
-if TYPE_CHECKING:
-    from keyedlock.kafka._partition import Partition
+from keyedlock._pool.runner import Runner
+from keyedlock.kafka._clients.protocol import PartitionName, Record
+from keyedlock.kafka._functions import HandlerConfig
+from keyedlock.kafka._lease import Lease
+from keyedlock.kafka._offsets import CommitState
 
 _EARLIER_RECORDS_POLL_SECONDS = 0.02
+
+
+class JobOwner(Protocol):
+    """What a job needs of its partition."""
+
+    name: PartitionName
+    commit_state: CommitState
+    config: HandlerConfig
+    runner: Runner
+    lease: Lease
+    decode: Callable[[Record], tuple[Hashable, Exception | None]]
+
+    def finish(self, job: "RecordJob") -> None: ...
+
+    def record_end(self, job: "RecordJob", error: BaseException | None) -> None: ...
 
 
 class RecordJob(PoolJob):
@@ -46,7 +62,7 @@ class RecordJob(PoolJob):
     user_key: Hashable
 
     def __init__(
-        self, partition: "Partition", record: Record, offset: int, size: int, rank: int, fetched_at: float
+        self, partition: JobOwner, record: Record, offset: int, size: int, rank: int, fetched_at: float
     ) -> None:
         config = partition.config
         self.limiter_key: Hashable = GLOBAL

@@ -1,4 +1,4 @@
-"""Membership of a consumer group: rebalances, commits, and leaving."""
+"""Membership of a consumer group: joining, rebalances, and leaving."""
 
 import asyncio
 import dataclasses
@@ -10,30 +10,25 @@ from keyedlock._pool.runner import Runner
 from keyedlock._pool.scheduler import OldestFirst
 from keyedlock.kafka._assignment import Assignment
 from keyedlock.kafka._clients.protocol import (
-    Commit,
     KafkaClient,
-    MetadataTooLarge,
     PartitionName,
     RetriableError,
 )
+from keyedlock.kafka._committing import COMMIT_SECONDS, Committer
 from keyedlock.kafka._fetching import Fetcher, wait_with_timeout
 from keyedlock.kafka._functions import HandlerConfig
 from keyedlock.kafka._health import ConsumerHealth, GroupContact
 from keyedlock.kafka._job import RecordJob
 from keyedlock.kafka._lease import Lease, lease_clock
-from keyedlock.kafka._metadata import MAX_LENGTH
 from keyedlock.kafka._offsets import CommitState
 from keyedlock.kafka._partition import Partition
 from keyedlock.kafka._reporting import PartitionStats, Reporter, stats_of
 
-_COMMIT_SECONDS = 5.0  # Both clients retry a commit for as long as the broker is away.
-_FINAL_COMMIT_BACKOFF = (0.1, 0.2, 0.4)  # The group refuses commits for a moment of each rebalance.
 _START_GRACE_SECONDS = 2.0  # A `start` that is cancelled while it connects leaks the socket.
 _LEAVE_SECONDS = 10.0
 _UNWIND_SECONDS = 0.5
 _WARNING_INTERVAL_SECONDS = 60.0
 _MONITOR_SECONDS = 1.0
-_RENEWAL_PAUSE_SECONDS = 0.1  # A renewal stays due for as long as there is nothing to commit.
 
 
 class Member:
@@ -61,23 +56,30 @@ class Member:
         self._config = config
         self._runner = runner
         self._label = self.scheduler.subject.label
-        self._commit_interval = commit_interval
         self._revoke_timeout = revoke_timeout
-        self._metadata_limit = MAX_LENGTH
         self._stopping = asyncio.Event()
         self._start_finished = asyncio.Event()
-        self._commit_now = asyncio.Event()
-        self._committing = asyncio.Lock()
-        self._fetcher = Fetcher(self._label, client, self._assignment, ready, self._commit_now.set)
+        self._fetcher = Fetcher(self._label, client, self._assignment, ready)
         self._lease = Lease(self._label, client.lease_seconds)
         self._contact = GroupContact(self._label, client.lease_seconds)
+        self._committer = Committer(
+            self._label,
+            client,
+            self._assignment,
+            self._fetcher,
+            self._lease,
+            self._contact,
+            interval=commit_interval,
+            on_warning=self._warn,
+            on_failure=self._fail,
+        )
         self._has_left = False
         self._failure_timer: asyncio.TimerHandle | None = None
 
     async def run(self, topics: list[str]) -> None:
         fetching = self._spawn(self._fetch, topics)
         background = [
-            self._spawn(self._commit_regularly),
+            self._spawn(self._committer.run),
             self._spawn(self._monitor),
             self._spawn(self._check_topics),
             self._spawn(self._watch_contact, topics[0]),
@@ -94,7 +96,7 @@ class Member:
         finally:
             self.abort()
             try:
-                await self._final_commit(self._partitions())
+                await self._committer.commit_finally(self._partitions())
             finally:
                 for task in background:
                     task.cancel()
@@ -136,8 +138,9 @@ class Member:
             await job.park_as_skipped()
         # It may have finished meanwhile, or got a new job as its batch was split.
         if (job := self._job_to_skip(name, offset)) is not None:
-            await _wait_for_cancelled(self._label, [job.partition.skip(job)])
-            await self._commit_with_retries([job.partition])
+            partition = self._assignment[name]
+            await _wait_for_cancelled(self._label, [partition.skip(job)])
+            await self._committer.commit_with_retries([partition])
 
     def _job_to_skip(self, name: PartitionName, offset: int) -> RecordJob | None:
         partition = self._assignment.get(name)
@@ -160,7 +163,7 @@ class Member:
             self._fail(error)
             return {}
         for name, commit_state in commit_states.items():
-            commit_state.limit_to(self._metadata_limit)
+            commit_state.limit_to(self._committer.metadata_limit)
             partition = self._assignment[name] = Partition(
                 name,
                 commit_state,
@@ -192,7 +195,7 @@ class Member:
         timer = self.scheduler.loop.call_later(limit, self._abort_after_timeout, partitions, limit)
         try:
             await _wait_for_handlers(self._label, partitions)
-            await self._final_commit(partitions)
+            await self._committer.commit_finally(partitions)
         finally:
             timer.cancel()
             for partition in partitions:
@@ -206,7 +209,7 @@ class Member:
     async def _read_commit_states(self, names: Collection[PartitionName]) -> dict[PartitionName, CommitState]:
         while names and not self._stopping.is_set():
             try:
-                async with asyncio.timeout(_COMMIT_SECONDS):
+                async with asyncio.timeout(COMMIT_SECONDS):
                     commits = await self._client.committed(names)
             except (RetriableError, TimeoutError) as error:
                 self._warn("%s: reading the group's commits failed with %r. Trying again.", error)
@@ -308,7 +311,7 @@ class Member:
             """With no partition to commit for, read a commit to learn whether the group answers."""
             if all(partition.is_stopping for partition in self._partitions()):
                 try:
-                    async with asyncio.timeout(_COMMIT_SECONDS):
+                    async with asyncio.timeout(COMMIT_SECONDS):
                         await self._client.committed([PartitionName(topic, 0)])
                 except Exception as error:
                     self._contact.note_error(_reason_of(error))
@@ -316,111 +319,6 @@ class Member:
                     self._contact.note_answer()
 
         await self._contact.watch(ask_group, asks_while_joining=not self._client.reports_empty_assignment)
-
-    # Committing
-
-    async def _commit_regularly(self) -> None:
-        while True:
-            until_renewal = max(_RENEWAL_PAUSE_SECONDS, self._lease.seconds_until_renewal())
-            await wait_with_timeout(self._commit_now, min(self._commit_interval, until_renewal))
-            self._commit_now.clear()
-            if await self._commit(self._partitions()) is not None:
-                await asyncio.sleep(min(1, self._commit_interval))
-
-    async def _final_commit(self, partitions: list[Partition]) -> None:
-        if await self._commit_with_retries(partitions) is None:
-            # The topic may have been recreated between its check and the commit. If so, correct that now.
-            await self._fetcher.topic_ids.check(list(filter(self._owns, partitions)))
-            await self._commit_with_retries(
-                [each for each in partitions if each.commit_state.committed is None]
-            )
-
-    async def _commit_with_retries(self, partitions: list[Partition]) -> Exception | None:
-        clock = self.scheduler.loop.time
-        retry_until = clock() + _COMMIT_SECONDS / 2  # Retry quick refusals, but not a silent broker.
-        for pause in _FINAL_COMMIT_BACKOFF:
-            error = await self._commit(partitions)
-            if not isinstance(error, RetriableError) or clock() > retry_until:
-                return error
-            await asyncio.sleep(pause)
-        return await self._commit(partitions)
-
-    async def _commit(self, partitions: list[Partition]) -> Exception | None:
-        """Commit what has changed, and return the error if that fails."""
-        try:
-            async with asyncio.timeout(_COMMIT_SECONDS), self._committing:
-                while not await self._commit_if_same_topics(partitions):
-                    pass
-        except (RetriableError, TimeoutError) as error:
-            self._warn("%s: a commit failed with %r. Records may be repeated.", error)
-            return error
-        except Exception as error:
-            self._fail(error)
-            return error
-        return None
-
-    async def _commit_if_same_topics(self, partitions: list[Partition]) -> bool:
-        """Commit unless a topic was recreated. Return `False` if the commits must be built again."""
-        commits = self._commits_to_send(partitions)
-        if not commits:
-            return True
-        # Check the ids after building the commits, so that the check covers every record in them.
-        rewinds = [partition.rewinds for partition in commits]
-        unchecked = await self._fetcher.topic_ids.check(commits)
-        if rewinds != [partition.rewinds for partition in commits]:
-            return False
-        commits = {
-            each: commit for each, commit in commits.items() if self._owns(each) and each not in unchecked
-        }
-        if commits and not await self._send_commit(commits):
-            return False
-        if unchecked:
-            raise RetriableError(f"the broker does not show the id of topic {unchecked[0].name.topic!r}")
-        return True
-
-    def _owns(self, partition: Partition) -> bool:
-        return self._assignment.get(partition.name) is partition and not partition.is_lost
-
-    def _commits_to_send(self, partitions: list[Partition]) -> dict[Partition, Commit]:
-        """Return the commits that have changed, and unchanged ones if the lease needs them."""
-        commits, topics = {}, set()
-        is_renewal_due = self._lease.seconds_until_renewal() <= 0
-        for partition in filter(self._owns, partitions):
-            if not self._fetcher.has_unqueued_records:
-                partition.note_position(self._client.position(partition.name))
-            commit = partition.commit_state.next_commit()
-            # One commit is enough to renew. Take one per topic, as a deleted topic's is never sent.
-            renews = is_renewal_due and not partition.is_stopping and partition.name.topic not in topics
-            if commit is not None and (commit != partition.commit_state.committed or renews):
-                commits[partition] = commit
-                topics.add(partition.name.topic)
-        return commits
-
-    async def _send_commit(self, commits: dict[Partition, Commit]) -> bool:
-        """Return `False` if the metadata was too long for this broker, and has been made shorter."""
-        expires_at = self._expiry_if_accepted()
-        try:
-            await self._client.commit({partition.name: commit for partition, commit in commits.items()})
-        except MetadataTooLarge:
-            longest = max(len(commit.metadata) for commit in commits.values())
-            if not longest:
-                raise
-            message = "%s: the broker refuses %d characters of commit metadata. Using less from here on."
-            logger.warning(message, self._label, longest)
-            self._metadata_limit = longest * 3 // 4
-            for partition in self._partitions():
-                partition.commit_state.limit_to(self._metadata_limit)
-            return False
-        for partition, commit in commits.items():
-            partition.commit_state.committed = commit
-        self._lease.renew(expires_at)
-        self._contact.note_commit()
-        return True
-
-    def _expiry_if_accepted(self) -> float:
-        """Return the lease's end if a commit that is sent now is accepted, which proves membership."""
-        # Commits do not keep the place of a member that has stopped polling, as it does during a revoke.
-        return min(lease_clock() + self._lease.seconds, self._fetcher.polled_at + self._client.revoke_limit)
 
 
 def _reason_of(error: Exception) -> BaseException:
