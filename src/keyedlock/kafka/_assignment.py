@@ -53,9 +53,9 @@ def _share(limit: int, used: list[int]) -> list[int]:
     """Return how much more of `limit` each user could have.
 
     Half is reserved in equal parts, so that one stuck partition cannot starve the others. The rest goes to
-    whichever needs it.
+    whichever needs it. A reserve holds even if the others have gone over theirs, as they may have filled
+    `limit` before this partition was assigned.
     """
     reserved = (limit // len(used) + 1) // 2
     shared = max(0, limit - sum(max(each, reserved) for each in used))
-    free = limit - sum(used)
-    return [min(free, shared + max(0, reserved - each)) for each in used]
+    return [shared + max(0, reserved - each) for each in used]

@@ -44,8 +44,8 @@ class KeyedConsumer:
             of `None` is ordered with nothing. If this raises, the record has failed.
         concurrency: How many handlers may run at once.
         max_pending: How many records may be queued or running.
-        max_pending_bytes: How large those may be in all, by their keys, values and headers as bytes. The last
-            record may go over it, so one that is larger still runs.
+        max_pending_bytes: How large those may be in all, by their keys, values and headers as bytes. Each
+            partition's last record may go over it, so one that is larger still runs.
         batch: The handler gets up to this many of one key's queued records, in order. It never waits to fill
             a batch. A batch that fails is retried whole, and then split until the bad record is alone.
         limiter: Admits each call of the handler, the oldest record first. A record that waits for it takes
