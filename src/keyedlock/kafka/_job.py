@@ -76,7 +76,8 @@ class RecordJob(PoolJob):
                     self.limiter_key = config.limiter_key.key_of(record)
             except Exception as error:
                 self.error = error
-        PoolJob.__init__(self, None if key is None else (partition.name, key))
+        name = partition.name
+        PoolJob.__init__(self, None if key is None else (name.topic, name.partition, key))
         self.user_key = key
         self.partition = partition
         self.record = record

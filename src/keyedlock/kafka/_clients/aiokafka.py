@@ -54,7 +54,8 @@ class AiokafkaClient(ConsumerRebalanceListener):  # type: ignore[misc]
                 check_plain_function(f"{kind}: {part}_deserializer", fn, "data")
 
     def size_of(self, record: Record, /) -> int:
-        size: int = max(0, record.serialized_key_size) + max(0, record.serialized_value_size)
+        key, value = record.serialized_key_size, record.serialized_value_size  # A null's is -1.
+        size: int = (key if key > 0 else 0) + (value if value > 0 else 0)
         return size + size_of_headers(record.headers) if record.headers else size
 
     def decode(self, record: Record, /) -> tuple[Hashable, Exception | None]:
