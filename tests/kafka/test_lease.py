@@ -3,8 +3,10 @@
 import asyncio
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
+from confluent_kafka import KafkaError, KafkaException
 
 from keyedlock import Semaphore
 from keyedlock.kafka import KeyedConsumer
@@ -182,3 +184,40 @@ async def test_commits_do_not_renew_the_lease_of_a_member_that_has_stopped_polli
     )
     polling.set()
     await eventually(member._lease.is_valid)
+
+
+def report(consumer, monkeypatch, *codes):
+    """Have librdkafka's next poll bring these errors."""
+    client = consumer._member._client
+    poll = client._poll
+
+    def poll_and_report(*arguments):
+        monkeypatch.setattr(client, "_poll", poll)
+        messages, ends = poll(*arguments)
+        return [
+            *messages,
+            *(SimpleNamespace(error=lambda code=code: KafkaError(code)) for code in codes),
+        ], ends
+
+    monkeypatch.setattr(client, "_poll", poll_and_report)
+
+
+@pytest.mark.parametrize("client", ["new-protocol"])
+async def test_a_client_that_dies_as_it_rejoins_is_replaced_and_other_fatal_errors_end_the_run(
+    topic, monkeypatch
+):
+    await topic.fill("a")
+    handler = Handler()
+    consumer, run = topic.start(handler)
+    await topic.until_committed(1)
+    before = consumer._member._client._member
+    report(consumer, monkeypatch, KafkaError._MAX_POLL_EXCEEDED, KafkaError._FATAL)
+    await eventually(lambda: run.done() or consumer._member._client._member is not before)
+    assert not run.done()
+    await topic.send("a")
+    await topic.until_committed(2)
+    assert handler.started == [0, 1]
+
+    report(consumer, monkeypatch, KafkaError._FATAL)
+    with pytest.raises(KafkaException):
+        await run

@@ -165,6 +165,7 @@ class ConfluentClient:
         self._buffers: dict[PartitionName, _Buffer] = {}
         self._connections: list[_ThreadedConsumer | TopicIdReader] = []
         self._rebalanced = False
+        self._is_rejoining = False  # From exceeding max.poll.interval.ms until the next assignment.
         self._polled_at = 0.0
         self._connection_errors: deque[KafkaError] = deque(maxlen=10)  # From the thread to the loop.
 
@@ -179,9 +180,8 @@ class ConfluentClient:
         return fingerprint(record.timestamp()[1], record.key(), record.value())
 
     async def start(self, topics: list[str], listener: RebalanceListener) -> None:
-        self._listener = listener
-        self._member = self._connect({**self._settings.for_member, "error_cb": self._on_error})
-        await self._member.thread.call(self._subscribe, topics)
+        self._topics, self._listener = topics, listener
+        await self._join()
 
     def check_start(self) -> None:
         """The start does not wait for the group, so nothing can hold it up."""
@@ -229,11 +229,9 @@ class ConfluentClient:
         return await self._topic_ids.read(topic, _REQUEST_SECONDS)
 
     async def committed(self, names: Collection[PartitionName]) -> Mapping[PartitionName, Commit]:
-        partitions = [TopicPartition(*name) for name in names]
+        member, partitions = self._member, [TopicPartition(*name) for name in names]
         with _translating_errors():
-            found = await self._member.thread.call(
-                self._member.consumer.committed, partitions, _REQUEST_SECONDS
-            )
+            found = await member.thread.call(lambda: member.consumer.committed(partitions, _REQUEST_SECONDS))
             _check_each(found)
         return {_name_of(each): Commit(each.offset, _metadata_of(each)) for each in found if each.offset >= 0}
 
@@ -244,7 +242,8 @@ class ConfluentClient:
             for name, (offset, text) in commits.items()
         ]
         consumer = self._member.consumer
-        with _translating_errors():
+        # A poll reports a fatal error too, with its reason, and decides whether it ends the run.
+        with _translating_errors(KafkaError._FATAL):
             answer = self._member.thread.call(lambda: consumer.commit(offsets=offsets, asynchronous=False))
             _check_each(await answer)
 
@@ -259,6 +258,20 @@ class ConfluentClient:
             closing.cancel()
         await asyncio.gather(*done)
         return not pending
+
+    async def _join(self) -> None:
+        self._member = self._connect({**self._settings.for_member, "error_cb": self._on_error})
+        await self._member.thread.call(self._subscribe, self._topics)
+
+    async def _replace_member(self, error: KafkaError) -> None:
+        """Under the new protocol librdkafka can botch a rejoin, and takes the broker's refusal as fatal."""
+        logger.warning("%s: the client failed to rejoin, with %s. Starting a new one.", self._label, error)
+        self._is_rejoining = False
+        await self._revoked(list(self._buffers), lost=True)
+        self._connections.remove(self._member)
+        with suppress(KafkaException):
+            await self._member.thread.end()
+        await self._join()
 
     def _connect(self, settings: dict[str, Any]) -> "_ThreadedConsumer":
         self._connections.append(connection := _ThreadedConsumer(self._label, settings))
@@ -300,6 +313,9 @@ class ConfluentClient:
         for message in messages:
             error = message.error()
             if error is not None and error.code() != KafkaError._PARTITION_EOF:
+                if error.code() == KafkaError._FATAL and self._is_rejoining:
+                    return await self._replace_member(error)
+                self._is_rejoining |= error.code() == KafkaError._MAX_POLL_EXCEEDED
                 if error.fatal() or error.code() not in _RETRIABLE_ERRORS:
                     raise KafkaException(error)
                 logger.warning("%s: the client reports %s.", self._label, error)
@@ -334,7 +350,7 @@ class ConfluentClient:
         return taken
 
     async def _assigned(self, names: list[PartitionName]) -> Mapping[PartitionName, int]:
-        self._rebalanced = True
+        self._rebalanced, self._is_rejoining = True, False
         starts = dict(await self._listener.assigned(names))
         new = [name for name in names if name not in starts]
         starts.update(zip(new, await asyncio.gather(*map(self._start_without_commit, new)), strict=True))
@@ -485,13 +501,13 @@ def _check_each(partitions: list[TopicPartition]) -> None:
 
 
 @contextmanager
-def _translating_errors() -> Iterator[None]:
+def _translating_errors(*also_retriable: int) -> Iterator[None]:
     try:
         yield
     except KafkaException as error:
         reason = error.args[0]
         if reason.code() == KafkaError.OFFSET_METADATA_TOO_LARGE:
             raise MetadataTooLarge from error
-        if reason.retriable() or reason.code() in _RETRIABLE_ERRORS:
+        if reason.retriable() or reason.code() in (*_RETRIABLE_ERRORS, *also_retriable):
             raise RetriableError from error
         raise
