@@ -314,7 +314,8 @@ class ConfluentClient:
             error = message.error()
             if error is not None and error.code() != KafkaError._PARTITION_EOF:
                 if error.code() == KafkaError._FATAL and self._is_rejoining:
-                    return await self._replace_member(error)
+                    await self._replace_member(error)
+                    return
                 self._is_rejoining |= error.code() == KafkaError._MAX_POLL_EXCEEDED
                 if error.fatal() or error.code() not in _RETRIABLE_ERRORS:
                     raise KafkaException(error)
