@@ -47,6 +47,13 @@ def source(client, bootstrap, group, kind=AIOKafkaConsumer, **options):
     return {name.replace("_", "."): value for name, value in options.items()} | PROTOCOLS[client]
 
 
+def impatient(topic, ms, **options):
+    limits = {"session_timeout_ms": ms, **options}
+    if topic.client != "aiokafka":
+        limits["max_poll_interval_ms"] = ms
+    return topic.consumer(**limits)
+
+
 def plain(record):
     """Return either client's record, or a batch of them, with aiokafka's attributes."""
     if isinstance(record, list):
@@ -239,3 +246,10 @@ def paused_for(consumer, reason):
 def first(consumer):
     """Return the statistics of the first partition, or `None` until it is assigned."""
     return next(iter(consumer.stats().values()), None)
+
+
+class DeadLetters(list):
+    """A `dead_letter` function that notes each record's offset and the type of its error."""
+
+    async def __call__(self, record, error):
+        self.append((record.offset, type(error)))

@@ -3,25 +3,20 @@
 import asyncio
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
+from confluent_kafka import KafkaError, KafkaException
 
 from keyedlock import Semaphore
 from keyedlock.kafka import KeyedConsumer
-from keyedlock.kafka._member import Member
+from keyedlock.kafka._committing import Committer
 from tests.kafka.network import proxy_to
-from tests.kafka.support import Handler, on_aiokafka, on_every_protocol, taking_plain
+from tests.kafka.support import DeadLetters, Handler, impatient, on_aiokafka, on_every_protocol, taking_plain
 from tests.support.clock import until_blocked
 from tests.support.waiting import eventually
 
 WARNING = "may have dropped this member"
-
-
-def impatient(topic, ms, **options):
-    limits = {"session_timeout_ms": ms, **options}
-    if topic.client != "aiokafka":
-        limits["max_poll_interval_ms"] = ms
-    return topic.consumer(**limits)
 
 
 async def take_over_and_leave(topic, records):
@@ -66,10 +61,10 @@ async def test_a_member_that_was_dropped_starts_no_record_that_waited_for_the_li
 @pytest.mark.parametrize("stalls", [[3.1], [1.1] * 3], ids=["one", "several in a row"])
 async def test_a_member_that_kept_its_place_asks_the_group_and_goes_on(topic, stalls, monkeypatch):
     await topic.fill("aab")
-    steps, send_commit = [], Member._send_commit
+    steps, send_commit = [], Committer._send_commit
 
-    async def noting_commit(member, commits):
-        await send_commit(member, commits)
+    async def noting_commit(committer, commits):
+        await send_commit(committer, commits)
         steps.append("commit")
         return True
 
@@ -82,7 +77,7 @@ async def test_a_member_that_kept_its_place_asks_the_group_and_goes_on(topic, st
                 await asyncio.sleep(0)
             steps.append("woke")
 
-    monkeypatch.setattr(Member, "_send_commit", noting_commit)
+    monkeypatch.setattr(Committer, "_send_commit", noting_commit)
     inner = impatient(topic, 6000, heartbeat_interval_ms=2000)  # The lease is at most 3 s.
     consumer, _ = topic.start(handle, inner, concurrency=1, commit_interval=1000)
     await eventually(lambda: 2 in steps)
@@ -132,21 +127,40 @@ async def test_a_member_that_is_back_before_the_group_drops_it_goes_on_and_repea
     assert handler.started == [0, 1, 2, 3, 4]
 
 
+@on_aiokafka
+async def test_a_member_that_was_dropped_does_not_park_a_record_that_its_successor_has_handled(topic):
+    await topic.fill("a")
+    parked = DeadLetters()
+
+    async def handle(record):
+        if record.offset == 0:
+            await topic.until_committed(0)
+            with ThreadPoolExecutor() as thread:
+                thread.submit(asyncio.run, take_over_and_leave(topic, 1)).result()
+            raise TimeoutError  # As the handler's own timeout would, after a stall.
+
+    topic.start(handle, impatient(topic, 1500), dead_letter=parked)
+    await topic.until_committed(1)
+    await topic.send("a")
+    await topic.until_committed(2)
+    assert parked == []
+
+
 @on_every_protocol
 async def test_an_idle_member_renews_its_lease_with_one_partition_so_the_next_record_does_not_wait(
     topic, monkeypatch
 ):
     await topic.fill("a", "b", "c")
-    renewals, send_commit = [], Member._send_commit
+    renewals, send_commit = [], Committer._send_commit
 
-    async def noting_commit(member, commits):
-        renewals.append((len(commits), member._lease.is_valid()))
-        return await send_commit(member, commits)
+    async def noting_commit(committer, commits):
+        renewals.append((len(commits), committer._lease.is_valid()))
+        return await send_commit(committer, commits)
 
     inner = impatient(topic, 10_000, heartbeat_interval_ms=5000)  # The lease is 4 s.
     consumer, _ = topic.start(Handler(), inner, commit_interval=1000)
     await eventually(lambda: [each.committed for each in consumer.stats().values()] == [1, 1, 1])
-    monkeypatch.setattr(Member, "_send_commit", noting_commit)
+    monkeypatch.setattr(Committer, "_send_commit", noting_commit)
     await eventually(lambda: len(renewals) >= 2)
     assert set(renewals) == {(1, True)}
 
@@ -170,3 +184,40 @@ async def test_commits_do_not_renew_the_lease_of_a_member_that_has_stopped_polli
     )
     polling.set()
     await eventually(member._lease.is_valid)
+
+
+def report(consumer, monkeypatch, *codes):
+    """Have librdkafka's next poll bring these errors."""
+    client = consumer._member._client
+    poll = client._poll
+
+    def poll_and_report(*arguments):
+        monkeypatch.setattr(client, "_poll", poll)
+        messages, ends = poll(*arguments)
+        return [
+            *messages,
+            *(SimpleNamespace(error=lambda code=code: KafkaError(code)) for code in codes),
+        ], ends
+
+    monkeypatch.setattr(client, "_poll", poll_and_report)
+
+
+@pytest.mark.parametrize("client", ["new-protocol"])
+async def test_a_client_that_dies_as_it_rejoins_is_replaced_and_other_fatal_errors_end_the_run(
+    topic, monkeypatch
+):
+    await topic.fill("a")
+    handler = Handler()
+    consumer, run = topic.start(handler)
+    await topic.until_committed(1)
+    before = consumer._member._client._member
+    report(consumer, monkeypatch, KafkaError._MAX_POLL_EXCEEDED, KafkaError._FATAL)
+    await eventually(lambda: run.done() or consumer._member._client._member is not before)
+    assert not run.done()
+    await topic.send("a")
+    await topic.until_committed(2)
+    assert handler.started == [0, 1]
+
+    report(consumer, monkeypatch, KafkaError._FATAL)
+    with pytest.raises(KafkaException):
+        await run

@@ -11,16 +11,18 @@ from typing import TYPE_CHECKING, Any
 from keyedlock._api import checks
 from keyedlock._api.checks import Duration
 from keyedlock._api.errors import NO_KEY, Closed, Deadlock, Subject, label_of
-from keyedlock._api.events import OnEvent, hooks_of, logger
+from keyedlock._api.events import OnEvent, hooks_of
 from keyedlock._api.extras import needs_extra
-from keyedlock._api.retry import Retry, check_retry
+from keyedlock._api.retry import Retries, check_retry
 from keyedlock._loop.cancellation import unwinding
 from keyedlock._pool.runner import Runner
 from keyedlock._pool.scheduler import OldestFirst, Scheduler
 from keyedlock._pool.throttle import AnyLimiter, Throttle, check_limiter
-from keyedlock.kafka._clients.protocol import KafkaClient
+from keyedlock.kafka._clients.protocol import KafkaClient, PartitionName
+from keyedlock.kafka._functions import HandlerConfig, KeyFunction
+from keyedlock.kafka._health import ConsumerHealth
 from keyedlock.kafka._member import Member
-from keyedlock.kafka._partition import HandlerConfig, PartitionStats
+from keyedlock.kafka._reporting import PartitionStats
 
 if TYPE_CHECKING:
     from aiokafka import AIOKafkaConsumer
@@ -42,13 +44,16 @@ class KeyedConsumer:
             of `None` is ordered with nothing. If this raises, the record has failed.
         concurrency: How many handlers may run at once.
         max_pending: How many records may be queued or running.
+        max_pending_bytes: How large those may be in all, by their keys, values and headers as bytes. Each
+            partition's last record may go over it, so one that is larger still runs.
         batch: The handler gets up to this many of one key's queued records, in order. It never waits to fill
-            a batch. A batch that fails is retried whole.
+            a batch. A batch that fails is retried whole, and then split until the bad record is alone.
         limiter: Admits each call of the handler, the oldest record first. A record that waits for it takes
             no worker, and goes on waiting while the limiter's backend cannot be reached. A call that
             outlasts its `max_hold` has failed. One whose hold is lost in any other way is made again.
         limiter_key: Gives a record's key of `limiter`. The default is `GLOBAL` for all.
-        retry: When to run a failed handler again. The key's later records wait meanwhile.
+        retry: When to run a failed handler again: a `Retry`, or a list in which the first that matches
+            decides. The key's later records wait meanwhile.
         dead_letter: Awaited with each record that failed for good, and its error. The record then counts as
             done. Without one, or if it raises, `run` stops and raises.
         commit_interval: The longest time between commits. There is also one at each rebalance, at the end,
@@ -56,6 +61,7 @@ class KeyedConsumer:
         revoke_timeout: How long handlers get to finish at a rebalance, or after a failure. At a rebalance
             they get less if the group would stop waiting for this member first.
         on_event: A function, or a sequence of them, that is told of each record's wait and of each attempt.
+            One from `otel.metrics()` also exports `health` and the lag.
     """
 
     def __init__(
@@ -67,10 +73,11 @@ class KeyedConsumer:
         key: Callable[[Any], Hashable] | None = None,
         concurrency: int = 256,
         max_pending: int = 10_000,
+        max_pending_bytes: int = 64 * 2**20,
         batch: int | None = None,
         limiter: AnyLimiter | None = None,
         limiter_key: Callable[[Any], Hashable] | None = None,
-        retry: Retry | None = None,
+        retry: Retries | None = None,
         dead_letter: Callable[[Any, Exception], Awaitable[object]] | None = None,
         commit_interval: Duration = 1,
         revoke_timeout: Duration = 10,
@@ -80,22 +87,27 @@ class KeyedConsumer:
         label = self._label = label_of(self, client.group)
         subject = self._subject = Subject(label, client.group)
         self._topics = _check_topics(label, topics)
-        checks.function(f"{label}: handler", handler)
-        if key is not None:
-            checks.plain_function(f"{label}: key", key)
+        checks.takes(f"{label}: handler", handler, "record")
         if dead_letter is not None:
-            checks.function(f"{label}: dead_letter", dead_letter)
+            checks.takes(f"{label}: dead_letter", dead_letter, "record", "error")
         if batch is not None:
             batch = checks.count(f"{label}: batch", batch)
         concurrency = checks.count(f"{label}: concurrency", concurrency)
         max_pending = checks.count(f"{label}: max_pending", max_pending)
+        max_pending_bytes = checks.count(f"{label}: max_pending_bytes", max_pending_bytes)
         check_limiter(label, limiter, limiter_key)
-        check_retry(f"{label}: retry", retry)
+        retry = check_retry(f"{label}: retry", retry)
         interval = checks.seconds(f"{label}: commit_interval", commit_interval)
         revoke_seconds = checks.seconds(f"{label}: revoke_timeout", revoke_timeout, allow_zero=True)
         hooks = hooks_of(label, on_event)
         config = HandlerConfig(
-            label, handler, client.key_of if key is None else key, limiter_key, dead_letter, batch
+            handler,
+            None if key is None else KeyFunction(f"{label}: key", key, allow_empty=True),
+            None
+            if limiter_key is None
+            else KeyFunction(f"{label}: limiter_key", limiter_key, allow_empty=False),
+            dead_letter,
+            batch,
         )
 
         def make_member(loop: asyncio.AbstractEventLoop) -> Member:
@@ -110,9 +122,16 @@ class KeyedConsumer:
             # A record that waited for a silent limiter to confirm its release would hold up its commit.
             runner = Runner(scheduler, retry, throttle, retry_log_level=logging.WARNING, awaits_release=False)
             return Member(
-                client, config, runner, ready, commit_interval=interval, revoke_timeout=revoke_seconds
+                client,
+                config,
+                runner,
+                ready,
+                max_pending_bytes=max_pending_bytes,
+                commit_interval=interval,
+                revoke_timeout=revoke_seconds,
             )
 
+        self._hooks = hooks
         self._make_member = make_member
         self._member = None if client.loop is None else make_member(client.loop)
         self._task: asyncio.Task[None] | None = None
@@ -121,6 +140,10 @@ class KeyedConsumer:
     def stats(self) -> dict[tuple[str, int], PartitionStats]:
         """Return a snapshot of each assigned partition, by topic and number. It asks the broker nothing."""
         return {} if self._member is None else self._member.stats()
+
+    def health(self) -> ConsumerHealth:
+        """Return whether it is running and in touch with its group. It asks the broker nothing."""
+        return ConsumerHealth(state="joining") if self._member is None else self._member.health()
 
     async def run(self) -> None:
         """Subscribe, start the client and handle records until `aclose`, then stop it.
@@ -139,6 +162,9 @@ class KeyedConsumer:
             raise self._subject.error(Closed, NO_KEY, "it is closed. Build a new one, on a new consumer")
         if self._task is not None:
             raise RuntimeError(f"{self._label} is already running.")
+        for hook in self._hooks:
+            if hasattr(hook, "watch_consumer"):  # `otel.metrics()`, which reads `health` and `stats`.
+                hook.watch_consumer(self, self._subject.name)
         task = self._start(member)
         try:
             await asyncio.wait([task])
@@ -146,12 +172,27 @@ class KeyedConsumer:
             member.abort()
             with unwinding():
                 await asyncio.wait([task])
-            if member.error is not None:
-                logger.error("%s failed, and was then cancelled.", self._label, exc_info=member.error)
             raise
         task.result()
         if member.error is not None:
             raise member.error
+
+    async def skip(self, topic: str, partition: int, offset: int) -> None:
+        """Give up on a stuck record, and commit. A record that is finished already is left alone.
+
+        It goes to `dead_letter`, if there is one, with an `ExecutionCancelled`. Then it counts as finished,
+        and its handler is cancelled. The other records of its batch run again.
+
+        Cancellation:
+            Until `dead_letter` has returned, nothing is skipped. After that, the next commit records it.
+
+        Raises:
+            ValueError: This member does not have the partition, or has not fetched the record.
+            Exception: What `dead_letter` raised. Nothing is skipped.
+        """
+        for what, number in ("partition", partition), ("offset", offset):
+            checks.count(f"{self._label}: {what}", number, minimum=0)
+        await self._member_on_this_loop().skip(PartitionName(topic, partition), offset)
 
     async def aclose(self, timeout: Duration | None = None) -> None:
         """Stop taking records, let the running handlers finish, commit, and leave the group.

@@ -1,12 +1,16 @@
-"""Fetching: which partitions have capacity, where each is read from, and whether its topic was recreated."""
+"""Fetching: where each partition is read from, where its log ends, and whether its topic was recreated."""
 
 import asyncio
+import bisect
+import itertools
+import math
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextlib import suppress
 
 from keyedlock._api.events import logger
 from keyedlock._pool.scheduler import OldestFirst
 from keyedlock.kafka import _metadata
+from keyedlock.kafka._assignment import Assignment
 from keyedlock.kafka._clients.protocol import Commit, KafkaClient, PartitionName, Record
 from keyedlock.kafka._lease import lease_clock
 from keyedlock.kafka._metadata import Anchor
@@ -16,48 +20,13 @@ from keyedlock.kafka._partition import Partition
 _POLL_SECONDS = 0.1
 _PAUSED_POLL_SECONDS = 0.02
 _MAX_FETCH_RECORDS = 250  # Queueing more at once would block the loop for the running handlers.
+_SIZE_DECAY = 0.999  # For each record, so that a large one is forgotten over the next few thousand.
 _REQUEST_SECONDS = 3.0
 _MAX_LOG_END_REQUESTS = 32
+_LOG_END_SECONDS = 5.0  # How long a partition may go without a record before we ask where it ends.
 _VERIFY_SECONDS = 30.0
 _STALL_SECONDS = 3 * _POLL_SECONDS  # A longer gap between two fetches counts as a stall.
 _MIN_SEEK_DISTANCE = 10_000  # A shorter run of finished records is quicker to read and drop.
-
-
-class Assignment(dict[PartitionName, Partition]):
-    """The assigned partitions, which share `max_pending`.
-
-    Half of it is reserved in equal parts, so that one stuck partition cannot starve the others. The rest goes
-    to whichever needs it.
-    """
-
-    def __init__(self, max_pending: int) -> None:
-        super().__init__()
-        self._max_pending = max_pending
-
-    def allocate_capacity(self) -> dict[PartitionName, int]:
-        """Return how many more records each partition could take if the others took none.
-
-        A partition that can take none is left out, and gets a `pause_reason`.
-        """
-        if not self:
-            return {}
-        reserved = (self._max_pending // len(self) + 1) // 2
-        sizes = [len(partition.jobs) for partition in self.values()]
-        shared = max(0, self._max_pending - sum(max(size, reserved) for size in sizes))
-        free = self._max_pending - sum(sizes)
-        capacities = {}
-        for partition, size in zip(self.values(), sizes, strict=True):
-            capacity = min(free, shared + max(0, reserved - size))
-            if partition.is_stopping:
-                continue
-            if capacity <= 0:
-                partition.pause_reason = "max_pending"
-            elif metadata_capacity := partition.commit_state.capacity(partition.share_of_other_keys):
-                partition.pause_reason = None
-                capacities[partition.name] = min(capacity, metadata_capacity)
-            else:
-                partition.pause_reason = "metadata"
-        return capacities
 
 
 class TopicIdChecker:
@@ -106,6 +75,7 @@ class Fetcher:
     """Feeds records to the partitions. It polls even when all are full, or the group would drop us.
 
     Attributes:
+        commit_wanted: Set when a commit should not wait for its interval.
         has_unqueued_records: Whether fetched records have yet to reach their partitions. The client's
             positions are past them, and so must not be committed.
         polled_at: When the latest fetch began, on the lease's clock.
@@ -117,9 +87,9 @@ class Fetcher:
         client: KafkaClient,
         assignment: Assignment,
         ready: OldestFirst,
-        on_first_offset: Callable[[], object],
     ) -> None:
         self.capacity_changed = asyncio.Event()
+        self.commit_wanted = asyncio.Event()
         self.topic_ids = TopicIdChecker(client, self._log_range)
         self.has_unqueued_records = False
         self.polled_at = lease_clock()
@@ -127,7 +97,7 @@ class Fetcher:
         self._client = client
         self._assignment = assignment
         self._ready = ready
-        self._on_first_offset = on_first_offset
+        self._record_size = 1.0  # The largest of late. A client's fetch can be limited only in records.
 
     async def commit_state_for(self, name: PartitionName, commit: Commit | None) -> CommitState:
         """Decode a commit. Its finished ranges stay unverified until their anchor has been fetched."""
@@ -145,17 +115,23 @@ class Fetcher:
             progress = None
         return CommitState(name, commit, progress)
 
-    async def refresh_paused_log_ends(self) -> None:
-        """Ask where the paused partitions' logs end. With no fetches, their lag would never change."""
+    async def refresh_log_ends(self) -> None:
+        """Ask where the logs end that give no records. They may be paused or out of reach, and not empty."""
+        now = asyncio.get_running_loop().time()
 
         async def ask(partition: Partition) -> None:
-            partition.log_end_requested_at = asyncio.get_running_loop().time()
-            if (offsets := await self._log_range(partition.name)) is not None:
-                partition.log_end = offsets.stop
+            partition.log_end_checked_at = now
+            offsets = await self._log_range(partition.name)
+            if partition.log_end_checked_at == now:  # Otherwise a fetch has brought later news.
+                partition.log_end = None if offsets is None else offsets.stop
 
-        paused = [each for each in self._assignment.values() if each.pause_reason and not each.is_stopping]
-        paused.sort(key=lambda partition: partition.log_end_requested_at)
-        await asyncio.gather(*map(ask, paused[:_MAX_LOG_END_REQUESTS]))
+        def is_due(partition: Partition) -> bool:
+            is_old = now - partition.log_end_checked_at > _LOG_END_SECONDS
+            return is_old or partition.log_end is None or partition.pause_reason is not None
+
+        due = [each for each in self._assignment.values() if is_due(each) and not each.is_stopping]
+        due.sort(key=lambda partition: partition.log_end_checked_at)
+        await asyncio.gather(*map(ask, due[:_MAX_LOG_END_REQUESTS]))
 
     async def _log_range(self, name: PartitionName) -> range | None:
         with suppress(Exception):  # We can do without the answer, and a lasting fault shows in the fetches.
@@ -170,31 +146,46 @@ class Fetcher:
         while True:
             self.capacity_changed.clear()
             await self._seek_in_recreated_topics()
-            capacities = assignment.allocate_capacity()
+            names, count, room = assignment.allocate_capacity()
             # Block only if nothing is paused: a poll cannot be cancelled when a partition gets capacity.
-            blocks = 0 < len(capacities) == len(assignment)
-            limit = min(_MAX_FETCH_RECORDS, min(capacities.values(), default=1))
+            blocks = 0 < len(names) == len(assignment)
+            limit = min(_MAX_FETCH_RECORDS, count, math.ceil(room / self._record_size))
             self.polled_at = lease_clock()
-            fetched = await client.fetch(capacities.keys(), limit, _POLL_SECONDS if blocks else 0)
+            fetched = await client.fetch(names, limit, _POLL_SECONDS if blocks else 0)
             if clock() - fetched_at > _STALL_SECONDS:
                 fetched = await self._check_topics_after_stall(fetched)
             fetched_at = clock()
-            seeks = {}
-            for name, records in fetched.items():
-                if (partition := assignment.get(name)) is None or partition.pending_seek is not None:
-                    continue
-                if partition.commit_state.unverified is not None:
-                    found = Anchor(client.offset_of(records[0]), client.fingerprint_of(records[0]))
-                    seeks[partition] = self._verify(partition, found)
-                else:
-                    partition.enqueue(client, records, self._ready.highest_taken_rank)
-                    seeks.update(self._after_enqueue(partition))
-            # No await between `_verify` and this seek, or the anchor's position could be committed.
-            await self._seek(seeks | self._expire_verifications())
+            # No await between these, or a position past records that were not queued could be committed.
+            await self._seek(self._enqueue(fetched, room) | self._expire_verifications())
             if fetched:
                 await asyncio.sleep(0)
             elif not blocks:
                 await wait_with_timeout(self.capacity_changed, _PAUSED_POLL_SECONDS)
+
+    def _enqueue(self, fetched: Mapping[PartitionName, list[Record]], room: int) -> dict[Partition, int]:
+        """Queue records until `room` bytes are used up. Return where partitions are to be read from next."""
+        client, seeks = self._client, {}
+        for name, records in fetched.items():
+            if (partition := self._assignment.get(name)) is None or partition.pending_seek is not None:
+                continue
+            if partition.commit_state.unverified is not None:
+                found = Anchor(client.offset_of(records[0]), client.fingerprint_of(records[0]))
+                seeks[partition] = self._verify(partition, found)
+                continue
+            sizes = list(map(client.size_of, records))
+            self._record_size = max(1, *sizes, self._record_size * _SIZE_DECAY ** len(sizes))
+            count = bisect.bisect_left([0, *itertools.accumulate(sizes[:-1])], room)
+            if count:
+                partition.enqueue(records[:count], sizes[:count], self._ready.highest_taken_rank)
+                room -= sum(sizes[:count])
+            if partition.commit_state.committed is None:
+                # Until a group has an offset, a crash would restart it wherever auto_offset_reset says.
+                self.commit_wanted.set()
+            if count < len(records):  # They were larger than expected, so fetch the rest again.
+                seeks[partition] = client.offset_of(records[count])
+            else:
+                seeks.update(self._pass_finished(partition))
+        return seeks
 
     async def _check_topics_after_stall(
         self, fetched: Mapping[PartitionName, list[Record]]
@@ -220,14 +211,12 @@ class Fetcher:
                 logger.debug("%s: going back in %s failed with %r.", self._label, partition.name, error)
                 partition.pending_seek = offset
 
-    def _after_enqueue(self, partition: Partition) -> dict[Partition, int]:
-        if partition.commit_state.committed is None:
-            # Until a group has an offset, a crash would restart it wherever auto_offset_reset says.
-            self._on_first_offset()
+    def _pass_finished(self, partition: Partition) -> dict[Partition, int]:
         offsets = partition.commit_state.offsets
         position, wanted = offsets.position, offsets.next_to_fetch
         if position is None or wanted is None or wanted - position < _MIN_SEEK_DISTANCE:
             return {}
+        offsets.skip_to(wanted)
         return {partition: wanted}
 
     def _verify(self, partition: Partition, found: Anchor | None) -> int:
@@ -236,6 +225,7 @@ class Fetcher:
         start = partition.commit_state.unverified.offset
         if not partition.commit_state.verify(found):
             self._warn_metadata_ignored(partition.name, "is about a record that the log no longer has")
+        partition.commit_state.offsets.skip_to(start)
         return start
 
     def _expire_verifications(self) -> dict[Partition, int]:
@@ -250,8 +240,6 @@ class Fetcher:
         return seeks
 
     async def _seek(self, seeks: dict[Partition, int]) -> None:
-        for partition, offset in seeks.items():
-            partition.commit_state.offsets.skip_to(offset)
         if seeks:
             await self._client.seek({partition.name: offset for partition, offset in seeks.items()})
 

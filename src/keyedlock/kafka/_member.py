@@ -1,34 +1,34 @@
-"""Membership of a consumer group: rebalances, commits, and leaving."""
+"""Membership of a consumer group: joining, rebalances, and leaving."""
 
 import asyncio
+import dataclasses
 from collections.abc import Callable, Collection, Coroutine, Mapping
-from contextlib import suppress
 from typing import Any
 
 from keyedlock._api.events import logger
 from keyedlock._pool.runner import Runner
 from keyedlock._pool.scheduler import OldestFirst
+from keyedlock.kafka._assignment import Assignment
 from keyedlock.kafka._clients.protocol import (
-    Commit,
     KafkaClient,
-    MetadataTooLarge,
     PartitionName,
     RetriableError,
 )
-from keyedlock.kafka._fetching import Assignment, Fetcher, wait_with_timeout
+from keyedlock.kafka._committing import COMMIT_SECONDS, Committer
+from keyedlock.kafka._fetching import Fetcher, wait_with_timeout
+from keyedlock.kafka._functions import HandlerConfig
+from keyedlock.kafka._health import ConsumerHealth, GroupContact
+from keyedlock.kafka._job import RecordJob
 from keyedlock.kafka._lease import Lease, lease_clock
-from keyedlock.kafka._metadata import MAX_LENGTH
 from keyedlock.kafka._offsets import CommitState
-from keyedlock.kafka._partition import HandlerConfig, Partition, PartitionStats, Reporter
+from keyedlock.kafka._partition import Partition
+from keyedlock.kafka._reporting import PartitionStats, Reporter, stats_of
 
-_COMMIT_SECONDS = 5.0  # Both clients retry a commit for as long as the broker is away.
-_FINAL_COMMIT_BACKOFF = (0.1, 0.2, 0.4)  # The group refuses commits for a moment of each rebalance.
 _START_GRACE_SECONDS = 2.0  # A `start` that is cancelled while it connects leaks the socket.
 _LEAVE_SECONDS = 10.0
 _UNWIND_SECONDS = 0.5
 _WARNING_INTERVAL_SECONDS = 60.0
 _MONITOR_SECONDS = 1.0
-_RENEWAL_PAUSE_SECONDS = 0.1  # A renewal stays due for as long as there is nothing to commit.
 
 
 class Member:
@@ -45,33 +45,44 @@ class Member:
         runner: Runner,
         ready: OldestFirst,
         *,
+        max_pending_bytes: int,
         commit_interval: float,
         revoke_timeout: float,
     ) -> None:
         self.error: BaseException | None = None
         self.scheduler = runner.scheduler
-        self._assignment = Assignment(self.scheduler.max_pending)
+        self._assignment = Assignment(self.scheduler.max_pending, max_pending_bytes)
         self._client = client
         self._config = config
         self._runner = runner
         self._label = self.scheduler.subject.label
-        self._commit_interval = commit_interval
         self._revoke_timeout = revoke_timeout
-        self._metadata_limit = MAX_LENGTH
         self._stopping = asyncio.Event()
         self._start_finished = asyncio.Event()
-        self._commit_now = asyncio.Event()
-        self._committing = asyncio.Lock()
-        self._fetcher = Fetcher(self._label, client, self._assignment, ready, self._commit_now.set)
+        self._fetcher = Fetcher(self._label, client, self._assignment, ready)
         self._lease = Lease(self._label, client.lease_seconds)
+        self._contact = GroupContact(self._label, client.lease_seconds)
+        self._committer = Committer(
+            self._label,
+            client,
+            self._assignment,
+            self._fetcher,
+            self._lease,
+            self._contact,
+            interval=commit_interval,
+            on_warning=self._warn,
+            on_failure=self._fail,
+        )
+        self._has_left = False
         self._failure_timer: asyncio.TimerHandle | None = None
 
     async def run(self, topics: list[str]) -> None:
         fetching = self._spawn(self._fetch, topics)
         background = [
-            self._spawn(self._commit_regularly),
+            self._spawn(self._committer.run),
             self._spawn(self._monitor),
             self._spawn(self._check_topics),
+            self._spawn(self._watch_contact, topics[0]),
         ]
         try:
             await self._stopping.wait()
@@ -85,7 +96,7 @@ class Member:
         finally:
             self.abort()
             try:
-                await self._final_commit(self._partitions())
+                await self._committer.commit_finally(self._partitions())
             finally:
                 for task in background:
                     task.cancel()
@@ -93,6 +104,7 @@ class Member:
                 fetching.cancel()
                 await asyncio.wait([fetching, *background])
                 await self._leave()
+                self._has_left = True
 
     def stop(self) -> None:
         """Begin a graceful stop."""
@@ -108,9 +120,37 @@ class Member:
 
     def stats(self) -> dict[tuple[str, int], PartitionStats]:
         return {
-            (each.name.topic, each.name.partition): each.stats(self._client.last_seen_end(each.name))
+            (each.name.topic, each.name.partition): stats_of(each, self.scheduler.loop.time())
             for each in sorted(self._partitions(), key=lambda partition: partition.name)
         }
+
+    def health(self) -> ConsumerHealth:
+        health = self._contact.health()
+        if self.error is not None:
+            return dataclasses.replace(health, state="failed", error=self.error)
+        if self._stopping.is_set():
+            return dataclasses.replace(health, state="stopped" if self._has_left else "stopping", error=None)
+        return health
+
+    async def skip(self, name: PartitionName, offset: int) -> None:
+        # Park it before anything changes, so that a failure or a cancellation loses nothing.
+        if (job := self._job_to_skip(name, offset)) is not None:
+            await job.park_as_skipped()
+        # It may have finished meanwhile, or got a new job as its batch was split.
+        if (job := self._job_to_skip(name, offset)) is not None:
+            partition = self._assignment[name]
+            await _wait_for_cancelled(self._label, [partition.skip(job)])
+            await self._committer.commit_with_retries([partition])
+
+    def _job_to_skip(self, name: PartitionName, offset: int) -> RecordJob | None:
+        partition = self._assignment.get(name)
+        if partition is None or partition.is_stopping:
+            raise ValueError(f"{self._label}: {name} is not assigned to this member. Skip it on its owner.")
+        if offset >= (partition.commit_state.offsets.position or 0):
+            raise ValueError(
+                f"{self._label}: {name}, offset {offset} has not been fetched, so it is not stuck."
+            )
+        return partition.job_at(offset)
 
     # Rebalances
 
@@ -123,10 +163,11 @@ class Member:
             self._fail(error)
             return {}
         for name, commit_state in commit_states.items():
-            commit_state.limit_to(self._metadata_limit)
+            commit_state.limit_to(self._committer.metadata_limit)
             partition = self._assignment[name] = Partition(
                 name,
                 commit_state,
+                self._client,
                 self._config,
                 self._runner,
                 self._lease,
@@ -141,6 +182,7 @@ class Member:
             elif commit_state.committed is not None:
                 starts[name] = commit_state.committed.offset
         self._lease.note_assignment()
+        self._contact.note_answer()
         self._fetcher.capacity_changed.set()
         return starts
 
@@ -153,17 +195,21 @@ class Member:
         timer = self.scheduler.loop.call_later(limit, self._abort_after_timeout, partitions, limit)
         try:
             await _wait_for_handlers(self._label, partitions)
-            await self._final_commit(partitions)
+            await self._committer.commit_finally(partitions)
         finally:
             timer.cancel()
             for partition in partitions:
                 partition.abort()
                 self._assignment.pop(partition.name, None)
 
+    def connection_failed(self, error: Exception) -> None:
+        self._contact.note_error(error)
+        self._contact.warn_now_and_then("%s: the client reports %s.", error)
+
     async def _read_commit_states(self, names: Collection[PartitionName]) -> dict[PartitionName, CommitState]:
         while names and not self._stopping.is_set():
             try:
-                async with asyncio.timeout(_COMMIT_SECONDS):
+                async with asyncio.timeout(COMMIT_SECONDS):
                     commits = await self._client.committed(names)
             except (RetriableError, TimeoutError) as error:
                 self._warn("%s: reading the group's commits failed with %r. Trying again.", error)
@@ -195,6 +241,8 @@ class Member:
         if self.error is not None:
             logger.error("%s: a further failure while stopping.", self._label, exc_info=error)
             return
+        # `run` raises it too, but only after the stop, and perhaps in a task that nobody awaits.
+        logger.error("%s has failed, and is stopping.", self._label, exc_info=error)
         self.error = error
         self.stop()
         limit = self._revoke_timeout
@@ -203,8 +251,9 @@ class Member:
         )
 
     def _warn(self, message: str, error: Exception) -> None:
-        reason = error.__cause__ if isinstance(error, RetriableError) and error.__cause__ else error
+        reason = _reason_of(error)
         logger.warning(message, self._label, reason)
+        self._contact.note_error(reason)
         if self.scheduler.events is not None:
             self.scheduler.events.failed("error", None, reason)
 
@@ -250,125 +299,44 @@ class Member:
                 self._client.check_start()
             for partition in self._partitions():
                 reporter.check(partition, self.scheduler.loop.time())
-            await self._fetcher.refresh_paused_log_ends()
+            await self._fetcher.refresh_log_ends()
 
     async def _check_topics(self) -> None:
         while True:
             await asyncio.sleep(_MONITOR_SECONDS)
             await self._fetcher.topic_ids.check(self._partitions())
 
-    # Committing
+    async def _watch_contact(self, topic: str) -> None:
+        async def ask_group() -> None:
+            """With no partition to commit for, read a commit to learn whether the group answers."""
+            if all(partition.is_stopping for partition in self._partitions()):
+                try:
+                    async with asyncio.timeout(COMMIT_SECONDS):
+                        await self._client.committed([PartitionName(topic, 0)])
+                except Exception as error:
+                    self._contact.note_error(_reason_of(error))
+                else:
+                    self._contact.note_answer()
 
-    async def _commit_regularly(self) -> None:
-        while True:
-            until_renewal = max(_RENEWAL_PAUSE_SECONDS, self._lease.seconds_until_renewal())
-            await wait_with_timeout(self._commit_now, min(self._commit_interval, until_renewal))
-            self._commit_now.clear()
-            if await self._commit(self._partitions()) is not None:
-                await asyncio.sleep(min(1, self._commit_interval))
+        await self._contact.watch(ask_group, asks_while_joining=not self._client.reports_empty_assignment)
 
-    async def _final_commit(self, partitions: list[Partition]) -> None:
-        if await self._commit_with_retries(partitions) is None:
-            # The topic may have been recreated between its check and the commit. If so, correct that now.
-            await self._fetcher.topic_ids.check(list(filter(self._owns, partitions)))
-            await self._commit_with_retries(
-                [each for each in partitions if each.commit_state.committed is None]
-            )
 
-    async def _commit_with_retries(self, partitions: list[Partition]) -> Exception | None:
-        clock = self.scheduler.loop.time
-        retry_until = clock() + _COMMIT_SECONDS / 2  # Retry quick refusals, but not a silent broker.
-        for pause in _FINAL_COMMIT_BACKOFF:
-            error = await self._commit(partitions)
-            if not isinstance(error, RetriableError) or clock() > retry_until:
-                return error
-            await asyncio.sleep(pause)
-        return await self._commit(partitions)
-
-    async def _commit(self, partitions: list[Partition]) -> Exception | None:
-        """Commit what has changed, and return the error if that fails."""
-        try:
-            async with asyncio.timeout(_COMMIT_SECONDS), self._committing:
-                while not await self._commit_if_same_topics(partitions):
-                    pass
-        except (RetriableError, TimeoutError) as error:
-            self._warn("%s: a commit failed with %r. Records may be repeated.", error)
-            return error
-        except Exception as error:
-            self._fail(error)
-            return error
-        return None
-
-    async def _commit_if_same_topics(self, partitions: list[Partition]) -> bool:
-        """Commit unless a topic was recreated. Return `False` if the commits must be built again."""
-        commits = self._commits_to_send(partitions)
-        if not commits:
-            return True
-        # Check the ids after building the commits, so that the check covers every record in them.
-        rewinds = [partition.rewinds for partition in commits]
-        unchecked = await self._fetcher.topic_ids.check(commits)
-        if rewinds != [partition.rewinds for partition in commits]:
-            return False
-        commits = {
-            each: commit for each, commit in commits.items() if self._owns(each) and each not in unchecked
-        }
-        if commits and not await self._send_commit(commits):
-            return False
-        if unchecked:
-            raise RetriableError(f"the broker does not show the id of topic {unchecked[0].name.topic!r}")
-        return True
-
-    def _owns(self, partition: Partition) -> bool:
-        return self._assignment.get(partition.name) is partition and not partition.is_lost
-
-    def _commits_to_send(self, partitions: list[Partition]) -> dict[Partition, Commit]:
-        """Return the commits that have changed, and unchanged ones if the lease needs them."""
-        commits, topics = {}, set()
-        is_renewal_due = self._lease.seconds_until_renewal() <= 0
-        for partition in filter(self._owns, partitions):
-            if not self._fetcher.has_unqueued_records:
-                partition.note_position(self._client.position(partition.name))
-            commit = partition.commit_state.next_commit()
-            # One commit is enough to renew. Take one per topic, as a deleted topic's is never sent.
-            renews = is_renewal_due and not partition.is_stopping and partition.name.topic not in topics
-            if commit is not None and (commit != partition.commit_state.committed or renews):
-                commits[partition] = commit
-                topics.add(partition.name.topic)
-        return commits
-
-    async def _send_commit(self, commits: dict[Partition, Commit]) -> bool:
-        """Return `False` if the metadata was too long for this broker, and has been made shorter."""
-        expires_at = self._expiry_if_accepted()
-        try:
-            await self._client.commit({partition.name: commit for partition, commit in commits.items()})
-        except MetadataTooLarge:
-            longest = max(len(commit.metadata) for commit in commits.values())
-            if not longest:
-                raise
-            message = "%s: the broker refuses %d characters of commit metadata. Using less from here on."
-            logger.warning(message, self._label, longest)
-            self._metadata_limit = longest * 3 // 4
-            for partition in self._partitions():
-                partition.commit_state.limit_to(self._metadata_limit)
-            return False
-        for partition, commit in commits.items():
-            partition.commit_state.committed = commit
-        self._lease.renew(expires_at)
-        return True
-
-    def _expiry_if_accepted(self) -> float:
-        """Return the lease's end if a commit that is sent now is accepted, which proves membership."""
-        # Commits do not keep the place of a member that has stopped polling, as it does during a revoke.
-        return min(lease_clock() + self._lease.seconds, self._fetcher.polled_at + self._client.revoke_limit)
+def _reason_of(error: Exception) -> BaseException:
+    return error.__cause__ if isinstance(error, RetriableError) and error.__cause__ else error
 
 
 async def _wait_for_handlers(label: str, partitions: Collection[Partition]) -> None:
     """Wait until no handler runs. Handlers that were aborted get only a moment to unwind."""
     for partition in partitions:
         await partition.idle_or_aborted.wait()
-    with suppress(TimeoutError):
-        async with asyncio.timeout(_UNWIND_SECONDS):
-            for partition in partitions:
-                await partition.idle.wait()
-    for job in (job for partition in partitions for job in partition.jobs if job.task is not None):
-        logger.warning("%s: the handler for %s is still running after it was cancelled.", label, job.locate())
+    await _wait_for_cancelled(label, [job for partition in partitions for job in partition.jobs])
+
+
+async def _wait_for_cancelled(label: str, jobs: list[RecordJob]) -> None:
+    """Give cancelled handlers a moment to unwind, and warn of those that do not."""
+    if tasks := [job.task for job in jobs if job.task is not None]:
+        await asyncio.wait(tasks, timeout=_UNWIND_SECONDS)
+    for job in jobs:
+        if job.task is not None:
+            message = "%s: the handler for %s is still running after it was cancelled."
+            logger.warning(message, label, job.locate())

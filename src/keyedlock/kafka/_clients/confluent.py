@@ -7,15 +7,13 @@ partition is paused. So each partition has a buffer here, and is paused only whe
 import asyncio
 import concurrent.futures
 import functools
-import queue
 import struct
-import threading
 from collections import deque
-from collections.abc import Callable, Collection, Coroutine, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from operator import methodcaller
-from typing import Any, TypeVar, TypeVarTuple
+from typing import Any
 
 from confluent_kafka import (
     OFFSET_BEGINNING,
@@ -31,18 +29,18 @@ from confluent_kafka.admin import AdminClient
 
 from keyedlock._api.events import logger
 from keyedlock.kafka._clients.protocol import (
+    FETCH_BYTES,
     Commit,
     MetadataTooLarge,
     PartitionName,
     RebalanceListener,
     Record,
     RetriableError,
+    size_of_headers,
     usable_seconds,
 )
+from keyedlock.kafka._clients.thread import ClientThread
 from keyedlock.kafka._metadata import fingerprint
-
-T = TypeVar("T")
-Args = TypeVarTuple("Args")
 
 _DEFAULTS = {
     # librdkafka's own default stops fetching for a second each time its queue is full.
@@ -52,6 +50,8 @@ _DEFAULTS = {
     "fetch.wait.max.ms": 50,
     # A tenth of its own default. Records queue up in the consumer anyway, where `max_pending` bounds them.
     "queued.min.messages": 10_000,
+    # Its own default is 64 MB. This also bounds each fetch, and what one `consume` can add to our buffers.
+    "queued.max.messages.kbytes": FETCH_BYTES // 1024,
 }
 _REQUIRED = {
     "enable.auto.commit": False,
@@ -61,12 +61,15 @@ _REQUIRED = {
 # With group.protocol=consumer, the broker sets the session timeout (45 s by default) and we cannot see it.
 _ASSUMED_SESSION_MS = 10_000
 _MEMBER_ONLY_SETTINGS = {"error_cb", "stats_cb", "throttle_cb", "on_commit", "statistics.interval.ms"}
+# An assignment and a commit wait for our other connections, which must not come back long after the member.
+_QUICK_RECONNECTS = {"reconnect.backoff.ms": 100, "reconnect.backoff.max.ms": 1000}
 _RESET_OFFSETS = {
     **dict.fromkeys(["smallest", "earliest", "beginning"], OFFSET_BEGINNING),
     **dict.fromkeys(["largest", "latest", "end"], OFFSET_END),
 }
 
 _BUFFER_BYTES = 2_000_000
+_ALL_BUFFERS_BYTES = 16_000_000
 _MESSAGE_OVERHEAD_BYTES = 200
 _MESSAGES_PER_CALL = 1000
 _IDLE_POLL_SECONDS = 0.05  # librdkafka reports a rebalance only during a poll.
@@ -96,8 +99,6 @@ _RETRIABLE_ERRORS = {
     KafkaError.UNKNOWN_TOPIC_OR_PART,
 }
 
-_LOOP_CHECK_SECONDS = 0.5
-
 
 class ConfluentSettings:
     """Checks and completes the user's settings, and keeps the values that a `Consumer` does not expose."""
@@ -114,7 +115,7 @@ class ConfluentSettings:
         self.for_member = {**_DEFAULTS, **settings, **_REQUIRED}
         self.for_watermarks = {
             name: each for name, each in self.for_member.items() if name not in _MEMBER_ONLY_SETTINGS
-        }
+        } | _QUICK_RECONNECTS
         # Log only errors, or the admin client would warn of every consumer setting.
         self.for_admin = {**self.for_watermarks, "log_level": 3}
         given = {**settings.get("default.topic.config", {}), **settings}
@@ -123,13 +124,15 @@ class ConfluentSettings:
             return str(given.get(name, default)).lower()
 
         strategy = lowered("partition.assignment.strategy")
-        is_new_protocol = lowered("group.protocol") == "consumer"
-        self.is_incremental = is_new_protocol or "cooperative" in strategy
+        self.is_new_protocol = lowered("group.protocol") == "consumer"
+        self.is_incremental = self.is_new_protocol or "cooperative" in strategy
         reset = lowered("auto.offset.reset", lowered("topic.auto.offset.reset", "latest"))
         self.start_without_commit: int = _RESET_OFFSETS.get(reset, OFFSET_STORED)
         poll_ms = float(lowered("max.poll.interval.ms", 300_000))
         heartbeat_ms = float(lowered("heartbeat.interval.ms", 5000))
-        session_ms = float(lowered("session.timeout.ms", _ASSUMED_SESSION_MS if is_new_protocol else 45_000))
+        session_ms = float(
+            lowered("session.timeout.ms", _ASSUMED_SESSION_MS if self.is_new_protocol else 45_000)
+        )
         self.revoke_limit = usable_seconds(poll_ms, heartbeat_ms)
         self.lease_seconds = usable_seconds(min(poll_ms, session_ms), heartbeat_ms)
 
@@ -151,26 +154,34 @@ class ConfluentClient:
     loop: asyncio.AbstractEventLoop | None = None
     revoke_settings = "max.poll.interval.ms"
     offset_of = methodcaller("offset")
-    key_of = methodcaller("key")
 
     def __init__(self, kind: str, settings: Mapping[str, Any]) -> None:
         self._settings = ConfluentSettings(kind, settings)
         self.group = self._settings.group
         self.revoke_limit = self._settings.revoke_limit
         self.lease_seconds = self._settings.lease_seconds
+        self.reports_empty_assignment = not self._settings.is_new_protocol
         self._label = f"{kind} {self.group!r}"
         self._buffers: dict[PartitionName, _Buffer] = {}
         self._connections: list[_ThreadedConsumer | TopicIdReader] = []
         self._rebalanced = False
+        self._is_rejoining = False  # From exceeding max.poll.interval.ms until the next assignment.
         self._polled_at = 0.0
+        self._connection_errors: deque[KafkaError] = deque(maxlen=10)  # From the thread to the loop.
+
+    def size_of(self, record: Record, /) -> int:
+        size = len(record) + len(record.key() or b"")
+        return size + size_of_headers(headers) if (headers := record.headers()) else size
+
+    def decode(self, record: Record, /) -> tuple[Hashable, Exception | None]:
+        return record.key(), None
 
     def fingerprint_of(self, record: Record, /) -> bytes:
         return fingerprint(record.timestamp()[1], record.key(), record.value())
 
     async def start(self, topics: list[str], listener: RebalanceListener) -> None:
-        self._listener = listener
-        self._member = self._connect(self._settings.for_member)
-        await self._member.thread.call(self._subscribe, topics)
+        self._topics, self._listener = topics, listener
+        await self._join()
 
     def check_start(self) -> None:
         """The start does not wait for the group, so nothing can hold it up."""
@@ -218,11 +229,9 @@ class ConfluentClient:
         return await self._topic_ids.read(topic, _REQUEST_SECONDS)
 
     async def committed(self, names: Collection[PartitionName]) -> Mapping[PartitionName, Commit]:
-        partitions = [TopicPartition(*name) for name in names]
+        member, partitions = self._member, [TopicPartition(*name) for name in names]
         with _translating_errors():
-            found = await self._member.thread.call(
-                self._member.consumer.committed, partitions, _REQUEST_SECONDS
-            )
+            found = await member.thread.call(lambda: member.consumer.committed(partitions, _REQUEST_SECONDS))
             _check_each(found)
         return {_name_of(each): Commit(each.offset, _metadata_of(each)) for each in found if each.offset >= 0}
 
@@ -233,7 +242,8 @@ class ConfluentClient:
             for name, (offset, text) in commits.items()
         ]
         consumer = self._member.consumer
-        with _translating_errors():
+        # A poll reports a fatal error too, with its reason, and decides whether it ends the run.
+        with _translating_errors(KafkaError._FATAL):
             answer = self._member.thread.call(lambda: consumer.commit(offsets=offsets, asynchronous=False))
             _check_each(await answer)
 
@@ -248,6 +258,20 @@ class ConfluentClient:
             closing.cancel()
         await asyncio.gather(*done)
         return not pending
+
+    async def _join(self) -> None:
+        self._member = self._connect({**self._settings.for_member, "error_cb": self._on_error})
+        await self._member.thread.call(self._subscribe, self._topics)
+
+    async def _replace_member(self, error: KafkaError) -> None:
+        """Under the new protocol librdkafka can botch a rejoin, and takes the broker's refusal as fatal."""
+        logger.warning("%s: the client failed to rejoin, with %s. Starting a new one.", self._label, error)
+        self._is_rejoining = False
+        await self._revoked(list(self._buffers), lost=True)
+        self._connections.remove(self._member)
+        with suppress(KafkaException):
+            await self._member.thread.end()
+        await self._join()
 
     def _connect(self, settings: dict[str, Any]) -> "_ThreadedConsumer":
         self._connections.append(connection := _ThreadedConsumer(self._label, settings))
@@ -268,13 +292,16 @@ class ConfluentClient:
     async def _fill_buffers(self, timeout: float) -> None:
         pause: dict[PartitionName, int] = {}
         resume: dict[PartitionName, int] = {}
+        full = min(_BUFFER_BYTES, _ALL_BUFFERS_BYTES / max(1, len(self._buffers)))
         for name, buffer in self._buffers.items():
-            if buffer.paused != (buffer.size > (_BUFFER_BYTES / 2 if buffer.paused else _BUFFER_BYTES)):
+            if buffer.paused != (buffer.size > (full / 2 if buffer.paused else full)):
                 buffer.paused = not buffer.paused
                 (pause if buffer.paused else resume)[name] = buffer.next_offset
         messages, ends = await self._member.thread.call(
             self._poll, pause, resume, list(self._buffers), timeout
         )
+        while self._connection_errors:
+            self._listener.connection_failed(KafkaException(self._connection_errors.popleft()))
         refetch = {}
         if self._rebalanced:
             # These messages may be from before the rebalance or after it, so fetch them again. Seek only to
@@ -286,6 +313,10 @@ class ConfluentClient:
         for message in messages:
             error = message.error()
             if error is not None and error.code() != KafkaError._PARTITION_EOF:
+                if error.code() == KafkaError._FATAL and self._is_rejoining:
+                    await self._replace_member(error)
+                    return
+                self._is_rejoining |= error.code() == KafkaError._MAX_POLL_EXCEEDED
                 if error.fatal() or error.code() not in _RETRIABLE_ERRORS:
                     raise KafkaException(error)
                 logger.warning("%s: the client reports %s.", self._label, error)
@@ -303,7 +334,7 @@ class ConfluentClient:
             return
         buffer.next_offset = message.offset() + is_record  # An EOF event already has the next offset.
         if is_record:
-            size = len(message) + _MESSAGE_OVERHEAD_BYTES
+            size = self.size_of(message) + _MESSAGE_OVERHEAD_BYTES
             buffer.messages.append((message, size))
             buffer.size += size
 
@@ -320,7 +351,7 @@ class ConfluentClient:
         return taken
 
     async def _assigned(self, names: list[PartitionName]) -> Mapping[PartitionName, int]:
-        self._rebalanced = True
+        self._rebalanced, self._is_rejoining = True, False
         starts = dict(await self._listener.assigned(names))
         new = [name for name in names if name not in starts]
         starts.update(zip(new, await asyncio.gather(*map(self._start_without_commit, new)), strict=True))
@@ -364,11 +395,13 @@ class ConfluentClient:
         if resume:
             self._seek_back(resume)
             consumer.resume(_partitions(resume))
-        ends = {name: consumer.get_watermark_offsets(TopicPartition(*name), cached=True)[1] for name in names}
         messages = consumer.consume(_MESSAGES_PER_CALL, 0)
         # With a timeout, `consume` waits until it has as many as it was asked for.
         if not messages and timeout and (messages := consumer.consume(1, timeout)):
             messages += consumer.consume(_MESSAGES_PER_CALL, 0)
+        if self._rebalanced:  # Some of `names` may be gone.
+            return messages, {}
+        ends = {name: consumer.get_watermark_offsets(TopicPartition(*name), cached=True)[1] for name in names}
         return messages, ends
 
     def _seek_back(self, offsets: Mapping[PartitionName, int]) -> None:
@@ -382,6 +415,11 @@ class ConfluentClient:
             except KafkaException as error:
                 if error.args[0].code() != KafkaError._STATE:  # Which means that nothing was fetched yet.
                     raise
+
+    def _on_error(self, error: KafkaError) -> None:
+        self._connection_errors.append(error)
+        if (callback := self._settings.for_member.get("error_cb")) is not None:
+            callback(error)
 
     def _on_assign(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
         starts = self._member.thread.run_on_loop(self._assigned([_name_of(each) for each in partitions]))
@@ -442,70 +480,6 @@ class TopicIdReader:
         self._admin = None
 
 
-class ClientThread:
-    """Runs calls one at a time, in order.
-
-    An executor would not do. A rebalance callback waits for the loop, and must run the loop's calls, such
-    as a commit, meanwhile. And a call that is stuck on a silent broker must not keep the process alive.
-    """
-
-    def __init__(self, name: str, on_end: Callable[[], object]) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._calls: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        self._ending = False
-        self._ended: concurrent.futures.Future[object] = concurrent.futures.Future()
-        threading.Thread(target=self._run, args=[on_end], name=name, daemon=True).start()
-
-    def call(self, fn: Callable[[*Args], T], *args: *Args) -> asyncio.Future[T]:
-        """Queue a call. Cancelling the future withdraws one that has not started."""
-        future: concurrent.futures.Future[T] = concurrent.futures.Future()
-        self._calls.put(functools.partial(_call_into, future, fn, *args))
-        return asyncio.wrap_future(future, loop=self._loop)
-
-    def end(self) -> asyncio.Future[object]:
-        """Run `on_end` after the call in progress, and end. That also happens if the loop is closed."""
-        self._ending = True
-        self._calls.put(_wake)
-        self._ended.set_running_or_notify_cancel()  # So that a caller who gives up cannot cancel it.
-        return asyncio.wrap_future(self._ended, loop=self._loop)
-
-    def run_on_loop(self, coroutine: Coroutine[Any, Any, T]) -> T | None:
-        """From inside a call, return the coroutine's result, or `None` if the loop ends first."""
-        try:
-            future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
-        except RuntimeError:
-            coroutine.close()
-            return None
-        future.add_done_callback(lambda _: self._calls.put(_wake))
-        self._serve_until(future.done)
-        return future.result() if future.done() and not future.cancelled() else None
-
-    def _run(self, on_end: Callable[[], object]) -> None:
-        self._serve_until(lambda: self._ending)
-        _settle(self._ended, on_end)
-
-    def _serve_until(self, is_over: Callable[[], bool]) -> None:
-        while not is_over() and not self._loop.is_closed():
-            with suppress(queue.Empty):
-                self._calls.get(timeout=_LOOP_CHECK_SECONDS)()
-
-
-def _call_into(future: concurrent.futures.Future[T], fn: Callable[..., T], *args: object) -> None:
-    if future.set_running_or_notify_cancel():
-        _settle(future, fn, *args)
-
-
-def _settle(future: concurrent.futures.Future[T], fn: Callable[..., T], *args: object) -> None:
-    try:
-        future.set_result(fn(*args))
-    except Exception as error:
-        future.set_exception(error)
-
-
-def _wake() -> None:
-    """Do nothing. Queueing this wakes the thread, so that it checks whether its wait is over."""
-
-
 def _partitions(offsets: Mapping[PartitionName, int]) -> list[TopicPartition]:
     return [TopicPartition(*name, offset) for name, offset in offsets.items()]
 
@@ -528,13 +502,13 @@ def _check_each(partitions: list[TopicPartition]) -> None:
 
 
 @contextmanager
-def _translating_errors() -> Iterator[None]:
+def _translating_errors(*also_retriable: int) -> Iterator[None]:
     try:
         yield
     except KafkaException as error:
         reason = error.args[0]
         if reason.code() == KafkaError.OFFSET_METADATA_TOO_LARGE:
             raise MetadataTooLarge from error
-        if reason.retriable() or reason.code() in _RETRIABLE_ERRORS:
+        if reason.retriable() or reason.code() in (*_RETRIABLE_ERRORS, *also_retriable):
             raise RetriableError from error
         raise

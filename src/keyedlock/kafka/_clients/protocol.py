@@ -1,10 +1,13 @@
 """All that a consumer needs of a Kafka client. There is one adapter for each client library."""
 
 import asyncio
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 Record: TypeAlias = Any  # The client library's own record or message.
+
+# Both clients ask each broker for 50 MB at a time by default, and copy the answer more than once.
+FETCH_BYTES = 4 * 2**20
 
 
 class PartitionName(NamedTuple):
@@ -34,6 +37,10 @@ def usable_seconds(timeout_ms: float, heartbeat_ms: float) -> float:
     return max(timeout_ms - heartbeat_ms - 1000, timeout_ms / 4) / 1000
 
 
+def size_of_headers(headers: Iterable[tuple[str, bytes | None]]) -> int:
+    return sum(len(name) + len(value or b"") for name, value in headers)
+
+
 class RebalanceListener(Protocol):
     """These calls never raise. While one runs, the client delivers no record of its partitions."""
 
@@ -42,6 +49,9 @@ class RebalanceListener(Protocol):
 
     async def revoked(self, names: Collection[PartitionName], *, lost: bool) -> None:
         """Give the partitions up. Those that are `lost` are someone else's already."""
+
+    def connection_failed(self, error: Exception) -> None:
+        """Hear of an error that the client recovers from by itself, and that no call would raise."""
 
 
 class KafkaClient(Protocol):
@@ -53,6 +63,7 @@ class KafkaClient(Protocol):
         revoke_limit: The seconds that a revoke may take before the group moves on regardless.
         revoke_settings: The client's settings that `revoke_limit` depends on, for messages.
         lease_seconds: How long the group is sure to keep a member that falls silent.
+        reports_empty_assignment: Whether `assigned` is called for a member that joins and gets nothing.
     """
 
     group: str
@@ -60,13 +71,18 @@ class KafkaClient(Protocol):
     revoke_limit: float
     revoke_settings: str
     lease_seconds: float
+    reports_empty_assignment: bool
 
     def offset_of(self, record: Record, /) -> int: ...
 
-    def key_of(self, record: Record, /) -> Hashable: ...
+    def size_of(self, record: Record, /) -> int:
+        """Return the bytes of a record's key, value and headers, as they were before any deserializer."""
+
+    def decode(self, record: Record, /) -> tuple[Hashable, Exception | None]:
+        """Deserialize a record in place. Return the key that orders it, and the error if it stays bytes."""
 
     def fingerprint_of(self, record: Record, /) -> bytes:
-        """Return `_metadata.fingerprint` for a record of the latest fetch, from its bytes as stored."""
+        """Return `_metadata.fingerprint` for a record that has not been decoded."""
 
     async def start(self, topics: list[str], listener: RebalanceListener) -> None: ...
 
