@@ -5,7 +5,7 @@ import logging
 
 import pytest
 
-from keyedlock import KeyedPool, Limiter, Retry
+from keyedlock import Closed, KeyedPool, Limiter, Retry
 from tests.support.clock import now
 from tests.support.loops import on_virtual_clock
 
@@ -102,3 +102,48 @@ async def test_a_later_change_to_the_list_has_no_effect(run):
 async def test_a_list_that_cannot_work_is_refused(run, retry, error, text):
     with pytest.raises(error, match=text):
         await run(Script(), retry)
+
+
+@pytest.fixture(params=["limiter", "outer", "pool"])
+def closable(request):
+    """Return the `aclose` of something, and a function that submits work which that has to wait for."""
+    if request.param == "pool":
+        pool = KeyedPool(retry=OUTAGE_OR_BAD)
+        return pool.aclose, pool.submit
+    outer = Limiter(concurrency=9)
+    limiter = Limiter(concurrency=1, within=outer)
+    closed = limiter if request.param == "limiter" else outer
+    return closed.aclose, lambda key, *call: limiter.submit(key, *call, retry=OUTAGE_OR_BAD)
+
+
+async def down_until(moment):
+    if now() < moment:
+        raise ConnectionError
+    return "done"
+
+
+@pytest.mark.parametrize(("timeout", "outage"), [(None, 500), (7200, 3600)])
+async def test_aclose_waits_out_an_outage(closable, timeout, outage):
+    aclose, submit = closable
+    job = submit("k", down_until, outage)
+    await aclose(timeout)
+    assert job.result() == "done"
+
+
+@pytest.mark.parametrize(("timeout", "seconds"), [(5, 5), (None, 600)])
+async def test_endless_retrying_does_not_keep_aclose_from_ending(closable, timeout, seconds):
+    aclose, submit = closable
+    job = submit("k", down_until, 10**6)
+    with pytest.raises(TimeoutError):
+        await aclose(timeout)
+    assert seconds <= now() <= seconds + 60
+    assert job.cancelled() or isinstance(job.exception(), Closed)
+
+
+async def test_aclose_finishes_other_work_before_it_gives_up(closable):
+    aclose, submit = closable
+    stuck, slow = submit("k", down_until, 10**6), submit("other", asyncio.sleep, 3600, "done")
+    with pytest.raises(TimeoutError, match="gave up"):
+        await aclose()
+    assert slow.result() == "done"
+    assert stuck.cancelled() or isinstance(stuck.exception(), Closed)
