@@ -1,0 +1,129 @@
+"""The job that handles one record, or one batch, and parks a record that fails."""
+
+import asyncio
+from collections.abc import Coroutine, Hashable
+from typing import TYPE_CHECKING, Any, cast
+
+from keyedlock._api.keys import GLOBAL
+from keyedlock._pool.job import PoolJob
+from keyedlock.kafka._clients.protocol import Record
+
+if TYPE_CHECKING:
+    from keyedlock.kafka._partition import Partition
+
+_EARLIER_RECORDS_POLL_SECONDS = 0.02
+
+
+class RecordJob(PoolJob):
+    """Handles one record. With `batch`, it also handles the key's next records, which become its followers.
+
+    Attributes:
+        error: Why the record cannot be given to the handler, if it cannot.
+        is_tracked: Whether its offset still counts as unfinished, and so holds back the commit.
+    """
+
+    __slots__ = (
+        "error",
+        "fetched_at",
+        "is_tracked",
+        "limiter_key",
+        "offset",
+        "partition",
+        "rank",
+        "record",
+        "user_key",
+    )
+    rank: int
+    user_key: Hashable
+
+    def __init__(
+        self, partition: "Partition", record: Record, offset: int, rank: int, fetched_at: float
+    ) -> None:
+        config = partition.config
+        self.limiter_key: Hashable = GLOBAL
+        own_key, self.error = partition.decode(record)
+        key = own_key if config.key is None else None
+        if self.error is None:
+            try:
+                if config.key is not None:
+                    key = config.key.key_of(record)
+                if config.limiter_key is not None:
+                    self.limiter_key = config.limiter_key.key_of(record)
+            except Exception as error:
+                self.error = error
+        PoolJob.__init__(self, None if key is None else (partition.name, key))
+        self.user_key = key
+        self.partition = partition
+        self.record = record
+        self.offset = offset
+        self.rank = rank
+        self.fetched_at = fetched_at
+        self.is_tracked = True
+
+    @property
+    def batch_jobs(self) -> list["RecordJob"]:
+        """This job and its followers."""
+        return [self, *cast("list[RecordJob]", self.followers)]
+
+    def locate(self) -> str:
+        return f"{self.partition.name}, offset {self.offset}"
+
+    def run(self) -> Coroutine[Any, Any, Any]:
+        runner, config = self.partition.runner, self.partition.config
+        if self.error is not None:
+            return self._fail(self.error)
+        if config.dead_letter is None:
+            return runner.run(self, config.handler)
+        return runner.run_or_park(self, config.handler, self._park)
+
+    def blocker(self) -> asyncio.Event | None:
+        return self.partition.lease.renewal_to_wait_for()
+
+    def arguments(self) -> tuple[Any, ...]:
+        batch = self.partition.config.batch
+        if batch is None:
+            return (self.record,)
+        if self.followers == ():  # Only before the first attempt, so that a retry gets the same batch.
+            self.partition.runner.scheduler.take_followers(self, batch - 1, self._can_batch_with)
+        return ([job.record for job in self.batch_jobs],)
+
+    def end(self, value: Any, error: BaseException | None) -> None:
+        self.partition.record_end(self, error)
+
+    def as_failure(self, error: BaseException) -> BaseException:
+        """Return what `run` should raise for a record that was neither handled nor dead-lettered."""
+        runner = self.partition.runner
+        if isinstance(error, asyncio.CancelledError):
+            error = runner.cancellation_error(self)
+        first = next((job for job in self.batch_jobs if job.is_tracked), self)
+        error.add_note(f"{runner.scheduler.subject.label}: the record at {first.locate()} is not committed.")
+        return error
+
+    def _can_batch_with(self, other: "RecordJob") -> bool:
+        return other.error is None and other.limiter_key == self.limiter_key
+
+    async def _fail(self, error: Exception) -> None:
+        """Park a record that the handler cannot be given, or else end the run at it."""
+        partition = self.partition
+        if partition.config.dead_letter is not None and not partition.config.is_miswired:
+            return await self._park(error)
+        # Let the earlier records finish first. The end of the run drops those that are still queued.
+        partition.runner.scheduler.release_worker(self)
+        while self.is_tracked and partition.commit_state.offsets.safe_offset != self.offset:
+            await asyncio.sleep(_EARLIER_RECORDS_POLL_SECONDS)
+        await self.wait_until_unblocked()
+        raise error
+
+    async def _park(self, error: Exception) -> None:
+        """Give the record to `dead_letter`. The key's next record waits for that."""
+        runner, dead_letter = self.partition.runner, self.partition.config.dead_letter
+        assert dead_letter is not None
+        if self.blocker() is not None:
+            # Whatever cost us the lease may have failed the handler too, and a new owner may have done better.
+            self.is_waiting = True
+            if not self.may_retry:
+                runner.scheduler.cancel([self])
+            await self.wait_until_unblocked()
+        for job in self.batch_jobs:
+            await runner.park(self, dead_letter, job.record, error, f"the record at {job.locate()}")
+            self.partition.finish(job)
