@@ -11,15 +11,16 @@ from typing import TYPE_CHECKING, Any
 from keyedlock._api import checks
 from keyedlock._api.checks import Duration
 from keyedlock._api.errors import NO_KEY, Closed, Deadlock, Subject, label_of
-from keyedlock._api.events import OnEvent, hooks_of, logger
+from keyedlock._api.events import OnEvent, hooks_of
 from keyedlock._api.extras import needs_extra
 from keyedlock._api.retry import Retries, check_retry
 from keyedlock._loop.cancellation import unwinding
 from keyedlock._pool.runner import Runner
 from keyedlock._pool.scheduler import OldestFirst, Scheduler
 from keyedlock._pool.throttle import AnyLimiter, Throttle, check_limiter
-from keyedlock.kafka._clients.protocol import KafkaClient
+from keyedlock.kafka._clients.protocol import KafkaClient, PartitionName
 from keyedlock.kafka._functions import HandlerConfig, KeyFunction
+from keyedlock.kafka._health import ConsumerHealth
 from keyedlock.kafka._member import Member
 from keyedlock.kafka._reporting import PartitionStats
 
@@ -44,7 +45,7 @@ class KeyedConsumer:
         concurrency: How many handlers may run at once.
         max_pending: How many records may be queued or running.
         batch: The handler gets up to this many of one key's queued records, in order. It never waits to fill
-            a batch. A batch that fails is retried whole.
+            a batch. A batch that fails is retried whole, and then split until the bad record is alone.
         limiter: Admits each call of the handler, the oldest record first. A record that waits for it takes
             no worker, and goes on waiting while the limiter's backend cannot be reached. A call that
             outlasts its `max_hold` has failed. One whose hold is lost in any other way is made again.
@@ -128,6 +129,10 @@ class KeyedConsumer:
         """Return a snapshot of each assigned partition, by topic and number. It asks the broker nothing."""
         return {} if self._member is None else self._member.stats()
 
+    def health(self) -> ConsumerHealth:
+        """Return whether it is running and in touch with its group. It asks the broker nothing."""
+        return ConsumerHealth(state="joining") if self._member is None else self._member.health()
+
     async def run(self) -> None:
         """Subscribe, start the client and handle records until `aclose`, then stop it.
 
@@ -152,12 +157,27 @@ class KeyedConsumer:
             member.abort()
             with unwinding():
                 await asyncio.wait([task])
-            if member.error is not None:
-                logger.error("%s failed, and was then cancelled.", self._label, exc_info=member.error)
             raise
         task.result()
         if member.error is not None:
             raise member.error
+
+    async def skip(self, topic: str, partition: int, offset: int) -> None:
+        """Give up on a stuck record, and commit. A record that is finished already is left alone.
+
+        It goes to `dead_letter`, if there is one, with an `ExecutionCancelled`. Then it counts as finished,
+        and its handler is cancelled. The other records of its batch run again.
+
+        Cancellation:
+            Until `dead_letter` has returned, nothing is skipped. After that, the next commit records it.
+
+        Raises:
+            ValueError: This member does not have the partition, or has not fetched the record.
+            Exception: What `dead_letter` raised. Nothing is skipped.
+        """
+        for what, number in ("partition", partition), ("offset", offset):
+            checks.count(f"{self._label}: {what}", number, minimum=0)
+        await self._member_on_this_loop().skip(PartitionName(topic, partition), offset)
 
     async def aclose(self, timeout: Duration | None = None) -> None:
         """Stop taking records, let the running handlers finish, commit, and leave the group.

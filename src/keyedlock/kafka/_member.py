@@ -1,8 +1,8 @@
 """Membership of a consumer group: rebalances, commits, and leaving."""
 
 import asyncio
+import dataclasses
 from collections.abc import Callable, Collection, Coroutine, Mapping
-from contextlib import suppress
 from typing import Any
 
 from keyedlock._api.events import logger
@@ -18,6 +18,8 @@ from keyedlock.kafka._clients.protocol import (
 )
 from keyedlock.kafka._fetching import Fetcher, wait_with_timeout
 from keyedlock.kafka._functions import HandlerConfig
+from keyedlock.kafka._health import ConsumerHealth, GroupContact
+from keyedlock.kafka._job import RecordJob
 from keyedlock.kafka._lease import Lease, lease_clock
 from keyedlock.kafka._metadata import MAX_LENGTH
 from keyedlock.kafka._offsets import CommitState
@@ -67,6 +69,8 @@ class Member:
         self._committing = asyncio.Lock()
         self._fetcher = Fetcher(self._label, client, self._assignment, ready, self._commit_now.set)
         self._lease = Lease(self._label, client.lease_seconds)
+        self._contact = GroupContact(self._label, client.lease_seconds)
+        self._has_left = False
         self._failure_timer: asyncio.TimerHandle | None = None
 
     async def run(self, topics: list[str]) -> None:
@@ -75,6 +79,7 @@ class Member:
             self._spawn(self._commit_regularly),
             self._spawn(self._monitor),
             self._spawn(self._check_topics),
+            self._spawn(self._watch_contact, topics[0]),
         ]
         try:
             await self._stopping.wait()
@@ -96,6 +101,7 @@ class Member:
                 fetching.cancel()
                 await asyncio.wait([fetching, *background])
                 await self._leave()
+                self._has_left = True
 
     def stop(self) -> None:
         """Begin a graceful stop."""
@@ -116,6 +122,33 @@ class Member:
             )
             for each in sorted(self._partitions(), key=lambda partition: partition.name)
         }
+
+    def health(self) -> ConsumerHealth:
+        health = self._contact.health()
+        if self.error is not None:
+            return dataclasses.replace(health, state="failed", error=self.error)
+        if self._stopping.is_set():
+            return dataclasses.replace(health, state="stopped" if self._has_left else "stopping", error=None)
+        return health
+
+    async def skip(self, name: PartitionName, offset: int) -> None:
+        # Park it before anything changes, so that a failure or a cancellation loses nothing.
+        if (job := self._job_to_skip(name, offset)) is not None:
+            await job.park_as_skipped()
+        # It may have finished meanwhile, or got a new job as its batch was split.
+        if (job := self._job_to_skip(name, offset)) is not None:
+            await _wait_for_cancelled(self._label, [job.partition.skip(job)])
+            await self._commit_with_retries([job.partition])
+
+    def _job_to_skip(self, name: PartitionName, offset: int) -> RecordJob | None:
+        partition = self._assignment.get(name)
+        if partition is None or partition.is_stopping:
+            raise ValueError(f"{self._label}: {name} is not assigned to this member. Skip it on its owner.")
+        if offset >= (partition.commit_state.offsets.position or 0):
+            raise ValueError(
+                f"{self._label}: {name}, offset {offset} has not been fetched, so it is not stuck."
+            )
+        return partition.job_at(offset)
 
     # Rebalances
 
@@ -147,6 +180,7 @@ class Member:
             elif commit_state.committed is not None:
                 starts[name] = commit_state.committed.offset
         self._lease.note_assignment()
+        self._contact.note_answer()
         self._fetcher.capacity_changed.set()
         return starts
 
@@ -165,6 +199,10 @@ class Member:
             for partition in partitions:
                 partition.abort()
                 self._assignment.pop(partition.name, None)
+
+    def connection_failed(self, error: Exception) -> None:
+        self._contact.note_error(error)
+        self._contact.warn_now_and_then("%s: the client reports %s.", error)
 
     async def _read_commit_states(self, names: Collection[PartitionName]) -> dict[PartitionName, CommitState]:
         while names and not self._stopping.is_set():
@@ -201,6 +239,8 @@ class Member:
         if self.error is not None:
             logger.error("%s: a further failure while stopping.", self._label, exc_info=error)
             return
+        # `run` raises it too, but only after the stop, and perhaps in a task that nobody awaits.
+        logger.error("%s has failed, and is stopping.", self._label, exc_info=error)
         self.error = error
         self.stop()
         limit = self._revoke_timeout
@@ -209,8 +249,9 @@ class Member:
         )
 
     def _warn(self, message: str, error: Exception) -> None:
-        reason = error.__cause__ if isinstance(error, RetriableError) and error.__cause__ else error
+        reason = _reason_of(error)
         logger.warning(message, self._label, reason)
+        self._contact.note_error(reason)
         if self.scheduler.events is not None:
             self.scheduler.events.failed("error", None, reason)
 
@@ -262,6 +303,20 @@ class Member:
         while True:
             await asyncio.sleep(_MONITOR_SECONDS)
             await self._fetcher.topic_ids.check(self._partitions())
+
+    async def _watch_contact(self, topic: str) -> None:
+        async def ask_group() -> None:
+            """With no partition to commit for, read a commit to learn whether the group answers."""
+            if all(partition.is_stopping for partition in self._partitions()):
+                try:
+                    async with asyncio.timeout(_COMMIT_SECONDS):
+                        await self._client.committed([PartitionName(topic, 0)])
+                except Exception as error:
+                    self._contact.note_error(_reason_of(error))
+                else:
+                    self._contact.note_answer()
+
+        await self._contact.watch(ask_group, asks_while_joining=not self._client.reports_empty_assignment)
 
     # Committing
 
@@ -360,6 +415,7 @@ class Member:
         for partition, commit in commits.items():
             partition.commit_state.committed = commit
         self._lease.renew(expires_at)
+        self._contact.note_commit()
         return True
 
     def _expiry_if_accepted(self) -> float:
@@ -368,13 +424,22 @@ class Member:
         return min(lease_clock() + self._lease.seconds, self._fetcher.polled_at + self._client.revoke_limit)
 
 
+def _reason_of(error: Exception) -> BaseException:
+    return error.__cause__ if isinstance(error, RetriableError) and error.__cause__ else error
+
+
 async def _wait_for_handlers(label: str, partitions: Collection[Partition]) -> None:
     """Wait until no handler runs. Handlers that were aborted get only a moment to unwind."""
     for partition in partitions:
         await partition.idle_or_aborted.wait()
-    with suppress(TimeoutError):
-        async with asyncio.timeout(_UNWIND_SECONDS):
-            for partition in partitions:
-                await partition.idle.wait()
-    for job in (job for partition in partitions for job in partition.jobs if job.task is not None):
-        logger.warning("%s: the handler for %s is still running after it was cancelled.", label, job.locate())
+    await _wait_for_cancelled(label, [job for partition in partitions for job in partition.jobs])
+
+
+async def _wait_for_cancelled(label: str, jobs: list[RecordJob]) -> None:
+    """Give cancelled handlers a moment to unwind, and warn of those that do not."""
+    if tasks := [job.task for job in jobs if job.task is not None]:
+        await asyncio.wait(tasks, timeout=_UNWIND_SECONDS)
+    for job in jobs:
+        if job.task is not None:
+            message = "%s: the handler for %s is still running after it was cancelled."
+            logger.warning(message, label, job.locate())
