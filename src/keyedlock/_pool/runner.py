@@ -64,14 +64,18 @@ class Runner:
     retry_log_level: int = logging.INFO
     awaits_release: bool = True
     _counts_max_hold: bool = field(init=False)
+    _is_plain: bool = field(init=False)
 
     def __post_init__(self) -> None:
         of_lock = self.lock is not None and _may_have_max_hold(factory_of(self.lock))
         of_limiter = self.throttle is not None and _may_have_max_hold(self.throttle.factory)
         self._counts_max_hold = of_lock or of_limiter
+        self._is_plain = self.retry is None and self.throttle is None and self.lock is None
 
     def run(self, job: PoolJob, fn: Function) -> Coroutine[Any, Any, Any]:
         """Return the coroutine that does the job."""
+        if self._is_plain:
+            return self._call(job, fn, None)
         return self._run(job, self._work, fn)
 
     def run_or_park(
@@ -159,8 +163,6 @@ class Runner:
     def _work(self, job: PoolJob, fn: Function) -> Coroutine[Any, Any, Any]:
         if self.lock is not None and job.key is not None:
             return self._attempts_under_lock(self.lock, job, fn)
-        if self.retry is None and self.throttle is None:
-            return self._call(job, fn, None)
         return self._attempts(job, fn, None, _Progress(Attempts(self.retry)))
 
     async def _work_and_confirm(self, job: PoolJob, work: _Work, fn: Function) -> None:
