@@ -382,10 +382,13 @@ class Commands:
     def __getattr__(self, name):
         return getattr(self._queue, name)
 
-    async def serve(self, command_type):
+    async def serve(self, command_type, has_list=False):
         """Serve one type. A command fails, to be retried after a second, as often as its parameters say."""
+        retry = keyedlock.Retry(2, delay=1)
 
-        @self._queue.handler(command_type, retry=keyedlock.Retry(2, delay=1))
+        @self._queue.handler(
+            command_type, retry=[keyedlock.Retry(None, on=KeyError), retry] if has_list else retry
+        )
         async def job(command):
             self._runs.append([command.id, time.time()])
             if command.attempt <= (command.params or 0):

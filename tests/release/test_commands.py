@@ -99,3 +99,21 @@ async def test_the_release_runs_our_replacement_in_the_place_that_it_took(versio
     [[_, deployed_at]], [[_, tested_at]] = await release.runs(), await ours.runs()
     assert deployed_at < tested_at
     assert await release.found(state="succeeded") == ["v2", "smoke"]
+
+
+async def test_a_failure_is_read_and_retried_between_our_list_of_retries_and_the_release(versions):
+    release, ours = (versions[name].puppet(Commands) for name in ("release", "ours"))
+    await ours.enqueue("job", 1, id="ours-first")
+    await ours.serve("job", True)
+    await eventually(lambda: release.error("ours-first"))
+    assert (await release.error("ours-first")).startswith("OSError")
+    await ours.aclose()
+    await release.serve("job")
+    assert await release.result("ours-first") == 2
+
+    ours = versions["ours"].puppet(Commands)
+    await release.enqueue("job", 2, id="release-first")
+    await eventually(lambda: ours.error("release-first"))
+    await release.aclose()
+    await ours.serve("job", True)
+    assert await ours.result("release-first") == 3  # Our counts began at zero.
