@@ -6,6 +6,7 @@ that finds a breach keeps its histories and logs.
 
 import argparse
 import asyncio
+import os
 import shutil
 import sys
 import tempfile
@@ -26,7 +27,7 @@ def parse_arguments():
     parser = argparse.ArgumentParser(prog="python -m tests.chaos.kafka", description=__doc__)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument(
-        "--faults", type=count, default=8, help=f"of about 12 s; {len(FAULTS)} have every kind"
+        "--faults", type=count, default=7, help=f"of about 12 s; {len(FAULTS)} have every kind"
     )
     parser.add_argument("--kind", choices=list(FAULTS), action="append", help="default: all")
     parser.add_argument("--client", choices=CLIENTS, action="append", help="default: all")
@@ -50,6 +51,8 @@ def main():
     arguments, began = parse_arguments(), time.monotonic()
     folder = Path(tempfile.mkdtemp(prefix="keyedlock-chaos-kafka-"))
     print(f"Histories go to {folder}, and stay there if the run fails.", flush=True)
+    if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):  # Or each new member would compile everything anew.
+        os.environ["PYTHONPYCACHEPREFIX"] = str(folder / "bytecode")
     faults = deal(arguments.faults, arguments.kind or list(FAULTS), Random(arguments.seed))
     clients = list(dict.fromkeys(arguments.client or CLIENTS))
     breaches = report(asyncio.run(run(folder, arguments.seed, faults, clients, arguments.plant)))

@@ -99,6 +99,8 @@ def _watch_confluent(note):
 
 def _source(client, address, group, note):
     options = {"session_timeout_ms": SESSION_SECONDS * 1000, "heartbeat_interval_ms": 500}
+    # A dozen members that poll as fast as the tests' do would starve a broker that is starting.
+    options |= {"retry_backoff_ms": 200, "fetch_max_wait_ms": 200}
     if client == "aiokafka":
         return source(
             client, address, group, _watched_aiokafka(note), value_deserializer=json.loads, **options
