@@ -44,8 +44,12 @@ async def run(folder, seed, faults, clients=CLIENTS, plant=None):
     verdicts = {}
     for group in groups:
         verdict = verdicts[group.client] = check(feeder.records, sorted(group.history, key=itemgetter(1)))
-        verdict.judged["progress"] = 0 if stalls else len(faults) * len(group.seats)
-        verdict.breaches[:0] = [("progress", f"the run was cut short: {stall}") for stall in stalls]
+        if stalls:
+            # The run has failed. The backlog that it left would only bury the cause.
+            verdict.breaches = [each for each in verdict.breaches if each[0] not in ("lost", "final")]
+            verdict.breaches += [("progress", f"the run was cut short: {stall}") for stall in stalls]
+        else:
+            verdict.judged["progress"] = len(faults) * len(group.seats)
     return verdicts
 
 
