@@ -122,28 +122,17 @@ async def down_until(moment):
     return "done"
 
 
-@pytest.mark.parametrize(("timeout", "outage"), [(None, 500), (7200, 3600)])
-async def test_aclose_waits_out_an_outage(closable, timeout, outage):
+async def test_aclose_waits_out_an_outage(closable):
     aclose, submit = closable
-    job = submit("k", down_until, outage)
-    await aclose(timeout)
+    job = submit("k", down_until, 3600)
+    await aclose()
     assert job.result() == "done"
 
 
-@pytest.mark.parametrize(("timeout", "seconds"), [(5, 5), (None, 600)])
-async def test_endless_retrying_does_not_keep_aclose_from_ending(closable, timeout, seconds):
+async def test_the_timeout_of_aclose_ends_endless_retrying(closable):
     aclose, submit = closable
     job = submit("k", down_until, 10**6)
     with pytest.raises(TimeoutError):
-        await aclose(timeout)
-    assert seconds <= now() <= seconds + 60
+        await aclose(5)
+    assert now() == pytest.approx(5)
     assert job.cancelled() or isinstance(job.exception(), Closed)
-
-
-async def test_aclose_finishes_other_work_before_it_gives_up(closable):
-    aclose, submit = closable
-    stuck, slow = submit("k", down_until, 10**6), submit("other", asyncio.sleep, 3600, "done")
-    with pytest.raises(TimeoutError, match="gave up"):
-        await aclose()
-    assert slow.result() == "done"
-    assert stuck.cancelled() or isinstance(stuck.exception(), Closed)

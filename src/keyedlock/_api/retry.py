@@ -24,7 +24,7 @@ class Retry:
 
     Attributes:
         attempts: How many times the function may run, counting the first. With `None` there is no limit,
-            and each retry is logged as a warning.
+            each retry is logged as a warning, and `aclose` needs a `timeout` to end in an outage.
         on: The exception types to retry, or a function that says whether to retry an exception. One of
             the types anywhere in an `ExceptionGroup` is enough, and `delay` is then given that member.
         delay: The pause before the next attempt, or a function of the failed attempt's number (from 1) and

@@ -10,6 +10,7 @@ from keyedlock._api.checks import name_of_function
 from keyedlock._api.retry import Attempts
 from keyedlock._jobs.executions import note_result
 from keyedlock._kernel.request import Acquisition, LoopState
+from keyedlock._loop.burst_log import BurstLog
 
 T = TypeVar("T")
 
@@ -80,3 +81,11 @@ async def retrying(
             if delay is None:
                 raise
             await pause(error, delay)
+
+
+def warn_of_endless_retry(
+    log: BurstLog, where: str, attempts: Attempts, error: BaseException, delay: float
+) -> None:
+    """Such work never fails, so nothing else would show that it is getting nowhere."""
+    message = "%s: attempt %d failed with %r. Trying again in %.3g s, with no limit on the attempts."
+    log.warn("retries with no limit", message, where, sum(attempts.counts), error, delay)

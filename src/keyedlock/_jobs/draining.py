@@ -4,7 +4,6 @@ import asyncio
 from typing import Any
 
 from keyedlock._api.errors import Closed, Deadlock
-from keyedlock._jobs.endless import GAVE_UP, giving_up
 from keyedlock._jobs.jobs import Job
 from keyedlock._kernel.blocks import still_deadlocked
 from keyedlock._kernel.deadlock import detector_of
@@ -30,22 +29,10 @@ async def close(factory: RequestFactory[Any], timeout: float | None) -> None:
     await _check_outside(here, "aclose")
     deadline = None if timeout is None else here.clock() + timeout
     here.close()
-    has_given_up = False
-
-    def give_up(since: float) -> None:
-        nonlocal has_given_up
-        for job in [work for work in here.other_work if isinstance(work, Job) and work.is_retrying(since)]:
-            has_given_up = True
-            job.refuse(job.loop_state.subject.error(Closed, job.key, f"aclose {GAVE_UP}"))
-
-    with giving_up(timeout, give_up):
-        # Work that is being drained may ask for more, and that is drained too.
-        while not await _wait_for(here, set(here.all_work()), deadline):
-            if not here.queues and not here.other_work:
-                await _flush(factory, deadline)
-                if has_given_up:
-                    raise TimeoutError(f"{here.subject.label}: {GAVE_UP}.")
-                return
+    # Work that is being drained may ask for more, and that is drained too.
+    while not await _wait_for(here, set(here.all_work()), deadline):
+        if not here.queues and not here.other_work:
+            return await _flush(factory, deadline)
     here.aborted = True
     # Last first, so that turning one waiter away does not admit the one behind it.
     work = here.all_work()[::-1]

@@ -1,7 +1,6 @@
 """One call of `run` or `submit`, across its attempts and with its `job_id`."""
 
 import asyncio
-import math
 from collections.abc import Awaitable, Callable, Hashable
 from functools import partial
 from typing import Any, ClassVar, TypeAlias
@@ -14,8 +13,7 @@ from keyedlock._api.errors import (
 from keyedlock._api.keys import check_key
 from keyedlock._api.retry import Attempts, Retries, check_retry
 from keyedlock._api.terms import JOB_ID_TERMS, Terms
-from keyedlock._jobs.calls import call_holding, retrying
-from keyedlock._jobs.endless import warn_of_endless_retry
+from keyedlock._jobs.calls import call_holding, retrying, warn_of_endless_retry
 from keyedlock._kernel.factory import RequestFactory
 from keyedlock._kernel.request import Acquisition, Confirmation, LoopState, Observer, Table
 from keyedlock._layers.parts import ChainTerms, follow_answers, outer_steps
@@ -46,7 +44,6 @@ class Job(Observer):
 
     __slots__ = (
         "_backoff",
-        "_endless_since",
         "_factory",
         "_followed",
         "_has_result",
@@ -99,9 +96,7 @@ class Job(Observer):
         self._outer_states = outer_states = self._open_outer_states() if type(terms) is ChainTerms else ()
         if job_id is not None:
             self._take_id()
-        self._followed = None
-        if retry is not None:
-            self._followed, self._endless_since = follow_answers(factory.answers, key, terms), math.inf
+        self._followed = None if retry is None else follow_answers(factory.answers, key, terms)
         here.other_work[self] = None
         for there in outer_states:
             there.other_work[self] = None
@@ -109,10 +104,6 @@ class Job(Observer):
     @property
     def has_fallback(self) -> bool:
         return isinstance(self.terms, ChainTerms) and self.terms.fallback is not None
-
-    def is_retrying(self, since: float) -> bool:
-        """Say whether it has been retried with no limit since that time."""
-        return self.retry is not None and self._endless_since <= since
 
     def reserve(self) -> None:
         self._reservation = Reservation(self)
@@ -207,7 +198,6 @@ class Job(Observer):
         here = self.loop_state
         self._backoff = backoff = asyncio.Event()
         if attempts.is_endless:
-            self._endless_since = min(self._endless_since, here.loop.time())
             warn_of_endless_retry(here.report.log, here.subject.about(self.key), attempts, error, delay)
         here.report.tell("retry", self.key, error)
         timer = here.loop.call_later(delay, backoff.set)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextvars
-import math
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Sequence
 from typing import Any
 
@@ -25,7 +24,6 @@ class PoolJob(Dependent):
         is_waiting: Whether it is waiting to begin an attempt, be that the first or a retry.
         waiting_since: When that wait began. It is kept only for `on_event`.
         failure_to_retry: The error of its last attempt, while it waits for the next.
-        endless_since: When a `Retry` with no limit first retried it, or infinity.
         may_retry: Cleared at shutdown. A job that would have been retried is then cancelled instead.
         confirmations: For each hold that it has released, what to await for the backend's confirmation.
         work_result: The value and the error of its work, kept here while it awaits `confirmations`.
@@ -35,7 +33,6 @@ class PoolJob(Dependent):
         "cancelled",
         "confirmations",
         "context",
-        "endless_since",
         "failure_to_retry",
         "followers",
         "has_worker",
@@ -60,7 +57,6 @@ class PoolJob(Dependent):
         self.is_waiting = self.may_retry = True
         self.waiting_since: float | None = None
         self.failure_to_retry: Exception | None = None
-        self.endless_since = math.inf
         self.confirmations: tuple[Awaitable[None], ...] = ()
         self.work_result: tuple[Any, BaseException | None] | None = None
 

@@ -14,7 +14,6 @@ from keyedlock._api.errors import Deadlock, KeyedLockError, QueueFull
 from keyedlock._api.events import OnEvent, hooks_of
 from keyedlock._api.keys import GLOBAL, PLAIN_KEY_TYPES, K, check_key
 from keyedlock._api.retry import Retries, check_retry
-from keyedlock._jobs.endless import GAVE_UP, giving_up
 from keyedlock._layers.factory import levels_of, outer_key_of
 from keyedlock._loop.per_loop import PerLoop
 from keyedlock._pool.job import PoolJob
@@ -304,32 +303,23 @@ class KeyedPool(Generic[K]):
             The pool stays closed, and its work is untouched.
 
         Raises:
-            TimeoutError: `timeout` passed first, or there is none and all that is left waits on ten minutes
-                of retries with no limit. The work that was left has been cancelled and awaited.
+            TimeoutError: `timeout` passed first. The work that was left has been cancelled and awaited.
             Deadlock: The caller is one of the jobs, or holds `lock` for the key of one.
         """
         limit = checks.timeout_seconds(f"{self._label}: timeout", timeout)
         state = self._state_to_wait_on("aclose")
         state.close()
-        deadline = asyncio.timeout(None if state.scheduler.is_idle else limit)
-
-        def give_up(since: float) -> None:
-            if state.scheduler.is_only_retrying(since) and not deadline.expired():
-                deadline.reschedule(since)
-
         try:
-            async with deadline:
-                with giving_up(limit, give_up):
+            async with asyncio.timeout(None if state.scheduler.is_idle else limit):
+                await state.scheduler.drain()
+                while not state.scheduler.is_idle:
                     await state.scheduler.drain()
-                    while not state.scheduler.is_idle:
-                        await state.scheduler.drain()
         except TimeoutError:
             has_work_left = state.scheduler.has_work_left
             if not state.scheduler.is_idle:
                 await state.abort_and_wait()
             if has_work_left:
-                text = GAVE_UP if limit is None else f"cancelled the work left after {limit} s"
-                raise TimeoutError(f"{self._label}: {text}.") from None
+                raise TimeoutError(f"{self._label}: cancelled the work left after {limit} s.") from None
 
     async def __aenter__(self) -> Self:
         self._open_state()

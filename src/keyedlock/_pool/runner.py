@@ -23,8 +23,7 @@ from keyedlock._api.errors import (
 from keyedlock._api.events import logger
 from keyedlock._api.hold import Hold
 from keyedlock._api.retry import Attempts, Retries
-from keyedlock._jobs.calls import retrying
-from keyedlock._jobs.endless import warn_of_endless_retry
+from keyedlock._jobs.calls import retrying, warn_of_endless_retry
 from keyedlock._kernel.factory import RequestFactory
 from keyedlock._kernel.request import Acquisition, enclosing_requests
 from keyedlock._layers.factory import fallback_of, levels_of
@@ -283,7 +282,6 @@ class Runner:
         job.confirmations = job.confirmations[-1:]
         if job.may_retry:
             if attempts.is_endless:
-                job.endless_since = min(job.endless_since, scheduler.loop.time())
                 warn_of_endless_retry(scheduler.log, where, attempts, error, delay)
             else:
                 message = "%s: attempt %d failed with %r. Trying again in %.3g s."

@@ -157,10 +157,6 @@ class Scheduler(Dependent):
         """Whether all tasks have been cancelled, as `asyncio.run` does on its way out."""
         return self._sentinel.loop_is_ending
 
-    def is_only_retrying(self, since: float) -> bool:
-        """Say whether all the jobs that have started have been retried with no limit since that time."""
-        return all(job.endless_since <= since for job in self._started.values())
-
     def current_job(self) -> PoolJob | None:
         """Return the job whose task is the current one, if any."""
         return self._started.get(asyncio.current_task())

@@ -10,7 +10,7 @@ from functools import partial
 from keyedlock._api.errors import AcquireTimeout, BackendError, BackendUnavailable, HoldLost, KeyedLockError
 from keyedlock._api.events import Event, logger
 from keyedlock._api.retry import Attempts
-from keyedlock._jobs.endless import warn_of_endless_retry
+from keyedlock._jobs.calls import warn_of_endless_retry
 from keyedlock._loop.cancellation import is_cancelling
 from keyedlock.commands import _codec
 from keyedlock.commands._command import RUNNING, Command, Registration
