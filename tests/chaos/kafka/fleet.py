@@ -19,6 +19,7 @@ PATIENCE = 90
 
 _BACKLOG = 3000
 _VALUES = {b'"good"': 95, b'"flaky"': 3, b'"bad"': 1, b"{": 1}  # With the share of each.
+_PADDINGS = [0] * 30 + [200, 3000]  # Sizes that differ widely make a limit in bytes hard to keep.
 _BAD_VALUES = b'"bad"', b"{"
 
 
@@ -59,9 +60,10 @@ class Feeder:
             for _ in range(count):
                 number = self._random.randrange(KEYS)
                 [value] = self._random.choices(list(_VALUES), _VALUES.values())
+                value += b" " * self._random.choice(_PADDINGS)
                 key = f"k{number}"
                 receipt = await producer.send(self._topic.name, value, key.encode(), number % PARTITIONS)
-                sent.append((receipt, key, value in _BAD_VALUES))
+                sent.append((receipt, key, value.rstrip() in _BAD_VALUES))
             for receipt, key, is_bad in sent:
                 place = await receipt
                 self.records.append(Record(place.partition, place.offset, key, is_bad))
@@ -73,7 +75,7 @@ class Seat:
 
     proxy: Proxy
     address: str
-    batch: int | None
+    options: dict  # For its `KeyedConsumer`.
     name: str = ""
     child: Child | None = None
 
@@ -95,7 +97,7 @@ class Group:
     def start(self, seat):
         seat.name = f"{self.client}-{next(self._numbers)}"
         where = seat.address, self._topic.name, self.id
-        child = Child(member, seat.name, self.client, *where, seat.batch, *self._settings)
+        child = Child(member, seat.name, self.client, *where, seat.options, *self._settings)
         seat.child = self._stack.enter_context(child)
 
     def kill(self, seat):

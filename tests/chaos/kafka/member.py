@@ -111,7 +111,7 @@ def _source(client, address, group, note):
     return source(client, address, group, reconnect_backoff_max_ms=1000, **options)
 
 
-async def member(name, client, address, topic, group, batch, seed, folder, plant):
+async def member(name, client, address, topic, group, options, seed, folder, plant):
     """Consume until SIGTERM. SIGUSR1 stops the process, as SIGSTOP does."""
     folder, loop = Path(folder), asyncio.get_running_loop()
     logging.basicConfig(filename=folder / f"{name}.log", format="%(asctime)s %(name)s %(message)s")
@@ -128,9 +128,9 @@ async def member(name, client, address, topic, group, batch, seed, folder, plant
         [topic],
         handler.handle,
         max_pending=600,
-        batch=batch,
         retry=_RETRIES,
         dead_letter=handler.park,
+        **options,
     )
     leaving = asyncio.Event()
     loop.add_signal_handler(signal.SIGTERM, leaving.set)

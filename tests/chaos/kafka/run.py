@@ -19,7 +19,7 @@ from tests.kafka.support import PROTOCOLS, Topic, warm_up
 
 CLIENTS = ["aiokafka", *PROTOCOLS]
 
-_BATCHES = [None, 4, None]  # For each member of a group.
+_OPTIONS = [{}, {"batch": 4}, {"max_pending_bytes": 30_000}]  # For each member of a group.
 
 
 async def run(folder, seed, faults, clients=CLIENTS, plant=None):
@@ -33,7 +33,7 @@ async def run(folder, seed, faults, clients=CLIENTS, plant=None):
         await topic.create(PARTITIONS)
         groups = []
         for client in clients:
-            seats = [Seat(*await stack.enter_async_context(_route_to(broker)), batch) for batch in _BATCHES]
+            seats = [Seat(*await stack.enter_async_context(_route_to(broker)), each) for each in _OPTIONS]
             groups.append(Group(client, topic, seats, stack, seed=seed, folder=folder, plant=plant))
         feeder, stalls = Feeder(topic, seed), []
         try:
