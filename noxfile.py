@@ -105,6 +105,14 @@ def kafka_slow(session):
     session.run("pytest", "-q", "tests/kafka/slow", "--timeout=600", *session.posargs)
 
 
+@nox.session(default=False)
+def kafka_chaos(session):
+    """Kafka consumers under faults. Arguments after `--` go to `python -m tests.chaos.kafka`."""
+    install(session, "test")
+    session.run("python", "-m", "tests.support.kafka_broker")
+    session.run("python", "-m", "tests.chaos.kafka", *session.posargs)
+
+
 @nox.session
 def rabbitmq(session):
     """KeyedPool.stream and its guide, against a real RabbitMQ, which is fetched once."""
