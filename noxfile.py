@@ -13,8 +13,11 @@ EVERYTHING = ".[redis,kafka,confluent,postgres,celery,otel,cli,testing]"
 PARALLEL = ("-n", "4", "--dist", "worksteal")
 OWN_FOLDERS = "celery", "chaos", "hosts", "kafka", "package", "rabbitmq", "release", "saq"
 OWN_SESSION = [f"--ignore=tests/{name}" for name in OWN_FOLDERS]
-WITHOUT_POSTGRES = (*OWN_SESSION, "--ignore=tests/postgres", "-m", "not postgres")
-ONLY_POSTGRES = (*OWN_SESSION, "-m", "postgres")
+
+
+def marked(expression, *, with_postgres=False):
+    """Select among the folders that have no session of their own. Importing tests/postgres needs psycopg."""
+    return *OWN_SESSION, *(() if with_postgres else ["--ignore=tests/postgres"]), "-m", expression
 
 
 def install(session, *groups, project=EVERYTHING, also=()):
@@ -27,11 +30,10 @@ def pytest(session, *arguments, server="redis"):
     session.run("pytest", "-q", *arguments, *session.posargs, env=env)
 
 
-def pytest_on_postgres(session, *arguments, version=""):
-    env = {"KEYEDLOCK_TEST_POSTGRES": version}
+def pytest_on_postgres(session, *arguments, **env):
     install(session, "test", "guides")
     session.run("python", "-m", "tests.support.postgres_servers", env=env)
-    session.run("pytest", "-q", *PARALLEL, *ONLY_POSTGRES, *arguments, *session.posargs, env=env)
+    session.run("pytest", "-q", *PARALLEL, *arguments, *session.posargs, env=env)
 
 
 @nox.session
@@ -55,7 +57,21 @@ def docs(session):
 def tests(session):
     """The tests and the code in the docs, against a real Redis, Cluster and Sentinel."""
     install(session, "test", "guides")
-    pytest(session, *PARALLEL, *WITHOUT_POSTGRES)
+    pytest(session, *PARALLEL, *marked("not (postgres or sqlite or slow)"))
+
+
+@nox.session(default=False)
+def slow(session):
+    """What `tests` and `sqlite` leave out to be quick, such as failovers and a million holds on one file."""
+    install(session, "test", "guides")
+    pytest(session, *PARALLEL, *marked("(slow or sqlite) and not postgres"), "--timeout=900")
+
+
+@nox.session
+def sqlite(session):
+    """What is particular to SQLite, with its contract and parity. `slow` runs every feature on it."""
+    install(session, "test", "guides")
+    pytest(session, *PARALLEL, "tests/sqlite", "-m", "not slow")
 
 
 @nox.session
@@ -63,15 +79,20 @@ def postgres(session):
     """Every feature on a real PostgreSQL, and its contract, parity, faults and a failover."""
     # These would take CI too long on a second server. `postgres_versions` runs them.
     slow = "tests/locks/test_outages.py", "tests/blocking/test_process.py"
-    left_out = "tests/postgres/test_pgbouncer.py", *slow
-    pytest_on_postgres(session, *(f"--ignore={path}" for path in left_out))
+    left_out = [f"--ignore={path}" for path in ("tests/postgres/test_pgbouncer.py", *slow)]
+    pytest_on_postgres(session, *marked("postgres and not slow", with_postgres=True), *left_out)
 
 
 @nox.session(default=False)
 @nox.parametrize("version", ["14", "18"], ids=["14", "18"])
 def postgres_versions(session, version):
-    """The same on the oldest and the newest PostgreSQL, and behind PgBouncer, which must be installed."""
-    pytest_on_postgres(session, version=version)
+    """All of that on the oldest PostgreSQL, and on the newest under an old snapshot. It needs PgBouncer."""
+    pytest_on_postgres(
+        session,
+        *marked("postgres", with_postgres=True),
+        KEYEDLOCK_TEST_POSTGRES=version,
+        KEYEDLOCK_TEST_OLD_SNAPSHOT="1" if version == "18" else "",
+    )
 
 
 @nox.session
@@ -174,7 +195,7 @@ def free_threaded(session):
     unfit = {"hiredis", "psycopg[binary]", "py-rattler"}
     needed = [each for each in nox.project.dependency_groups(PROJECT, "test", "guides") if each not in unfit]
     install(session, project=EVERYTHING.replace("kafka,", ""), also=needed)
-    pytest(session, *PARALLEL, *WITHOUT_POSTGRES)
+    pytest(session, *PARALLEL, *marked("not (postgres or sqlite or slow)"))
 
 
 @nox.session(default=False)
@@ -182,7 +203,7 @@ def free_threaded(session):
 def servers(session, server):
     """The `tests` session on the other servers that we support in place of Redis."""
     install(session, "test", "guides")
-    pytest(session, *PARALLEL, *WITHOUT_POSTGRES, server=server)
+    pytest(session, *PARALLEL, *marked("not (postgres or sqlite)"), server=server)
 
 
 @nox.session(default=False)
@@ -191,7 +212,7 @@ def oldest(session):
     extras = PROJECT["project"]["optional-dependencies"].values()
     declared = [*PROJECT["project"]["dependencies"], *(each for extra in extras for each in extra)]
     install(session, "test", "guides", also=[requirement.replace(">=", "==") for requirement in declared])
-    pytest(session, *PARALLEL, *WITHOUT_POSTGRES)
+    pytest(session, *PARALLEL, *marked("not (postgres or sqlite or slow)"))
     session.run("python", "-m", "tests.support.kafka_broker")
     session.run("pytest", "-q", *PARALLEL, "tests/kafka", "--ignore=tests/kafka/slow")
 

@@ -22,6 +22,13 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name == "slow":
+            item.add_marker("slow")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def gil_stays_off():
     """On a free-threaded Python, one import that is not fit for it would turn the GIL on for all tests."""
