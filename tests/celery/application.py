@@ -4,18 +4,33 @@ import os
 import time
 from pathlib import Path
 
-from celery import Celery, chain, signals
+import flask
+import pydantic
+from celery import Celery, Task, chain, signals
+from celery.exceptions import Ignore, Reject
 
+import keyedlock
 from keyedlock.blocking import UniqueJobs
 from keyedlock.celery import UniqueTask
 from keyedlock.redis import RedisBackend
 
 
-def build(url, folder):
+class Order(pydantic.BaseModel):
+    id: str
+
+
+def build(url, proxy_url, folder):
+    """The claims of the tasks named "distant…" are behind `proxy_url`. The broker never is."""
     app = Celery(broker=url, backend=url, set_as_current=False)
     app.conf.worker_lost_wait = 0.5
     app.jobs = UniqueJobs(name="jobs", backend=RedisBackend(url, lease=8))
     unique = {"base": UniqueTask, "unique": app.jobs, "unique_on": "account", "bind": True, "shared": False}
+
+    # The same claims, for the tests that wait for a lease or an outage to be noticed.
+    brief = UniqueJobs(name="jobs", backend=RedisBackend(url, lease=3))
+    distant = UniqueJobs(name="jobs", backend=RedisBackend(proxy_url, unavailable_after=0.2))
+
+    patient = UniqueJobs(name="jobs", backend=RedisBackend(proxy_url))
 
     def note(task, account):
         """Return the number of this run, once the test lets it go on."""
@@ -30,15 +45,66 @@ def build(url, folder):
         return note(self, account)
 
     app.task(name="plain", **unique)(plain)
-    app.task(name="late", acks_late=True, reject_on_worker_lost=True, **unique)(plain)
-    app.task(name="limited", time_limit=1, **unique)(plain)
+    late = unique | {"unique": brief, "acks_late": True, "reject_on_worker_lost": True}
+    app.task(name="late", **late)(plain)
+    app.task(name="brief", **unique | {"unique": brief})(plain)
+    app.task(name="distant-patient", **unique | {"unique": patient})(plain)
+    app.task(name="distant", **unique | {"unique": distant})(plain)
+    app.task(name="revived", retry_on_worker_lost=True, default_retry_delay=0, **unique | {"unique": brief})(
+        plain
+    )
 
-    @app.task(name="retrying", **unique)
+    def ordered(self, order: Order, retry_with=None):
+        number = note(self, order.id)
+        if retry_with is not None and not self.request.retries:
+            self.retry(countdown=0, **retry_with)
+        return number
+
+    by_order = unique | {"unique_on": lambda order, **rest: order.id, "pydantic": True}
+    app.task(name="ordered", **by_order)(ordered)
+    # With `acks_late`, only the worker's main process frees a killed job's key.
+    app.task(name="late-ordered", acks_late=True, **by_order)(ordered)
+    app.task(name="limited-ordered", acks_late=True, time_limit=1, **by_order)(ordered)
+
+    @app.task(name="bulk", **unique | {"unique_on": None})
+    def bulk(self, account, ids):
+        return note(self, account)
+
+    @app.task(name="rejecting", **unique)
+    def rejecting(self, account):
+        note(self, account)
+        raise Reject("no", requeue=True)
+
+    def refuse(self, task_id, args, kwargs):
+        note(self, args[0])
+        raise {"fail": OSError, "ignore": Ignore}[kwargs["detail"]]
+
+    app.task(name="refused", before_start=refuse, **unique)(plain)
+
+    site = flask.Flask("site")
+
+    class FlaskTask(Task):
+        def __call__(self, *args, **kwargs):
+            with site.app_context():
+                return self.run(*args, **kwargs)
+
+    def in_flask(self, account):
+        note(self, account)
+        if not self.request.retries:
+            self.retry(countdown=0)
+        return flask.current_app.name
+
+    for name, bases in ("flask-first", (FlaskTask, UniqueTask)), ("flask-last", (UniqueTask, FlaskTask)):
+        app.task(name=name, **unique | {"base": type("Base", bases, {})})(in_flask)
+
     def retrying(self, account, countdown=0, throw=True, then=None):
         number = note(self, account)
         if not self.request.retries:
             self.retry(args=[then or account], kwargs={}, countdown=countdown, throw=throw)
         return number
+
+    app.task(name="retrying", **unique)(retrying)
+    app.task(name="distant-retrying", **unique | {"unique": distant})(retrying)
 
     @app.task(name="automatic", autoretry_for=(OSError,), max_retries=2, default_retry_delay=0.01, **unique)
     def automatic(self, account):
@@ -58,6 +124,15 @@ def build(url, folder):
     def step(fails=False):
         if fails:
             raise OSError
+
+    @app.task(name="send", shared=False)
+    def send(job):
+        """Enqueue from the worker, which may be of another release."""
+        return app.signature(job).delay().id
+
+    @app.task(name="source", shared=False)
+    def source():
+        return keyedlock.__file__
 
     @app.task(name="replaced", bind=True, shared=False)
     def replaced(self, by):
@@ -81,14 +156,19 @@ def build(url, folder):
             raise OSError
         return number
 
+    def held_series(self, account):
+        """The first run can be held up before it enqueues the next."""
+        return self.delay(account).id if note(self, account) == 1 else "done"
+
     app.task(name="series", **unique)(series)
-    app.task(name="late-series", acks_late=True, reject_on_worker_lost=True, **unique)(series)
+    app.task(name="distant-series", **unique | {"unique": distant})(held_series)
+    app.task(name="late-series", **late)(series)
 
     return app
 
 
 if "APP_URL" in os.environ:
-    app = build(os.environ["APP_URL"], os.environ["APP_FOLDER"])
+    app = build(os.environ["APP_URL"], os.environ["APP_PROXY_URL"], os.environ["APP_FOLDER"])
 
     @signals.task_postrun.connect
     def note_ending(task_id, task, state, **rest):

@@ -1,5 +1,6 @@
-"""Each module has a worker of its own, as a pool is slow to use a child that it has replaced."""
+"""The tests of one process share a worker."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -10,28 +11,69 @@ from tests.celery.application import build
 from tests.celery.helpers import Account, ending_of
 from tests.support.children import Process
 from tests.support.docs import ROOT
+from tests.support.proxy import Proxy
 from tests.support.redis_servers import RedisServer
 
 WORKER = "-m celery -A tests.celery.application worker --without-mingle --without-gossip --concurrency 2"
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("runs")
 
 
-@pytest.fixture(scope="module")
-def app(folder):
-    with RedisServer() as server, build(server.url, folder) as app:
-        env = {**os.environ, "APP_URL": server.url, "APP_FOLDER": str(folder)}
-        worker = Process([sys.executable, *WORKER.split()], cwd=ROOT, env=env, stdin=subprocess.DEVNULL)
+@pytest.fixture(scope="session")
+def broker():
+    with RedisServer() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def claims_proxy(broker):
+    with Proxy(broker.port) as proxy:
+        yield proxy
+
+
+@pytest.fixture(scope="session")
+def worker(broker, claims_proxy, folder):
+    """`with worker(queue):` runs a worker, and kills all of its processes at the end."""
+
+    @contextlib.contextmanager
+    def run(queue, *arguments, **env):
+        env |= {"APP_URL": broker.url, "APP_PROXY_URL": claims_proxy.url, "APP_FOLDER": str(folder)}
+        command = [sys.executable, *WORKER.split(), "--queues", queue, "--hostname", queue, *arguments]
+        process = Process(command, cwd=ROOT, env=os.environ | env, stdin=subprocess.DEVNULL)
         try:
-            ending_of(app.tasks["plain"].delay("first"))
-            yield app
+            yield
         finally:
-            worker.kill()
+            process.kill()
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def app(broker, claims_proxy, folder, worker):
+    with build(broker.url, claims_proxy.url, folder) as app, worker("celery"):
+        ending_of(app.tasks["plain"].delay("first"))
+        yield app
 
 
 @pytest.fixture
 def account(app, folder):
     return Account(app, folder)
+
+
+@pytest.fixture
+def outage(claims_proxy):
+    """`with outage():` puts the claims of the "distant" tasks out of reach."""
+
+    @contextlib.contextmanager
+    def last():
+        claims_proxy.refuse()
+        claims_proxy.cut()
+        try:
+            yield
+        finally:
+            claims_proxy.heal()
+
+    return last

@@ -9,6 +9,15 @@ def ending_of(job):
     return job.result
 
 
+def is_free(jobs, key):
+    try:
+        jobs.claim(key, "probe")
+    except Duplicate:
+        return False
+    jobs.release(key, "probe")
+    return True
+
+
 class Account:
     """A key of one test's own, whose runs can be held up."""
 
@@ -34,6 +43,19 @@ class Account:
         assert first == second
         return self._app.AsyncResult(first)
 
+    def labelled(self, task):
+        """Return a signature whose job `found` can find, as Celery makes up the id of a link."""
+        return self._app.tasks[task].si(self.name).set(headers={"label": self.name})
+
+    def found(self):
+        label = self._folder / f"{self.name}.label"
+        return self._app.AsyncResult(eventually_sync(lambda: label.exists() and label.read_text()))
+
+    def endings(self, job):
+        """Wait until a worker has been through with the job, and return how each time ended."""
+        file = self._folder / f"{job.id}.endings"
+        return eventually_sync(lambda: file.exists() and file.read_text().split())
+
     def wait_until_put_off(self, job):
         """Wait until a worker next takes up the job, and check that it was put off."""
         (endings := self._folder / f"{job.id}.endings").touch()
@@ -45,9 +67,4 @@ class Account:
         return self._app.tasks[task].delay(self.name, **kwargs)
 
     def is_free(self, task):
-        try:
-            self._app.jobs.claim((task, self.name), "probe")
-        except Duplicate:
-            return False
-        self._app.jobs.release((task, self.name), "probe")
-        return True
+        return is_free(self._app.jobs, (task, self.name))

@@ -6,6 +6,7 @@ import signal
 import pytest
 from celery.exceptions import TaskRevokedError, TimeLimitExceeded, WorkerLostError
 
+from tests.celery.application import Order
 from tests.celery.helpers import ending_of
 from tests.support.waiting import eventually_sync
 
@@ -21,14 +22,14 @@ def test_a_job_with_acks_late_outlives_sigkill(account):
     assert account.is_free("late")
 
 
-@pytest.mark.parametrize("task", ["plain", "limited"])
-def test_a_killed_job_that_will_not_come_again_frees_its_key(account, task):
+@pytest.mark.parametrize("task", ["late-ordered", "limited-ordered"])
+def test_a_killed_job_that_will_not_come_again_frees_its_key(app, account, task):
     account.stop(1)
-    job = account.delay(task)
+    job = app.tasks[task].delay(Order(id=account.name))
     [[pid, _]] = account.runs(1)
-    if task == "plain":
+    if task == "late-ordered":
         os.kill(int(pid), signal.SIGKILL)
-    assert isinstance(ending_of(job), WorkerLostError if task == "plain" else TimeLimitExceeded)
+    assert isinstance(ending_of(job), WorkerLostError if task == "late-ordered" else TimeLimitExceeded)
     eventually_sync(lambda: account.is_free(task))
 
 

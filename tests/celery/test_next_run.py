@@ -7,7 +7,8 @@ import pytest
 from celery.exceptions import TaskRevokedError
 
 from keyedlock import Duplicate
-from tests.celery.helpers import ending_of
+from tests.celery.helpers import Account, ending_of
+from tests.support.waiting import eventually_sync
 
 
 @pytest.mark.parametrize("then", ["return", "fail"])
@@ -70,3 +71,33 @@ def test_a_killed_job_runs_again_before_its_next_run(account):
     os.kill(int(pid), signal.SIGKILL)
     assert (ending_of(job), ending_of(account.next_run())) == (2, 3)
     assert account.is_free("late-series")
+
+
+def test_a_next_run_and_a_retry_wait_out_an_outage(app, folder, account, outage):
+    retried = Account(app, folder)
+    go_on = [account.stop(1), retried.stop(1)]
+    # With an id, a job is published even if this process still takes the claims to be away.
+    job = app.tasks["distant-series"].apply_async([account.name], task_id=account.name)
+    retry = app.tasks["distant-retrying"].apply_async([retried.name], task_id=retried.name)
+    account.runs(1)
+    retried.runs(1)
+    with outage():
+        for each in go_on:
+            each()
+        next_run = app.AsyncResult(ending_of(job))
+        assert set(account.endings(next_run)) == {"IGNORED"}
+        eventually_sync(lambda: "IGNORED" in retried.endings(retry))
+    assert (ending_of(next_run), ending_of(retry)) == ("done", 2)
+    eventually_sync(lambda: account.is_free("distant-series") and retried.is_free("distant-retrying"))
+
+
+@pytest.mark.parametrize("task", ["series", "retrying"])
+def test_a_next_run_or_a_retry_fails_if_another_job_got_the_key(app, account, task):
+    go_on = account.stop(1)
+    job = account.delay(task)
+    account.runs(1)
+    app.jobs.release((task, account.name), job.id)
+    app.jobs.claim((task, account.name), "rival")
+    go_on()
+    assert isinstance(ending_of(account.next_run() if task == "series" else job), Duplicate)
+    assert account.delay(task).id == "rival"

@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import time
+import uuid
 from datetime import UTC, datetime, timedelta
 
 import pytest
 from celery import Celery
+from celery.app.trace import build_tracer
 from celery.result import allow_join_result
 from kombu.exceptions import EncodeError, OperationalError
 
@@ -17,7 +19,10 @@ from keyedlock._unique.memory_store import MemoryClaims
 from keyedlock.celery import UniqueTask
 from keyedlock.redis import RedisBackend
 from keyedlock.redis._claims.store import RedisClaims
+from tests.celery.application import Order
+from tests.celery.helpers import is_free
 from tests.support.docs import ROOT, python_blocks, run_block
+from tests.support.proxy import REPLIES, Proxy
 from tests.support.waiting import eventually_sync
 
 
@@ -53,6 +58,72 @@ def test_any_json_can_be_part_of_a_key():
     )
     with pytest.raises(TypeError, match="cannot make a key"):
         report.delay(object())
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda last: [*range(10**6, 10**6 + 600), last],
+        lambda last: "x" * 5000 + last,
+        lambda last: {"x" * 5000: last},
+    ],
+    ids=["list", "text", "dict"],
+)
+def test_arguments_of_any_length_make_a_key(make):
+    report = make_task()
+    assert report.delay(make("a")).id == report.delay(make("a")).id != report.delay(make("b")).id
+
+
+def test_a_key_is_hashed_only_if_a_server_could_not_run_its_job(redis_url, prefix):
+    jobs = blocking.UniqueJobs(name="n", backend=RedisBackend(redis_url, prefix=prefix))
+    report = make_task(unique=jobs, unique_on="account", eager=True)
+    longest = "x" * 4042
+    for account in longest, longest + "x":
+        assert report.delay(account).get() == account
+    jobs.claim(("report", longest), str(uuid.UUID(int=1)))
+    assert report.delay(longest).id == str(uuid.UUID(int=1))
+
+
+def test_a_model_and_its_dict_have_one_key():
+    def ship(order: Order):
+        pass
+
+    task = make_task(run=ship, pydantic=True)
+    assert task.delay(Order(id="a")).id == task.delay({"id": "a"}).id != task.delay(Order(id="b")).id
+
+
+def test_a_naive_eta_is_in_utc():
+    report = make_task(unique_ttl=0.05)
+    report.app.conf.timezone = "Europe/Berlin"
+    eta = datetime.now(UTC).replace(tzinfo=None) + timedelta(minutes=30)
+    scheduled, lost = report.apply_async([1], eta=eta), report.delay(2)
+    eventually_sync(lambda: report.delay(2).id != lost.id)
+    assert report.delay(1).id == scheduled.id
+
+
+def test_a_claim_that_got_no_answer_is_freed(own_redis):
+    with Proxy(own_redis.port) as proxy:
+        backend = RedisBackend(proxy.url, unavailable_after=0.5)
+        report = make_task(unique=blocking.UniqueJobs(name="n", backend=backend), unique_on="account")
+        direct = blocking.UniqueJobs(name="n", backend=RedisBackend(own_redis.url))
+        report.unique.claim(("report", 7), "connect", ttl=0.001)
+        proxy.swallow(REPLIES)
+        with pytest.raises(BackendUnavailable):
+            report.delay(7)
+        with pytest.raises(Duplicate):
+            direct.claim(("report", 7), "next")
+        proxy.heal()
+        eventually_sync(lambda: is_free(direct, ("report", 7)))
+
+
+def test_a_job_that_cannot_be_put_off_fails_if_the_broker_has_forgotten_it(proxy):
+    proxy.refuse()
+    report = make_task(proxy.url, unique_on="account")
+    report.app.conf.update(broker_transport_options={"max_retries": 0}, task_publish_retry=False)
+    report.unique.claim(("report", 7), "parent")
+    request = {"id": "job", "parent_id": "parent", "delivery_info": {}}
+    outcome = build_tracer(report.name, report, app=report.app)("job", [7], {}, request)
+    assert outcome.info.state == "FAILURE"
 
 
 @pytest.mark.parametrize(

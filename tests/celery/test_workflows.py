@@ -1,22 +1,23 @@
-"""A job that something waits for is published, and ends, even if another job has its key."""
+"""A job that something waits for is published, and ends, even if its key is taken or out of reach."""
 
+import functools
 import uuid
 
 import pytest
 from celery import chord, group
 
 from keyedlock import Duplicate
-from tests.celery.helpers import ending_of
+from tests.celery.helpers import Account, ending_of
 from tests.support.waiting import eventually_sync
 
 
 def frozen(job, step):
     job.freeze()
-    job.delay()
+    return job.delay()
 
 
 def replacement(job, step):
-    step.app.tasks["replaced"].delay(job)
+    return step.app.tasks["replaced"].delay(job)
 
 
 WORKFLOWS = {
@@ -43,17 +44,31 @@ WORKFLOWS = {
 
 @pytest.mark.parametrize("is_taken", [True, False], ids=["taken", "free"])
 @pytest.mark.parametrize("workflow", WORKFLOWS)
-def test_a_job_in_a_workflow_runs_or_fails_with_duplicate(app, folder, account, workflow, is_taken):
+def test_a_job_in_a_workflow_runs_or_fails_with_duplicate(app, account, workflow, is_taken):
     if is_taken:
         app.jobs.claim(("plain", account.name), "rival")
-    # Celery makes up the id of a link, so the job is found by a header.
-    job = app.tasks["plain"].si(account.name).set(headers={"label": account.name})
-    WORKFLOWS[workflow](job, app.tasks["step"])
-    label = folder / f"{account.name}.label"
-    ending = ending_of(app.AsyncResult(eventually_sync(lambda: label.exists() and label.read_text())))
+    result = WORKFLOWS[workflow](account.labelled("plain"), app.tasks["step"])
+    ending = ending_of(account.found())
+    eventually_sync(result.ready)
     assert isinstance(ending, Duplicate) if is_taken else ending == 1
     assert len(account.runs()) == (not is_taken)
     assert account.is_free("plain") != is_taken
+
+
+def test_every_workflow_waits_out_an_outage(app, folder, outage):
+    accounts = {name: Account(app, folder) for name in WORKFLOWS}
+    with outage():
+        results = [
+            WORKFLOWS[name](accounts[name].labelled("distant"), app.tasks["step"]) for name in accounts
+        ]
+        for account in accounts.values():
+            assert set(account.endings(account.found())) == {"IGNORED"}
+            assert not account.runs()
+    for (name, account), result in zip(accounts.items(), results, strict=True):
+        assert ending_of(account.found()) == 1, name
+        eventually_sync(result.ready)
+        assert result.successful() != (name == "an error link"), name
+        eventually_sync(functools.partial(account.is_free, "distant"))
 
 
 def test_the_caller_of_a_workflow_gets_the_error(app, account):

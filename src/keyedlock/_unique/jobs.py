@@ -46,8 +46,8 @@ from keyedlock._primitives.primitive import factory_of
 from keyedlock._unique.memory_store import MemoryClaims
 from keyedlock._unique.store import ClaimStore, KeepsClaims, Record
 
-# The shortest ttl that a server keeps.
-_MIN_TTL = 1e-6
+# The shortest ttl that a server keeps. A claim with it lasts only as long as its job's run.
+WHILE_RUNNING = 1e-6
 
 _REMOVAL_RETRY_SECONDS = 1.0
 # How long a cancelled `claim` waits to be undone. Its caller may close the backend next.
@@ -161,7 +161,16 @@ class Claims:
         self, store: ClaimStore, key: Hashable, job_id: Hashable, *, version: int = 0, run: int = 0
     ) -> None:
         """Remove a claim, with no caller to raise to. The `version` or `run` protects any later claim."""
-        remove = functools.partial(store.remove, key, job_id, version=version, run=run)
+        await self._see_through(key, functools.partial(store.remove, key, job_id, version=version, run=run))
+
+    async def abandon(self, key: Hashable, job_id: Hashable, was_killed: bool) -> None:
+        """End the claim of a job that will not start again, with no caller to raise to.
+
+        A run that is under way keeps the claim until it ends. A killed run seems under way for a lease.
+        """
+        await self._see_through(key, functools.partial(self.release, key, job_id, spares_run=not was_killed))
+
+    async def _see_through(self, key: Hashable, remove: Callable[[], Awaitable[object]]) -> None:
         try:
             with self.subject.labelling(key):
                 await remove()
@@ -189,12 +198,16 @@ class Claims:
             if found.job_id == job_id:
                 await self.undo(found)
 
-    async def release(self, key: Hashable, job_id: Hashable) -> None:
+    async def release(self, key: Hashable, job_id: Hashable, *, spares_run: bool = False) -> None:
         # Remove by version. A removal by job id alone could arrive late, and free the job's next claim.
         store = self.stores.get()
         with self.subject.labelling(key):
             found = await store.read(key)
-            if found is not None and found.job_id == job_id:
+            if found is None or found.job_id != job_id:
+                return
+            if spares_run and found.run and await self.is_running(found):
+                await store.take(key, job_id, ttl=WHILE_RUNNING, run=0, ended_run=0)
+            else:
                 await store.remove(key, job_id, version=found.version)
 
     async def transfer(self, key: Hashable, job_id: Hashable, next_id: Hashable, ttl: float | None) -> None:
@@ -206,7 +219,7 @@ class Claims:
         """
         store = self.stores.get()
         with self.subject.labelling(key):
-            found = await store.take(key, job_id, ttl=_MIN_TTL, run=0, ended_run=0)
+            found = await store.take(key, job_id, ttl=WHILE_RUNNING, run=0, ended_run=0)
             if found.job_id == job_id:
                 await store.take(key, next_id, ttl=ttl, run=0, ended_run=found.run)
 
@@ -266,7 +279,7 @@ def _wake(done: asyncio.Future[None], _: object) -> None:
         done.set_result(None)
 
 
-async def _retry_through_outage(remove: Callable[[], Awaitable[bool]]) -> None:
+async def _retry_through_outage(remove: Callable[[], Awaitable[object]]) -> None:
     while True:
         await asyncio.sleep(_REMOVAL_RETRY_SECONDS)
         try:
@@ -274,7 +287,7 @@ async def _retry_through_outage(remove: Callable[[], Awaitable[bool]]) -> None:
         except BackendUnavailable:
             continue
         except KeyedLockError:
-            pass  # The backend is closed or refuses. `free` has reported that the claim may remain.
+            pass  # The backend is closed or refuses. It has been reported that the claim may remain.
         return
 
 

@@ -202,3 +202,11 @@ def count_as_running(unique: UniqueJobs[K], key: K, job_id: Hashable) -> Abstrac
 def pass_claim(unique: UniqueJobs[K], key: K, job_id: Hashable, next_id: Hashable, ttl: float | None) -> None:
     """As `Claims.transfer`."""
     call(unique._label, lambda: claims_of(unique._inner).transfer(key, job_id, next_id, ttl))
+
+
+def abandon_claim(
+    unique: UniqueJobs[K], key: K, job_id: Hashable, *, was_killed: bool = False, wait: bool = True
+) -> None:
+    """As `Claims.abandon`. An interruption does not cancel it."""
+    abandon = functools.partial(claims_of(unique._inner).abandon, key, job_id, was_killed)
+    PortalCall(portal_for(unique._label), abandon).finish(wait)

@@ -1,39 +1,42 @@
-"""Unique jobs on Celery."""
+"""`UniqueTask`: each step in the life of a Celery job, as an operation on its claim.
+
+- A job's key is worked out once. It then travels in a header, as arguments need not come back from
+  serialisation as they went in.
+- Only a job that nothing else refers to can be left out, or refused, when it is sent. Any other is published
+  whatever became of its claim, and its worker decides.
+- A claim outlasts a run only while a message of its job is with the broker.
+"""
 
 # mypy: disable-error-code="import-not-found, import-untyped"
 
 import contextlib
 import functools
-import inspect
 import uuid
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
+
+from celery import Task, signals, states
+from celery.backends.base import DisabledBackend
+from celery.exceptions import Ignore, Reject, TimeLimitExceeded, WorkerLostError
 
 from keyedlock import blocking
 from keyedlock._api import checks
 from keyedlock._api.checks import Duration
 from keyedlock._api.errors import BackendUnavailable, Duplicate, HoldLost, KeyedLockError
 from keyedlock._api.events import logger
-from keyedlock._api.extras import needs_extra
 from keyedlock._api.portable import decode_key, encode_key
-from keyedlock.blocking._unique import count_as_running, pass_claim
+from keyedlock._unique.jobs import WHILE_RUNNING
+from keyedlock.blocking._unique import abandon_claim, count_as_running, pass_claim
+from keyedlock.celery._keys import KeyMaker
 
-with needs_extra("celery", "celery", "kombu"):
-    from celery import Task, signals, states
-    from celery.backends.base import DisabledBackend
-    from celery.exceptions import Ignore, Reject, TimeLimitExceeded, WorkerLostError
-    from kombu.utils import json
-
-__all__ = ["UniqueTask"]
-
-# The key travels with the message, as arguments need not come back from serialisation as they went in.
 _KEY_HEADER = "keyedlock_key"
 _PUT_OFF_HEADER = "keyedlock_put_off"
 _PUT_OFF_FOR = 1.0
-# The options that tie a job to other jobs.
-_WORKFLOW_OPTIONS = ("parent_id", "link", "link_error", "chain", "chord", "group_id")
+# From `signature_from_request` to `apply_async`: the job's id, and its key. The header would not do, as
+# programs replace a retry's headers, and copy a job's headers to other jobs.
+_KNOWN_KEY_OPTION = "keyedlock_known_key"
 
 
 @dataclass(frozen=True)
@@ -83,58 +86,76 @@ class UniqueTask(Task):  # type: ignore[misc]
         ttl = self.unique_ttl
         self._ttl = None if ttl is None else checks.seconds(f"{label}: unique_ttl", ttl)
         # From the class, or a function would be bound to the task.
-        self._values_of = _value_reader(label, inspect.signature(self.run), type(self).unique_on)
+        self._keys = KeyMaker(label, self, type(self).unique_on)
+        # Each task has a class of its own. The claim goes around whatever `__call__` that has inherited,
+        # since one such as Flask's calls no other.
+        own_class: Any = type(self)
+        own_class.__call__ = _under_claim(own_class.__call__)
 
     def apply_async(
         self, args: Any = None, kwargs: Any = None, task_id: str | None = None, *rest: Any, **options: Any
     ) -> Any:
         """Claim the key and publish the job; or return the result object of the job that has the key.
 
-        A job that has a `task_id`, or is part of a workflow, is published even then. So is the next run
-        that a job enqueues for its own key.
+        A job that has a `task_id`, or is part of a workflow, is published even then, and also if the claim
+        fails. So is the next run that a job enqueues for its own key.
 
         Raises:
             BackendUnavailable: The claim could not be made, and nothing was published.
         """
-        is_awaited = _is_awaited(task_id, rest, options)
-        key, task_id = self._key(args or (), kwargs or {}), task_id or str(uuid.uuid4())
-        ttl = None if self._ttl is None else self._ttl + self._seconds_until_due(options)
+        stands_alone = _stands_alone(task_id, *rest, **options)
+        task_id = task_id or str(uuid.uuid4())
+        known_key = options.pop(_KNOWN_KEY_OPTION, {}).get(task_id)
+        key = decode_key(known_key) if known_key else self._keys.key_of(args, kwargs)
+        ttl = None if self._ttl is None else self._ttl + _seconds_until_due(options)
         options["headers"] = {**(options.get("headers") or {}), _KEY_HEADER: encode_key(key)}
         publish = functools.partial(super().apply_async, args, kwargs, task_id, *rest, **options)
+
         sender = self._running_attempt(key)
         if sender is not None and sender.task_id != task_id:
-            if sender.next_run is not None and not is_awaited:
+            if sender.next_run is not None and stands_alone:
                 return self.AsyncResult(sender.next_run.task_id)
             return self._publish_next_run(sender, _NextRun(task_id, ttl), publish)
-        attempt = getattr(self.request, "keyedlock_attempt", None) if task_id == self.request.id else None
         try:
             self.unique.claim(key, task_id, ttl=ttl)
         except Duplicate as error:
-            if not is_awaited:
+            if stands_alone:
                 return self.AsyncResult(error.job_id)
-        except BackendUnavailable:
-            if attempt is None:  # A retry has its claim already, and must not be lost.
+        except KeyedLockError:
+            if stands_alone:
+                # A claim that got no answer may have been made. The caller has waited long enough.
+                abandon_claim(self.unique, key, task_id, wait=False)
                 raise
-        is_own_retry = attempt is not None and attempt.key == key
         try:
             result = publish()
         except BaseException:
-            if not is_own_retry:
-                self._release(key, task_id)
+            abandon_claim(self.unique, key, task_id)
             raise
-        if attempt is not None and is_own_retry:
-            attempt.comes_again = True
+        if sender is not None:
+            sender.comes_again = True
         return result
+
+    def signature_from_request(self, request: Any = None, *args: Any, **options: Any) -> Any:
+        """Return the signature that sends a job again, as for a retry. It keeps the job's key."""
+        request = self.request if request is None else request
+        again = super().signature_from_request(request, *args, **options)
+        if request.id is not None:
+            again.options[_KNOWN_KEY_OPTION] = {request.id: encode_key(self._key_in(request))}
+        return again
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Run a job under its claim. A plain call of the task claims nothing."""
-        request = self.request
-        if request.called_directly or hasattr(request, "keyedlock_attempt"):
-            return super().__call__(*args, **kwargs)
+        call = super().__call__
+        # Like Celery, bypass `Task.__call__` for a job. That would give the task a copy of its request.
+        if not self.request.called_directly and call.__func__ is Task.__call__:
+            call = self.run
+        return call(*args, **kwargs)
+
+    def _run_job(self, request: Any, work: Callable[[], Any]) -> Any:
         request.keyedlock_attempt = attempt = _Attempt(self._key_in(request), request.id)
         if request.is_eager and self._running_attempt(attempt.key) is not None:
             # An eager next run is called by its sender, so it cannot wait for that to end.
-            return self.run(*args, **kwargs)
+            return work()
         with contextlib.ExitStack() as block:
             try:
                 block.enter_context(self._running(attempt))
@@ -145,13 +166,15 @@ class UniqueTask(Task):  # type: ignore[misc]
                 raise self._put_off(request) from error
             if _PUT_OFF_HEADER in (request.headers or {}) and self._has_succeeded(request):
                 raise Ignore
-            return self.run(*args, **kwargs)
+            return work()
 
     @contextlib.contextmanager
-    def _running(self, attempt: _Attempt) -> Any:
+    def _running(self, attempt: _Attempt) -> Iterator[None]:
         """Keep the claim exactly when the job will come again, whatever the task returned or raised."""
         error = None
-        running = self.unique.running(attempt.key, attempt.task_id, keep_on=_WillBeRedelivered, ttl=self._ttl)
+        # Without `acks_late` the broker has forgotten the message by now, so the job dies with its worker.
+        ttl = self._ttl if self.acks_late else WHILE_RUNNING
+        running = self.unique.running(attempt.key, attempt.task_id, keep_on=_WillBeRedelivered, ttl=ttl)
         with contextlib.suppress(_WillBeRedelivered), running as run, attempt.holds:
             attempt.is_running = True
             try:
@@ -160,17 +183,20 @@ class UniqueTask(Task):  # type: ignore[misc]
                 error = raised
             finally:
                 attempt.is_running = False
-            if attempt.comes_again or (isinstance(error, Reject) and error.requeue):
+            if attempt.comes_again or self._is_requeued_by(error):
                 raise _WillBeRedelivered
             if attempt.next_run is not None and not run.lost:
                 self._pass_claim(attempt, attempt.next_run)
         if error is not None:
             raise error
 
+    def _is_requeued_by(self, outcome: object) -> bool:
+        return isinstance(outcome, Reject) and bool(outcome.requeue and self.acks_late)
+
     def _running_attempt(self, key: Hashable) -> _Attempt | None:
         """Return the attempt that the caller is inside of, if it has `key`."""
         for request in self.request_stack.stack:
-            attempt: _Attempt | None = getattr(request, "keyedlock_attempt", None)
+            attempt = _attempt_of(request)
             if attempt is not None and attempt.is_running and attempt.key == key:
                 return attempt
         return None
@@ -192,7 +218,7 @@ class UniqueTask(Task):  # type: ignore[misc]
             pass_claim(self.unique, attempt.key, attempt.task_id, next_run.task_id, next_run.ttl)
             # If it was discarded before it had the claim, nobody else will free that.
             if self._state_of(next_run.task_id) in states.READY_STATES:
-                self._release(attempt.key, next_run.task_id)
+                abandon_claim(self.unique, attempt.key, next_run.task_id)
         except Exception as error:  # The job keeps its result, and the next run claims when it starts.
             logger.warning(
                 "UniqueTask %r: the claim may not have passed to job %r. %s",
@@ -205,14 +231,18 @@ class UniqueTask(Task):  # type: ignore[misc]
         """Publish the message again, spending no retry, and return what to raise.
 
         Its last run may be just ending, or be that of a killed worker whose lease has yet to run out.
-        Or the job that enqueued it still has the key.
+        Or the job that enqueued it still has the key, or the claims are out of reach.
         """
         headers = {**(request.headers or {}), _PUT_OFF_HEADER: True}
-        again = self.signature_from_request(request, countdown=_PUT_OFF_FOR, headers=headers)
+        again = super().signature_from_request(request, countdown=_PUT_OFF_FOR, headers=headers)
         try:
             super().apply_async(again.args, again.kwargs, **again.options)
         except Exception as error:
-            return Reject(error, requeue=True)  # type: ignore[no-any-return]
+            if self.acks_late:
+                return Reject(error, requeue=True)  # type: ignore[no-any-return]
+            # The broker has no message to give back, so the job fails.
+            abandon_claim(self.unique, self._key_in(request), request.id)
+            return error
         return Ignore()  # type: ignore[no-any-return]
 
     def _has_succeeded(self, request: Any) -> bool:
@@ -222,91 +252,77 @@ class UniqueTask(Task):  # type: ignore[misc]
     def _state_of(self, task_id: str) -> object:
         return None if isinstance(self.backend, DisabledBackend) else self.AsyncResult(task_id).state
 
-    def _key(self, args: Sequence[object], kwargs: dict[str, object]) -> Hashable:
-        try:
-            return (self.name, *map(_key_part, self._values_of(*args, **kwargs)))
-        except TypeError as error:
-            raise TypeError(
-                f"UniqueTask {self.name!r}: cannot make a key of these arguments: {error}"
-            ) from error
-
     def _key_in(self, request: Any) -> Hashable:
         """A message from `send_task` has no header."""
         text = (request.headers or {}).get(_KEY_HEADER)
-        return decode_key(text) if text else self._key(request.args or (), request.kwargs or {})
-
-    def _seconds_until_due(self, options: dict[str, Any]) -> float:
-        eta = options.get("eta")
-        if options.get("countdown") or not eta:
-            return max(0.0, float(options.get("countdown") or 0))
-        eta = datetime.fromisoformat(eta) if isinstance(eta, str) else eta
-        eta = eta if eta.tzinfo else eta.replace(tzinfo=self.app.timezone)
-        return max(0.0, float((eta - datetime.now(UTC)).total_seconds()))
-
-    def _release(self, key: Hashable, task_id: str) -> None:
-        try:
-            self.unique.release(key, task_id)
-        except KeyedLockError as error:
-            logger.warning("UniqueTask %r: the claim of job %r may remain. %s", self.name, task_id, error)
+        return decode_key(text) if text else self._keys.key_of(request.args, request.kwargs)
 
 
-def _is_awaited(task_id: str | None, rest: Sequence[object], options: dict[str, Any]) -> bool:
-    """Say whether anything but the returned result object can depend on this very job.
+def _under_claim(call: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(call)
+    def call_under_claim(task: UniqueTask, /, *args: Any, **kwargs: Any) -> Any:
+        request, work = task.request, functools.partial(call, task, *args, **kwargs)
+        return work() if request.called_directly or _attempt_of(request) else task._run_job(request, work)
+
+    return call_under_claim
+
+
+def _attempt_of(request: object) -> _Attempt | None:
+    return getattr(request, "keyedlock_attempt", None)
+
+
+def _stands_alone(
+    task_id: str | None,
+    producer: object = None,
+    link: object = None,
+    link_error: object = None,
+    *_: object,
+    **options: Any,
+) -> bool:
+    """Say whether the result object that `apply_async` returns is all that refers to this job.
 
     Celery gives an id in advance to a retry, a replacement and every part of a canvas. A lone callback
     has none, but is sent with its `parent_id`.
     """
-    given = dict(zip(("producer", "link", "link_error"), rest, strict=False)) | options
-    return bool(task_id) or any(given.get(name) for name in _WORKFLOW_OPTIONS)
+    return not (task_id or link or link_error or options.get("parent_id"))
 
 
-def _value_reader(label: str, signature: inspect.Signature, unique_on: object) -> Callable[..., list[object]]:
-    if callable(unique_on):
-        checks.plain_function(f"{label}: unique_on", unique_on)
-        return lambda *args, **kwargs: [unique_on(*args, **kwargs)]
-    names = list(signature.parameters) if unique_on is None else unique_on
-    if isinstance(names, str):
-        names = [names]
-    if not isinstance(names, list | tuple):
-        raise TypeError(f"{label}: unique_on must be an argument's name, a list of them or a function.")
-    for name in names:
-        if name not in signature.parameters:
-            raise ValueError(
-                f"{label}: unique_on names {name!r}, which is not among its arguments {signature}."
-            )
-
-    def read(*args: object, **kwargs: object) -> list[object]:
-        call = signature.bind(*args, **kwargs)
-        call.apply_defaults()
-        return [call.arguments[name] for name in names]
-
-    return read
+def _seconds_until_due(options: dict[str, Any]) -> float:
+    eta = options.get("eta")
+    if options.get("countdown") or not eta:
+        return max(0.0, float(options.get("countdown") or 0))
+    eta = datetime.fromisoformat(eta) if isinstance(eta, str) else eta
+    eta = eta if eta.tzinfo else eta.replace(tzinfo=UTC)  # As a worker reads it, whatever the app's timezone.
+    return max(0.0, float((eta - datetime.now(UTC)).total_seconds()))
 
 
-def _key_part(value: object) -> Hashable:
-    """Return `value` as part of a key. What cannot be one, such as a dict, becomes JSON in bytes."""
-    if isinstance(value, list | tuple):
-        return tuple(map(_key_part, value))
-    try:
-        return decode_key(encode_key(value))
-    except TypeError:
-        dumps: Callable[..., str] = json.dumps
-        return dumps(value, sort_keys=True, separators=(",", ":")).encode()
+# The ways in which Celery ends a job without our block seeing it.
 
 
-def _on_revoked(sender: object, request: Any, **_: object) -> None:
+def _on_revoked(sender: object, request: Any, terminated: bool, **_: object) -> None:
     if isinstance(sender, UniqueTask):
-        sender._release(sender._key_in(request), request.id)
+        abandon_claim(sender.unique, sender._key_in(request), request.id, was_killed=terminated)
 
 
-def _on_failure(sender: Any, task_id: str, exception: object, args: Any, kwargs: Any, **_: object) -> None:
-    """A killed child cannot free its claim, so its parent does, unless the job is delivered again."""
-    if not (isinstance(sender, UniqueTask) and isinstance(exception, WorkerLostError | TimeLimitExceeded)):
+def _on_failure(sender: object, task_id: str, exception: object, **_: object) -> None:
+    """A killed child cannot free its claim, so its parent does.
+
+    Celery makes the job's request the current one for this signal only if it will not deliver the job again.
+    """
+    if isinstance(sender, UniqueTask) and isinstance(exception, WorkerLostError | TimeLimitExceeded):
+        request = sender.request
+        if request.id == task_id and not _attempt_of(request):
+            abandon_claim(sender.unique, sender._key_in(request), task_id, was_killed=True)
+
+
+def _on_postrun(sender: object, task_id: str, state: str, retval: object, **_: object) -> None:
+    """A job is never called if `before_start` raises."""
+    if not isinstance(sender, UniqueTask) or _attempt_of(sender.request):
         return
-    acks_on_timeout = getattr(sender, "acks_on_timeout", sender.acks_on_failure_or_timeout)
-    if isinstance(exception, WorkerLostError) or not sender.acks_late or acks_on_timeout:
-        sender._release(sender._key(args or (), kwargs or {}), task_id)
+    if state != states.RETRY and not sender._is_requeued_by(retval):
+        abandon_claim(sender.unique, sender._key_in(sender.request), task_id)
 
 
 signals.task_revoked.connect(_on_revoked)
 signals.task_failure.connect(_on_failure)
+signals.task_postrun.connect(_on_postrun)

@@ -1,0 +1,8 @@
+"""Unique jobs on Celery."""
+
+from keyedlock._api.extras import needs_extra
+
+with needs_extra("celery", "celery", "kombu"):
+    from keyedlock.celery._task import UniqueTask
+
+__all__ = ["UniqueTask"]
