@@ -58,6 +58,14 @@ def app(broker, claims_proxy, folder, worker):
         yield app
 
 
+@pytest.fixture(autouse=True)
+def no_run_stays_held_up(folder):
+    """Or one failed test would fill the worker for the rest."""
+    yield
+    for stop in folder.glob("*.stop-*"):
+        stop.unlink()
+
+
 @pytest.fixture
 def account(app, folder):
     return Account(app, folder)

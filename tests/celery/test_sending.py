@@ -5,9 +5,10 @@ import contextlib
 import time
 import uuid
 from datetime import UTC, datetime, timedelta
+from unittest.mock import Mock
 
 import pytest
-from celery import Celery
+from celery import Celery, group
 from celery.app.trace import build_tracer
 from celery.result import allow_join_result
 from kombu.exceptions import EncodeError, OperationalError
@@ -114,6 +115,15 @@ def test_a_claim_that_got_no_answer_is_freed(own_redis):
             direct.claim(("report", 7), "next")
         proxy.heal()
         eventually_sync(lambda: is_free(direct, ("report", 7)))
+
+
+def test_a_group_does_not_wait_for_the_claims_once_for_each_job(proxy, monkeypatch):
+    proxy.refuse()
+    jobs = blocking.UniqueJobs(name="n", backend=RedisBackend(proxy.url, unavailable_after=0.3))
+    monkeypatch.setattr(jobs, "claim", claim := Mock(wraps=jobs.claim))
+    report = make_task(unique=jobs)
+    assert len(group([report.s(account) for account in range(10)], app=report.app).delay()) == 10
+    assert claim.call_count < 5
 
 
 def test_a_job_that_cannot_be_put_off_fails_if_the_broker_has_forgotten_it(proxy):

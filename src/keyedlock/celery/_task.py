@@ -11,6 +11,7 @@
 
 import contextlib
 import functools
+import time
 import uuid
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -18,8 +19,10 @@ from datetime import UTC, datetime
 from typing import Any
 
 from celery import Task, signals, states
+from celery.app.task import Context
 from celery.backends.base import DisabledBackend
-from celery.exceptions import Ignore, Reject, TimeLimitExceeded, WorkerLostError
+from celery.exceptions import Ignore, Reject, WorkerLostError
+from kombu.utils.imports import symbol_by_name
 
 from keyedlock import blocking
 from keyedlock._api import checks
@@ -87,6 +90,7 @@ class UniqueTask(Task):  # type: ignore[misc]
         self._ttl = None if ttl is None else checks.seconds(f"{label}: unique_ttl", ttl)
         # From the class, or a function would be bound to the task.
         self._keys = KeyMaker(label, self, type(self).unique_on)
+        self._skips_claims_until = 0.0
         # Each task has a class of its own. The claim goes around whatever `__call__` that has inherited,
         # since one such as Flask's calls no other.
         own_class: Any = type(self)
@@ -116,16 +120,10 @@ class UniqueTask(Task):  # type: ignore[misc]
             if sender.next_run is not None and stands_alone:
                 return self.AsyncResult(sender.next_run.task_id)
             return self._publish_next_run(sender, _NextRun(task_id, ttl), publish)
-        try:
-            self.unique.claim(key, task_id, ttl=ttl)
-        except Duplicate as error:
-            if stands_alone:
-                return self.AsyncResult(error.job_id)
-        except KeyedLockError:
-            if stands_alone:
-                # A claim that got no answer may have been made. The caller has waited long enough.
-                abandon_claim(self.unique, key, task_id, wait=False)
-                raise
+        if not stands_alone:
+            self._try_to_claim(key, task_id, ttl, is_retry=sender is not None)
+        elif (holder := self._claim(key, task_id, ttl)) != task_id:
+            return self.AsyncResult(holder)
         try:
             result = publish()
         except BaseException:
@@ -150,6 +148,39 @@ class UniqueTask(Task):  # type: ignore[misc]
         if not self.request.called_directly and call.__func__ is Task.__call__:
             call = self.run
         return call(*args, **kwargs)
+
+    def start_strategy(self, *args: Any, **kwargs: Any) -> Any:
+        """Called by a worker as it starts. It adds to the task's `Request` class, which may be your own."""
+        find_class: Callable[[object], type] = symbol_by_name
+        if not issubclass(base := find_class(self.Request), _AbandonsOnTimeout):
+            self.Request: Any = type(base.__name__, (_AbandonsOnTimeout, base), {})
+        return super().start_strategy(*args, **kwargs)
+
+    def _claim(self, key: Hashable, task_id: str, ttl: float | None) -> Any:
+        """Return the id of the job that has the key afterwards."""
+        try:
+            self.unique.claim(key, task_id, ttl=ttl)
+        except Duplicate as error:
+            return error.job_id
+        except BackendUnavailable:
+            # A claim that got no answer may have been made. The caller has waited long enough.
+            abandon_claim(self.unique, key, task_id, wait=False)
+            raise
+        return task_id
+
+    def _try_to_claim(self, key: Hashable, task_id: str, ttl: float | None, *, is_retry: bool) -> None:
+        """Claim for a job that is published in any case, and that claims again when it starts."""
+        began = time.monotonic()
+        if began < self._skips_claims_until and not is_retry:
+            return
+        try:
+            self.unique.claim(key, task_id, ttl=ttl)
+        except BackendUnavailable:
+            # Pause for as long as that took, or each job of a large group would wait as long in its turn.
+            now = time.monotonic()
+            self._skips_claims_until = now + (now - began)
+        except KeyedLockError:
+            pass  # If the key is still taken or refused when the job starts, it fails with that error.
 
     def _run_job(self, request: Any, work: Callable[[], Any]) -> Any:
         request.keyedlock_attempt = attempt = _Attempt(self._key_in(request), request.id)
@@ -241,7 +272,7 @@ class UniqueTask(Task):  # type: ignore[misc]
             if self.acks_late:
                 return Reject(error, requeue=True)  # type: ignore[no-any-return]
             # The broker has no message to give back, so the job fails.
-            abandon_claim(self.unique, self._key_in(request), request.id)
+            self._abandon(request)
             return error
         return Ignore()  # type: ignore[no-any-return]
 
@@ -256,6 +287,9 @@ class UniqueTask(Task):  # type: ignore[misc]
         """A message from `send_task` has no header."""
         text = (request.headers or {}).get(_KEY_HEADER)
         return decode_key(text) if text else self._keys.key_of(request.args, request.kwargs)
+
+    def _abandon(self, request: Any, *, was_killed: bool = False) -> None:
+        abandon_claim(self.unique, self._key_in(request), request.id, was_killed=was_killed)
 
 
 def _under_claim(call: Callable[..., Any]) -> Callable[..., Any]:
@@ -301,26 +335,30 @@ def _seconds_until_due(options: dict[str, Any]) -> float:
 
 def _on_revoked(sender: object, request: Any, terminated: bool, **_: object) -> None:
     if isinstance(sender, UniqueTask):
-        abandon_claim(sender.unique, sender._key_in(request), request.id, was_killed=terminated)
+        sender._abandon(request, was_killed=terminated)
 
 
-def _on_failure(sender: object, task_id: str, exception: object, **_: object) -> None:
-    """A killed child cannot free its claim, so its parent does.
-
-    Celery makes the job's request the current one for this signal only if it will not deliver the job again.
-    """
-    if isinstance(sender, UniqueTask) and isinstance(exception, WorkerLostError | TimeLimitExceeded):
-        request = sender.request
-        if request.id == task_id and not _attempt_of(request):
-            abandon_claim(sender.unique, sender._key_in(request), task_id, was_killed=True)
+def _on_failure(sender: object, exception: object, **_: object) -> None:
+    """A killed child cannot free its claim, so its parent does. A job that comes again gets no signal."""
+    if isinstance(sender, UniqueTask) and isinstance(exception, WorkerLostError):
+        sender._abandon(sender.request, was_killed=True)
 
 
-def _on_postrun(sender: object, task_id: str, state: str, retval: object, **_: object) -> None:
+class _AbandonsOnTimeout:
+    """Part of a worker's `Request`. The signal for a hard time limit has no headers, and so no key."""
+
+    def on_timeout(self: Any, soft: bool, timeout: float) -> None:
+        super().on_timeout(soft, timeout)  # type: ignore[misc]
+        if not soft and (self.task.acks_on_timeout or not self.task.acks_late):
+            self.task._abandon(Context(self.request_dict), was_killed=True)
+
+
+def _on_postrun(sender: object, state: str, retval: object, **_: object) -> None:
     """A job is never called if `before_start` raises."""
     if not isinstance(sender, UniqueTask) or _attempt_of(sender.request):
         return
     if state != states.RETRY and not sender._is_requeued_by(retval):
-        abandon_claim(sender.unique, sender._key_in(sender.request), task_id)
+        sender._abandon(sender.request)
 
 
 signals.task_revoked.connect(_on_revoked)

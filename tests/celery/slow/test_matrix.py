@@ -6,14 +6,16 @@ import time
 
 import pytest
 from celery import chord, group
+from celery.exceptions import TimeLimitExceeded
 
+from tests.celery.application import Order
 from tests.celery.helpers import Account, ending_of
 from tests.celery.test_workflows import WORKFLOWS
 from tests.support.release import unpack_release
 from tests.support.waiting import eventually_sync
 
 
-@pytest.fixture(scope="module", params=["threads", "solo", "release"])
+@pytest.fixture(scope="module", params=["threads", "solo", "gevent", "release"])
 def queue(request, worker, tmp_path_factory):
     name = request.param
     if name == "release":
@@ -79,3 +81,11 @@ def test_a_job_that_is_discarded_in_an_outage_frees_its_key_afterwards(app, acco
         ending_of(app.tasks["step"].delay())  # The worker's main process has given up waiting.
         assert not account.is_free(task.name)
     eventually_sync(lambda: account.is_free(task.name))
+
+
+def test_a_job_that_passes_its_time_limit_under_gevent_frees_its_key(app, account, worker):
+    account.stop(1)
+    with worker("green", "--pool", "gevent"):
+        job = app.tasks["limited-ordered"].apply_async([Order(id=account.name)], queue="green")
+        assert isinstance(ending_of(job), TimeLimitExceeded)
+        eventually_sync(lambda: account.is_free("limited-ordered"))
