@@ -56,6 +56,8 @@ def app(broker, claims_proxy, folder, worker):
     with build(broker.url, claims_proxy.url, folder) as app, worker("celery"):
         ending_of(app.tasks["plain"].delay("first"))
         yield app
+        # A result object that is freed later would try to unsubscribe, and the server will be gone.
+        app.backend.remove_pending_result = lambda result: result
 
 
 @pytest.fixture(autouse=True)
