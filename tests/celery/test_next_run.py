@@ -99,5 +99,8 @@ def test_a_next_run_or_a_retry_fails_if_another_job_got_the_key(app, account, ta
     app.jobs.release((task, account.name), job.id)
     app.jobs.claim((task, account.name), "rival")
     go_on()
-    assert isinstance(ending_of(account.next_run() if task == "series" else job), Duplicate)
+    # Not by its result. Celery can store an attempt's RETRY over the failure of a quick next attempt.
+    again = account.next_run() if task == "series" else job
+    eventually_sync(lambda: "FAILURE" in account.endings(again))
+    assert len(account.runs()) == 1
     assert account.delay(task).id == "rival"
