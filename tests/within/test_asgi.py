@@ -11,7 +11,7 @@ pytestmark = on_virtual_clock
 
 
 class Gateway(LimitMiddleware):
-    outer_status = 503
+    outer_status = 429
 
 
 async def answer(app):
@@ -21,7 +21,7 @@ async def answer(app):
     return start["status"], headers.get(b"retry-after"), b"ratelimit" in headers
 
 
-@pytest.mark.parametrize(("kind", "status"), [(LimitMiddleware, 429), (Gateway, 503)])
+@pytest.mark.parametrize(("kind", "status"), [(LimitMiddleware, 503), (Gateway, 429)])
 @pytest.mark.parametrize("names", [("provider", "tenants"), (None, None)])
 @pytest.mark.parametrize("timeout", [0, 1])
 async def test_a_refusal_is_put_down_to_the_level_that_made_it(kind, status, names, timeout):
@@ -39,13 +39,14 @@ async def test_a_full_queue_at_the_outermost_of_three_levels_is_not_the_tenants_
     provider = Limiter(within=machines, outer_key=str, name="provider")
     tenants = Limiter(Window(9, per=60), within=provider, outer_key=str, name="tenants")
     hold = await machines.acquire("acme")
-    assert await answer(Gateway(App(), tenants, key=tenant, timeout=1)) == (503, b"1", False)
+    assert await answer(LimitMiddleware(App(), tenants, key=tenant, timeout=1)) == (503, b"1", False)
     await hold.release()
 
 
 async def test_a_cost_that_the_outer_level_can_never_admit_is_the_requests_fault():
     tenants = Limiter(Window(100, per=60), within=Limiter(Window(5, per=60)))
-    assert await answer(Gateway(App(), tenants, key=tenant, cost=lambda _: 6)) == (429, None, False)
+    app = LimitMiddleware(App(), tenants, key=tenant, cost=lambda _: 6)
+    assert await answer(app) == (429, None, False)
 
 
 async def test_another_status_is_refused():

@@ -79,10 +79,10 @@ class LimitMiddleware:
 
     Attributes:
         outer_status: The answer when a level that `primitive` is `within` has no room. A subclass may make
-            it 503. Such an answer has no usage headers, as the key's own allowance is not the reason.
+            it 429. Such an answer has no usage headers, as the key's own allowance is not the reason.
     """
 
-    outer_status: ClassVar[int] = 429
+    outer_status: ClassVar[int] = 503
 
     def __init__(
         self,
