@@ -72,6 +72,30 @@ async def test_a_waiting_upload_is_read_only_so_far(start):
     assert (await request)[-1]["body"] == chunk * 10
 
 
+@pytest.mark.parametrize("headers", [[], [(b"content-length", b"%d" % MAX_READ_AHEAD)]])
+async def test_waiting_uploads_share_one_budget(start, headers):
+    lock, chunk = KeyedLock(), bytes(MAX_READ_AHEAD // 4)
+    app = LimitMiddleware(App(), lock, key=tenant, timeout=None)
+    for _ in range(2):  # The budget is whole again for the second round.
+        hold, uploads = await lock.acquire("acme"), [Connection() for _ in range(100)]
+        for upload in uploads:
+            upload.scope["headers"] = headers
+        requests = [start(upload.to(app)) for upload in uploads]
+        await until_blocked()
+        for upload in uploads:
+            upload.upload(chunk, more=True).upload(chunk, more=True).upload(chunk, more=True).upload(chunk)
+        await until_blocked()
+        assert sum(4 - upload.inbox.qsize() for upload in uploads) * len(chunk) == 16 * 2**20
+
+        for small in {"method": "GET"}, {"headers": [(b"content-length", b"2000")]}:
+            quitter = Connection().upload()
+            quitter.scope |= small
+            quitter.inbox.put_nowait({"type": "http.disconnect"})
+            await quitter.to(app)  # It returns while the key is held, so the hang-up was noticed.
+        await hold.release()
+        assert all([(await request)[-1]["body"] == chunk * 4 for request in requests])
+
+
 @on_virtual_clock
 @pytest.mark.parametrize("ending", ["hangs up", "is cancelled"])
 @pytest.mark.parametrize("turns", range(-3, 4))

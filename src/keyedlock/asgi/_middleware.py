@@ -54,8 +54,11 @@ _BODY_MESSAGES = frozenset(
     }
 )
 
-# Past this, reading stops, so that a queue of uploads cannot fill the memory.
+# The bytes to read ahead for one request, and for all that wait, so that uploads cannot fill the memory.
 MAX_READ_AHEAD = 2**20
+READ_AHEAD_BUDGET = 16 * 2**20
+# A request this small takes nothing from the budget, so uploads cannot hide its hang-up.
+_SMALL_REQUEST = 2**14
 # Roughly the bytes that one buffered message takes, so that empty messages count toward the limit too.
 _MESSAGE_OVERHEAD = 256
 
@@ -114,6 +117,7 @@ class LimitMiddleware:
         self._key_of = key
         self._cost_of = cost if callable(cost) else None
         self._may_wait = checks.timeout_seconds("LimitMiddleware: timeout", timeout) != 0
+        self._budget = _Budget()
         self._reported: set[type[Exception]] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -132,7 +136,7 @@ class LimitMiddleware:
         options = self._options.copy()
         if self._cost_of is not None:
             options["cost"] = self._cost_of(scope)
-        incoming, outgoing = _Incoming(scope, receive), None
+        incoming, outgoing = _Incoming(scope, receive, self._budget), None
         try:
             async with contextlib.AsyncExitStack() as block:
                 async with incoming.watching_for_disconnect() if self._may_wait else contextlib.nullcontext():
@@ -215,6 +219,12 @@ class _ClientDisconnected(Exception):
     """The client left before its request was admitted."""
 
 
+class _Budget:
+    """The bytes that one middleware's waiting requests may still read ahead."""
+
+    left = READ_AHEAD_BUDGET
+
+
 class _Incoming:
     """What one client sends, and whether it hangs up while its request waits.
 
@@ -222,8 +232,10 @@ class _Incoming:
     and buffered for the application.
     """
 
-    def __init__(self, scope: Scope, receive: Receive) -> None:
+    def __init__(self, scope: Scope, receive: Receive, budget: _Budget) -> None:
         self._scope = scope
+        self._budget = budget
+        self._reserved = 0
         self._receive = receive
         self._buffer: collections.deque[Message] = collections.deque()
         self._reader: asyncio.Task[None] | None = None
@@ -245,6 +257,7 @@ class _Incoming:
         finally:
             self._wait = None
             start.cancel()
+            self._budget.left += self._reserved
 
     async def receive(self) -> Message:
         """The application's `receive`."""
@@ -262,13 +275,20 @@ class _Incoming:
             self._reader.exception()  # Mark it as retrieved. The application never read that far.
 
     def _start_reading(self) -> None:
-        # With `Expect: 100-continue`, reading would make the client upload a body that we may yet refuse.
-        if not any(name.lower() == b"expect" for name, _ in self._scope.get("headers", ())):
-            self._reader = asyncio.create_task(self._read_ahead())
+        headers = {name.lower(): value for name, value in self._scope.get("headers", ())}
+        if b"expect" in headers:
+            return  # Reading would make the client upload a body that we may yet refuse.
+        # Reserve first: if only what has arrived counted, every waiter could have one more read under way.
+        if (room := _room_for_body(self._scope, headers)) > _SMALL_REQUEST:
+            if room > self._budget.left:
+                return
+            self._reserved = room
+            self._budget.left -= room
+        self._reader = asyncio.create_task(self._read_ahead(max(room, _SMALL_REQUEST)))
 
-    async def _read_ahead(self) -> None:
+    async def _read_ahead(self, room: int) -> None:
         size = 0
-        while self._wait is not None and size < MAX_READ_AHEAD:
+        while self._wait is not None and size < room:
             message = await self._receive()
             self._buffer.append(message)
             size += len(message.get("body", b"")) + _MESSAGE_OVERHEAD
@@ -276,6 +296,16 @@ class _Incoming:
                 if self._wait is not None:
                     self._wait.reschedule(0)
                 return
+
+
+def _room_for_body(scope: Scope, headers: dict[bytes, bytes]) -> int:
+    """Return the bytes to set aside for a request's body and the messages that carry it."""
+    if b"transfer-encoding" in headers:
+        return MAX_READ_AHEAD
+    with contextlib.suppress(KeyError, ValueError):
+        return min(2 * int(headers[b"content-length"]), MAX_READ_AHEAD)
+    # HTTP/2 may send a body without announcing it.
+    return 0 if scope["type"] == "websocket" or scope.get("method") in ("GET", "HEAD") else MAX_READ_AHEAD
 
 
 def _is_over_limit(error: KeyedLockError) -> bool:
