@@ -204,7 +204,7 @@ async def test_an_outage_is_a_503_and_spares_a_response_under_way(own_redis, ser
 
 
 async def test_a_fallback_serves_and_refuses_without_waiting_for_the_usage(own_redis, serve, monkeypatch):
-    monkeypatch.setattr("keyedlock.asgi._middleware.USAGE_TIMEOUT", None)
+    monkeypatch.setattr("keyedlock._http.USAGE_TIMEOUT", None)
     async with RedisBackend(own_redis.url, unavailable_after=1) as backend:
         limiter = Limiter(
             Window(5, per=600), name="api", backend=backend, fallback=Limiter(Window(2, per=600))

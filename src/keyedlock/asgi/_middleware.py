@@ -3,29 +3,15 @@
 import asyncio
 import collections
 import contextlib
-import json
-import math
+import functools
 from collections.abc import AsyncIterator, Awaitable, Callable, MutableMapping
 from typing import Any, ClassVar, TypeAlias
 
 from keyedlock._api import checks
-from keyedlock._api.capabilities import is_down
 from keyedlock._api.checks import Duration
-from keyedlock._api.errors import (
-    AcquireTimeout,
-    BackendError,
-    BackendUnavailable,
-    Closed,
-    HoldLost,
-    KeyedLockError,
-    NeverFits,
-    QueueFull,
-)
-from keyedlock._api.events import logger
+from keyedlock._api.errors import HoldLost, KeyedLockError
 from keyedlock._api.hold import Hold
-from keyedlock._api.options import Options
-from keyedlock._kernel.factory import RequestFactory
-from keyedlock._layers.factory import fallback_of, levels_of
+from keyedlock._http import HttpLimit, Refusal, is_refusal
 from keyedlock._primitives.counted import Counted
 from keyedlock._primitives.limiter import Limiter
 from keyedlock._primitives.lock import KeyedLock
@@ -38,10 +24,6 @@ Message: TypeAlias = MutableMapping[str, Any]
 Receive: TypeAlias = Callable[[], Awaitable[Message]]
 Send: TypeAlias = Callable[[Message], Awaitable[None]]
 Application: TypeAlias = Callable[[Scope, Receive, Send], Awaitable[None]]
-Headers: TypeAlias = list[tuple[bytes, bytes]]
-
-# The longest that a response is kept waiting for its usage headers, as when an outage has just begun.
-USAGE_TIMEOUT = 1.0
 
 _START_MESSAGES = frozenset({"http.response.start", "websocket.accept", "websocket.http.response.start"})
 _BODY_MESSAGES = frozenset(
@@ -63,7 +45,6 @@ _SMALL_REQUEST = 2**14
 _MESSAGE_OVERHEAD = 256
 
 _TRY_AGAIN_LATER = 1013  # A WebSocket close code.
-_DETAILS = {429: "Too many requests.", 503: "Service unavailable."}
 
 
 class LimitMiddleware:
@@ -102,23 +83,12 @@ class LimitMiddleware:
                 "LimitMiddleware: primitive must be a KeyedLock, Semaphore or Limiter from keyedlock, "
                 f"not {primitive!r}."
             )
-        checks.plain_function("LimitMiddleware: key", key)
-        if self.outer_status not in (429, 503):
-            raise ValueError(f"LimitMiddleware: outer_status must be 429 or 503, not {self.outer_status!r}.")
-        self._options = Options(timeout=timeout)
-        if callable(cost):
-            checks.plain_function("LimitMiddleware: cost", cost)
-            self._options["cost"] = 0  # A placeholder, so the check below sees that a cost will be given.
-        elif checks.count("LimitMiddleware: cost", cost, minimum=0) != 1:
-            self._options["cost"] = cost
-        factory_of(primitive).check_options(self._options)
+        self._limit = HttpLimit(
+            "LimitMiddleware", factory_of(primitive), key, cost, timeout, self.outer_status
+        )
         self.app = app
         self._primitive = primitive
-        self._key_of = key
-        self._cost_of = cost if callable(cost) else None
-        self._may_wait = checks.timeout_seconds("LimitMiddleware: timeout", timeout) != 0
         self._budget = _Budget()
-        self._reported: set[type[Exception]] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Serve one connection. The application's own errors pass through.
@@ -129,66 +99,34 @@ class LimitMiddleware:
         Raises:
             HoldLost: The hold was lost after the response had begun, so the server must cut it short.
         """
-        key = self._key_of(scope) if scope["type"] in ("http", "websocket") else None
+        limit = self._limit
+        key = limit.key_of(scope) if scope["type"] in ("http", "websocket") else None
         if key is None:
             await self.app(scope, receive, send)
             return
-        options = self._options.copy()
-        if self._cost_of is not None:
-            options["cost"] = self._cost_of(scope)
+        options = limit.options(scope)
         incoming, outgoing = _Incoming(scope, receive, self._budget), None
         try:
             async with contextlib.AsyncExitStack() as block:
-                async with incoming.watching_for_disconnect() if self._may_wait else contextlib.nullcontext():
+                async with incoming.watching_for_disconnect() if limit.may_wait else contextlib.nullcontext():
                     hold = await block.enter_async_context(self._primitive(key, **options))
                 scope.setdefault("state", {})["hold"] = hold
-                outgoing = _Outgoing(send, hold, self._usage_headers)
+                outgoing = _Outgoing(send, hold, functools.partial(limit.usage_headers, key))
                 await self.app(scope, incoming.receive, outgoing.send)
         except _ClientDisconnected:
             pass
         except KeyedLockError as error:
-            if not (_is_refusal(error) if outgoing is None else outgoing.can_answer(error)):
+            if not (is_refusal(error) if outgoing is None else outgoing.can_answer(error)):
                 raise
-            if isinstance(error, BackendError):
-                self._report_once("Requests get 503, as the backend refuses them", error)
-            status, usage = await self._status_and_headers(error, key)
-            await _send_refusal(scope, send, status, error, usage)
+            await _send_refusal(scope, send, await limit.refusal(error, key))
         finally:
             incoming.close()
-
-    async def _status_and_headers(self, error: KeyedLockError, key: Any) -> tuple[int, Headers]:
-        if not _is_over_limit(error):
-            return 503, []
-        if _is_from_outer(error, factory_of(self._primitive), key):
-            return 429 if isinstance(error, NeverFits) else self.outer_status, []
-        return 429, await self._usage_headers(key)
-
-    async def _usage_headers(self, key: Any) -> Headers:
-        """Return the key's usage as headers. If that fails or is slow, the response goes without them."""
-        if not isinstance(self._primitive, Limiter):
-            return []
-        if is_down(factory_of(self._primitive).states.get().keyspace, key):
-            return []
-        try:
-            async with asyncio.timeout(USAGE_TIMEOUT):
-                usage = await self._primitive.usage(key)
-        except (BackendUnavailable, Closed, TimeoutError):
-            return []
-        except Exception as error:
-            self._report_once("Responses go without usage headers", error)
-            return []
-        return [(name.lower().encode(), value.encode()) for name, value in usage.headers().items()]
-
-    def _report_once(self, text: str, error: Exception) -> None:
-        if type(error) not in self._reported:
-            self._reported.add(type(error))
-            logger.error("LimitMiddleware: %s. This is logged once.", text, exc_info=error)
 
 
 class _Outgoing:
     """What the application sends under one hold."""
 
-    def __init__(self, send: Send, hold: Hold[Any], usage: Callable[[Any], Awaitable[Headers]]) -> None:
+    def __init__(self, send: Send, hold: Hold[Any], usage: Callable[[], Awaitable[dict[str, str]]]) -> None:
         self._send = send
         self._hold = hold
         self._usage = usage
@@ -197,9 +135,9 @@ class _Outgoing:
     async def send(self, message: Message) -> None:
         if message["type"] in _START_MESSAGES:
             # The backend's figures say nothing of what a fallback admits.
-            usage = [] if self._hold.is_fallback else await self._usage(self._hold.key)
+            usage = {} if self._hold.is_fallback else await self._usage()
             # A copy, as an application may send one response object to many clients.
-            message = {**message, "headers": [*message.get("headers", ()), *usage]}
+            message = {**message, "headers": [*message.get("headers", ()), *_encoded(usage)]}
         self._has_begun = True
         await self._send(message)
         if message["type"] in _BODY_MESSAGES and not message.get("more_body"):
@@ -209,10 +147,6 @@ class _Outgoing:
     def can_answer(self, error: KeyedLockError) -> bool:
         """Say whether `error` is the loss of this hold, and the client can still be told."""
         return isinstance(error, HoldLost) and self._hold.lost and not self._has_begun
-
-
-def _is_refusal(error: KeyedLockError) -> bool:
-    return _is_over_limit(error) or isinstance(error, BackendUnavailable | BackendError | Closed | HoldLost)
 
 
 class _ClientDisconnected(Exception):
@@ -308,22 +242,7 @@ def _room_for_body(scope: Scope, headers: dict[bytes, bytes]) -> int:
     return 0 if scope["type"] == "websocket" or scope.get("method") in ("GET", "HEAD") else MAX_READ_AHEAD
 
 
-def _is_over_limit(error: KeyedLockError) -> bool:
-    """Say whether some level's limits refused the request, as opposed to a service that is in trouble."""
-    # A timeout during an outage is both an `AcquireTimeout` and a `BackendUnavailable`.
-    return isinstance(error, AcquireTimeout | QueueFull | NeverFits) and not isinstance(
-        error, BackendUnavailable
-    )
-
-
-def _is_from_outer(error: KeyedLockError, factory: RequestFactory[Any], key: object) -> bool:
-    """Say whether a level that `factory` is `within` raised `error`, as a different name or key shows."""
-    own_names = [level.subject.name for level in (factory, fallback_of(factory)) if level is not None]
-    return len(levels_of(factory)) > 1 and not (error.name in own_names and error.key == key)
-
-
-async def _send_refusal(scope: Scope, send: Send, status: int, error: KeyedLockError, usage: Headers) -> None:
-    """Answer a request that was not served. The answer has no key or name in it, as those may be secret."""
+async def _send_refusal(scope: Scope, send: Send, refusal: Refusal) -> None:
     if scope["type"] == "http":
         response = "http.response"
     elif "websocket.http.response" in (scope.get("extensions") or ()):
@@ -331,17 +250,9 @@ async def _send_refusal(scope: Scope, send: Send, status: int, error: KeyedLockE
     else:
         await send({"type": "websocket.close", "code": _TRY_AGAIN_LATER})
         return
-    body = json.dumps({"detail": _DETAILS[status]}).encode()
-    headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body)), *usage]
-    if (seconds := _retry_after(error)) is not None:
-        headers.append((b"retry-after", b"%d" % seconds))
-    await send({"type": f"{response}.start", "status": status, "headers": headers})
-    await send({"type": f"{response}.body", "body": body})
+    await send({"type": f"{response}.start", "status": refusal.status, "headers": _encoded(refusal.headers)})
+    await send({"type": f"{response}.body", "body": refusal.body})
 
 
-def _retry_after(error: KeyedLockError) -> int | None:
-    """Return the whole seconds to wait, or `None` if waiting will not help."""
-    if isinstance(error, AcquireTimeout | QueueFull) and error.retry_after is not None:
-        return max(1, math.ceil(error.retry_after))
-    is_out_of_credit = isinstance(error, AcquireTimeout) and error.rate is not None
-    return None if is_out_of_credit or isinstance(error, NeverFits) else 1
+def _encoded(headers: dict[str, str]) -> list[tuple[bytes, bytes]]:
+    return [(name.lower().encode(), value.encode()) for name, value in headers.items()]
