@@ -3,7 +3,7 @@
 import asyncio
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from typing import Any, NamedTuple
 
 from keyedlock._api import checks
@@ -22,12 +22,14 @@ from keyedlock._api.errors import (
 from keyedlock._api.events import logger
 from keyedlock._api.options import Options
 from keyedlock._api.terms import Limits
+from keyedlock._api.usage import headers_of
 from keyedlock._kernel.factory import RequestFactory
 from keyedlock._layers.factory import fallback_of, levels_of
 
 # The longest that a response is kept waiting for its usage headers, as when an outage has just begun.
 USAGE_TIMEOUT = 1.0
 
+_LIMITERS_MET = "keyedlock.limiters"
 _DETAILS = {429: "Too many requests.", 503: "Service unavailable."}
 
 
@@ -73,7 +75,14 @@ class HttpLimit:
     def options(self, request: object) -> Options:
         return self._options if self._cost_of is None else self._options | {"cost": self._cost_of(request)}
 
-    async def refusal(self, error: KeyedLockError, key: Any, limits: Limits | None = None) -> Refusal:
+    def policy_suffix(self, scope: MutableMapping[str, Any]) -> str:
+        """Count this limit in a request's `scope`, and return what tells its policies from earlier ones'."""
+        scope[_LIMITERS_MET] = place = scope.get(_LIMITERS_MET, 0) + self._has_rates
+        return f"-{place}" if place > 1 else ""
+
+    async def refusal(
+        self, error: KeyedLockError, key: Any, suffix: str, limits: Limits | None = None
+    ) -> Refusal:
         if isinstance(error, BackendError):
             self._report_once("Requests get 503, as the backend refuses them", error)
         headers = {"Content-Type": "application/json"}
@@ -83,13 +92,15 @@ class HttpLimit:
             status = 429 if isinstance(error, NeverFits) else self._outer_status
         else:
             status = 429
-            headers |= await self.usage_headers(key, limits)
+            headers |= await self.usage_headers(key, suffix, limits, error)
         if (seconds := _retry_after(error)) is not None:
             headers["Retry-After"] = str(seconds)
         body = json.dumps({"detail": _DETAILS[status]}).encode()
         return Refusal(status, headers | {"Content-Length": str(len(body))}, body)
 
-    async def usage_headers(self, key: Any, limits: Limits | None = None) -> dict[str, str]:
+    async def usage_headers(
+        self, key: Any, suffix: str, limits: Limits | None = None, error: Exception | None = None
+    ) -> dict[str, str]:
         """Return the key's usage as headers. If that fails or is slow, the response goes without them.
 
         A caller whose functions of the key must not run on the loop passes the `limits` that they gave.
@@ -101,10 +112,10 @@ class HttpLimit:
                 usage = await self.factory.usage(key, limits or self.factory.limits(key))
         except (BackendUnavailable, Closed, TimeoutError):
             return {}
-        except Exception as error:
-            self._report_once("Responses go without usage headers", error)
+        except Exception as failure:
+            self._report_once("Responses go without usage headers", failure)
             return {}
-        return usage.headers()
+        return headers_of(usage, suffix, error if isinstance(error, AcquireTimeout | QueueFull) else None)
 
     def _report_once(self, text: str, error: Exception) -> None:
         if type(error) not in self._reported:

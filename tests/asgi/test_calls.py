@@ -4,7 +4,17 @@ import asyncio
 
 import pytest
 
-from keyedlock import AcquireTimeout, HoldLost, KeyedLock, Limiter, NeverFits, Semaphore, Window, blocking
+from keyedlock import (
+    AcquireTimeout,
+    Bucket,
+    HoldLost,
+    KeyedLock,
+    Limiter,
+    NeverFits,
+    Semaphore,
+    Window,
+    blocking,
+)
 from keyedlock.asgi import LimitMiddleware
 from keyedlock.asgi._middleware import MAX_READ_AHEAD
 from tests.support.asgi import App, Connection, tenant
@@ -130,3 +140,47 @@ async def test_a_plan_that_cannot_be_read_again_costs_only_the_headers(caplog):
         opening, _ = await Connection().upload().to(app)
         assert (opening["status"], opening["headers"]) == (200, [(b"x-app", b"yes")])
     assert [record.exc_info[0] for record in caplog.records] == [KeyError]
+
+
+async def headers_of(app):
+    opening, _ = await Connection().upload().to(app)
+    pairs = [(name.decode(), value.decode()) for name, value in opening["headers"]]
+    return {name: ", ".join(value for other, value in pairs if other == name) for name, _ in pairs}
+
+
+@on_virtual_clock
+async def test_two_middlewares_keep_their_policies_apart_whichever_refuses():
+    inner = LimitMiddleware(App(), Limiter(Window(1, per=60)), key=tenant)
+    app = LimitMiddleware(
+        LimitMiddleware(inner, Semaphore(1), key=tenant), Limiter(Window(2, per=60)), key=tenant
+    )
+    both = '"window-60s-2";q=1;w=60, "window-60s";q=2;w=60'
+    policies = [(await headers_of(app))["ratelimit-policy"] for _ in range(3)]
+    assert policies == [both, both, '"window-60s";q=2;w=60']
+
+
+@on_virtual_clock
+async def test_a_buckets_t_is_the_time_to_its_next_unit():
+    limiter = Limiter(Bucket(60, per=600, burst=60))
+    app = LimitMiddleware(App(), limiter, key=tenant, cost=30)
+    assert (await headers_of(app))["ratelimit"] == '"bucket-600s";r=30;t=10'
+    await headers_of(app)
+    await asyncio.sleep(3)
+    refused = await headers_of(LimitMiddleware(App(), limiter, key=tenant))
+    assert (refused["ratelimit"], refused["retry-after"]) == ('"bucket-600s";r=0;t=7', "7")
+
+
+@on_virtual_clock
+@pytest.mark.parametrize("cost", [2, 3])
+async def test_the_rate_that_refuses_has_no_t_beyond_retry_after(cost):
+    app = LimitMiddleware(
+        App(), Limiter(Window(6 + cost % 2, per=60), Window(99, per=600)), key=tenant, cost=cost
+    )
+    for _ in range(6 // cost):
+        await headers_of(app)
+        await asyncio.sleep(30 // (6 // cost))
+    refused = await headers_of(app)
+    assert refused["retry-after"] == "30"
+    short, long = refused["ratelimit"].split(", ")
+    assert short == f'"window-60s";r={cost % 2};t=30'
+    assert int(long.rpartition("=")[2]) > 500

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from keyedlock._api.errors import AcquireTimeout, QueueFull
 from keyedlock._api.rates import Bucket, Quota, Rate, Reservoir, Window
 
 # The largest integer that a structured header field can hold.
@@ -48,20 +49,28 @@ class Usage:
     rates: tuple[RateUsage, ...]
 
     def headers(self) -> dict[str, str]:
-        """Return the `RateLimit-Policy` and `RateLimit` headers of the IETF's draft, or none without rates.
+        """Return the `RateLimit-Policy` and `RateLimit` headers, or none without rates.
 
+        They follow draft-ietf-httpapi-ratelimit-headers-11: `r` is what may be spent in the next `t` seconds.
         A policy is named after its rate, as in `"window-60s"`, and never after a key or a limiter.
         """
-        policies, states, names = [], [], set[str]()
-        for each in self.rates:
-            name = _policy_name(each.rate)
-            while name in names:
-                name += "+"
-            names.add(name)
-            quota, window = _policy(each)
-            policies.append(f'"{name}"{_parameter("q", quota)}{_parameter("w", window)}')
-            states.append(f'"{name}"{_parameter("r", each.remaining)}{_parameter("t", each.resets_in)}')
-        return {"RateLimit-Policy": ", ".join(policies), "RateLimit": ", ".join(states)} if policies else {}
+        return headers_of(self)
+
+
+def headers_of(
+    usage: Usage, suffix: str = "", refusal: AcquireTimeout | QueueFull | None = None
+) -> dict[str, str]:
+    """Do as `Usage.headers`, with `suffix` on each policy's name, for a response that may be a `refusal`."""
+    policies, states, names = [], [], set[str]()
+    for each in usage.rates:
+        name = _policy_name(each.rate) + suffix
+        while name in names:
+            name += "+"
+        names.add(name)
+        quota, window = _policy(each)
+        policies.append(f'"{name}"{_parameter("q", quota)}{_parameter("w", window)}')
+        states.append(f'"{name}"{_parameter("r", each.remaining)}{_parameter("t", _more_in(each, refusal))}')
+    return {"RateLimit-Policy": ", ".join(policies), "RateLimit": ", ".join(states)} if policies else {}
 
 
 def usage_of(rates: Iterable[Rate], allowances: Iterable[Allowance]) -> Usage:
@@ -97,6 +106,19 @@ def _policy(usage: RateUsage) -> tuple[int, float | None]:
     if period is not None and period < 1:
         return math.floor(amount / period + 1e-9), 1
     return amount, period
+
+
+def _more_in(usage: RateUsage, refusal: AcquireTimeout | QueueFull | None) -> float | None:
+    """Return the seconds until the rate allows more than it does now. For a `Window`, it may be sooner."""
+    rate, seconds = usage.rate, usage.resets_in
+    if seconds is None:
+        return None
+    if isinstance(rate, Bucket):
+        seconds -= (usage.limit - usage.remaining - 1) * rate.per / rate.n
+    is_in_the_way = usage.remaining == 0 or (isinstance(refusal, AcquireTimeout) and refusal.rate == rate)
+    if is_in_the_way and refusal is not None and refusal.retry_after is not None:
+        seconds = min(seconds, refusal.retry_after)
+    return max(1, round(seconds, 6))  # Or an error in the last digit would be rounded up to a second.
 
 
 def _parameter(name: str, value: float | None) -> str:

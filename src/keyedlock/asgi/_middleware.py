@@ -99,8 +99,9 @@ class LimitMiddleware:
         Raises:
             HoldLost: The hold was lost after the response had begun, so the server must cut it short.
         """
-        limit = self._limit
-        key = limit.key_of(scope) if scope["type"] in ("http", "websocket") else None
+        limit, key = self._limit, None
+        if scope["type"] in ("http", "websocket"):
+            suffix, key = limit.policy_suffix(scope), limit.key_of(scope)
         if key is None:
             await self.app(scope, receive, send)
             return
@@ -111,14 +112,14 @@ class LimitMiddleware:
                 async with incoming.watching_for_disconnect() if limit.may_wait else contextlib.nullcontext():
                     hold = await block.enter_async_context(self._primitive(key, **options))
                 scope.setdefault("state", {})["hold"] = hold
-                outgoing = _Outgoing(send, hold, functools.partial(limit.usage_headers, key))
+                outgoing = _Outgoing(send, hold, functools.partial(limit.usage_headers, key, suffix))
                 await self.app(scope, incoming.receive, outgoing.send)
         except _ClientDisconnected:
             pass
         except KeyedLockError as error:
             if not (is_refusal(error) if outgoing is None else outgoing.can_answer(error)):
                 raise
-            await _send_refusal(scope, send, await limit.refusal(error, key))
+            await _send_refusal(scope, send, await limit.refusal(error, key, suffix))
         finally:
             incoming.close()
 
