@@ -184,3 +184,16 @@ async def test_the_rate_that_refuses_has_no_t_beyond_retry_after(cost):
     short, long = refused["ratelimit"].split(", ")
     assert short == f'"window-60s";r={cost % 2};t=30'
     assert int(long.rpartition("=")[2]) > 500
+
+
+async def test_a_server_may_refuse_the_answer_to_a_client_that_hung_up():
+    async def send(message):
+        connection.sent.append(message["status"])
+        raise ConnectionResetError
+
+    lock, connection = KeyedLock(), Connection()
+    connection.inbox.put_nowait({"type": "http.disconnect"})
+    async with lock("acme"):
+        app = LimitMiddleware(App(), lock, key=tenant, timeout=None)
+        await asyncio.create_task(app(connection.scope, connection.inbox.get, send))
+    assert connection.sent == [499]

@@ -108,6 +108,27 @@ async def test_a_client_that_hangs_up_leaves_the_queue_and_spends_nothing(backen
     assert (await limiter.usage("acme")).rates[0].remaining == 5
 
 
+async def test_a_hang_up_behind_a_function_middleware_is_no_error(serve):
+    lock, app, ended = KeyedLock(), FastAPI(), asyncio.Queue()
+    app.add_middleware(LimitMiddleware, lock, key=tenant, timeout=None)
+
+    @app.middleware("http")
+    async def note_status(request, call_next):
+        try:
+            response = await call_next(request)
+        except Exception as error:
+            ended.put_nowait(error)
+            raise
+        ended.put_nowait(response.status_code)
+        return response
+
+    client = await serve(app)
+    async with lock("acme"):
+        async with raw_request(client, b"GET / HTTP/1.1\r\nHost: x\r\n\r\n"):
+            await until_waiting(lock, 1)
+        assert await ended.get() == 499
+
+
 @pytest.mark.parametrize("size", [0, 10, 3 * 2**20])
 async def test_a_request_that_waited_has_its_whole_body(serve, start, size):
     lock, body = KeyedLock(), random.Random(size).randbytes(size)

@@ -44,6 +44,7 @@ _SMALL_REQUEST = 2**14
 # Roughly the bytes that one buffered message takes, so that empty messages count toward the limit too.
 _MESSAGE_OVERHEAD = 256
 
+_CLIENT_CLOSED_REQUEST = Refusal(499, {"Content-Length": "0"}, b"")  # The status that nginx logs.
 _TRY_AGAIN_LATER = 1013  # A WebSocket close code.
 
 
@@ -115,7 +116,10 @@ class LimitMiddleware:
                 outgoing = _Outgoing(send, hold, functools.partial(limit.usage_headers, key, suffix))
                 await self.app(scope, incoming.receive, outgoing.send)
         except _ClientDisconnected:
-            pass
+            # Nobody hears this, but a middleware in front of us may insist on a response.
+            if scope["type"] == "http":
+                with contextlib.suppress(OSError):  # What a server may raise once the client has gone.
+                    await _send_refusal(scope, send, _CLIENT_CLOSED_REQUEST)
         except KeyedLockError as error:
             if not (is_refusal(error) if outgoing is None else outgoing.can_answer(error)):
                 raise
