@@ -15,6 +15,7 @@ from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 from keyedlock._api.errors import Closed
 from keyedlock._kernel.blocks import ThreadBlocks
 from keyedlock.blocking._portal import (
+    LoopWakeup,
     Portal,
     Wakeup,
     existing_portal,
@@ -73,12 +74,16 @@ def _executor_job() -> object:
 def portal_for(label: str) -> Portal:
     """Return the portal, or raise if the calling thread must not block on it."""
     if (loop := asyncio._get_running_loop()) is None:
-        if (portal := open_portal()) is None:
-            raise _exiting_error(label)
-        return portal
+        return running_portal(label)
     if (own := existing_portal()) is not None and loop is own.loop:
         raise RuntimeError(f"{label} cannot be used from on_event, which runs on keyedlock's own thread.")
     raise running_loop_error(label)
+
+
+def running_portal(label: str) -> Portal:
+    if (portal := open_portal()) is None:
+        raise _exiting_error(label)
+    return portal
 
 
 def running_loop_error(label: str) -> RuntimeError:
@@ -109,7 +114,7 @@ class PortalCall(Generic[T]):
     _result: T
     _error: BaseException | None = None
     _task: asyncio.Task[None] | None = None
-    _done: Wakeup | None = None
+    _done: Wakeup | LoopWakeup | None = None
     _has_started = False
 
     def __init__(
@@ -132,8 +137,27 @@ class PortalCall(Generic[T]):
             if hasattr(self, "_result"):
                 return self._result
         except BaseException:
+            self._withdraw().wait(_CANCEL_TIMEOUT)  # So that an `except` clause finds nothing queued or held.
+            raise
+        return self._raise(label)
+
+    async def result_async(self, label: str) -> T:
+        """Do as `result`, for a task of another loop. If cancelled, it does not wait for the undoing."""
+        self._context.run(ThreadBlocks().act)
+        self._done = done = LoopWakeup()
+        self._portal.waiting_callers.add(done)
+        try:
+            if self._portal.is_open:
+                self._portal.post(self._start)
+                await done.event.wait()
+        except BaseException:
             self._withdraw()
             raise
+        finally:
+            self._portal.waiting_callers.discard(done)
+        return self._result if hasattr(self, "_result") else self._raise(label)
+
+    def _raise(self, label: str) -> NoReturn:
         try:
             if self._portal.failure is not None:
                 text = f"{label}: the background loop failed, and the next call starts a new one."
@@ -174,11 +198,11 @@ class PortalCall(Generic[T]):
         if uwsgi_may_fork():
             portal.flush(then_suspend=True)
 
-    def _withdraw(self) -> None:
-        """Cancel or undo the work, and wait, so that an `except` clause finds nothing queued or held."""
+    def _withdraw(self) -> Wakeup:
+        """Cancel or undo the work, and return what is set once that is done."""
         withdrawn = new_wakeup()
         self._portal.post(lambda: self._portal.spawn(self._cancel_or_undo(withdrawn)), force_wakeup=True)
-        withdrawn.wait(_CANCEL_TIMEOUT)
+        return withdrawn
 
     def _start(self) -> None:
         if not self._has_started:

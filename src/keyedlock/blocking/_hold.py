@@ -30,13 +30,14 @@ class Hold(Generic[K]):
     See [keyedlock.Hold][].
     """
 
-    __slots__ = ("_hold", "_label", "_portal", "_waits_for_release")
+    __slots__ = ("_hold", "_is_released", "_label", "_portal", "_waits_for_release")
 
     def __init__(self, label: str, waits_for_release: bool, portal: Portal, hold: keyedlock.Hold[K]) -> None:
         self._label = label
         self._waits_for_release = waits_for_release
         self._portal = portal
         self._hold = hold
+        self._is_released = False
 
     def __repr__(self) -> str:
         return repr(self._hold)
@@ -72,6 +73,7 @@ class Hold(Generic[K]):
 
         See [keyedlock.Hold.release][].
         """
+        self._is_released = True
         PortalCall(self._portal, self._hold.release).finish(self._waits_for_release)
 
     def settle(self, cost: int) -> None:
@@ -80,6 +82,11 @@ class Hold(Generic[K]):
         See [keyedlock.Hold.settle][].
         """
         call(self._label, lambda: self._hold.settle(cost))
+
+
+def is_released(hold: Hold[Any]) -> bool:
+    """Say whether `release` was called, for the packages that hand a hold out more than once."""
+    return hold._is_released
 
 
 def check_plain(label: str, fn: object) -> None:

@@ -89,6 +89,18 @@ class GreenletWakeup:
         return True
 
 
+class LoopWakeup:
+    """Wakes a task of the loop that it was made on. Any thread may `set` it."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self.event = asyncio.Event()
+
+    def set(self) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has ended.
+            self._loop.call_soon_threadsafe(self.event.set)
+
+
 def new_wakeup() -> Wakeup:
     """Return the kind that suits the caller. This is not cached, as gevent may patch after our import."""
     if "gevent" in sys.modules:
@@ -135,7 +147,7 @@ class Portal:
 
     def __init__(self) -> None:
         self.pid = os.getpid()
-        self.waiting_callers: set[Wakeup] = set()
+        self.waiting_callers: set[Wakeup | LoopWakeup] = set()
         self.failure: BaseException | None = None
         self._is_closed = False
         self._inbox: deque[Callable[[], object]] = deque()

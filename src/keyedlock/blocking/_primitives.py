@@ -242,6 +242,11 @@ class BlockingCounted(BlockingPrimitive[K]):
         return super().is_active(key)
 
 
+def blocking_factory_of(primitive: BlockingKeyed[K]) -> RequestFactory[K]:
+    """Return the inside of a primitive, for the packages that are built on it."""
+    return factory_of(primitive._inner)
+
+
 async def _release(hold: Hold[Any] | None) -> None:
     if hold is not None:
         await hold._hold.release()
