@@ -1,0 +1,172 @@
+"""`limit`, which is `LimitMiddleware` for one view."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from asgiref.sync import iscoroutinefunction, sync_to_async
+from django.http import HttpRequest, HttpResponse, HttpResponseBase
+
+from keyedlock import blocking
+from keyedlock._api import checks
+from keyedlock._api.checks import Duration
+from keyedlock._api.errors import HoldLost, KeyedLockError
+from keyedlock._http import HttpLimit, Refusal, is_refusal
+from keyedlock.blocking._calls import PortalCall, portal_for, running_portal
+from keyedlock.blocking._primitives import BlockingPrimitive, blocking_factory_of
+from keyedlock.django._transactions import SharedHolds, open_transactions
+
+View = TypeVar("View", bound=Callable[..., Any])
+
+
+def limit(
+    primitive: blocking.KeyedLock[Any] | blocking.Semaphore[Any] | blocking.Limiter[Any],
+    *,
+    key: Callable[[Any], Any],
+    cost: int | Callable[[Any], int] = 1,
+    timeout: Duration | None = 0,
+    outer_status: int = 503,
+) -> Callable[[View], View]:
+    """Return a decorator that admits each call of a sync or async view, or answers 429 or 503.
+
+    The answers and headers are those of [keyedlock.asgi.LimitMiddleware][]. The view finds its hold in
+    `request.hold`. That lasts until the view returns, any open transaction ends, and a stream is closed.
+
+    Args:
+        primitive: A `KeyedLock`, `Semaphore` or `Limiter` from `keyedlock.django` or `keyedlock.blocking`.
+        key: A plain function from the request to the key. `None` lets the request through without a hold.
+        cost: What a request draws from a `Limiter`'s rates, or a plain function from the request to that.
+        timeout: How long a request may wait. With 0 it never queues, and `None` is no limit.
+        outer_status: The answer when a level that `primitive` is `within` has no room: 503 or 429.
+    """
+    if not isinstance(primitive, BlockingPrimitive):
+        raise TypeError(
+            "limit: primitive must be a KeyedLock, Semaphore or Limiter from keyedlock.django, also for an "
+            f"async view, not {primitive!r}."
+        )
+    rules = HttpLimit("limit", blocking_factory_of(primitive), key, cost, timeout, outer_status)
+
+    def decorate(view: View) -> View:
+        checks.function("limit: view", view)
+
+        def limited(request: HttpRequest, /, *args: Any, **keywords: Any) -> Any:
+            call = functools.partial(view, request, *args, **keywords)
+            admission = _admission_of(rules, request)
+            return call() if admission is None else admission.serve(call)
+
+        async def limited_async(request: HttpRequest, /, *args: Any, **keywords: Any) -> Any:
+            call = functools.partial(view, request, *args, **keywords)
+            # In a thread, as the user's functions may use the ORM, as `request.user` does.
+            admission = await sync_to_async(_admission_of)(rules, request)
+            return await (call() if admission is None else admission.serve_async(call))
+
+        return cast(View, functools.wraps(view)(limited_async if iscoroutinefunction(view) else limited))
+
+    return decorate
+
+
+def _admission_of(rules: HttpLimit, request: Any) -> "_Admission | None":
+    if not hasattr(request, "META"):
+        raise TypeError("limit needs a view that takes the request first. On a method, use method_decorator.")
+    # The ASGI scope, if there is one, is where a `LimitMiddleware` in front has counted itself.
+    suffix = rules.policy_suffix(getattr(request, "scope", request.META))
+    key = rules.key_of(request)
+    return None if key is None else _Admission(rules, request, key, suffix)
+
+
+class _Admission:
+    """One request. Its hold is on the background loop, since an async view's own may end before a stream."""
+
+    def __init__(self, rules: HttpLimit, request: Any, key: Any, suffix: str) -> None:
+        self._rules = rules
+        self._request = request
+        self._key = key
+        self._suffix = suffix
+        self._label = rules.factory.subject.label
+        self._terms = rules.factory.terms(key, rules.options(request))
+        self._held = rules.factory.request(key, self._terms)
+        self._portal = running_portal(self._label)
+        self._hold = blocking.Hold(self._label, True, self._portal, self._held)
+
+    def serve(self, view: Callable[[], Any]) -> Any:
+        portal, hold = portal_for(self._label), self._hold
+        if refusal := PortalCall(portal, self._enter, self._undo).result(self._label):
+            return _response_of(refusal)
+        self._request.hold = hold
+        # A hold that only spends protects nothing, so no transaction need keep it.
+        holds = {} if self._terms.only_spends else {self._key: hold}
+        shared = SharedHolds(self._rules.factory, holds, self._terms.weight, lambda error: hold.release())
+        with shared.in_use():
+            response = view()
+            if holds and hold.lost and _roll_back():
+                refuse = functools.partial(self._rules.refusal, HoldLost(), self._key, self._suffix)
+                return _response_of(PortalCall(portal, refuse).result(self._label))
+            _add_headers(response, PortalCall(portal, self._leave_view).result(self._label))
+            if _is_streaming(response):
+                shared.add_user(stream := object())
+                _when_closed(response, functools.partial(shared.remove_user, stream))
+            return response
+
+    async def serve_async(self, view: Callable[[], Any]) -> Any:
+        portal, hold = self._portal, self._hold
+        if refusal := await PortalCall(portal, self._enter, self._undo).result_async(self._label):
+            return _response_of(refusal)
+        self._request.hold = hold
+        try:
+            response = await view()
+            _add_headers(response, await PortalCall(portal, self._leave_view).result_async(self._label))
+            if _is_streaming(response):
+                _when_closed(response, hold.release)
+            else:
+                await PortalCall(portal, self._held.release).result_async(self._label)
+        except BaseException:
+            hold.release()
+            raise
+        return response
+
+    async def _enter(self) -> Refusal | None:
+        try:
+            await self._held.acquire()
+        except KeyedLockError as error:
+            if not is_refusal(error):
+                raise
+            return await self._rules.refusal(error, self._key, self._suffix, self._terms.limits)
+        return None
+
+    async def _undo(self, refusal: Refusal | None) -> None:
+        await self._held.release()
+
+    async def _leave_view(self) -> dict[str, str]:
+        """Return the usage headers. The hold stops being the thread's block, as a stream may outlast that."""
+        self._held.detach()
+        if self._held.is_fallback:  # The backend's figures say nothing of what a fallback admits.
+            return {}
+        return await self._rules.usage_headers(self._key, self._suffix, self._terms.limits)
+
+
+def _roll_back() -> bool:
+    """Mark the enclosing `atomic` blocks for a rollback, and say whether there are any."""
+    atomic = [each.connection for each in open_transactions() if each.connection.in_atomic_block]
+    for connection in atomic:
+        connection.set_rollback(True)
+    return bool(atomic)
+
+
+def _response_of(refusal: Refusal) -> Any:
+    return HttpResponse(refusal.body, status=refusal.status, headers=refusal.headers)
+
+
+def _add_headers(response: Any, headers: dict[str, str]) -> None:
+    if isinstance(response, HttpResponseBase):  # Django itself reports a view that returns anything else.
+        for name, value in headers.items():
+            response[name] = f"{response[name]}, {value}" if name in response else value
+
+
+def _is_streaming(response: Any) -> bool:
+    return bool(getattr(response, "streaming", False))
+
+
+def _when_closed(response: Any, release: Callable[[], None]) -> None:
+    # A response that a middleware replaces is dropped, and never closed.
+    response._resource_closers.append(weakref.finalize(response, release))
