@@ -1,0 +1,164 @@
+"""Holding a key until a SQLAlchemy session's transaction ends."""
+
+import asyncio
+import contextlib
+import itertools
+import weakref
+from collections.abc import Callable, Coroutine, Hashable
+from contextvars import Context
+from typing import TYPE_CHECKING, Any, NamedTuple, Unpack, cast, overload
+
+from keyedlock import blocking
+from keyedlock._api.errors import HoldLost
+from keyedlock._api.extras import needs_extra
+from keyedlock._api.hold import Hold
+from keyedlock._api.keys import K
+from keyedlock._api.options import Options
+from keyedlock._kernel.droppable import DroppableHold
+from keyedlock._kernel.factory import RequestFactory
+from keyedlock._primitives.lock import KeyedLock
+from keyedlock._primitives.primitive import factory_of
+from keyedlock._primitives.semaphore import Semaphore
+from keyedlock.blocking._hold import is_released
+from keyedlock.blocking._primitives import BlockingOptions, blocking_factory_of
+
+with needs_extra("sqlalchemy", "sqlalchemy"):
+    from sqlalchemy import event
+    from sqlalchemy.orm import Session, SessionTransaction, scoped_session
+    from sqlalchemy.util.concurrency import await_only, in_greenlet
+
+if TYPE_CHECKING:  # Importing it needs greenlet, which sync code does not.
+    from sqlalchemy.ext.asyncio import AsyncSession, async_scoped_session
+
+__all__ = ["hold"]
+
+
+@overload
+def hold(
+    session: "AsyncSession | async_scoped_session[Any]",
+    lock: KeyedLock[K] | Semaphore[K],
+    key: K,
+    **options: Unpack[Options],
+) -> Coroutine[Any, Any, Hold[K]]: ...
+
+
+@overload
+def hold(
+    session: Session | scoped_session[Any],
+    lock: blocking.KeyedLock[K] | blocking.Semaphore[K],
+    key: K,
+    **options: Unpack[BlockingOptions],
+) -> blocking.Hold[K]: ...
+
+
+def hold(session: Any, lock: Any, key: Any, **options: Any) -> Any:
+    """Wait for `key`, and hold it until the session's transaction ends. Return the hold.
+
+    Await it with an `AsyncSession` and an async lock. With a `Session` and a blocking lock it is a plain
+    call. It begins a transaction if there is none, and that transaction may ask for the key again.
+    If the hold is lost, the session's flush or commit raises `HoldLost`.
+
+    Args:
+        session: A session, or a scoped one.
+        lock: A `KeyedLock` or a `Semaphore`.
+        key: The key to hold.
+        **options: As for `acquire`, such as `timeout`.
+
+    Cancellation:
+        The caller leaves the queue, and the transaction keeps what it had.
+    """
+    if hasattr(session, "registry"):
+        session = session()
+    if isinstance(session, Session) and isinstance(lock, blocking.KeyedLock | blocking.Semaphore):
+        return _hold_sync(session, lock, key, options)
+    if hasattr(session, "sync_session") and isinstance(lock, KeyedLock | Semaphore):
+        return _hold_async(session.sync_session, lock, key, options)
+    raise TypeError(
+        "hold needs an AsyncSession and a KeyedLock or Semaphore from keyedlock, or a Session and one from "
+        f"keyedlock.blocking, not {type(session).__name__} and {lock!r}."
+    )
+
+
+def _hold_sync(session: Session, lock: Any, key: Hashable, options: Any) -> Any:
+    factory = blocking_factory_of(lock)
+    holds, weight = _holds_of(session), factory.terms(key, options).weight
+    if (held := holds.find(factory, key, weight)) is None:
+        held = lock.acquire(key, **options)
+        holds.keep(_Kept(factory, held, weight, lambda: is_released(held), lambda may_wait: held.release()))
+    return held
+
+
+async def _hold_async(session: Session, lock: Any, key: Hashable, options: Any) -> Any:
+    factory = factory_of(lock)
+    holds, terms = _holds_of(session), factory.terms(key, options)
+    if (found := holds.find(factory, key, terms.weight)) is not None:
+        return found
+    held, loop = cast(DroppableHold[Any], await factory.acquire(key, terms)), asyncio.get_running_loop()
+
+    def release(may_wait: bool) -> None:
+        if may_wait and in_greenlet():  # As under every method of an `AsyncSession`.
+            await_only(held.release())
+        else:
+            with contextlib.suppress(RuntimeError):  # The loop has ended, and its holds with it.
+                loop.call_soon_threadsafe(held.held.exit, None, context=Context())
+
+    holds.keep(_Kept(factory, held, terms.weight, lambda: held.held.is_over, release))
+    return held
+
+
+class _Kept(NamedTuple):
+    factory: RequestFactory[Any]
+    hold: Hold[Any] | blocking.Hold[Any]
+    weight: int
+    is_released: Callable[[], bool]
+    release: Callable[[bool], None]
+
+
+class _Holds:
+    """What the current transaction of one session keeps. It must not refer to the session."""
+
+    def __init__(self) -> None:
+        self._by_key: dict[Hashable, list[_Kept]] = {}
+
+    def keep(self, kept: _Kept) -> None:
+        self._by_key.setdefault(kept.hold.key, []).append(kept)
+
+    def find(self, factory: RequestFactory[Any], key: Hashable, weight: int) -> Any:
+        """Return the hold that covers a request, or `None`."""
+        for kept in self._by_key.get(key, ()):
+            if kept.factory.shares_keys_with(factory) and kept.weight >= weight and not kept.is_released():
+                return kept.hold
+        return None
+
+    def refuse_if_lost(self, *event_arguments: object) -> None:
+        for kept in itertools.chain(*self._by_key.values()):
+            if kept.hold.lost:
+                text = "the hold was lost before the commit. Roll the transaction back"
+                raise kept.factory.subject.error(HoldLost, kept.hold.key, text)
+
+    def on_transaction_end(self, session: Session, transaction: SessionTransaction) -> None:
+        if transaction.parent is None:
+            self.release(may_wait=True)
+
+    def release(self, may_wait: bool) -> None:
+        by_key, self._by_key = self._by_key, {}
+        with contextlib.ExitStack() as stack:  # So that one cancelled release does not strand the rest.
+            for kept in itertools.chain(*by_key.values()):
+                stack.callback(kept.release, may_wait)
+
+
+_holds: weakref.WeakKeyDictionary[Session, _Holds] = weakref.WeakKeyDictionary()
+
+
+def _holds_of(session: Session) -> _Holds:
+    if not session.in_transaction():
+        session.begin()  # Or a rollback would have nothing to end.
+    if session not in _holds:
+        holds = _holds[session] = _Holds()
+        event.listen(session, "before_commit", holds.refuse_if_lost)
+        # The commit's own flush comes after `before_commit`, and may wait long for a row.
+        event.listen(session, "after_flush_postexec", holds.refuse_if_lost)
+        event.listen(session, "after_transaction_end", holds.on_transaction_end)
+        # A session that is dropped can never commit. The collector may run inside another's greenlet.
+        weakref.finalize(session, holds.release, may_wait=False).atexit = False
+    return _holds[session]
