@@ -62,6 +62,8 @@ nav:
       - Recipes: guides/recipes.md
   - In your application:
       - FastAPI and ASGI: guides/fastapi.md
+      - Django: guides/django.md
+      - SQLAlchemy: guides/sqlalchemy.md
       - Threads and sync code: guides/sync.md
       - Testing an application: guides/testing.md
       - Migrating from another library: migrating.md
@@ -86,10 +88,12 @@ nav:
       - keyedlock.blocking: reference/blocking.md
       - keyedlock.celery: reference/celery.md
       - keyedlock.commands: reference/commands.md
+      - keyedlock.django: reference/django.md
       - keyedlock.kafka: reference/kafka.md
       - keyedlock.otel: reference/otel.md
       - keyedlock.postgres: reference/postgres.md
       - keyedlock.redis: reference/redis.md
+      - keyedlock.sqlalchemy: reference/sqlalchemy.md
       - keyedlock.sqlite: reference/sqlite.md
       - keyedlock.testing: reference/testing.md
   - Internals:

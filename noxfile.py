@@ -8,10 +8,10 @@ nox.options.default_venv_backend = "uv|virtualenv"
 nox.options.reuse_venv = "yes"
 
 PROJECT = nox.project.load_toml("pyproject.toml")
-EVERYTHING = ".[redis,kafka,confluent,postgres,celery,otel,cli,testing]"
+EVERYTHING = ".[redis,kafka,confluent,postgres,celery,django,sqlalchemy,otel,cli,testing]"
 # Most tests wait for a server or a lease, so there can be more workers than cores.
 PARALLEL = ("-n", "4", "--dist", "worksteal")
-OWN_FOLDERS = "celery", "chaos", "hosts", "kafka", "package", "rabbitmq", "release", "saq"
+OWN_FOLDERS = "celery", "chaos", "django/slow", "hosts", "kafka", "package", "rabbitmq", "release", "saq"
 OWN_SESSION = [f"--ignore=tests/{name}" for name in OWN_FOLDERS]
 WITHOUT_POSTGRES = (*OWN_SESSION, "--ignore=tests/postgres", "-m", "not postgres")
 ONLY_POSTGRES = (*OWN_SESSION, "-m", "postgres")
@@ -79,6 +79,17 @@ def celery(session):
     """UniqueTask on a real Celery worker."""
     install(session, "test", project=".[redis,celery]")
     pytest(session, "-n", "3", "--dist", "loadfile", "tests/celery")
+
+
+@nox.session(default=False)
+@nox.parametrize("python, version", [("3.11", "5.2"), ("3.13", "6.0")], ids=["5.2", "6"])
+def django(session, version):
+    """keyedlock.django, with a real project under gunicorn, uvicorn and both test runners."""
+    install(session, "test", "guides", "django", also=[f"django~={version}"])
+    session.run("python", "-m", "tests.support.postgres_servers")
+    session.run(
+        "pytest", "-q", "-p", "no:django", "-n", "2", "--dist", "loadfile", "tests/django", *session.posargs
+    )
 
 
 @nox.session(default=False)
