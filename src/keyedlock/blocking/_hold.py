@@ -73,8 +73,7 @@ class Hold(Generic[K]):
 
         See [keyedlock.Hold.release][].
         """
-        self._is_released = True
-        PortalCall(self._portal, self._hold.release).finish(self._waits_for_release)
+        release(self, may_wait=True)
 
     def settle(self, cost: int) -> None:
         """Replace the request's estimated cost with the real one, once.
@@ -82,6 +81,12 @@ class Hold(Generic[K]):
         See [keyedlock.Hold.settle][].
         """
         call(self._label, lambda: self._hold.settle(cost))
+
+
+def release(hold: Hold[Any], may_wait: bool) -> None:
+    """Release `hold`. A finalizer may not wait: the collector can run on the thread that would send it."""
+    hold._is_released = True
+    PortalCall(hold._portal, hold._hold.release).finish(may_wait and hold._waits_for_release)
 
 
 def is_released(hold: Hold[Any]) -> bool:
