@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import weakref
 from collections.abc import Callable, Coroutine, Hashable
@@ -19,7 +20,7 @@ from keyedlock._kernel.factory import RequestFactory
 from keyedlock._primitives.lock import KeyedLock
 from keyedlock._primitives.primitive import factory_of
 from keyedlock._primitives.semaphore import Semaphore
-from keyedlock.blocking._hold import is_released
+from keyedlock.blocking._hold import is_released, release
 from keyedlock.blocking._primitives import BlockingOptions, blocking_factory_of
 
 with needs_extra("sqlalchemy", "sqlalchemy"):
@@ -84,7 +85,7 @@ def _hold_sync(session: Session, lock: Any, key: Hashable, options: Any) -> Any:
     holds, weight = _holds_of(session), factory.terms(key, options).weight
     if (held := holds.find(factory, key, weight)) is None:
         held = lock.acquire(key, **options)
-        holds.keep(_Kept(factory, held, weight, lambda: is_released(held), lambda may_wait: held.release()))
+        holds.keep(_Kept(factory, held, weight, lambda: is_released(held), functools.partial(release, held)))
     return held
 
 
@@ -95,14 +96,14 @@ async def _hold_async(session: Session, lock: Any, key: Hashable, options: Any) 
         return found
     held, loop = cast(DroppableHold[Any], await factory.acquire(key, terms)), asyncio.get_running_loop()
 
-    def release(may_wait: bool) -> None:
+    def release_async(may_wait: bool) -> None:
         if may_wait and in_greenlet():  # As under every method of an `AsyncSession`.
             await_only(held.release())
         else:
             with contextlib.suppress(RuntimeError):  # The loop has ended, and its holds with it.
                 loop.call_soon_threadsafe(held.held.exit, None, context=Context())
 
-    holds.keep(_Kept(factory, held, terms.weight, lambda: held.held.is_over, release))
+    holds.keep(_Kept(factory, held, terms.weight, lambda: held.held.is_over, release_async))
     return held
 
 

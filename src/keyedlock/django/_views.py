@@ -14,6 +14,7 @@ from keyedlock._api.checks import Duration
 from keyedlock._api.errors import HoldLost, KeyedLockError
 from keyedlock._http import HttpLimit, Refusal, is_refusal
 from keyedlock.blocking._calls import PortalCall, portal_for, running_portal
+from keyedlock.blocking._hold import release
 from keyedlock.blocking._primitives import BlockingPrimitive, blocking_factory_of
 from keyedlock.django._transactions import SharedHolds, open_transactions
 
@@ -96,7 +97,9 @@ class _Admission:
         self._request.hold = hold
         # A hold that only spends protects nothing, so no transaction need keep it.
         holds = {} if self._terms.only_spends else {self._key: hold}
-        shared = SharedHolds(self._rules.factory, holds, self._terms.weight, lambda error: hold.release())
+        shared = SharedHolds(
+            self._rules.factory, holds, self._terms.weight, functools.partial(_release, hold)
+        )
         with shared.in_use():
             response = view()
             if holds and hold.lost and _roll_back():
@@ -114,16 +117,23 @@ class _Admission:
             return _response_of(refusal)
         self._request.hold = hold
         try:
-            response = await view()
+            try:
+                response = await view()
+            except Exception:
+                await self._release_async()
+                raise
             _add_headers(response, await PortalCall(portal, self._leave_view).result_async(self._label))
             if _is_streaming(response):
-                _when_closed(response, hold.release)
+                _when_closed(response, functools.partial(_release, hold))
             else:
-                await PortalCall(portal, self._held.release).result_async(self._label)
+                await self._release_async()
         except BaseException:
-            hold.release()
+            hold.release()  # On a running loop, this does not wait.
             raise
         return response
+
+    async def _release_async(self) -> None:
+        await PortalCall(self._portal, self._held.release).result_async(self._label)
 
     async def _enter(self) -> Refusal | None:
         try:
@@ -167,6 +177,11 @@ def _is_streaming(response: Any) -> bool:
     return bool(getattr(response, "streaming", False))
 
 
-def _when_closed(response: Any, release: Callable[[], None]) -> None:
+def _when_closed(response: Any, end: Callable[[BaseException | None], None]) -> None:
+    response._resource_closers.append(functools.partial(end, None))
     # A response that a middleware replaces is dropped, and never closed.
-    response._resource_closers.append(weakref.finalize(response, release))
+    response._resource_closers.append(weakref.finalize(response, end, GeneratorExit()).detach)
+
+
+def _release(hold: blocking.Hold[Any], error: BaseException | None) -> None:
+    release(hold, may_wait=not isinstance(error, GeneratorExit))
