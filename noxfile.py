@@ -98,8 +98,15 @@ def postgres_versions(session, version):
 @nox.session
 def celery(session):
     """UniqueTask on a real Celery worker."""
-    install(session, "test", project=".[redis,celery]")
-    pytest(session, "-n", "3", "--dist", "loadfile", "tests/celery")
+    install(session, "test", "celery", project=".[redis,celery]")
+    pytest(session, "-n", "3", "--dist", "loadfile", "tests/celery", "--ignore=tests/celery/slow")
+
+
+@nox.session(default=False)
+def celery_slow(session):
+    """Every workflow on Celery's other pools and on the last release's worker, and long outages."""
+    install(session, "test", "celery", project=".[redis,celery]", also=["gevent"])
+    pytest(session, "-n", "2", "tests/celery/slow")
 
 
 @nox.session(default=False)

@@ -44,7 +44,7 @@ async def test_a_memory_backend_serves_one_side_and_says_so():
 async def test_the_remedy_for_a_second_loop_in_memory_works():
     lock, sync_lock = keyedlock.KeyedLock(), blocking.KeyedLock()
     async with lock("k"):
-        with pytest.raises(RuntimeError, match=r"RedisBackend.*keyedlock\.blocking.*asyncio\.to_thread"):
+        with pytest.raises(RuntimeError, match=r"Redis.*keyedlock\.blocking.*asyncio\.to_thread"):
             await asyncio.to_thread(asyncio.run, lock.acquire("k"))
     await asyncio.to_thread(sync_lock.acquire, "k")
     assert await asyncio.to_thread(asyncio.run, asyncio.to_thread(sync_lock.try_acquire, "k")) is None

@@ -34,6 +34,8 @@ USES = {
     "kafka": "from keyedlock.kafka import KeyedConsumer",
     "postgres": "import keyedlock.postgres._schema as s; assert 'CREATE TABLE' in s.schema_sql('s')",
     "celery": "from keyedlock.celery import UniqueTask",
+    "django": "from keyedlock.django import KeyedLock",
+    "sqlalchemy": "from keyedlock.sqlalchemy import hold",
     "otel": "from keyedlock.otel import metrics; metrics()",
     "testing": "from keyedlock.testing import BackendContract",
     "cli": "import sys; from keyedlock.cli import main; sys.argv[1:] = ['--help']; main()",
