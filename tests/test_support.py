@@ -111,6 +111,7 @@ def test_slot_move_can_stop_half_way(redis_cluster, prefix):
         assert client.mget(keys) == [b"1", b"2"]
 
 
+@pytest.mark.slow
 def test_cluster_fails_over_and_back():
     with RedisCluster(replicas=True) as cluster:
         slot = cluster.slot_of("k")
@@ -125,6 +126,7 @@ def test_cluster_fails_over_and_back():
             assert cluster.replica_of(heir) is master
 
 
+@pytest.mark.slow
 def test_sentinel_fails_over_repeatedly_and_can_lose_a_write(sentinel):
     first, second = sentinel.nodes
     first.call("SET", "kept", 1)

@@ -144,7 +144,9 @@ def run(program, on_deadlock, loop, eager):
         return runner.run(Run(on_deadlock).main(program))
 
 
-@pytest.mark.parametrize("first_seed", range(0, PROGRAMS, BATCH))
+@pytest.mark.parametrize(
+    "first_seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(BATCH, PROGRAMS, BATCH))]
+)
 @pytest.mark.parametrize("loop", [VirtualLoop, VirtualUvloop])
 @pytest.mark.parametrize("eager", [False, True] if sys.version_info >= (3, 12) else [False])
 def test_a_program_gets_deadlock_exactly_if_it_would_hang(first_seed, loop, eager, monkeypatch):
@@ -196,7 +198,10 @@ async def test_looking_through_children_is_linear_in_them(timeout):
 
 
 @on_virtual_clock
-@pytest.mark.parametrize(("parents", "timeout"), [(1, None), (2500, None), (2500, 20)])
+@pytest.mark.parametrize(
+    ("parents", "timeout"),
+    [(1, None), *(pytest.param(2500, each, marks=pytest.mark.slow) for each in (None, 20))],
+)
 async def test_looking_through_many_children_holds_up_no_turn(parents, timeout):
     too_many = 500_000  # 50 ms, at 100 ns a call.
     async with crawling(parents, 10_000 // parents, timeout):

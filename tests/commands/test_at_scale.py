@@ -4,11 +4,14 @@ import asyncio
 import collections
 import random
 
+import pytest
+
 from tests.commands.replicas import busy_replica
 from tests.commands.support import command_keys
 from tests.support.waiting import eventually
 
 
+@pytest.mark.slow
 async def test_2000_commands_survive_random_kills(spawn, on_redis, own_redis, prefix, tmp_path):
     chance, queue = random.Random(5), on_redis(own_redis.url, lease=6, retention=4)
     log = tmp_path / "log"

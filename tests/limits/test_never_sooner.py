@@ -3,7 +3,6 @@
 A reservoir's period is not changed, as it keeps the start of its old period and so resets at other moments.
 """
 
-import os
 from random import Random
 from types import SimpleNamespace
 
@@ -13,8 +12,9 @@ from keyedlock import Bucket, Quota, Reservoir, Window
 from keyedlock._admission.key_state import KeyState
 from keyedlock._api.rates import by_state_id
 from keyedlock._api.terms import Limits, Terms
+from tests.support.sizes import quick_and_slow
 
-SEEDS = int(os.environ.get("KEYEDLOCK_PARITY_SEEDS", 150))
+with_seeds = quick_and_slow("seeds", 30, 150, "KEYEDLOCK_PARITY_SEEDS")
 PERIODS = [0.5, 1, 2, 3, 7, 8, 30, 31, 32, 100, 3600]
 
 KINDS = {
@@ -52,8 +52,9 @@ def check(seed, kinds):
 
 
 @pytest.mark.parametrize("kinds", [*KINDS, "window window", "bucket bucket", "window bucket quota"])
-def test_a_live_key_admits_no_sooner_than_fixed_limits_would(kinds):
-    for seed in range(SEEDS):
+@with_seeds
+def test_a_live_key_admits_no_sooner_than_fixed_limits_would(kinds, seeds):
+    for seed in range(seeds):
         check(seed, kinds.split())
 
 
@@ -78,6 +79,7 @@ def check_twins(seed, kind, answered_at):
 
 @pytest.mark.parametrize("answered_at", [None, 1], ids=["fixed", "live"])
 @pytest.mark.parametrize("kind", TWINS)
-def test_adding_removing_and_reordering_twins_admits_no_sooner(kind, answered_at):
-    for seed in range(SEEDS):
+@with_seeds
+def test_adding_removing_and_reordering_twins_admits_no_sooner(kind, answered_at, seeds):
+    for seed in range(seeds):
         check_twins(seed, kind, answered_at)

@@ -1,6 +1,5 @@
 """Limits that stay the same stop reading other meters, and that changes no decision."""
 
-import os
 from random import Random
 from types import SimpleNamespace
 
@@ -11,8 +10,9 @@ from keyedlock._admission import key_state
 from keyedlock._admission.key_state import KeyState
 from keyedlock._api.rates import by_state_id
 from keyedlock._api.terms import Limits, Terms
+from tests.support.sizes import quick_and_slow
 
-SEEDS = int(os.environ.get("KEYEDLOCK_PARITY_SEEDS", 150))
+with_seeds = quick_and_slow("seeds", 30, 150, "KEYEDLOCK_PARITY_SEEDS")
 
 KINDS = {
     "window": lambda random, per: Window(random.randint(3, 12), per=per),
@@ -51,8 +51,9 @@ def history(key, seed, kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_key_decides_as_if_it_always_read_its_other_meters(kind):
-    for seed in range(SEEDS):
+@with_seeds
+def test_a_key_decides_as_if_it_always_read_its_other_meters(kind, seeds):
+    for seed in range(seeds):
         assert list(history(KeyState(), seed, kind)) == list(history(NeverSteady(), seed, kind)), seed
 
 

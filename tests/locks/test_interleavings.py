@@ -25,6 +25,7 @@ from keyedlock._kernel import engine
 from tests.locks.model.driver import Driver
 from tests.locks.model.judge import Plan, Request, Setup
 from tests.locks.model.rates import largest_cost, limit_of, short_period_around
+from tests.support.sizes import quick_and_slow
 
 
 def among(*values):
@@ -275,7 +276,8 @@ class Callers(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize("family", SETUPS)
-def test_every_interleaving_keeps_the_promises(family, caplog, monkeypatch):
+@quick_and_slow("examples", 30, 120, "KEYEDLOCK_EXAMPLES")
+def test_every_interleaving_keeps_the_promises(family, examples, caplog, monkeypatch):
     monkeypatch.setattr(engine, "calendar_of", lambda deadlines: lambda quota, now: short_period_around(now))
     # A captured record of a lost hold would keep its key alive.
     caplog.set_level(logging.CRITICAL, "keyedlock")
@@ -285,12 +287,11 @@ def test_every_interleaving_keeps_the_promises(family, caplog, monkeypatch):
         def build(self, setup, eager):
             self.driver = Driver(setup, eager=eager and sys.version_info >= (3, 12))
 
-    examples = os.environ.get("KEYEDLOCK_EXAMPLES")
     run_state_machine_as_test(
         Machine,
         settings=settings(
-            max_examples=int(examples or 90),
-            derandomize=not examples,
+            max_examples=examples,
+            derandomize="KEYEDLOCK_EXAMPLES" not in os.environ,
             stateful_step_count=40,
             report_multiple_bugs=False,
             suppress_health_check=list(HealthCheck),

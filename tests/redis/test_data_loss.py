@@ -180,6 +180,7 @@ async def test_an_exposed_holder_survives_a_blocked_loop(process, replicated):
         assert not hold.lost
 
 
+@pytest.mark.slow
 async def test_a_holder_is_not_left_exposed_by_a_move_to_a_master_with_a_lower_offset(process):
     with RedisCluster(replicas=True) as cluster:
         lock = process(cluster.url)
@@ -226,6 +227,7 @@ async def test_no_overlap_when_sentinel_promotes_a_lagging_replica(process, sent
 
 
 @pytest.mark.parametrize("fault", ["kill", "suspend"])
+@pytest.mark.slow
 async def test_no_overlap_when_a_cluster_promotes_a_lagging_replica(process, fault):
     with RedisCluster(replicas=True) as cluster:
         for master in cluster.masters:
@@ -261,6 +263,7 @@ async def test_grants_go_on_after_sentinel_has_lost_nothing(process, sentinel):
         await asyncio.to_thread(sentinel.failover)
 
 
+@pytest.mark.slow
 async def test_grants_go_on_after_a_handover_in_a_cluster_that_cuts_no_connection(process):
     with RedisCluster(replicas=True) as cluster:
         await process(cluster.url, lease=NO_RENEWAL).run("k", echo, None)
@@ -290,7 +293,7 @@ async def test_a_stopped_replica_is_not_waited_for_by_every_shard(process, repli
 
 
 @pytest.fixture
-async def recovering(process, own_redis):
+async def recovering(own_redis, process):
     """A lock whose every shard has just lost its data."""
     lock = process(own_redis.url, lease=NO_RENEWAL, unavailable_after=60)
     holds = [await lock.acquire(key) for key in range(100)]

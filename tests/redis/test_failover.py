@@ -95,6 +95,7 @@ async def test_one_sentinel_that_is_down_is_no_outage(prefix, fault):
 
 
 @pytest.mark.parametrize("fault", ["kill", "suspend"])
+@pytest.mark.slow
 async def test_waiters_follow_a_cluster_failover(prefix, fault):
     with RedisCluster(replicas=True) as cluster:
         async with queue_on(cluster, prefix, lease=3, unavailable_after=60):

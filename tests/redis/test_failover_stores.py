@@ -53,6 +53,7 @@ async def test_they_leave_the_old_master(sentinel, prefix, fault):
         assert any("after" in key for key in sentinel.nodes[1].call("KEYS", "*"))
 
 
+@pytest.mark.slow
 async def test_commands_leave_a_silent_cluster_master(prefix):
     with RedisCluster(replicas=True) as cluster:
         async with (

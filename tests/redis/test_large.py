@@ -24,6 +24,7 @@ async def fill_and_wait(url, prefix, slots):
 
 @pytest.mark.parametrize("slots", [1, MANY], ids=["waiters", "holders"])
 @pytest.mark.parametrize("question", ["try_acquire", "status"])
+@pytest.mark.slow
 async def test_a_dead_crowd_is_gone_for_the_first_to_ask(spawn, connect, redis_url, prefix, slots, question):
     # This long lease keeps the shard from expiring, and sends nothing that would sweep it.
     semaphore = Semaphore(slots, name="n", backend=connect(lease=600))
