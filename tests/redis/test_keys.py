@@ -19,7 +19,7 @@ from keyedlock import KeyedLock
 async def test_a_key_that_cannot_be_stored_is_refused_without_asking_redis(connect, proxy, key, error):
     lock = KeyedLock(name="n", backend=connect(proxy.url))
     for request in (lock.acquire, lock.status):
-        with pytest.raises(error, match=r"KeyedLock 'n'.* a key on Redis") as caught:
+        with pytest.raises(error, match=r"KeyedLock 'n'.* a key that processes share") as caught:
             await request(key)
         assert len(str(caught.value)) < 1000
     assert not lock.active_keys
