@@ -3,6 +3,7 @@
 import re
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
+from keyedlock._api.addresses import refuse_stray_characters
 from keyedlock._kernel.memory_backend import MemoryBackend
 
 if TYPE_CHECKING:
@@ -48,6 +49,7 @@ def backend_from_url(url: str, /, **options: Any) -> "MemoryBackend | RemoteBack
     """
     if not isinstance(url, str):
         raise TypeError(f"backend_from_url needs a str, not {type(url).__name__}.")
+    refuse_stray_characters(url, "backend_from_url cannot use that URL")
     match kind_of(url):
         case "memory" if url.lower().rstrip("/") == "memory:":
             return MemoryBackend(**{k: v for k, v in options.items() if k not in _MEANINGLESS_IN_MEMORY})

@@ -1,17 +1,16 @@
 PRAGMA application_id = 1264941388;
 PRAGMA user_version = 1;
 BEGIN TRANSACTION;
-CREATE TABLE checkpoint(at);
-INSERT INTO "checkpoint" VALUES(0);
 CREATE TABLE claims (name_id TEXT, key_id TEXT, shard INTEGER, name TEXT, key TEXT, job_id TEXT, version INTEGER, claimed_at INTEGER, expires_at INTEGER, run INTEGER, forget_at INTEGER, PRIMARY KEY (name_id, key_id)) WITHOUT ROWID;
 INSERT INTO "claims" VALUES('085863e9f0de23232abbb15b7d544b8e','402b7ebd2a2db562fee77770c0f0a2eb',20,'''unique''','(''k'',1)','''job''',4102531200102652,4102531200102652,0,0,NULL);
 CREATE TABLE clock(
   now,
   monotonic,
   wall,
-  checkpoint
+  checkpoint,
+  file_id
 );
-INSERT INTO "clock" VALUES(4102531200119017,1000000000119019,4102531200119017,0);
+INSERT INTO "clock" VALUES(4102531200119017,1000000000119019,4102531200119017,0,5312876409123456789);
 CREATE TABLE cursors (name_id TEXT, key_id TEXT, PRIMARY KEY (name_id)) WITHOUT ROWID;
 CREATE TABLE keys (key_id TEXT, shard INTEGER, key TEXT, holders INTEGER, timed_holders INTEGER, waiters INTEGER, state TEXT, forget_at INTEGER, PRIMARY KEY (key_id)) WITHOUT ROWID;
 INSERT INTO "keys" VALUES('1472da6c07348ab8ae105ccf4cbf9f7e',0,'(''refilled'',''k'')',0,0,0,'{"used":0,"last_place":1,"meters":{"r2838240000.0":{"began":4102531200.01497,"level":2,"rate":{"kind":"reservoir","n":5,"refill":9,"every":2838240000.0,"per_call":false}}}}',NULL);

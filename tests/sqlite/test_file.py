@@ -8,6 +8,7 @@ import shutil
 import sqlite3
 import tempfile
 import threading
+import types
 from pathlib import Path
 
 import pytest
@@ -137,20 +138,108 @@ async def test_a_holder_is_told_when_the_whole_folder_is_made_anew(new_lock, pat
         await soon(hold())
 
 
-async def test_a_file_that_is_overwritten_with_an_older_copy_grants_nothing(
-    spawn, new_lock, path, monkeypatch
+def back_up(source, target):
+    with contextlib.closing(sqlite3.connect(source)) as a, contextlib.closing(sqlite3.connect(target)) as b:
+        a.backup(b)
+    return target
+
+
+async def cp(source, target):
+    assert await (await asyncio.create_subprocess_exec("cp", source, target)).wait() == 0
+
+
+@pytest.mark.parametrize("commits_since", [0, 1])
+async def test_a_file_that_is_overwritten_confirms_nothing_and_is_not_damaged(
+    spawn, store, path, commits_since
 ):
+    async with store.backend() as backend:
+        credit = Limiter(Reservoir(0), name="credit", backend=backend)
+        await credit.add("k", 100)
+        copy = back_up(path, path.with_name("copy.db"))
+        await credit.add("k", 1)
+        store.sql("PRAGMA wal_checkpoint(FULL)")
+        for _ in range(commits_since):
+            await credit.add("k", 1)
+        await cp(copy, path)
+        with pytest.raises(BackendError, match=r"overwritten|older copy"):
+            await credit.add("k", 50)
+        assert "BackendError" in await spawn(programs.try_once, str(path)).result()
+    assert path.read_bytes() == copy.read_bytes()
+
+
+async def test_a_restored_file_is_not_damaged_by_an_old_log_and_the_advice_works(spawn, path):
     assert await spawn(programs.try_once, str(path)).result() is None
     copy = path.read_bytes()
+    assert await spawn(programs.try_once, str(path)).result() is None
+    await spawn(programs.buy_and_claim, str(path)).exit_code()
+    path.write_bytes(copy)
+    assert "delete only its -wal and -shm" in str(await spawn(programs.try_once, str(path)).result())
+    assert path.read_bytes() == copy
+    for suffix in "-wal", "-shm":
+        os.unlink(f"{path}{suffix}")
+    assert await spawn(programs.try_once, str(path)).result() is None
+
+
+async def test_a_live_restore_admits_no_second_holder(spawn, new_lock, path):
     lock = new_lock(lease=NO_RENEWAL)
-    await lock.acquire("k")
-    with monkeypatch.context() as patch:
-        patch.setattr(_connection, "_LONGEST_LOG", 0)
-        await lock.status("other")  # Its transaction ends with a checkpoint.
-    await lock.status("other")
-    process = await asyncio.create_subprocess_exec("tee", path, stdin=-1, stdout=-3)
-    await process.communicate(copy)
-    assert "overwritten while in use" in await spawn(programs.try_once, str(path)).result()
+    await lock.status("k")
+    copy = back_up(path, path.with_name("copy.db"))
+    hold = await lock.acquire("k")
+    back_up(copy, path)
+    assert "an older copy was restored" in str(await spawn(programs.try_once, str(path)).result())
+    with pytest.raises(BackendError, match="an older copy was restored"):
+        await lock.try_acquire("k")
+    assert hold.lost
+
+
+async def test_touching_every_file_is_harmless(spawn, new_lock, path):
+    _hold = await new_lock().acquire("mine")
+    await asyncio.sleep(0.02)  # The system dates files by a coarse clock.
+    for each in path.parent.rglob("*"):
+        os.utime(each)
+    assert await spawn(programs.try_once, str(path)).result() is None
+
+
+async def test_a_hard_link_is_refused(spawn, new_lock, path):
+    _hold = await new_lock().acquire("k")
+    os.link(path, link := path.with_name("link.db"))
+    assert "several hard links" in str(await spawn(programs.try_once, str(link)).result())
+
+
+@pytest.mark.parametrize("mishap", ["all is deleted", "a link is switched"])
+async def test_a_holder_that_nothing_protects_is_told_by_its_next_batch(new_lock, tmp_path, mishap):
+    for name in "old", "new":
+        (tmp_path / name).mkdir()
+    (current := tmp_path / "current").symlink_to("old")
+    lock = new_lock(current / "locks.db", lease=NO_RENEWAL)
+    hold = await lock.acquire("k")
+    if mishap == "all is deleted":
+        shutil.rmtree(tmp_path / "old")
+    else:
+        current.unlink()
+        current.symlink_to("new")
+    with contextlib.suppress(BackendError):
+        await lock.status("k")
+    assert hold.lost
+
+
+async def test_a_process_may_copy_its_own_file(spawn, new_lock, path):
+    lock = new_lock(lease=NO_RENEWAL)
+    _hold = await lock.acquire("mine")
+    shutil.copy(path, path.with_name("copy.db"))
+    assert await spawn(programs.try_once, str(path)).result() is None
+    assert len((await lock.status("mine")).holders) == 1
+
+
+async def test_the_log_leaves_room_on_a_small_disk(new_lock, path, monkeypatch):
+    def log_size():
+        return os.stat(f"{path}-wal").st_size
+
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=400_000 - log_size()))
+    lock = new_lock()
+    for key in range(100):
+        await lock.run(key, echo)
+        assert log_size() < 200_000
 
 
 async def test_only_credit_and_claims_wait_for_the_disk_and_not_on_the_loop(backend, monkeypatch):

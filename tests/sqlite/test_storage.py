@@ -97,4 +97,4 @@ async def test_no_statement_reads_through_a_table(connect, store, monkeypatch, i
         await ours.window.run("k", echo)
     plans = {(row[3], each[:60]) for each in statements for row in store.sql(f"EXPLAIN QUERY PLAN {each}")}
     assert any(step.startswith("SEARCH tickets") for step, _ in plans)
-    assert not [each for each in plans if re.match("SCAN (?!clock|checkpoint|.*CONSTANT|.*VALUES)", each[0])]
+    assert not [each for each in plans if re.match("SCAN (?!clock|.*CONSTANT|.*VALUES)", each[0])]

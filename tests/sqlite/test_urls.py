@@ -68,6 +68,15 @@ def test_a_url_that_names_no_shared_place_is_refused_without_its_password(url):
 
 
 @pytest.mark.parametrize("make", [backend_from_url, SQLiteBackend])
+@pytest.mark.parametrize(
+    "url", ["sqlite:///a.db\n", "sqlite:///a.db ", " sqlite:///a.db", "sqlite:/// a.db", "sqlite:///a\tb.db"]
+)
+def test_a_stray_character_is_named(make, url):
+    with pytest.raises(ValueError, match="a control character, or a space at one end: '"):
+        make(url)
+
+
+@pytest.mark.parametrize("make", [backend_from_url, SQLiteBackend])
 def test_an_unset_variable_is_refused(make):
     with pytest.raises(TypeError, match="not NoneType"):
         make(None)

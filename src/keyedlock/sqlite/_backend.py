@@ -8,11 +8,13 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote
 
+from keyedlock._api.addresses import refuse_stray_characters
 from keyedlock._api.checks import Duration
 from keyedlock._api.errors import BackendError, BackendUnavailable
 from keyedlock._remote.server.backend import StoreBackend
 from keyedlock._remote.server.store import ConnectionOptions, Store
-from keyedlock.sqlite._connection import BUSY, Refusal, SQLiteConnection, code_of
+from keyedlock.sqlite._connection import BUSY, SQLiteConnection, code_of
+from keyedlock.sqlite._file import Refusal
 
 _URL = re.compile(r"sqlite3?(\+\w+)?://", re.IGNORECASE)
 
@@ -24,6 +26,7 @@ class SQLiteStore(Store):
         if not isinstance(path, str | os.PathLike):
             raise TypeError(f"SQLiteBackend needs a path or a URL, not {type(path).__name__}.")
         text = os.fsdecode(path)
+        refuse_stray_characters(text, "SQLiteBackend cannot use that URL or path")
         if scheme := _URL.match(text):
             if not re.fullmatch(r"(/[^?]*)?", rest := text[scheme.end() :]):
                 raise ValueError(
@@ -31,7 +34,8 @@ class SQLiteStore(Store):
                     "sqlite:////absolute/path, with no host and no query."
                 )
             text = unquote(rest[1:])
-        if text in ("", ":memory:") or "\0" in text or re.match(r"file:|\w\w+(\+\w+)?://", text):
+            refuse_stray_characters(text, "SQLiteBackend cannot use that URL's path")
+        if text in ("", ":memory:") or re.match(r"file:|\w\w+(\+\w+)?://", text):
             raise ValueError(
                 "SQLiteBackend needs the path of a file. For keys in one process, use a MemoryBackend."
             )

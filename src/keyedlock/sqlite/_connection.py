@@ -3,9 +3,9 @@
 import contextlib
 import math
 import os
+import shutil
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import TypeVar
 
 from keyedlock._api.events import logger
@@ -13,7 +13,8 @@ from keyedlock._loop.threads import unpatched
 from keyedlock._loop.timers import real_monotonic
 from keyedlock._remote.server.store import RECHECK, Changes, Connection, ConnectionOptions, Read, Transaction
 from keyedlock._remote.server.tables import SESSIONS, Row
-from keyedlock.sqlite import _clock, _tables
+from keyedlock.sqlite import _clock, _file, _tables
+from keyedlock.sqlite._file import Refusal
 from keyedlock.sqlite._forks import ForkGuard
 from keyedlock.sqlite._peers import Peers, Pipe, is_stale
 
@@ -23,13 +24,17 @@ _LONGEST_LOG = 4 << 20
 # Microseconds. A checkpoint waits a little for readers, and a backup must not make every commit do that.
 _CHECKPOINT_GAP = 100_000
 _SURVEY_EVERY = 0.25
-_REPLACED = "it, or its log, was deleted or replaced while in use"
+_REPLACED = (
+    "it, or its log, was deleted or replaced while in use (another SQLite program deletes the log, "
+    "if a process that uses the file has also read or copied it)"
+)
+_GONE_BACK = "an older copy was restored over it while in use. Restart its processes"
+_OVERWRITTEN = (
+    "it was overwritten, and the log beside it is of the file that was there before. "
+    "Stop its processes, and delete only its -wal and -shm files"
+)
 
 BUSY = sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL
-
-
-class Refusal(Exception):
-    """Says what is wrong with the file."""
 
 
 def code_of(error: Exception) -> int:
@@ -52,7 +57,11 @@ class SQLiteConnection(Connection):
         self._peers = Peers("")
         self._dead: set[str] = set()
         self._surveyed = -math.inf, 0
-        self._is_aborted = False
+        self._room = 0  # On the disk, for the log.
+        self._stamp = 0, 0
+        # These are on the file's clock.
+        self._our_commit = self._their_commit = self._last_checkpoint = self._tried_checkpoint = 0
+        self._is_aborted = self._is_refused = False
 
     def open(self) -> None:
         if self._opened is None:
@@ -68,13 +77,26 @@ class SQLiteConnection(Connection):
 
     def close(self) -> None:
         with self._guard.lock:
+            is_sound = False
+            if self._opened is not None and self._inodes:
+                with contextlib.suppress(Refusal, sqlite3.Error, OSError), self._begun(writes=False):
+                    is_sound = True
             pipe, self._pipe = self._pipe, None
             if pipe is not None:
                 pipe.close()
             self._let_go()
+            if is_sound and not self._peers.survey()[0]:
+                _file.put_log_away(self._real_path)
 
     def transact(self, transaction: Transaction) -> None:
-        changes = self._once_unlocked(lambda: self._attempt(transaction))
+        try:
+            changes = self._once_unlocked(lambda: self._attempt(transaction))
+        except Refusal as refusal:
+            if self._end_sessions(transaction, refusal):
+                return
+            with self._guard.lock:
+                self._leave(refusal)
+            raise
         if changes is not None:
             for channel, message in changes.messages:
                 self._peers.send(channel, message)
@@ -87,6 +109,8 @@ class SQLiteConnection(Connection):
                     unpatched("os", "close")(log)
 
     def read(self, reads: Sequence[Read]) -> list[list[Row]]:
+        if self._is_refused:
+            return [[] for _ in reads]
         answers = [_tables.select(self._database, read) for read in reads]
         for read, rows in zip(reads, answers, strict=True) if self._dead else ():
             if read.table is SESSIONS:  # A dead process's lease ended long ago.
@@ -120,8 +144,8 @@ class SQLiteConnection(Connection):
 
     def scan_keys(self, shard: int, prefixes: Sequence[str], after: str, limit: int) -> list[Row]:
         def scan() -> list[Row]:
-            now, _ = self._tell_time(writes=False)
-            return _tables.scan_keys(self._database, shard, prefixes, after, limit, now)
+            with self._begun(writes=False) as now:
+                return _tables.scan_keys(self._database, shard, prefixes, after, limit, now)
 
         return self._once_unlocked(scan)
 
@@ -150,36 +174,30 @@ class SQLiteConnection(Connection):
         self.close()
         self._real_path = path = os.path.realpath(self._path)
         self._peers, is_read_only = Peers(path), self._options.is_read_only
-        self._check_access()
+        self._our_commit = self._their_commit = 0
+        self._surveyed, self._stamp = (-math.inf, 0), (0, 0)
+        _file.check_access(path, is_read_only=is_read_only)
         self._refuse_strangers()  # Before the first read, which would use their log.
-        # Only SQLite may open the file: closing any other descriptor would drop this process's locks on it.
-        uri = f"{Path(path).as_uri()}?mode={'rw' if is_read_only else 'rwc'}"
-        self._opened = sqlite3.connect(
-            uri, uri=True, timeout=0, isolation_level=None, check_same_thread=False, cached_statements=256
-        )
+        self._opened = _file.connect(path, "mode=rw" if is_read_only else "mode=rwc")
         inode = os.stat(path).st_ino
-        if problem := _tables.prepare(self._opened, _LONGEST_LOG, is_read_only=is_read_only):
+        try:
+            problem = _tables.prepare(self._opened, _LONGEST_LOG, is_read_only=is_read_only)
+        except sqlite3.DatabaseError as error:
+            if code_of(error) == sqlite3.SQLITE_CORRUPT and self._stat().log_size:
+                raise Refusal(f"{error}. Perhaps {_OVERWRITTEN}") from error
+            raise
+        if problem:
             raise Refusal(problem)
-        self._inodes, _ = self._stat()
+        self._inodes = self._stat().inodes
         if not self._inodes.startswith(f"{inode}-"):
             raise Refusal(_REPLACED)
-        self._show_presence()
+        self._survey()
         self._refuse_strangers()
-
-    def _check_access(self) -> None:
-        path, folder = self._real_path, os.path.dirname(self._real_path)
-        if not os.path.isdir(folder):
-            raise Refusal(f"the folder {folder} does not exist, or this user may not enter it")
-        if os.path.isdir(path):
-            raise Refusal("it is a folder. Give the path of a file in it")
-        # SQLite would open it for reading, and could leave a log that no other user may write to.
-        for each in () if self._options.is_read_only else (folder, path):
-            as_now = os.access in os.supports_effective_ids
-            if os.path.exists(each) and not os.access(each, os.W_OK, effective_ids=as_now):
-                raise Refusal(f"{each} is read-only for this user")
+        with self._begun(writes=False):
+            pass
 
     def _refuse_strangers(self) -> None:
-        (alive, _), (inodes, _) = self._peers.survey(), self._stat()
+        (alive, _), inodes = self._peers.survey(), self._stat().inodes
         strangers = {peer for peer in alive if peer.inodes != inodes}
         # Look again, as the last process to leave takes the log with it.
         if strangers and strangers.intersection(self._peers.survey()[0]):
@@ -188,70 +206,92 @@ class SQLiteConnection(Connection):
             )
 
     def _show_presence(self) -> None:
-        """Touch our pipe, or make it anew. Without one, we are taken for alive until our lease ends."""
+        """Make our pipe, if it is missing. Without one, we are taken for alive until our lease ends."""
         if self._options.is_read_only or not hasattr(os, "mkfifo"):
             return
         with contextlib.suppress(OSError):
-            if self._pipe is not None and not self._pipe.touch():
+            if self._pipe is not None and not os.path.exists(self._pipe.path):
                 pipe, self._pipe = self._pipe, None
                 pipe.close()
             if self._pipe is None:
                 self._pipe = self._peers.announce(self._options.channel, self._inodes, self._options.lease)
+                self._pipe.touch(self._our_commit)
 
-    def _stat(self) -> tuple[str, int]:
-        """Return the inodes of what is at the paths of the database and its log, and the log's size."""
-        try:
-            log, index = os.stat(f"{self._real_path}-wal"), os.stat(f"{self._real_path}-shm")
-            return f"{os.stat(self._path).st_ino}-{log.st_ino}-{index.st_ino}", log.st_size
-        except FileNotFoundError:
-            return "", 0
+    def _stat(self) -> _file.Stat:
+        return _file.stat(self._path, self._real_path)
 
     def _attempt(self, transaction: Transaction) -> Changes | None:
-        database, writes = self._database, not transaction.is_read_only
-        inodes, log_size = self._stat()
-        if inodes != self._inodes:
-            self._leave_replaced_file()
-            raise Refusal(_REPLACED)
         self._survey()
-        database.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
-        try:
-            now, last_checkpoint = self._tell_time(writes)
-            is_checkpoint = writes and log_size > _LONGEST_LOG and now >= last_checkpoint + _CHECKPOINT_GAP
-            if is_checkpoint:
-                # One copy of this goes to the file, and the other is in the log with every later commit. So
-                # they differ if the file is overwritten with an older one.
-                database.execute("UPDATE clock SET checkpoint = now")
-                database.execute("UPDATE checkpoint SET at = ?", (now,))
+        with self._begun(writes=not transaction.is_read_only) as now:
             if (changes := transaction.decide(now, self.read(transaction.reads))) is not None:
-                _tables.write(database, changes, now)
+                _tables.write(self._database, changes, now)
+        return changes
+
+    @contextlib.contextmanager
+    def _begun(self, *, writes: bool) -> Iterator[int]:
+        """Run a transaction, if the file is still what it was. Yield its time."""
+        database, (inodes, stamp, log_size) = self._database, self._stat()
+        if inodes != self._inodes:
+            raise Refusal(_REPLACED)
+        if stamp != self._stamp:
+            database.execute("PRAGMA shrink_memory")  # Cached pages would hide what was written.
+        database.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
+        now = 0
+        try:
+            reading, leap = _clock.advance(self._check_history(stamp))
+            if writes:
+                now = reading.now
+                database.execute(
+                    "UPDATE clock SET now = ?, monotonic = ?, wall = ?, checkpoint = ?",
+                    (*reading, self._last_checkpoint),
+                )
+                if leap:
+                    _tables.extend_leases(database, leap)
+            yield now or reading.now - leap  # For a reader, the leases have not leapt yet.
             database.execute("COMMIT")
+            if writes:
+                self._our_commit = now
+                if self._pipe is not None:
+                    self._pipe.touch(now)
         except BaseException:
             database.rollback()
             raise
-        if is_checkpoint:
-            self._checkpoint("FULL")
-        return changes
+        finally:
+            if now:  # Also after a failure, as the log may have filled the disk.
+                self._shorten_log(log_size, now)
 
-    def _tell_time(self, writes: bool) -> tuple[int, int]:
-        """Return the file's time, and that of its last checkpoint."""
-        database = self._database
-        [(*last, checkpoint, its_copy)] = database.execute("SELECT * FROM clock, checkpoint")
-        if checkpoint != its_copy:
-            raise Refusal("it was overwritten while in use. Stop its processes, and delete it and its log")
-        reading, leap = _clock.advance(_clock.Reading(*last))
-        if not writes:
-            return reading.now - leap, checkpoint  # The leases have not leapt yet.
-        database.execute("UPDATE clock SET now = ?, monotonic = ?, wall = ?", reading)
-        if leap:
-            _tables.extend_leases(database, leap)
-        return reading.now, checkpoint
+    def _check_history(self, stamp: tuple[int, int]) -> _clock.Reading:
+        """Return the last commit's reading, unless the file has gone back to before what is known of it."""
+        [(now, monotonic, wall, checkpoint, file_id)] = self._database.execute("SELECT * FROM clock")
+        if stamp != self._stamp or checkpoint > self._last_checkpoint:
+            found = _file.last_checkpoint(self._real_path, file_id)
+            if not checkpoint <= found <= now:
+                raise Refusal(_OVERWRITTEN)
+            self._stamp, self._last_checkpoint = stamp, found
+        if now < max(self._our_commit, self._their_commit):
+            raise Refusal(_GONE_BACK)
+        return _clock.Reading(now, monotonic, wall)
 
     def _survey(self) -> None:
         (at, deaths), now = self._surveyed, real_monotonic()
         if now > at + _SURVEY_EVERY or deaths != self._deaths_heard:
+            if (found := self._stat()).inodes != self._inodes:
+                raise Refusal(_REPLACED)
             self._surveyed = now, self._deaths_heard
             self._show_presence()
-            _, self._dead = self._peers.survey(tidies=not self._options.is_read_only)
+            alive, self._dead = self._peers.survey(tidies=not self._options.is_read_only)
+            self._their_commit = self._peers.last_commit(alive)
+            self._room = shutil.disk_usage(self._real_path).free + found.log_size
+
+    def _shorten_log(self, size: int, now: int) -> None:
+        if size > self._room / 4:  # The file needs room to take it in.
+            self._checkpoint("TRUNCATE")
+        elif (
+            size > _LONGEST_LOG
+            and now >= max(self._last_checkpoint, self._tried_checkpoint) + _CHECKPOINT_GAP
+        ):
+            self._tried_checkpoint = now
+            self._checkpoint("FULL")
 
     def _checkpoint(self, mode: str) -> None:
         """Move the log into the file. SQLite's own way lets writers go on, and so may never catch up."""
@@ -260,17 +300,36 @@ class SQLiteConnection(Connection):
                 f"PRAGMA busy_timeout = 3; PRAGMA wal_checkpoint({mode}); PRAGMA busy_timeout = 0"
             )
 
-    def _leave_replaced_file(self) -> None:
-        """Close the old file, but only once our holds have ended. Until then our pipe keeps others out."""
+    def _leave(self, refusal: Refusal) -> None:
+        """Close a refused file, but only once our holds have ended. Until then our pipe keeps others out."""
         if self._pipe is None or is_stale(self._pipe.path, self._options.lease):
-            logger.error("Closed the SQLite file %s, as %s. What it held is lost.", self._path, _REPLACED)
-            self._checkpoint("TRUNCATE")  # Or the log would be applied to the new file.
+            logger.error("Closed the SQLite file %s, as %s. What it held is lost.", self._path, refusal)
+            if self._stat().inodes != self._inodes:
+                self._checkpoint("TRUNCATE")  # Or the log would be in the way of the new file.
             self.close()
+
+    def _end_sessions(self, transaction: Transaction, refusal: Refusal) -> bool:
+        """Answer that the senders' sessions are gone, so that their holders need not wait out a lease.
+
+        Say whether that could be done. A session's first batch would start it, so that must fail instead.
+        """
+        if min(transaction.senders.values(), default=1) <= 1:
+            return False
+        logger.error("Cannot use the SQLite file %s, as %s. What it held is lost.", self._path, refusal)
+        self._is_refused = True
+        try:
+            transaction.decide(max(self._our_commit, _clock.system_clocks()[1]), self.read(transaction.reads))
+        finally:
+            self._is_refused = False
+        return True
 
     def _let_go(self) -> None:
         """Close our descriptors. In a forked child, that leaves the parent's as they were."""
         opened, pipe, self._opened, self._pipe = self._opened, self._pipe, None, None
+        inodes, self._inodes = self._inodes, ""
         if pipe is not None:
             pipe.disown()
-        if opened is not None:
+        if opened is not None and inodes in ("", self._stat().inodes):
+            _file.close_keeping_log(opened, self._real_path)
+        elif opened is not None:
             opened.close()

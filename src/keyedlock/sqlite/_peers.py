@@ -4,6 +4,9 @@ Each open connection reads a *presence* pipe. The system tells anybody whether a
 its writers when the last one has gone. That needs no process id, so it holds across containers. A process
 that waits also reads an *inbox*, which is named after its channel.
 
+A presence pipe's access time is the file's time at its owner's last commit. So the others can tell if the
+file has gone back.
+
 A process is dead only if the very pipe that it made has no reader. If its pipe is missing, is a copy, or was
 made under another kernel, its lease decides.
 """
@@ -60,6 +63,7 @@ class Pipe:
         self.descriptor = os.open(draft, os.O_RDWR | os.O_NONBLOCK | os.O_NOFOLLOW)
         try:
             _share(self.descriptor, like, like.st_mode)
+            self.touch(0)
             self.path = f"{folder}/{name(_fingerprint(draft))}"
             os.rename(draft, self.path)  # Only now, as it would look dead until it has a reader.
         except OSError:
@@ -76,13 +80,9 @@ class Pipe:
         # If it was full, a message or a hello has been dropped.
         return messages if len(data) < select.PIPE_BUF else [*messages, RECHECK, _HELLO]
 
-    def touch(self) -> bool:
-        """Note the time on it, and say whether it is still there."""
-        try:
-            os.utime(self.path)
-        except FileNotFoundError:
-            return False
-        return True
+    def touch(self, last_commit: int) -> None:
+        with contextlib.suppress(OSError):
+            os.utime(self.descriptor, ns=(last_commit * 1000, int(real_time() * 1e9)))
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
@@ -136,6 +136,15 @@ class Peers:
                 if tidies and is_stale(path, float(peer.lease) if peer else 0):
                     os.unlink(path)
         return alive, dead
+
+    def last_commit(self, peers: Iterable[Peer]) -> int:
+        latest = 0
+        for peer in peers:
+            with contextlib.suppress(OSError):
+                pipe = os.stat(f"{self.folder}/{','.join(peer)}")
+                if pipe.st_atime_ns != pipe.st_mtime_ns:  # Or it was `touch` that set them.
+                    latest = max(latest, pipe.st_atime_ns // 1000)
+        return latest
 
     def listen(self, inbox: Pipe) -> Iterator[str | None]:
         """Yield the inbox's messages, `RECHECK` after a death, and `None` when idle, until it is removed."""

@@ -48,8 +48,8 @@ def _schema() -> str:
     statements = [
         f"PRAGMA application_id = {APPLICATION_ID}",
         f"PRAGMA user_version = {VERSION}",
-        "CREATE TABLE IF NOT EXISTS clock AS SELECT 0 AS now, 0 AS monotonic, 0 AS wall, 0 AS checkpoint",
-        "CREATE TABLE IF NOT EXISTS checkpoint AS SELECT 0 AS at",
+        "CREATE TABLE IF NOT EXISTS clock AS "
+        "SELECT 0 AS now, 0 AS monotonic, 0 AS wall, 0 AS checkpoint, random() AS file_id",
     ]
     for table in TABLES:
         columns = "".join(f"{name} {_TYPES[kind]}, " for name, kind in table.columns.items())

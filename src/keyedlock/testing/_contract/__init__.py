@@ -16,11 +16,12 @@ from keyedlock.testing._contract.optional import ClaimTests, DetailTests, LimitT
 from keyedlock.testing._contract.queues import QueueTests
 from keyedlock.testing._contract.rates import RateTests
 from keyedlock.testing._contract.rig import Rig
+from keyedlock.testing._contract.stores import StoreTests
 
 
 @pytest.mark.anyio
 class BackendContract(
-    QueueTests, HoldTests, RateTests, JobTests, KeyTests, DetailTests, LimitTests, ClaimTests
+    QueueTests, HoldTests, RateTests, JobTests, KeyTests, DetailTests, LimitTests, ClaimTests, StoreTests
 ):
     """The pytest suite for a backend: subclass it as `TestSomething`, and supply a fixture named `backend`.
 
