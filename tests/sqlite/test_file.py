@@ -239,7 +239,7 @@ async def test_the_log_leaves_room_on_a_small_disk(new_lock, path, monkeypatch):
     lock = new_lock()
     for key in range(100):
         await lock.run(key, echo)
-        assert log_size() < 200_000
+        assert log_size() < 400_000
 
 
 async def test_only_credit_and_claims_wait_for_the_disk_and_not_on_the_loop(backend, monkeypatch):

@@ -86,7 +86,7 @@ async def test_no_statement_reads_through_a_table(connect, store, monkeypatch, i
 
     def traced(self):
         real(self)
-        self._database.set_trace_callback(lambda text: statements.add(text.replace("-Inf", "-1")))
+        self._database.connection.set_trace_callback(lambda text: statements.add(text.replace("-Inf", "-1")))
 
     monkeypatch.setattr(SQLiteConnection, "_open", traced)
     ours, theirs = primitives(connect()), primitives(connect())

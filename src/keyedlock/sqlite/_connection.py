@@ -51,14 +51,15 @@ class SQLiteConnection(Connection):
         self._path = path
         self._options = options
         self._guard = ForkGuard(self._let_go)
-        self._opened: sqlite3.Connection | None = None
+        self._opened: sqlite3.Cursor | None = None  # One for all statements is quicker.
         self._pipe: Pipe | None = None
         self._real_path = self._inodes = ""
         self._peers = Peers("")
         self._dead: set[str] = set()
         self._surveyed = -math.inf, 0
         self._room = 0  # On the disk, for the log.
-        self._stamp = 0, 0
+        self._watch = _file.Watch(path, "")
+        self._stamp: tuple[int, ...] = ()
         # These are on the file's clock.
         self._our_commit = self._their_commit = self._last_checkpoint = self._tried_checkpoint = 0
         self._is_aborted = self._is_refused = False
@@ -79,8 +80,8 @@ class SQLiteConnection(Connection):
         with self._guard.lock:
             is_sound = False
             if self._opened is not None and self._inodes:
-                with contextlib.suppress(Refusal, sqlite3.Error, OSError), self._begun(writes=False):
-                    is_sound = True
+                with contextlib.suppress(Refusal, sqlite3.Error, OSError):
+                    is_sound = self._run(lambda now: True)
             pipe, self._pipe = self._pipe, None
             if pipe is not None:
                 pipe.close()
@@ -143,17 +144,16 @@ class SQLiteConnection(Connection):
             self._guard.lock.release()
 
     def scan_keys(self, shard: int, prefixes: Sequence[str], after: str, limit: int) -> list[Row]:
-        def scan() -> list[Row]:
-            with self._begun(writes=False) as now:
-                return _tables.scan_keys(self._database, shard, prefixes, after, limit, now)
+        def scan(now: int) -> list[Row]:
+            return _tables.scan_keys(self._database, shard, prefixes, after, limit, now)
 
-        return self._once_unlocked(scan)
+        return self._once_unlocked(lambda: self._run(scan))
 
     def claim_names(self) -> list[str]:
         return self._once_unlocked(lambda: _tables.claim_names(self._database))
 
     @property
-    def _database(self) -> sqlite3.Connection:
+    def _database(self) -> sqlite3.Cursor:
         assert self._opened is not None
         return self._opened
 
@@ -175,29 +175,29 @@ class SQLiteConnection(Connection):
         self._real_path = path = os.path.realpath(self._path)
         self._peers, is_read_only = Peers(path), self._options.is_read_only
         self._our_commit = self._their_commit = 0
-        self._surveyed, self._stamp = (-math.inf, 0), (0, 0)
+        self._surveyed, self._stamp = (-math.inf, 0), ()
+        self._watch = _file.Watch(self._path, path)
         _file.check_access(path, is_read_only=is_read_only)
         self._refuse_strangers()  # Before the first read, which would use their log.
-        self._opened = _file.connect(path, "mode=rw" if is_read_only else "mode=rwc")
+        self._opened = _file.connect(path, "mode=rw" if is_read_only else "mode=rwc").cursor()
         inode = os.stat(path).st_ino
         try:
             problem = _tables.prepare(self._opened, _LONGEST_LOG, is_read_only=is_read_only)
         except sqlite3.DatabaseError as error:
-            if code_of(error) == sqlite3.SQLITE_CORRUPT and self._stat().log_size:
+            if code_of(error) == sqlite3.SQLITE_CORRUPT and self._watch.stat().log_size:
                 raise Refusal(f"{error}. Perhaps {_OVERWRITTEN}") from error
             raise
         if problem:
             raise Refusal(problem)
-        self._inodes = self._stat().inodes
+        self._inodes = self._watch.stat().inodes
         if not self._inodes.startswith(f"{inode}-"):
             raise Refusal(_REPLACED)
         self._survey()
         self._refuse_strangers()
-        with self._begun(writes=False):
-            pass
+        self._run(lambda now: None)
 
     def _refuse_strangers(self) -> None:
-        (alive, _), inodes = self._peers.survey(), self._stat().inodes
+        (alive, _), inodes = self._peers.survey(), self._watch.stat().inodes
         strangers = {peer for peer in alive if peer.inodes != inodes}
         # Look again, as the last process to leave takes the log with it.
         if strangers and strangers.intersection(self._peers.survey()[0]):
@@ -217,20 +217,18 @@ class SQLiteConnection(Connection):
                 self._pipe = self._peers.announce(self._options.channel, self._inodes, self._options.lease)
                 self._pipe.touch(self._our_commit)
 
-    def _stat(self) -> _file.Stat:
-        return _file.stat(self._path, self._real_path)
-
     def _attempt(self, transaction: Transaction) -> Changes | None:
-        self._survey()
-        with self._begun(writes=not transaction.is_read_only) as now:
+        def work(now: int) -> Changes | None:
             if (changes := transaction.decide(now, self.read(transaction.reads))) is not None:
                 _tables.write(self._database, changes, now)
-        return changes
+            return changes
 
-    @contextlib.contextmanager
-    def _begun(self, *, writes: bool) -> Iterator[int]:
-        """Run a transaction, if the file is still what it was. Yield its time."""
-        database, (inodes, stamp, log_size) = self._database, self._stat()
+        self._survey()
+        return self._run(work, writes=not transaction.is_read_only)
+
+    def _run(self, work: Callable[[int], T], *, writes: bool = False) -> T:
+        """Call `work` with the file's time, in a transaction, if the file is still what it was."""
+        database, (inodes, stamp, log_size) = self._database, self._watch.stat(is_thorough=not writes)
         if inodes != self._inodes:
             raise Refusal(_REPLACED)
         if stamp != self._stamp:
@@ -247,20 +245,21 @@ class SQLiteConnection(Connection):
                 )
                 if leap:
                     _tables.extend_leases(database, leap)
-            yield now or reading.now - leap  # For a reader, the leases have not leapt yet.
+            result = work(now if writes else reading.now - leap)  # A reader's leases have not leapt yet.
             database.execute("COMMIT")
             if writes:
                 self._our_commit = now
                 if self._pipe is not None:
                     self._pipe.touch(now)
+            return result
         except BaseException:
-            database.rollback()
+            database.connection.rollback()
             raise
         finally:
             if now:  # Also after a failure, as the log may have filled the disk.
                 self._shorten_log(log_size, now)
 
-    def _check_history(self, stamp: tuple[int, int]) -> _clock.Reading:
+    def _check_history(self, stamp: tuple[int, ...]) -> _clock.Reading:
         """Return the last commit's reading, unless the file has gone back to before what is known of it."""
         [(now, monotonic, wall, checkpoint, file_id)] = self._database.execute("SELECT * FROM clock")
         if stamp != self._stamp or checkpoint > self._last_checkpoint:
@@ -275,7 +274,7 @@ class SQLiteConnection(Connection):
     def _survey(self) -> None:
         (at, deaths), now = self._surveyed, real_monotonic()
         if now > at + _SURVEY_EVERY or deaths != self._deaths_heard:
-            if (found := self._stat()).inodes != self._inodes:
+            if (found := self._watch.stat()).inodes != self._inodes:
                 raise Refusal(_REPLACED)
             self._surveyed = now, self._deaths_heard
             self._show_presence()
@@ -304,7 +303,7 @@ class SQLiteConnection(Connection):
         """Close a refused file, but only once our holds have ended. Until then our pipe keeps others out."""
         if self._pipe is None or is_stale(self._pipe.path, self._options.lease):
             logger.error("Closed the SQLite file %s, as %s. What it held is lost.", self._path, refusal)
-            if self._stat().inodes != self._inodes:
+            if self._watch.stat().inodes != self._inodes:
                 self._checkpoint("TRUNCATE")  # Or the log would be in the way of the new file.
             self.close()
 
@@ -329,7 +328,7 @@ class SQLiteConnection(Connection):
         inodes, self._inodes = self._inodes, ""
         if pipe is not None:
             pipe.disown()
-        if opened is not None and inodes in ("", self._stat().inodes):
-            _file.close_keeping_log(opened, self._real_path)
+        if opened is not None and inodes in ("", self._watch.stat().inodes):
+            _file.close_keeping_log(opened.connection, self._real_path)
         elif opened is not None:
-            opened.close()
+            opened.connection.close()

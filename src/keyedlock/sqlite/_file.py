@@ -9,6 +9,10 @@ import sqlite3
 from pathlib import Path
 from typing import NamedTuple
 
+from keyedlock._loop.timers import real_monotonic
+
+_MOMENT = 0.002
+
 
 class Refusal(Exception):
     """Says what is wrong with the file."""
@@ -18,16 +22,28 @@ class Stat(NamedTuple):
     """`inodes` are those of the file, its log and its index. `stamp` changes when the file is written to."""
 
     inodes: str = ""
-    stamp: tuple[int, int] = 0, 0
+    stamp: tuple[int, ...] = ()
     log_size: int = 0
 
 
-def stat(path: str, real_path: str) -> Stat:
-    try:
-        file, log, index = os.stat(path), os.stat(f"{real_path}-wal"), os.stat(f"{real_path}-shm")
-    except OSError:
-        return Stat()
-    return Stat(f"{file.st_ino}-{log.st_ino}-{index.st_ino}", (file.st_ctime_ns, file.st_size), log.st_size)
+class Watch:
+    """Unless thorough, it looks at the log only if the file has changed or a moment has passed."""
+
+    def __init__(self, path: str, real_path: str) -> None:
+        self._path, self._real_path = path, real_path
+        self._last, self._fresh_until = Stat(), 0.0
+
+    def stat(self, *, is_thorough: bool = True) -> Stat:
+        try:
+            file = os.stat(self._path)
+            stamp, now = (file.st_ino, file.st_ctime_ns, file.st_size), real_monotonic()
+            if is_thorough or stamp != self._last.stamp or now > self._fresh_until:
+                log, index = os.stat(f"{self._real_path}-wal"), os.stat(f"{self._real_path}-shm")
+                self._last = Stat(f"{file.st_ino}-{log.st_ino}-{index.st_ino}", stamp, log.st_size)
+                self._fresh_until = now + _MOMENT
+        except OSError:
+            self._last = Stat()
+        return self._last
 
 
 def check_access(path: str, *, is_read_only: bool) -> None:

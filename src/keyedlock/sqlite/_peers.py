@@ -81,8 +81,10 @@ class Pipe:
         return messages if len(data) < select.PIPE_BUF else [*messages, RECHECK, _HELLO]
 
     def touch(self, last_commit: int) -> None:
-        with contextlib.suppress(OSError):
+        try:
             os.utime(self.descriptor, ns=(last_commit * 1000, int(real_time() * 1e9)))
+        except OSError:  # As when the process has since become another user.
+            return
 
     def close(self) -> None:
         with contextlib.suppress(OSError):

@@ -16,7 +16,7 @@ _TYPES = {int: "INTEGER", bool: "INTEGER", float: "REAL", str: "TEXT"}
 _ROWS_PER_STATEMENT = 64
 
 
-def prepare(database: sqlite3.Connection, longest_log: int, *, is_read_only: bool) -> str | None:
+def prepare(database: sqlite3.Cursor, longest_log: int, *, is_read_only: bool) -> str | None:
     """Set up a new connection, and make the tables in an empty file. Return why the file will not do."""
     [(application_id, version, tables)] = database.execute(
         "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
@@ -64,7 +64,7 @@ def _schema() -> str:
     return f"BEGIN IMMEDIATE; {'; '.join(statements)}; COMMIT"
 
 
-def select(database: sqlite3.Connection, read: Read) -> list[Row]:
+def select(database: sqlite3.Cursor, read: Read) -> list[Row]:
     rows: list[Row] = []
     if not read.after and read.limit is None and read.matches and len(read.matches[0]) == len(read.by):
         for count, values in _in_groups(read.matches):
@@ -77,7 +77,7 @@ def select(database: sqlite3.Connection, read: Read) -> list[Row]:
     return rows
 
 
-def write(database: sqlite3.Connection, changes: Changes, now: int) -> None:
+def write(database: sqlite3.Cursor, changes: Changes, now: int) -> None:
     for table, ids in changes.delete.items():
         _delete(database, table, ids)
     for table, rows in changes.put.items():
@@ -90,7 +90,7 @@ def write(database: sqlite3.Connection, changes: Changes, now: int) -> None:
 
 
 def scan_keys(
-    database: sqlite3.Connection, shard: int, prefixes: Sequence[str], after: str, limit: int, now: int
+    database: sqlite3.Cursor, shard: int, prefixes: Sequence[str], after: str, limit: int, now: int
 ) -> list[Row]:
     starts = " OR ".join(["instr(key, ?) = 1"] * len(prefixes))
     return database.execute(
@@ -100,17 +100,17 @@ def scan_keys(
     ).fetchall()
 
 
-def claim_names(database: sqlite3.Connection) -> list[str]:
+def claim_names(database: sqlite3.Cursor) -> list[str]:
     return [name for (name,) in database.execute("SELECT name FROM claims GROUP BY name_id")]
 
 
-def extend_leases(database: sqlite3.Connection, by: int) -> None:
+def extend_leases(database: sqlite3.Cursor, by: int) -> None:
     """Put off the end of every session, and of every `max_hold`, which is its holder's rank."""
     database.execute("UPDATE sessions SET expires_at = expires_at + ?", (by,))
     database.execute(f"UPDATE tickets SET rank = rank + ? WHERE is_held AND rank < {2**62}", (by,))
 
 
-def _delete(database: sqlite3.Connection, table: Table, ids: Sequence[Row]) -> None:
+def _delete(database: sqlite3.Cursor, table: Table, ids: Sequence[Row]) -> None:
     for width, alike in itertools.groupby(ids, len):
         for count, values in _in_groups(list(alike)):
             database.execute(
