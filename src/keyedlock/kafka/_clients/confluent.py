@@ -9,15 +9,16 @@ import concurrent.futures
 import functools
 import struct
 from collections import deque
-from collections.abc import Collection, Hashable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Collection, Hashable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from operator import methodcaller
-from typing import Any
+from typing import Any, TypeVar
 
 from confluent_kafka import (
     OFFSET_BEGINNING,
     OFFSET_END,
+    OFFSET_INVALID,
     OFFSET_STORED,
     Consumer,
     KafkaError,
@@ -28,6 +29,7 @@ from confluent_kafka import (
 from confluent_kafka.admin import AdminClient
 
 from keyedlock._api.events import logger
+from keyedlock.kafka._clients.confluent_connection import Client, ClientLost, Connection
 from keyedlock.kafka._clients.protocol import (
     FETCH_BYTES,
     Commit,
@@ -39,8 +41,9 @@ from keyedlock.kafka._clients.protocol import (
     size_of_headers,
     usable_seconds,
 )
-from keyedlock.kafka._clients.thread import ClientThread
 from keyedlock.kafka._metadata import fingerprint
+
+T = TypeVar("T")
 
 _DEFAULTS = {
     # librdkafka's own default stops fetching for a second each time its queue is full.
@@ -75,6 +78,7 @@ _MESSAGES_PER_CALL = 1000
 _IDLE_POLL_SECONDS = 0.05  # librdkafka reports a rebalance only during a poll.
 _BUSY_POLL_SECONDS = 0.005  # While only some of the requested partitions have buffered messages.
 _REQUEST_SECONDS = 4.0
+_STATIC_REJOIN_SECONDS = 1.0
 
 _RETRIABLE_ERRORS = {
     KafkaError._ALL_BROKERS_DOWN,
@@ -117,7 +121,8 @@ class ConfluentSettings:
             name: each for name, each in self.for_member.items() if name not in _MEMBER_ONLY_SETTINGS
         } | _QUICK_RECONNECTS
         # Log only errors, or the admin client would warn of every consumer setting.
-        self.for_admin = {**self.for_watermarks, "log_level": 3}
+        self.for_admin = {**self.for_watermarks, "log_level": 3, "allow.auto.create.topics": False}
+        self.for_trials = {**self.for_admin, "log_level": 0}
         given = {**settings.get("default.topic.config", {}), **settings}
 
         def lowered(name: str, default: object = "") -> str:
@@ -125,6 +130,7 @@ class ConfluentSettings:
 
         strategy = lowered("partition.assignment.strategy")
         self.is_new_protocol = lowered("group.protocol") == "consumer"
+        self.is_static = bool(given.get("group.instance.id"))
         self.is_incremental = self.is_new_protocol or "cooperative" in strategy
         reset = lowered("auto.offset.reset", lowered("topic.auto.offset.reset", "latest"))
         self.start_without_commit: int = _RESET_OFFSETS.get(reset, OFFSET_STORED)
@@ -163,7 +169,8 @@ class ConfluentClient:
         self.reports_empty_assignment = not self._settings.is_new_protocol
         self._label = f"{kind} {self.group!r}"
         self._buffers: dict[PartitionName, _Buffer] = {}
-        self._connections: list[_ThreadedConsumer | TopicIdReader] = []
+        self._connections: dict[str, Connection[Any]] = {}  # By their role.
+        self._rebalance: asyncio.Task[Any] | None = None
         self._rebalanced = False
         self._is_rejoining = False  # From exceeding max.poll.interval.ms until the next assignment.
         self._polled_at = 0.0
@@ -197,14 +204,18 @@ class ConfluentClient:
             interval, timeout = _IDLE_POLL_SECONDS if all(has_messages) else _BUSY_POLL_SECONDS, 0
         if now - self._polled_at >= interval:
             self._polled_at = now
-            await self._fill_buffers(timeout)
+            try:
+                await self._fill_buffers(timeout)
+            except ClientLost:
+                await self._replace_member()
         return self._take(names, limit)
 
     async def seek(self, offsets: Mapping[PartitionName, int]) -> None:
         for name, offset in offsets.items():
             self._buffers[name] = _Buffer(offset, paused=self._buffers[name].paused)
-        for name, offset in offsets.items():
-            await self._member.thread.call(self._member.consumer.seek, TopicPartition(*name, offset))
+        with suppress(ClientLost):  # The next poll gives these partitions up.
+            for position in _partitions(offsets):
+                await self._member.call(self._member.client.seek, position)
 
     def position(self, name: PartitionName) -> int | None:
         buffer = self._buffers.get(name)
@@ -215,23 +226,36 @@ class ConfluentClient:
 
     async def log_range(self, name: PartitionName) -> range:
         def ask() -> range:
-            reader.consumer.poll(0)  # Lets it refresh its credentials.
-            found = reader.consumer.get_watermark_offsets(TopicPartition(*name), _REQUEST_SECONDS)
+            reader.client.poll(0)  # Lets it refresh its credentials.
+            found = reader.client.get_watermark_offsets(TopicPartition(*name), _REQUEST_SECONDS)
             if found is None:
                 raise KafkaException(KafkaError(KafkaError._TIMED_OUT))
             return range(*found)
 
-        reader = self._watermark_reader
+        # A second consumer that never joins. On the member's, a request would queue behind a fetch.
+        reader = self._reader("watermarks", Consumer, self._settings.for_watermarks)
         with _translating_errors():
-            return await reader.thread.call(ask)
+            return await reader.call(ask)
 
     async def topic_id(self, topic: str) -> bytes | None:
-        return await self._topic_ids.read(topic, _REQUEST_SECONDS)
+        def ask() -> concurrent.futures.Future[Any]:
+            reader.client.poll(0)  # Lets it refresh its credentials.
+            answers = reader.client.describe_topics(
+                TopicCollection([topic]), request_timeout=_REQUEST_SECONDS
+            )
+            answer: concurrent.futures.Future[Any] = answers[topic]
+            return answer
+
+        # confluent-kafka gives topic ids only to an admin client.
+        reader = self._reader("topic ids", AdminClient, self._settings.for_admin)
+        found = (await asyncio.wrap_future(await reader.call(ask))).topic_id
+        halves = found.get_most_significant_bits(), found.get_least_significant_bits()
+        return struct.pack(">qq", *halves) if any(halves) else None
 
     async def committed(self, names: Collection[PartitionName]) -> Mapping[PartitionName, Commit]:
         member, partitions = self._member, [TopicPartition(*name) for name in names]
         with _translating_errors():
-            found = await member.thread.call(lambda: member.consumer.committed(partitions, _REQUEST_SECONDS))
+            found = await member.call(lambda: member.client.committed(partitions, _REQUEST_SECONDS))
             _check_each(found)
         return {_name_of(each): Commit(each.offset, _metadata_of(each)) for each in found if each.offset >= 0}
 
@@ -241,11 +265,10 @@ class ConfluentClient:
             TopicPartition(*name, offset, text.removesuffix("\0")) if text else TopicPartition(*name, offset)
             for name, (offset, text) in commits.items()
         ]
-        consumer = self._member.consumer
+        member = self._member
         # A poll reports a fatal error too, with its reason, and decides whether it ends the run.
         with _translating_errors(KafkaError._FATAL):
-            answer = self._member.thread.call(lambda: consumer.commit(offsets=offsets, asynchronous=False))
-            _check_each(await answer)
+            _check_each(await member.call(lambda: member.client.commit(offsets=offsets, asynchronous=False)))
 
     async def recover_from_cancellation(self) -> None:
         """Threads cannot be cancelled, so there is nothing to recover from."""
@@ -253,39 +276,46 @@ class ConfluentClient:
     async def stop(self, timeout: float) -> bool:
         if not self._connections:
             return True
-        done, pending = await asyncio.wait([each.thread.end() for each in self._connections], timeout=timeout)
+        ends = [each.close() for each in self._connections.values()]
+        done, pending = await asyncio.wait(ends, timeout=timeout)
         for closing in pending:
             closing.cancel()
         await asyncio.gather(*done)
         return not pending
 
-    async def _join(self) -> None:
-        self._member = self._connect({**self._settings.for_member, "error_cb": self._on_error})
-        await self._member.thread.call(self._subscribe, self._topics)
+    # Connections
 
-    async def _replace_member(self, error: KafkaError) -> None:
-        """Under the new protocol librdkafka can botch a rejoin, and takes the broker's refusal as fatal."""
-        logger.warning("%s: the client failed to rejoin, with %s. Starting a new one.", self._label, error)
-        self._is_rejoining = False
+    async def _join(self) -> None:
+        settings = {**self._settings.for_member, "error_cb": self._on_error}
+        self._member: Connection[Consumer] = self._connect("member", Consumer, settings)
+        await self._member.call(self._subscribe, self._member)
+
+    async def _replace_member(self) -> None:
+        """Join as a new member. The broker refuses a late commit from one that it has dropped."""
+        if self._rebalance is not None:  # It must not go on to take partitions in the new member's name.
+            self._rebalance.cancel()
+            await asyncio.wait([self._rebalance])
         await self._revoked(list(self._buffers), lost=True)
-        self._connections.remove(self._member)
-        with suppress(KafkaException):
-            await self._member.thread.end()
+        self._connections.pop("member").close().cancel()
+        # The new protocol refuses a static member, fatally, until the old one's session is over.
+        self._is_rejoining = self._settings.is_static
+        if self._is_rejoining:
+            await asyncio.sleep(_STATIC_REJOIN_SECONDS)
         await self._join()
 
-    def _connect(self, settings: dict[str, Any]) -> "_ThreadedConsumer":
-        self._connections.append(connection := _ThreadedConsumer(self._label, settings))
+    def _reader(
+        self, role: str, make: Callable[[dict[str, Any]], Client], settings: dict[str, Any]
+    ) -> Connection[Client]:
+        if role in self._connections and self._connections[role].is_lost:
+            self._connections.pop(role).close().cancel()
+        return self._connections.get(role) or self._connect(role, make, settings)
+
+    def _connect(
+        self, role: str, make: Callable[[dict[str, Any]], Client], settings: dict[str, Any]
+    ) -> Connection[Client]:
+        connection = Connection(self._label, make, settings, self._topics[0], self._settings.for_trials)
+        self._connections[role] = connection
         return connection
-
-    @functools.cached_property
-    def _topic_ids(self) -> "TopicIdReader":
-        self._connections.append(reader := TopicIdReader(self._label, self._settings.for_admin))
-        return reader
-
-    @functools.cached_property
-    def _watermark_reader(self) -> "_ThreadedConsumer":
-        """A second consumer that never joins. On the member's, a request would queue behind a fetch."""
-        return self._connect(self._settings.for_watermarks)
 
     # Buffers
 
@@ -297,8 +327,9 @@ class ConfluentClient:
             if buffer.paused != (buffer.size > (full / 2 if buffer.paused else full)):
                 buffer.paused = not buffer.paused
                 (pause if buffer.paused else resume)[name] = buffer.next_offset
-        messages, ends = await self._member.thread.call(
-            self._poll, pause, resume, list(self._buffers), timeout
+        member = self._member
+        messages, ends = await member.call(
+            self._poll, member.client, pause, resume, list(self._buffers), timeout
         )
         while self._connection_errors:
             self._listener.connection_failed(KafkaException(self._connection_errors.popleft()))
@@ -313,9 +344,10 @@ class ConfluentClient:
         for message in messages:
             error = message.error()
             if error is not None and error.code() != KafkaError._PARTITION_EOF:
+                # Under the new protocol librdkafka can botch a rejoin, and takes the refusal as fatal.
                 if error.code() == KafkaError._FATAL and self._is_rejoining:
-                    await self._replace_member(error)
-                    return
+                    member.give_up(f"failed to rejoin, with {error}")
+                    raise ClientLost
                 self._is_rejoining |= error.code() == KafkaError._MAX_POLL_EXCEEDED
                 if error.fatal() or error.code() not in _RETRIABLE_ERRORS:
                     raise KafkaException(error)
@@ -326,7 +358,7 @@ class ConfluentClient:
             if name in self._buffers and end >= 0:
                 self._buffers[name].log_end = end
         if refetch:
-            await self._member.thread.call(self._seek_back, refetch)
+            await member.call(_seek_back, member.client, refetch)
 
     def _keep(self, name: PartitionName, message: Record, *, is_record: bool) -> None:
         buffer = self._buffers.get(name)
@@ -352,6 +384,7 @@ class ConfluentClient:
 
     async def _assigned(self, names: list[PartitionName]) -> Mapping[PartitionName, int]:
         self._rebalanced, self._is_rejoining = True, False
+        self._buffers.update({name: _Buffer(OFFSET_INVALID) for name in names})  # In case we are cut short.
         starts = dict(await self._listener.assigned(names))
         new = [name for name in names if name not in starts]
         starts.update(zip(new, await asyncio.gather(*map(self._start_without_commit, new)), strict=True))
@@ -376,24 +409,34 @@ class ConfluentClient:
             for name in names:
                 self._buffers.pop(name, None)
 
-    # On the thread
+    async def _rebalance_of(self, member: Connection[Consumer], step: Callable[[], Awaitable[T]]) -> T | None:
+        if member.is_lost:
+            return None
+        self._rebalance = asyncio.current_task()
+        return await step()
 
-    def _subscribe(self, topics: list[str]) -> None:
-        on_lost = functools.partial(self._on_revoke, lost=True)
-        self._member.consumer.subscribe(topics, self._on_assign, self._on_revoke, on_lost)
+    # On the member's thread, which may outlive its replacement
+
+    def _subscribe(self, member: Connection[Consumer]) -> None:
+        member.client.subscribe(
+            self._topics,
+            functools.partial(self._on_assign, member),
+            functools.partial(self._on_revoke, member, lost=False),
+            functools.partial(self._on_revoke, member, lost=True),
+        )
 
     def _poll(
         self,
+        consumer: Consumer,
         pause: Mapping[PartitionName, int],
         resume: Mapping[PartitionName, int],
         names: list[PartitionName],
         timeout: float,
     ) -> tuple[list[Record], dict[PartitionName, int]]:
-        consumer = self._member.consumer
         if pause:
             consumer.pause(_partitions(pause))
         if resume:
-            self._seek_back(resume)
+            _seek_back(consumer, resume)
             consumer.resume(_partitions(resume))
         messages = consumer.consume(_MESSAGES_PER_CALL, 0)
         # With a timeout, `consume` waits until it has as many as it was asked for.
@@ -404,80 +447,45 @@ class ConfluentClient:
         ends = {name: consumer.get_watermark_offsets(TopicPartition(*name), cached=True)[1] for name in names}
         return messages, ends
 
-    def _seek_back(self, offsets: Mapping[PartitionName, int]) -> None:
-        """Seek to where the buffers end, after a pause or a rebalance.
-
-        librdkafka discards its prefetched messages then, and skips them if none had been consumed yet.
-        """
-        for position in _partitions(offsets):
-            try:
-                self._member.consumer.seek(position)
-            except KafkaException as error:
-                if error.args[0].code() != KafkaError._STATE:  # Which means that nothing was fetched yet.
-                    raise
-
     def _on_error(self, error: KafkaError) -> None:
         self._connection_errors.append(error)
         if (callback := self._settings.for_member.get("error_cb")) is not None:
             callback(error)
 
-    def _on_assign(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
-        starts = self._member.thread.run_on_loop(self._assigned([_name_of(each) for each in partitions]))
+    def _on_assign(
+        self, member: Connection[Consumer], consumer: Consumer, partitions: list[TopicPartition]
+    ) -> None:
+        step = functools.partial(self._assigned, [_name_of(each) for each in partitions])
+        starts = member.thread.run_on_loop(self._rebalance_of(member, step))
         if starts is not None:
             assign = consumer.incremental_assign if self._settings.is_incremental else consumer.assign
             assign(_partitions(starts))
 
-    def _on_revoke(self, consumer: Consumer, partitions: list[TopicPartition], *, lost: bool = False) -> None:
-        self._member.thread.run_on_loop(self._revoked([_name_of(each) for each in partitions], lost=lost))
-        if not self._member.is_closing:
+    def _on_revoke(
+        self,
+        member: Connection[Consumer],
+        consumer: Consumer,
+        partitions: list[TopicPartition],
+        *,
+        lost: bool,
+    ) -> None:
+        step = functools.partial(self._revoked, [_name_of(each) for each in partitions], lost=lost)
+        member.thread.run_on_loop(self._rebalance_of(member, step))
+        if not member.is_closing:
             consumer.resume(partitions)  # A pause would still be in force if they came back.
 
 
-class _ThreadedConsumer:
-    """A consumer, and the thread on which it is created, called and closed."""
+def _seek_back(consumer: Consumer, offsets: Mapping[PartitionName, int]) -> None:
+    """Seek to where the buffers end, after a pause or a rebalance.
 
-    def __init__(self, label: str, settings: dict[str, Any]) -> None:
-        self.thread = ClientThread(label, self._close)
-        self.is_closing = False
-        self._settings = settings
-        self._consumer: Consumer | None = None
-
-    @property
-    def consumer(self) -> Consumer:
-        if self._consumer is None:
-            self._consumer = Consumer(self._settings)
-        return self._consumer
-
-    def _close(self) -> None:
-        self.is_closing = True
-        if self._consumer is not None:
-            self._consumer.close()
-
-
-class TopicIdReader:
-    """Reads topic ids, which confluent-kafka gives only to an admin client, on a thread of its own."""
-
-    def __init__(self, label: str, settings: dict[str, Any]) -> None:
-        self.thread = ClientThread(label, self._close)
-        self._settings = settings
-        self._admin: AdminClient | None = None
-
-    async def read(self, topic: str, timeout: float) -> bytes | None:
-        answer = await self.thread.call(self._ask, topic, timeout)
-        found = (await asyncio.wrap_future(answer)).topic_id
-        halves = found.get_most_significant_bits(), found.get_least_significant_bits()
-        return struct.pack(">qq", *halves) if any(halves) else None
-
-    def _ask(self, topic: str, timeout: float) -> concurrent.futures.Future[Any]:
-        if self._admin is None:
-            self._admin = AdminClient(self._settings)
-        self._admin.poll(0)  # Lets it refresh its credentials.
-        answers = self._admin.describe_topics(TopicCollection([topic]), request_timeout=timeout)
-        answer: concurrent.futures.Future[Any] = answers[topic]
-        return answer
-
-    def _close(self) -> None:
-        self._admin = None
+    librdkafka discards its prefetched messages then, and skips them if none had been consumed yet.
+    """
+    for position in _partitions(offsets):
+        try:
+            consumer.seek(position)
+        except KafkaException as error:
+            if error.args[0].code() != KafkaError._STATE:  # Which means that nothing was fetched yet.
+                raise
 
 
 def _partitions(offsets: Mapping[PartitionName, int]) -> list[TopicPartition]:

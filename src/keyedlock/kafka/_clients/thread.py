@@ -20,9 +20,13 @@ class ClientThread:
 
     An executor would not do. A rebalance callback waits for the loop, and must run the loop's calls, such
     as a commit, meanwhile. And a call that is stuck on a silent broker must not keep the process alive.
+
+    Attributes:
+        is_in_callback: Whether the current call is being run from inside another, by `run_on_loop`.
     """
 
     def __init__(self, name: str, on_end: Callable[[], object]) -> None:
+        self.is_in_callback = False
         self._loop = asyncio.get_running_loop()
         self._calls: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._ending = False
@@ -50,7 +54,9 @@ class ClientThread:
             coroutine.close()
             return None
         future.add_done_callback(lambda _: self._calls.put(_wake))
+        was_in_callback, self.is_in_callback = self.is_in_callback, True
         self._serve_until(future.done)
+        self.is_in_callback = was_in_callback
         return future.result() if future.done() and not future.cancelled() else None
 
     def _run(self, on_end: Callable[[], object]) -> None:
