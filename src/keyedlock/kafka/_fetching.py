@@ -11,7 +11,7 @@ from keyedlock._api.events import logger
 from keyedlock._pool.scheduler import OldestFirst
 from keyedlock.kafka import _metadata
 from keyedlock.kafka._assignment import Assignment
-from keyedlock.kafka._clients.protocol import Commit, KafkaClient, PartitionName, Record
+from keyedlock.kafka._clients.protocol import Commit, Fetched, KafkaClient, PartitionName
 from keyedlock.kafka._lease import lease_clock
 from keyedlock.kafka._metadata import Anchor
 from keyedlock.kafka._offsets import CommitState
@@ -162,17 +162,16 @@ class Fetcher:
             elif not blocks:
                 await wait_with_timeout(self.capacity_changed, _PAUSED_POLL_SECONDS)
 
-    def _enqueue(self, fetched: Mapping[PartitionName, list[Record]], room: int) -> dict[Partition, int]:
+    def _enqueue(self, fetched: Mapping[PartitionName, Fetched], room: int) -> dict[Partition, int]:
         """Queue records until `room` bytes are used up. Return where partitions are to be read from next."""
         client, seeks = self._client, {}
-        for name, records in fetched.items():
+        for name, (records, sizes) in fetched.items():
             if (partition := self._assignment.get(name)) is None or partition.pending_seek is not None:
                 continue
             if partition.commit_state.unverified is not None:
                 found = Anchor(client.offset_of(records[0]), client.fingerprint_of(records[0]))
                 seeks[partition] = self._verify(partition, found)
                 continue
-            sizes = list(map(client.size_of, records))
             self._record_size = max(1, *sizes, self._record_size * _SIZE_DECAY ** len(sizes))
             count = bisect.bisect_left([0, *itertools.accumulate(sizes[:-1])], room)
             if count:
@@ -188,8 +187,8 @@ class Fetcher:
         return seeks
 
     async def _check_topics_after_stall(
-        self, fetched: Mapping[PartitionName, list[Record]]
-    ) -> Mapping[PartitionName, list[Record]]:
+        self, fetched: Mapping[PartitionName, Fetched]
+    ) -> Mapping[PartitionName, Fetched]:
         """Check the topics before queueing `fetched`, which may be from the middle of a recreated one."""
         before = dict(self._assignment)
         self.has_unqueued_records = True

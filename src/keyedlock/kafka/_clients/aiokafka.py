@@ -18,6 +18,7 @@ from keyedlock._api.keys import PLAIN_KEY_TYPES
 from keyedlock.kafka._clients import aiokafka_internals as internals
 from keyedlock.kafka._clients.protocol import (
     Commit,
+    Fetched,
     MetadataTooLarge,
     PartitionName,
     RebalanceListener,
@@ -52,11 +53,6 @@ class AiokafkaClient(ConsumerRebalanceListener):  # type: ignore[misc]
         for part, fn in ("key", self._deserialize_key), ("value", self._deserialize_value):
             if fn is not None:
                 check_plain_function(f"{kind}: {part}_deserializer", fn, "data")
-
-    def size_of(self, record: Record, /) -> int:
-        key, value = record.serialized_key_size, record.serialized_value_size  # A null's is -1.
-        size: int = (key if key > 0 else 0) + (value if value > 0 else 0)
-        return size + size_of_headers(record.headers) if record.headers else size
 
     def decode(self, record: Record, /) -> tuple[Hashable, Exception | None]:
         key = order = record.key
@@ -102,7 +98,7 @@ class AiokafkaClient(ConsumerRebalanceListener):  # type: ignore[misc]
 
     async def fetch(
         self, names: Collection[PartitionName], limit: int, timeout: float
-    ) -> Mapping[PartitionName, list[Record]]:
+    ) -> Mapping[PartitionName, Fetched]:
         unwanted = self._assigned.keys() - names
         for name in unwanted ^ self._paused:
             (self._consumer.pause if name in unwanted else self._consumer.resume)(self._assigned[name])
@@ -114,7 +110,10 @@ class AiokafkaClient(ConsumerRebalanceListener):  # type: ignore[misc]
             # The positions are past the record that failed, and past any that were read along with it.
             self._positions_are_valid = False
             raise
-        return {PartitionName(*partition): records for partition, records in batches.items()}
+        return {
+            PartitionName(*partition): Fetched(records, list(map(_size_of, records)))
+            for partition, records in batches.items()
+        }
 
     async def seek(self, offsets: Mapping[PartitionName, int]) -> None:
         for name, offset in offsets.items():
@@ -177,6 +176,12 @@ class AiokafkaClient(ConsumerRebalanceListener):  # type: ignore[misc]
         # A dropped aiokafka consumer commits with no generation, which an empty group accepts.
         if internals.is_dropped(self._consumer):
             raise CommitFailedError("The group has dropped this member.")
+
+
+def _size_of(record: Record) -> int:
+    key, value = record.serialized_key_size, record.serialized_value_size  # A null's is -1.
+    size: int = (key if key > 0 else 0) + (value if value > 0 else 0)
+    return size + size_of_headers(record.headers) if record.headers else size
 
 
 @contextmanager

@@ -33,6 +33,7 @@ from keyedlock.kafka._clients.confluent_connection import Client, ClientLost, Co
 from keyedlock.kafka._clients.protocol import (
     FETCH_BYTES,
     Commit,
+    Fetched,
     MetadataTooLarge,
     PartitionName,
     RebalanceListener,
@@ -148,10 +149,27 @@ class _Buffer:
     """The messages of one partition that librdkafka has handed out and `fetch` has not."""
 
     next_offset: int  # The offset after the buffered messages. Negative while the start is unknown.
-    messages: deque[tuple[Record, int]] = field(default_factory=deque)  # Each with its size in bytes.
-    size: int = 0
+    messages: list[Record] = field(default_factory=list)
+    sizes: list[int] = field(default_factory=list)
     paused: bool = False
     log_end: int | None = None
+    size: int = 0  # Of all its messages, in memory.
+
+    def keep(self, message: Record, *, is_record: bool) -> None:
+        self.next_offset = message.offset() + is_record  # An EOF event already has the next offset.
+        if is_record:
+            size = len(message) + len(message.key() or b"")
+            if headers := message.headers():
+                size += size_of_headers(headers)
+            self.messages.append(message)
+            self.sizes.append(size)
+            self.size += size + _MESSAGE_OVERHEAD_BYTES
+
+    def take(self, limit: int) -> Fetched:
+        taken = Fetched(self.messages[:limit], self.sizes[:limit])
+        del self.messages[:limit], self.sizes[:limit]
+        self.size -= sum(taken.sizes) + len(taken.sizes) * _MESSAGE_OVERHEAD_BYTES
+        return taken
 
 
 class ConfluentClient:
@@ -176,10 +194,6 @@ class ConfluentClient:
         self._polled_at = 0.0
         self._connection_errors: deque[KafkaError] = deque(maxlen=10)  # From the thread to the loop.
 
-    def size_of(self, record: Record, /) -> int:
-        size = len(record) + len(record.key() or b"")
-        return size + size_of_headers(headers) if (headers := record.headers()) else size
-
     def decode(self, record: Record, /) -> tuple[Hashable, Exception | None]:
         return record.key(), None
 
@@ -195,7 +209,7 @@ class ConfluentClient:
 
     async def fetch(
         self, names: Collection[PartitionName], limit: int, timeout: float
-    ) -> Mapping[PartitionName, list[Record]]:
+    ) -> Mapping[PartitionName, Fetched]:
         now = asyncio.get_running_loop().time()
         has_messages = [bool(self._buffers[name].messages) for name in names]
         if names and not any(has_messages):
@@ -341,6 +355,10 @@ class ConfluentClient:
                 name: each.next_offset for name, each in self._buffers.items() if each.next_offset >= 0
             }
             self._rebalanced = False
+        # By plain tuples, as making a `PartitionName` for each message is slow.
+        buffers: dict[tuple[str, int], _Buffer] = {
+            name: each for name, each in self._buffers.items() if name not in refetch
+        }
         for message in messages:
             error = message.error()
             if error is not None and error.code() != KafkaError._PARTITION_EOF:
@@ -352,34 +370,22 @@ class ConfluentClient:
                 if error.fatal() or error.code() not in _RETRIABLE_ERRORS:
                     raise KafkaException(error)
                 logger.warning("%s: the client reports %s.", self._label, error)
-            elif (name := PartitionName(message.topic(), message.partition())) not in refetch:
-                self._keep(name, message, is_record=error is None)
+            elif (target := buffers.get((message.topic(), message.partition()))) is not None:
+                target.keep(message, is_record=error is None)
         for name, end in ends.items():
             if name in self._buffers and end >= 0:
                 self._buffers[name].log_end = end
         if refetch:
             await member.call(_seek_back, member.client, refetch)
 
-    def _keep(self, name: PartitionName, message: Record, *, is_record: bool) -> None:
-        buffer = self._buffers.get(name)
-        if buffer is None:
-            return
-        buffer.next_offset = message.offset() + is_record  # An EOF event already has the next offset.
-        if is_record:
-            size = self.size_of(message) + _MESSAGE_OVERHEAD_BYTES
-            buffer.messages.append((message, size))
-            buffer.size += size
-
-    def _take(self, names: Collection[PartitionName], limit: int) -> dict[PartitionName, list[Record]]:
+    def _take(self, names: Collection[PartitionName], limit: int) -> dict[PartitionName, Fetched]:
         taken = {}
         for name in [name for name, buffer in self._buffers.items() if buffer.messages and name in names]:
             if not limit:
                 break
             buffer = self._buffers[name] = self._buffers.pop(name)  # To the back, so that they take turns.
-            pairs = [buffer.messages.popleft() for _ in range(min(limit, len(buffer.messages)))]
-            buffer.size -= sum(size for _, size in pairs)
-            taken[name] = [message for message, _ in pairs]
-            limit -= len(pairs)
+            taken[name] = buffer.take(limit)
+            limit -= len(taken[name].records)
         return taken
 
     async def _assigned(self, names: list[PartitionName]) -> Mapping[PartitionName, int]:

@@ -18,6 +18,13 @@ class PartitionName(NamedTuple):
         return f"topic {self.topic!r}, partition {self.partition}"
 
 
+class Fetched(NamedTuple):
+    """A partition's records, and the bytes of each one's key, value and headers, as they came."""
+
+    records: list[Record]
+    sizes: list[int]
+
+
 class Commit(NamedTuple):
     offset: int
     metadata: str
@@ -75,9 +82,6 @@ class KafkaClient(Protocol):
 
     def offset_of(self, record: Record, /) -> int: ...
 
-    def size_of(self, record: Record, /) -> int:
-        """Return the bytes of a record's key, value and headers, as they were before any deserializer."""
-
     def decode(self, record: Record, /) -> tuple[Hashable, Exception | None]:
         """Deserialize a record in place. Return the key that orders it, and the error if it stays bytes."""
 
@@ -91,7 +95,7 @@ class KafkaClient(Protocol):
 
     async def fetch(
         self, names: Collection[PartitionName], limit: int, timeout: float
-    ) -> Mapping[PartitionName, list[Record]]:
+    ) -> Mapping[PartitionName, Fetched]:
         """Return up to `limit` records in all, of these partitions only, and keep our place in the group."""
 
     async def seek(self, offsets: Mapping[PartitionName, int]) -> None:
