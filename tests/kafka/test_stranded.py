@@ -79,22 +79,24 @@ async def test_a_stranded_member_is_replaced(topic, route, monkeypatch):
 
 
 @on_confluent
-async def test_a_replaced_member_that_comes_back_disturbs_nothing(topic, route, monkeypatch):
+async def test_a_replaced_member_that_comes_back_undoes_no_commit_and_repeats_nothing(topic, route, monkeypatch):
     proxy, address = route
     route_first(monkeypatch, "member", address)
     await topic.fill("a")
-    consumer, _ = await start(topic, Handler())
+    handler = Handler()
+    consumer, _ = await start(topic, handler)
     await topic.until_committed(1)
     old = consumer._member._client._member
     cut_off(proxy)
     await topic.send("bb")
     await topic.until_committed(3)
-    partition = consumer._member._assignment[topic.name, 0]
 
     proxy.heal()
     await asyncio.wrap_future(old.thread._ended)
     assert await topic.committed() == [3]
-    assert consumer._member._assignment[topic.name, 0] is partition
+    await topic.send("c")
+    await topic.until_committed(4)
+    assert handler.started == [0, 1, 2, 3]
 
 
 @on_confluent
