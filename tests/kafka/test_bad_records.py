@@ -7,9 +7,9 @@ import json
 
 import pytest
 
-from keyedlock import Retry, Semaphore
+from keyedlock import Deadlock, Retry, Semaphore
 from keyedlock.kafka import KeyedConsumer
-from tests.kafka.support import DeadLetters, Handler, on_aiokafka, source
+from tests.kafka.support import DeadLetters, Handler, on_aiokafka, on_confluent, source
 from tests.support.waiting import eventually
 
 
@@ -171,6 +171,55 @@ async def test_a_handler_that_is_not_async_parks_nothing(topic, batch):
 async def test_a_function_that_never_gives_a_usable_key_parks_nothing(topic, option):
     options = {option: lambda record: {"id": record.key}, "limiter": Semaphore(1)}
     await check_that_the_run_ends_with_nothing_parked(topic, Handler(), "must be hashable", **options)
+
+
+@on_confluent
+@pytest.mark.parametrize("option", ["key", "limiter_key"])
+@pytest.mark.parametrize(
+    "fn", [lambda m: m.key, lambda m: (m.topic(), (m.key,))], ids=["alone", "in a tuple"]
+)
+async def test_a_method_that_was_not_called_is_no_key_and_parks_nothing(topic, option, fn, start):
+    await topic.fill("aab")
+    handled, parked = DeadLetters(), DeadLetters()
+    options = {option: fn, "limiter": Semaphore(1), "dead_letter": parked}
+    run = start(KeyedConsumer(topic.consumer(), [topic.name], lambda m: handled(m, None), **options).run())
+    await eventually(lambda: handled or parked or run.done())
+    assert (handled, parked) == ([], [])
+    with pytest.raises(TypeError, match=r"Call it: key\(\)"):
+        await run
+
+
+@on_aiokafka
+async def test_a_handler_that_closes_its_consumer_parks_nothing(topic):
+    await topic.fill("a")
+    parked = DeadLetters()
+    consumer, run = topic.start(lambda _: consumer.aclose(), dead_letter=parked, retry=Retry(2, delay=0))
+    await eventually(lambda: parked or run.done())
+    assert parked == []
+    with pytest.raises(Deadlock):
+        await run
+
+
+@on_aiokafka
+async def test_records_with_a_null_or_empty_limiter_key_are_handled(topic):
+    await topic.fill(["a", "", None])
+    handler, parked = Handler(), DeadLetters()
+    topic.start(handler, limiter=Semaphore(1), limiter_key=lambda record: record.key, dead_letter=parked)
+    await topic.until_committed(3)
+    assert (sorted(handler.finished), parked) == ([0, 1, 2], [])
+
+
+@on_aiokafka
+async def test_the_log_does_not_repeat_a_large_record(topic, caplog):
+    await topic.create(1)
+    await topic.send("aa", value=lambda _: b"\xff" * 50_000)
+
+    async def handle(records):
+        records[0].value.decode()
+
+    topic.start(handle, batch=2, retry=Retry(2, delay=0), dead_letter=DeadLetters())
+    await topic.until_committed(2)
+    assert 500 < max(map(len, caplog.messages)) < 1000
 
 
 async def takes_two(record, more):

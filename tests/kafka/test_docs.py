@@ -74,14 +74,14 @@ async def test_a_loop_commits_nothing_of_a_batch_whose_poison_record_cannot_be_p
 
 @on_confluent
 async def test_the_readings_are_stored_in_batches(topic, start):
-    await topic.fill([f"site-{number % 2}/sensor-{number % 10}" for number in range(5000)])
+    await topic.fill([*(f"site-{number % 2}/sensor-{number % 10}" for number in range(5000)), None])
     readings = {}
 
     async def store(messages):
         readings.setdefault(messages[0].key(), []).extend(int(message.value()) for message in messages)
 
     start(defined_by(BATCHES, "readings_consumer")(topic.bootstrap, topic.name, store).run())
-    await topic.until_committed(5000)
+    await topic.until_committed(5001)
     assert readings[b"site-1/sensor-3"] == list(range(3, 5000, 10))
 
 
@@ -99,6 +99,8 @@ async def test_the_probe_fails_once_the_consumer_has_ended(topic):
 
     async with await defined_by(PROBE, "start_probe")(consumer, "127.0.0.1", 0) as server:
         await eventually(lambda: consumer.health().ok)
+        _, only_connects = await asyncio.open_connection(*server.sockets[0].getsockname())
+        only_connects.close()
         assert await status() == 200
         await consumer.aclose()
         assert await status() == 503

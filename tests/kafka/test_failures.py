@@ -161,3 +161,13 @@ async def test_a_record_that_holds_back_the_commit_is_reported(topic, caplog, mo
     topic.start(Handler(held=["hung"]))
     await eventually(lambda: "has waited another 0.1 s for the record at offset 1" in caplog.text)
     assert "key b'hung'" in caplog.text
+
+
+@pytest.mark.parametrize("client", ["aiokafka"])
+async def test_a_stuck_batch_is_logged_with_its_range(topic, caplog, monkeypatch):
+    monkeypatch.setattr(_member, "_WARNING_INTERVAL_SECONDS", 0.1)
+    monkeypatch.setattr(_member, "_MONITOR_SECONDS", 0.05)
+    await topic.fill("aaa")
+    topic.start(lambda _: asyncio.Event().wait(), batch=10)
+    await eventually(lambda: "has waited another" in caplog.text)
+    assert "one of the 3 records in the batch from offset 0 to 2" in caplog.text

@@ -178,3 +178,16 @@ async def test_health_and_lag_are_metrics_and_a_new_consumer_takes_the_place_of_
         run.cancel()
         await asyncio.wait([run])
         assert gauges(reader) == {("ok", None): 0}
+
+
+@pytest.mark.parametrize("client", ["aiokafka"])
+async def test_lag_is_unknown_once_it_is_too_old(topic, monkeypatch):
+    await topic.fill("a")
+    consumer, _ = topic.start(Handler())
+    await topic.until_committed(1)
+    assert consumer.stats()[topic.name, 0].lag == 0
+    loop = asyncio.get_running_loop()
+    later = loop.time() + 11
+    with monkeypatch.context() as patch:  # As an exporter's thread would see it, if the loop stood still.
+        patch.setattr(loop, "time", lambda: later)
+        assert consumer.stats()[topic.name, 0].lag is None

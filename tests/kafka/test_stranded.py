@@ -79,7 +79,9 @@ async def test_a_stranded_member_is_replaced(topic, route, monkeypatch):
 
 
 @on_confluent
-async def test_a_replaced_member_that_comes_back_undoes_no_commit_and_repeats_nothing(topic, route, monkeypatch):
+async def test_a_replaced_member_that_comes_back_undoes_no_commit_and_repeats_nothing(
+    topic, route, monkeypatch
+):
     proxy, address = route
     route_first(monkeypatch, "member", address)
     await topic.fill("a")

@@ -135,3 +135,21 @@ async def test_batch_failed_can_be_pickled_whatever_it_holds():
     assert [type(outcome) for outcome in copy.outcomes] == [Failed, Failed]
     assert [outcome.item for outcome in copy.outcomes] == [repr(awkward), 2]
     assert isinstance(copy.outcomes[1].error, Skipped)
+
+
+@pytest.mark.parametrize("parks", [False, True])
+async def test_a_method_that_was_not_called_is_no_key(parks):
+    options = {"dead_letter": lambda item, error: echo(item)} if parks else {}
+    async with KeyedPool() as pool:
+        with pytest.raises(TypeError, match=r"Call it: lower\(\)"):
+            await pool.process(["A", "a"], echo, key=lambda item: (1, item.lower), **options)
+
+
+async def test_a_method_that_was_not_called_ends_a_stream():
+    async def items():
+        yield "A"
+
+    async with KeyedPool() as pool:
+        with pytest.raises(TypeError, match=r"Call it: lower\(\)"):
+            async with pool.stream(items(), echo, key=lambda item: item.lower) as outcomes:
+                await anext(outcomes)

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Hashable
-from types import CoroutineType
+from types import BuiltinMethodType, CoroutineType, MethodType
 from typing import TYPE_CHECKING, Any, Final, Self, TypeVar
 
 from keyedlock._api.errors import Subject
@@ -39,6 +39,8 @@ GLOBAL: Final = Global.GLOBAL
 
 # A truthy key of one of these types is always valid, and `check_key` costs a tenth of an uncontended hold.
 PLAIN_KEY_TYPES: Final = frozenset({str, int, Global})
+_METHOD_TYPES: Final = BuiltinMethodType, MethodType
+_COMPOUND_TYPES: Final = tuple, frozenset
 
 
 def check_key(label: str, key: object, what: str = "key", allow_empty: bool = False) -> None:
@@ -53,6 +55,15 @@ def check_key(label: str, key: object, what: str = "key", allow_empty: bool = Fa
         raise TypeError(f"{label}: a coroutine cannot be a {what}. Await it first.")
     if key != key:
         raise ValueError(f"{label}: {key!r} cannot be a {what}, as it does not equal itself.")
+
+
+def check_no_method(label: str, key: object) -> None:
+    """Refuse a method where a key is taken from an item. Each item would have a key of its own."""
+    if isinstance(key, _METHOD_TYPES):
+        raise TypeError(f"{label}: a method cannot be a key, or part of one. Call it: {key.__name__}().")
+    if isinstance(key, _COMPOUND_TYPES):
+        for part in key:
+            check_no_method(label, part)
 
 
 class InnerName(str):

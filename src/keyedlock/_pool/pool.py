@@ -12,7 +12,7 @@ from keyedlock._api.checks import Duration
 from keyedlock._api.construction import checked_subject
 from keyedlock._api.errors import Deadlock, KeyedLockError, QueueFull
 from keyedlock._api.events import OnEvent, hooks_of
-from keyedlock._api.keys import GLOBAL, PLAIN_KEY_TYPES, K, check_key
+from keyedlock._api.keys import GLOBAL, PLAIN_KEY_TYPES, K, check_key, check_no_method
 from keyedlock._api.retry import Retries, check_retry
 from keyedlock._layers.factory import levels_of, outer_key_of
 from keyedlock._loop.per_loop import PerLoop
@@ -230,6 +230,7 @@ class KeyedPool(Generic[K]):
         for each in keys:
             if type(each) not in PLAIN_KEY_TYPES:
                 check_key(self._label, each, allow_empty=True)
+                check_no_method(self._label, each)
         state = self._open_state()
         batch = ItemBatch(state.runner, fn, batch_items, keys, skips=on_failure != "continue")
         outcomes = await batch.run()

@@ -106,7 +106,7 @@ class Runner:
         await scheduler.reacquire_worker(job)
         job.is_waiting = False
         logger.warning(
-            "%s: %s failed with %r, and goes to dead_letter.", scheduler.subject.label, what, error
+            "%s: %s failed with %.500r, and goes to dead_letter.", scheduler.subject.label, what, error
         )
         if scheduler.events is not None:
             scheduler.events.failed("error", job.user_key, error)
@@ -284,13 +284,13 @@ class Runner:
             if attempts.is_endless:
                 warn_of_endless_retry(scheduler.log, where, attempts, error, delay)
             else:
-                message = "%s: attempt %d failed with %r. Trying again in %.3g s."
+                message = "%s: attempt %d failed with %.500r. Trying again in %.3g s."
                 logger.log(self.retry_log_level, message, where, attempt, error, delay)
             if scheduler.events is not None:
                 scheduler.events.failed("retry", job.user_key, error)
                 scheduler.events.queued(job)
         else:
-            message = "%s: attempt %d failed with %r. It is left for whoever takes over."
+            message = "%s: attempt %d failed with %.500r. It is left for whoever takes over."
             logger.log(self.retry_log_level, message, where, attempt, error)
             scheduler.cancel([job])
         scheduler.release_worker(job)

@@ -23,7 +23,7 @@ from typing import Any, Self
 
 from keyedlock._api.errors import NO_KEY, Closed, ExecutionCancelled
 from keyedlock._api.events import logger
-from keyedlock._api.keys import PLAIN_KEY_TYPES, check_key
+from keyedlock._api.keys import PLAIN_KEY_TYPES, check_key, check_no_method
 from keyedlock._jobs.futures import WorkFuture
 from keyedlock._kernel.awaits import Awaited, DependentFuture
 from keyedlock._loop.cancellation import unwinding
@@ -244,6 +244,8 @@ def _key_or_error(
             check_key(runner.scheduler.subject.label, found, allow_empty=True)
     except Exception as error:
         return None, error
+    if type(found) not in PLAIN_KEY_TYPES:
+        check_no_method(runner.scheduler.subject.label, found)  # This is raised, as no item is to blame.
     return found, None
 
 

@@ -188,7 +188,7 @@ class Throttle:
         """Put a job back to waiting, after a lost hold interrupted its call. It keeps its key."""
         scheduler = self._scheduler
         where = describe(f"{scheduler.subject.label}: limiter", key)
-        message = "%s: a lost hold interrupted a call with %r. It will be made again."
+        message = "%s: a lost hold interrupted a call with %.500r. It will be made again."
         self._log.warn("calls that the limiter interrupted", message, where, error)
         job.is_waiting = True
         if not job.may_retry:
@@ -202,7 +202,7 @@ class Throttle:
         if not self._retries_limiter_errors and not isinstance(error, BackendUnavailable):
             raise error
         where = describe(f"{self._scheduler.subject.label}: limiter", key)
-        message = "%s: refused with %r. Asking again in %.3g s."
+        message = "%s: refused with %.500r. Asking again in %.3g s."
         self._log.warn("refusals by the limiter", message, where, error, _BACKOFF_SECONDS)
         self._scheduler.release_worker(job)
         await asyncio.sleep(_BACKOFF_SECONDS)

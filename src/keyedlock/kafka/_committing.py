@@ -105,7 +105,8 @@ class Committer:
         if commits and not await self._send_commit(commits):
             return False
         if unchecked:
-            raise RetriableError(f"the broker does not show the id of topic {unchecked[0].name.topic!r}")
+            topic = unchecked[0].name.topic
+            raise RetriableError(f"the broker does not answer, or no longer has topic {topic!r}")
         return True
 
     def _owns(self, partition: Partition) -> bool:

@@ -102,10 +102,8 @@ class KeyedConsumer:
         hooks = hooks_of(label, on_event)
         config = HandlerConfig(
             handler,
-            None if key is None else KeyFunction(f"{label}: key", key, allow_empty=True),
-            None
-            if limiter_key is None
-            else KeyFunction(f"{label}: limiter_key", limiter_key, allow_empty=False),
+            None if key is None else KeyFunction(f"{label}: key", key),
+            None if limiter_key is None else KeyFunction(f"{label}: limiter_key", limiter_key),
             dead_letter,
             batch,
         )
@@ -212,7 +210,8 @@ class KeyedConsumer:
         limit = checks.timeout_seconds(f"{self._label}: timeout", timeout)
         member = self._member_on_this_loop()
         scheduler = member.scheduler
-        if scheduler.current_job() is not None:
+        if (job := scheduler.current_job()) is not None:
+            job.is_to_blame = False  # So that the error parks no record.
             raise self._subject.error(
                 Deadlock,
                 NO_KEY,

@@ -22,7 +22,7 @@ _PAUSED_POLL_SECONDS = 0.02
 _MAX_FETCH_RECORDS = 250  # Queueing more at once would block the loop for the running handlers.
 _SIZE_DECAY = 0.999  # For each record, so that a large one is forgotten over the next few thousand.
 _REQUEST_SECONDS = 3.0
-_MAX_LOG_END_REQUESTS = 32
+_LOG_END_REQUESTS = 32  # In each second, unless it takes more to give every partition its turn.
 _LOG_END_SECONDS = 5.0  # How long a partition may go without a record before we ask where it ends.
 _VERIFY_SECONDS = 30.0
 _STALL_SECONDS = 3 * _POLL_SECONDS  # A longer gap between two fetches counts as a stall.
@@ -124,6 +124,7 @@ class Fetcher:
             offsets = await self._log_range(partition.name)
             if partition.log_end_checked_at == now:  # Otherwise a fetch has brought later news.
                 partition.log_end = None if offsets is None else offsets.stop
+                partition.log_end_seen_at = now
 
         def is_due(partition: Partition) -> bool:
             is_old = now - partition.log_end_checked_at > _LOG_END_SECONDS
@@ -131,7 +132,8 @@ class Fetcher:
 
         due = [each for each in self._assignment.values() if is_due(each) and not each.is_stopping]
         due.sort(key=lambda partition: partition.log_end_checked_at)
-        await asyncio.gather(*map(ask, due[:_MAX_LOG_END_REQUESTS]))
+        count = max(_LOG_END_REQUESTS, math.ceil(len(self._assignment) / _LOG_END_SECONDS))
+        await asyncio.gather(*map(ask, due[:count]))
 
     async def _log_range(self, name: PartitionName) -> range | None:
         with suppress(Exception):  # We can do without the answer, and a lasting fault shows in the fetches.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from keyedlock._api import checks
-from keyedlock._api.keys import PLAIN_KEY_TYPES, check_key
+from keyedlock._api.keys import PLAIN_KEY_TYPES, check_key, check_no_method
 from keyedlock.kafka._clients.protocol import Record
 
 
@@ -17,23 +17,27 @@ def check_plain_function(what: str, fn: Callable[[Any], object], argument: str) 
 class KeyFunction:
     """`key` or `limiter_key`, with a check of what it returns."""
 
-    def __init__(self, what: str, fn: Callable[[Record], Hashable], *, allow_empty: bool) -> None:
+    def __init__(self, what: str, fn: Callable[[Record], Hashable]) -> None:
         check_plain_function(what, fn, "record")
         self._what = what
         self._fn = fn
-        self._allow_empty = allow_empty
-        self._gave_a_key = self._gave_a_wrong_type = False
+        self._gave_a_key = self._gave_a_wrong_type = self._gave_a_method = False
 
     @property
     def is_miswired(self) -> bool:
-        """Whether all that it has returned is of a type that no key can have, so no record is to blame."""
-        return self._gave_a_wrong_type and not self._gave_a_key
+        """Whether no record is to blame: it has returned a method, or only types that no key can have."""
+        return self._gave_a_method or (self._gave_a_wrong_type and not self._gave_a_key)
 
     def key_of(self, record: Record) -> Hashable:
         key = self._fn(record)
-        if type(key) not in PLAIN_KEY_TYPES or not key:
+        if type(key) not in PLAIN_KEY_TYPES:
             try:
-                check_key(self._what, key, allow_empty=self._allow_empty)
+                check_no_method(self._what, key)
+            except TypeError:
+                self._gave_a_method = True
+                raise
+            try:
+                check_key(self._what, key, allow_empty=True)
             except TypeError:
                 self._gave_a_wrong_type = True
                 raise

@@ -17,6 +17,7 @@ from keyedlock.kafka._lease import Lease
 from keyedlock.kafka._offsets import CommitState
 
 _EARLIER_RECORDS_POLL_SECONDS = 0.02
+_MAY_BE_EMPTY = str, bytes, type(None)
 
 
 class JobOwner(Protocol):
@@ -73,7 +74,9 @@ class RecordJob(PoolJob):
                 if config.key is not None:
                     key = config.key.key_of(record)
                 if config.limiter_key is not None:
-                    self.limiter_key = config.limiter_key.key_of(record)
+                    found = config.limiter_key.key_of(record)
+                    # A limiter refuses a null or empty key, which a good record may have.
+                    self.limiter_key = GLOBAL if isinstance(found, _MAY_BE_EMPTY) and not found else found
             except Exception as error:
                 self.error = error
         name = partition.name

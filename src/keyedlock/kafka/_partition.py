@@ -28,6 +28,7 @@ class Partition:
         idle: Set while it has no running or queued job.
         idle_or_aborted: Like `idle`, but also set by `abort`, while the cancelled handlers may still run.
         log_end: Where the log ends, or `None` if we have not heard, or the latest request for it failed.
+        log_end_seen_at: When `log_end` was true. `log_end_checked_at` also counts a request in flight.
         readable_since: When it was assigned or last paused. The wait for the anchor is timed from then.
         is_lost: Whether the group has given it to someone else without waiting for us.
         topic_id: The id that its topic had before it was read, if that is known.
@@ -54,7 +55,7 @@ class Partition:
         self.config = config
         self.runner = runner
         self.lease = lease
-        self.readable_since = self.log_end_checked_at = runner.scheduler.loop.time()
+        self.readable_since = self.log_end_checked_at = self.log_end_seen_at = runner.scheduler.loop.time()
         self.jobs: dict[RecordJob, None] = {}
         self.pending_bytes = 0
         self.idle, self.idle_or_aborted = asyncio.Event(), asyncio.Event()
@@ -98,7 +99,8 @@ class Partition:
                 jobs.append(RecordJob(self, record, offset, size, rank, now))
         self.commit_state.note_fetch(len(records), Anchor(offset, fingerprint))
         if (end := client.last_seen_end(self.name)) is not None:
-            self.log_end, self.log_end_checked_at = max(end, offset + 1, self.log_end or 0), now
+            self.log_end = max(end, offset + 1, self.log_end or 0)
+            self.log_end_checked_at = self.log_end_seen_at = now
         if jobs:
             self._last_rank, self._context = rank, contextvars.copy_context()
             self._track(jobs)
@@ -197,7 +199,7 @@ class Partition:
     def _split(self, leader: RecordJob, error: Exception) -> None:
         """Run each half of a failed batch on its own, to find the bad record."""
         jobs = leader.batch_jobs
-        message = "%s: the batch of %d records from %s failed with %r, and is split."
+        message = "%s: the batch of %d records from %s failed with %.500r, and is split."
         logger.warning(message, self._scheduler.subject.label, len(jobs), leader.locate(), error)
         half = len(jobs) // 2
         self._run_again(jobs, part_sizes={0: half, half: len(jobs) - half})

@@ -2,11 +2,15 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from operator import attrgetter
 from weakref import WeakKeyDictionary
 
 from keyedlock._api.errors import describe
 from keyedlock._api.events import logger
+from keyedlock.kafka._job import RecordJob
 from keyedlock.kafka._partition import Partition, PauseReason
+
+_MAX_LAG_AGE_SECONDS = 10.0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -51,11 +55,12 @@ def stats_of(partition: Partition, now: float) -> PartitionStats:
         partition.commit_state.committed,
     )
     busiest_key, records = partition.busiest_key()
+    log_end = partition.log_end if now - partition.log_end_seen_at <= _MAX_LAG_AGE_SECONDS else None
     return PartitionStats(
         topic=partition.name.topic,
         partition=partition.name.partition,
         committed=None if committed is None else committed.offset,
-        lag=partition.commit_state.offsets.count_unfinished(partition.log_end),
+        lag=partition.commit_state.offsets.count_unfinished(log_end),
         running=running,
         queued=max(0, len(partition.jobs) - running),
         oldest_age=None if oldest is None else now - oldest.fetched_at,
@@ -79,31 +84,32 @@ class Reporter:
         oldest = partition.oldest()
         # Time how long one record stays the oldest. Its age would also flag a long queue that is moving.
         if oldest and self._has_lasted(partition, oldest.offset, now):
-            message = "%s: %s has waited another %.3g s for the record at offset %d."
+            message = "%s: %s has waited another %.3g s for %s."
             where = describe(self._label, oldest.user_key)
-            logger.warning(message, where, partition.name, self._interval, oldest.offset)
+            logger.warning(message, where, partition.name, self._interval, _records_of(oldest))
         if partition.pause_reason == "metadata" and oldest and self._is_due(partition, "metadata", now):
             logger.warning(
                 "%s: %s is paused, as the metadata of its commit has no room for more records. "
-                "It goes on when old records finish. The oldest is at offset %d.",
+                "It goes on when old records finish. The oldest is %s.",
                 describe(self._label, oldest.user_key),
                 partition.name,
-                oldest.offset,
+                _records_of(oldest),
             )
         if partition.pause_reason not in (None, "stopping") and oldest:
             key, records = partition.busiest_key()
             if records > max(1, len(partition.jobs) / 2) and self._is_due(partition, "hot key", now):
+                first = min((job for job in partition.jobs if job.user_key == key), key=attrgetter("offset"))
                 # More room is no cure: the key fills that too, and the commit's metadata soon sets a limit.
                 logger.warning(
                     "%s: %s is paused, as this key has %d of its %d unfinished records. Its other keys go at "
                     "this key's pace. %s batch to handle more of them in one call, or divide them with a "
-                    "finer key=. If the key is stuck, skip the record at offset %d.",
+                    "finer key=. If the key is stuck, skip %s.",
                     describe(self._label, key),
                     partition.name,
                     records,
                     len(partition.jobs),
                     "Set" if partition.config.batch is None else "Raise",
-                    min(job.offset for job in partition.jobs if job.user_key == key),
+                    _records_of(first),
                 )
         if not partition.commit_state.is_complete and self._is_due(partition, "overflow", now):
             message = "%s: the commit for %s has no room for all its finished records. Some may be repeated."
@@ -122,3 +128,11 @@ class Reporter:
         if has_lasted or oldest != offset:
             self._oldest[partition] = offset, now
         return has_lasted
+
+
+def _records_of(job: RecordJob) -> str:
+    """Name what holds things up. In a batch, any of the records may be the one."""
+    if not job.followers:
+        return f"the record at offset {job.offset}"
+    batch = job.batch_jobs
+    return f"one of the {len(batch)} records in the batch from offset {job.offset} to {batch[-1].offset}"
