@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
+import re
 
 import pytest
 from aiokafka import AIOKafkaConsumer, ConsumerRecord
@@ -155,7 +156,7 @@ async def test_the_warning_of_a_hot_key_advises_what_would_help(topic, caplog, o
     topic.start(lambda _: asyncio.sleep(1000), **options)
     await eventually(lambda: "unfinished records" in caplog.text)
     assert advice in caplog.text
-    assert "skip the record at offset 0" in caplog.text
+    assert re.search(r"what to skip is (the record at|one of .* from) offset 0", caplog.text)
     assert "raise max_pending" not in caplog.text
 
 

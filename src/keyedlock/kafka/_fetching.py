@@ -22,7 +22,8 @@ _PAUSED_POLL_SECONDS = 0.02
 _MAX_FETCH_RECORDS = 250  # Queueing more at once would block the loop for the running handlers.
 _SIZE_DECAY = 0.999  # For each record, so that a large one is forgotten over the next few thousand.
 _REQUEST_SECONDS = 3.0
-_LOG_END_REQUESTS = 32  # In each second, unless it takes more to give every partition its turn.
+# Each second, ask for this many partitions, or this share of them if that is more.
+_LOG_END_REQUESTS, _LOG_END_SHARE = 32, 0.2
 _LOG_END_SECONDS = 5.0  # How long a partition may go without a record before we ask where it ends.
 _VERIFY_SECONDS = 30.0
 _STALL_SECONDS = 3 * _POLL_SECONDS  # A longer gap between two fetches counts as a stall.
@@ -132,7 +133,7 @@ class Fetcher:
 
         due = [each for each in self._assignment.values() if is_due(each) and not each.is_stopping]
         due.sort(key=lambda partition: partition.log_end_checked_at)
-        count = max(_LOG_END_REQUESTS, math.ceil(len(self._assignment) / _LOG_END_SECONDS))
+        count = max(_LOG_END_REQUESTS, math.ceil(len(self._assignment) * _LOG_END_SHARE))
         await asyncio.gather(*map(ask, due[:count]))
 
     async def _log_range(self, name: PartitionName) -> range | None:

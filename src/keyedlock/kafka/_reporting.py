@@ -103,7 +103,7 @@ class Reporter:
                 logger.warning(
                     "%s: %s is paused, as this key has %d of its %d unfinished records. Its other keys go at "
                     "this key's pace. %s batch to handle more of them in one call, or divide them with a "
-                    "finer key=. If the key is stuck, skip %s.",
+                    "finer key=. If the key is stuck, what to skip is %s.",
                     describe(self._label, key),
                     partition.name,
                     records,
