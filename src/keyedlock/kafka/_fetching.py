@@ -11,7 +11,7 @@ from keyedlock._api.events import logger
 from keyedlock._pool.scheduler import OldestFirst
 from keyedlock.kafka import _metadata
 from keyedlock.kafka._assignment import Assignment
-from keyedlock.kafka._clients.protocol import Commit, KafkaClient, PartitionName, Record
+from keyedlock.kafka._clients.protocol import Commit, Fetched, KafkaClient, PartitionName
 from keyedlock.kafka._lease import lease_clock
 from keyedlock.kafka._metadata import Anchor
 from keyedlock.kafka._offsets import CommitState
@@ -22,7 +22,8 @@ _PAUSED_POLL_SECONDS = 0.02
 _MAX_FETCH_RECORDS = 250  # Queueing more at once would block the loop for the running handlers.
 _SIZE_DECAY = 0.999  # For each record, so that a large one is forgotten over the next few thousand.
 _REQUEST_SECONDS = 3.0
-_MAX_LOG_END_REQUESTS = 32
+# Each second, ask for this many partitions, or this share of them if that is more.
+_LOG_END_REQUESTS, _LOG_END_SHARE = 32, 0.2
 _LOG_END_SECONDS = 5.0  # How long a partition may go without a record before we ask where it ends.
 _VERIFY_SECONDS = 30.0
 _STALL_SECONDS = 3 * _POLL_SECONDS  # A longer gap between two fetches counts as a stall.
@@ -124,6 +125,7 @@ class Fetcher:
             offsets = await self._log_range(partition.name)
             if partition.log_end_checked_at == now:  # Otherwise a fetch has brought later news.
                 partition.log_end = None if offsets is None else offsets.stop
+                partition.log_end_seen_at = now
 
         def is_due(partition: Partition) -> bool:
             is_old = now - partition.log_end_checked_at > _LOG_END_SECONDS
@@ -131,7 +133,8 @@ class Fetcher:
 
         due = [each for each in self._assignment.values() if is_due(each) and not each.is_stopping]
         due.sort(key=lambda partition: partition.log_end_checked_at)
-        await asyncio.gather(*map(ask, due[:_MAX_LOG_END_REQUESTS]))
+        count = max(_LOG_END_REQUESTS, math.ceil(len(self._assignment) * _LOG_END_SHARE))
+        await asyncio.gather(*map(ask, due[:count]))
 
     async def _log_range(self, name: PartitionName) -> range | None:
         with suppress(Exception):  # We can do without the answer, and a lasting fault shows in the fetches.
@@ -162,17 +165,16 @@ class Fetcher:
             elif not blocks:
                 await wait_with_timeout(self.capacity_changed, _PAUSED_POLL_SECONDS)
 
-    def _enqueue(self, fetched: Mapping[PartitionName, list[Record]], room: int) -> dict[Partition, int]:
+    def _enqueue(self, fetched: Mapping[PartitionName, Fetched], room: int) -> dict[Partition, int]:
         """Queue records until `room` bytes are used up. Return where partitions are to be read from next."""
         client, seeks = self._client, {}
-        for name, records in fetched.items():
+        for name, (records, sizes) in fetched.items():
             if (partition := self._assignment.get(name)) is None or partition.pending_seek is not None:
                 continue
             if partition.commit_state.unverified is not None:
                 found = Anchor(client.offset_of(records[0]), client.fingerprint_of(records[0]))
                 seeks[partition] = self._verify(partition, found)
                 continue
-            sizes = list(map(client.size_of, records))
             self._record_size = max(1, *sizes, self._record_size * _SIZE_DECAY ** len(sizes))
             count = bisect.bisect_left([0, *itertools.accumulate(sizes[:-1])], room)
             if count:
@@ -188,8 +190,8 @@ class Fetcher:
         return seeks
 
     async def _check_topics_after_stall(
-        self, fetched: Mapping[PartitionName, list[Record]]
-    ) -> Mapping[PartitionName, list[Record]]:
+        self, fetched: Mapping[PartitionName, Fetched]
+    ) -> Mapping[PartitionName, Fetched]:
         """Check the topics before queueing `fetched`, which may be from the middle of a recreated one."""
         before = dict(self._assignment)
         self.has_unqueued_records = True
