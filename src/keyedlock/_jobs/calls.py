@@ -87,5 +87,5 @@ def warn_of_endless_retry(
     log: BurstLog, where: str, attempts: Attempts, error: BaseException, delay: float
 ) -> None:
     """Such work never fails, so nothing else would show that it is getting nowhere."""
-    message = "%s: attempt %d failed with %r. Trying again in %.3g s, with no limit on the attempts."
+    message = "%s: attempt %d failed with %.500r. Trying again in %.3g s, with no limit on the attempts."
     log.warn("retries with no limit", message, where, sum(attempts.counts), error, delay)
