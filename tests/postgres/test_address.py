@@ -19,6 +19,15 @@ async def test_a_frameworks_scheme_works(new_lock, postgres, scheme):
     await new_lock(postgres.url.replace("postgresql", scheme, 1)).run("k", echo)
 
 
+async def test_a_scheme_has_no_case(new_lock, postgres):
+    await new_lock(postgres.url.replace("postgresql", "POSTGRESQL", 1)).run("k", echo)
+
+
+@pytest.mark.parametrize("form", ["{}\n", "  {} \r\n"])
+async def test_white_space_around_a_url_is_not_part_of_it(new_lock, postgres, form):
+    await new_lock(form.format(postgres.url), unavailable_after=1).run("k", echo)
+
+
 @pytest.mark.parametrize(
     ("url", "reason"),
     [

@@ -97,6 +97,21 @@ async def test_nothing_is_granted_that_the_standby_does_not_have(pair, new_lock,
         await soon(job)
 
 
+async def test_a_request_in_an_outage_fails_in_time_though_its_own_attempt_hangs(pair, new_lock):
+    primary, standby, url = pair
+    lock = new_lock(url, unavailable_after=0.5, lease=6)
+    await lock.status("k")
+    standby.crash()
+    with pytest.raises(BackendUnavailable):
+        await soon(lock.run("k", echo))
+    # With no earlier commit in the way, the next one is sent, and waits for seconds.
+    await eventually(lambda: primary.sql(CANCEL))
+    began = asyncio.get_running_loop().time()
+    with pytest.raises(BackendUnavailable):
+        await soon(lock.run("of another shard", echo))
+    assert 0.5 <= asyncio.get_running_loop().time() - began < 1.5
+
+
 async def test_a_waiter_is_told_only_of_a_grant_that_the_standby_has(pair, new_lock, start):
     primary, standby, url = pair
     holder, rival = (new_lock(url, lease=NO_RENEWAL, unavailable_after=60) for _ in range(2))

@@ -81,3 +81,35 @@ async def test_a_near_process_gets_nothing_early_from_a_window_that_is_booked_ah
         await asyncio.sleep(0)
     await soon(jobs)
     assert hold.fencing_token / 1e6 - decided[3] >= 0.599
+
+
+async def test_nothing_that_another_process_had_booked_starts_once_a_pause_has_returned(connect, proxy):
+    near, far = (Limiter(Bucket(50, per=1), name="n", backend=connect(*to)) for to in ([], [proxy.url]))
+    await asyncio.gather(near.status("k"), far.status("k"))
+    proxy.delay(0.05)
+    ran = []
+
+    async def job():
+        ran.append(None)
+
+    jobs = [far.submit("k", job) for _ in range(200)]
+    await eventually(lambda: len(ran) > 20)
+    await near.pause("k", 60)
+    before = len(ran)
+    for _ in range(2):
+        await far.status("k")
+    assert len(ran) == before
+    for each in jobs:
+        each.cancel()
+
+
+async def test_a_booked_start_is_late_by_one_way_of_the_link_and_not_by_the_commit_too(connect, proxy):
+    limiter = Limiter(Window(1, per=1.2), name="n", backend=connect(proxy.url))
+    await limiter.status("k")
+    proxy.delay(0.1)
+
+    async def job():
+        return limiter.current_hold().fencing_token / 1e6, time.time()
+
+    (decided, _), (_, started) = await soon(asyncio.gather(*(limiter.submit("k", job) for _ in range(2))))
+    assert 0 <= started - (decided + 1.2) < 0.25

@@ -83,3 +83,23 @@ async def test_nothing_that_was_booked_starts_once_a_pause_has_returned(connect,
     assert len(ran) == before
     for each in jobs:
         each.cancel()
+
+
+async def test_nothing_that_another_process_had_booked_starts_once_a_pause_has_returned(connect, proxy):
+    near, far = (Limiter(Bucket(50, per=1), name="n", backend=connect(*to)) for to in ([], [proxy.url]))
+    await asyncio.gather(near.status("k"), far.status("k"))
+    proxy.delay(0.1)
+    ran = []
+
+    async def job():
+        ran.append(None)
+
+    jobs = [far.submit("k", job) for _ in range(200)]
+    await eventually(lambda: len(ran) > 20)
+    await near.pause("k", 60)
+    before = len(ran)
+    for _ in range(2):
+        await far.status("k")
+    assert len(ran) == before
+    for each in jobs:
+        each.cancel()

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple, Protocol, final
 from keyedlock._api.protocols import Ticket
 from keyedlock._api.terms import Terms
 from keyedlock._loop.timers import Deadline
+from keyedlock._remote.client.timing import ServerClock
 
 SHARDS = 16
 # Keeps the server's work on one batch to a few milliseconds.
@@ -286,6 +287,9 @@ class BatchReply(NamedTuple):
 
 class BatchCodec(Protocol):
     """Encodes one shard's batches for a backend's transport, and decodes the replies."""
+
+    def attach(self, server_clock: ServerClock) -> None:
+        """Take the shard's clock, if `decode` has to set its `reading_age`."""
 
     def encode(self, batch: Batch, lease: Lease, deadline: int, waiting: int) -> Any:
         """Return the request for the lease's next batch. `waiting` counts its tickets not yet granted."""

@@ -65,9 +65,10 @@ class Bookings:
             if booking.entry.booking is booking:
                 booking.grant()
 
-    def last_start(self, key: str) -> float | None:
-        queue = self.by_key.get(key)
-        return queue[-1].local_time if queue else None
+    async def wait_past(self, server_time: int) -> None:
+        """Wait until a grant that is due then has started, in any process whose loop is not blocked."""
+        local_time = self._server_clock.latest(server_time) + _MAX_LATENESS_FOR_RATES
+        await asyncio.sleep(local_time - self._loop.time())
 
     def _wake_at(self, when: float, key: str) -> None:
         self._loop.call_at(when, self._start_due, key, when, context=contextvars.Context())

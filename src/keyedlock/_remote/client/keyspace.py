@@ -158,11 +158,11 @@ class RemoteKeyspace:
 
     async def pause(self, key: Hashable, seconds: float) -> None:
         await self._refuse_if_down(key)
-        await self._ask(key, "pause", round(seconds * MICROSECONDS))
+        bookings = self._locate(key)[0].tickets.bookings
+        [last_start] = await self._ask(key, "pause", round(seconds * MICROSECONDS))
         # Grants that were booked before the pause still start, so return only after the last of them.
-        shard, text = self._locate(key)
-        if (last_start := shard.tickets.bookings.last_start(text)) is not None:
-            await asyncio.sleep(last_start - shard.loop.time() + 0.001)
+        if last_start:
+            await bookings.wait_past(last_start)
 
     async def add(self, key: Hashable, limits: Limits, amount: int) -> None:
         await self._ask(key, "add", amount, terms=Terms(limits))

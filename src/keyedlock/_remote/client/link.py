@@ -56,6 +56,7 @@ class Shard(RetryingSender):
         super().__init__(link.connection_state, number)
         self.loop = link.connection_state.loop
         self._server_clock = ServerClock(max_age=10 * self._timing.lease)
+        codec.attach(self._server_clock)
         self.tickets = TicketTable(
             self.loop,
             self._server_clock,

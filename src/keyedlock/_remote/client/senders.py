@@ -11,6 +11,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from weakref import WeakSet
 
 from keyedlock._api.errors import BackendError, BackendUnavailable, Closed, KeyedLockError, copy_of
 from keyedlock._loop.per_loop import clock_of
@@ -38,6 +39,7 @@ class ConnectionState:
         self.first_contact = 0  # The server's time at its first reply.
         self.clocks: dict[Hashable, ServerClock] = {}
         self.probes: dict[Hashable, RetryingSender] = {}
+        self.senders: WeakSet[RetryingSender] = WeakSet()
 
 
 class RetryingSender(ABC):
@@ -55,6 +57,7 @@ class RetryingSender(ABC):
         self._failures = 0
         self._failing_since = self._retry_at = self._sent_at = -math.inf
         self._retry_alarm = Alarm(connection_state.loop, self._retry_or_give_up)
+        connection_state.senders.add(self)
 
     @abstractmethod
     def _has_work(self) -> bool: ...
@@ -227,7 +230,11 @@ class _Probe(RetryingSender):
         """Do nothing: any reply ends the outage."""
 
     def _give_up(self, error: KeyedLockError, *, requests_before: float, releases_before: float) -> None:
-        """Do nothing: nobody waits for a probe."""
+        """Give up for the senders whose first attempt is still out, as that can outlast the limit."""
+        if self.down() is not None:
+            for sender in list(self._connection_state.senders):
+                if sender._is_in_flight and sender.failure is None and sender._probe() is self:
+                    sender._give_up(error, requests_before=requests_before, releases_before=-math.inf)
 
 
 class StoreCodec(Protocol[T]):

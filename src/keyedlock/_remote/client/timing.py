@@ -36,13 +36,19 @@ class Timing:
 
 
 class ServerClock:
-    """Bounds on the server's clock: it was read at some time between a request and its reply."""
+    """Bounds on the server's clock: it was read at some time between a request and its reply.
+
+    Attributes:
+        round_trip: What a batch takes, which on a store is several messages. It stays close to the recent
+            minimum, so that a stall on either side does not count.
+        reading_age: How long before its reply the last reading had arrived, if it came in an earlier message.
+    """
 
     def __init__(self, max_age: float) -> None:
         self._max_age = max_age
         self._reading = 0
-        # Close to the recent minimum, so that a stall on either side does not count.
         self.round_trip = math.inf
+        self.reading_age = 0.0
         self._sent_at = self._received_at = -math.inf
 
     def observe(self, reading: int, sent_at: float, received_at: float) -> None:
@@ -53,6 +59,7 @@ class ServerClock:
         """Take over a later reading of the same server's clock."""
         if other is not None and other._received_at > self._received_at:
             self.observe(other._reading, other._sent_at, other._received_at)
+            self.reading_age = other.reading_age
 
     def deadline(self, local: float) -> int:
         """Return a server time no later than `local`, or 0 if the last reading is too old to trust."""
@@ -70,4 +77,5 @@ class ServerClock:
 
     def latest(self, server_time: int) -> float:
         """Return a local time no earlier than `server_time`."""
-        return self._received_at + (server_time - self._reading) / MICROSECONDS
+        arrived_at = max(self._sent_at, self._received_at - self.reading_age)
+        return arrived_at + (server_time - self._reading) / MICROSECONDS

@@ -6,7 +6,7 @@ from keyedlock._admission.stored import dump_terms
 from keyedlock._api.status import this_process
 from keyedlock._api.terms import Terms
 from keyedlock._remote.client.batches import Batch, BatchReply, Lease, Operation
-from keyedlock._remote.client.timing import MICROSECONDS
+from keyedlock._remote.client.timing import MICROSECONDS, ServerClock
 from keyedlock._remote.server.tables import id_of
 from keyedlock._remote.server.thread import Handler, TransportRequest
 
@@ -42,6 +42,13 @@ class BatchRequest(NamedTuple):
     steps: list[BatchStep]
 
 
+class TimedReply(NamedTuple):
+    """`reading_age` is the seconds from the arrival of the store's time to the end of the transaction."""
+
+    reply: BatchReply
+    reading_age: float
+
+
 class BatchRequestCodec:
     """See `BatchCodec`."""
 
@@ -51,6 +58,10 @@ class BatchRequestCodec:
         self._channel = channel
         self._lease = round(lease * MICROSECONDS)
         self._owner = ""
+        self._server_clock: ServerClock
+
+    def attach(self, server_clock: ServerClock) -> None:
+        self._server_clock = server_clock
 
     def encode(self, batch: Batch, lease: Lease, deadline: int, waiting: int) -> TransportRequest:
         if not lease.confirmed:
@@ -62,8 +73,9 @@ class BatchRequestCodec:
         request = BatchRequest(*sender, lease.confirmed + 1, deadline, self._lease, waiting, steps)
         return TransportRequest(self._handler, request)
 
-    def decode(self, reply: BatchReply) -> BatchReply:
-        return reply
+    def decode(self, timed: TimedReply) -> BatchReply:
+        self._server_clock.reading_age = timed.reading_age
+        return timed.reply
 
 
 def _arguments(detail: Terms | bool | Operation) -> tuple[Any, ...]:

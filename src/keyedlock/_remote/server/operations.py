@@ -149,8 +149,15 @@ class KeyOperations:
         self.review(key)
 
     def pause(self, key: StoredKey, number: str, duration: int) -> None:
+        """Answer with when the last grant across a slow link is due in its process, or 0 if there is none.
+
+        The holders tell, and not `booked_until`, which version 0.2 drops when it writes the key.
+        """
         key.rules.pause(duration / MICROSECONDS, self._seconds)
         self.review(key)
+        # A lead is two round trips, and a start is late by less than one.
+        starts = ((each.since, key.leads.get(each.session, 0)) for each in key.holders)
+        self._answer(number, max((at + lead // 2 for at, lead in starts if lead or at > self._now), default=0))
 
     def add(self, key: StoredKey, number: str, step_terms: StepTerms, amount: int) -> None:
         key.rules.add(load_terms(step_terms.text).limits, amount, self._seconds)

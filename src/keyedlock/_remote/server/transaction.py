@@ -10,7 +10,7 @@ from keyedlock._admission.stored import to_json
 from keyedlock._loop.timers import real_monotonic
 from keyedlock._remote.client.batches import BatchReply
 from keyedlock._remote.client.timing import MICROSECONDS
-from keyedlock._remote.server.codec import BatchRequest, BatchStep
+from keyedlock._remote.server.codec import BatchRequest, BatchStep, TimedReply
 from keyedlock._remote.server.operations import KeyOperations
 from keyedlock._remote.server.records import Records, records_named
 from keyedlock._remote.server.rows import UNREADABLE, Reader, StoredKey, StoredSession
@@ -22,6 +22,7 @@ _MOST_REAPED = 400
 _SPARE_WAITERS = 3
 _WAITERS_TO_BOOK = 24
 _HOLDERS_AT_FIRST = 100
+_ABOUT_HOLDERS = "status", "evict", "pause"
 _KEY, _HOLDERS = 2, 3  # Columns of a key.
 
 _DAMAGED = "what is stored for it is damaged, or is of a later version"
@@ -88,7 +89,7 @@ class Snapshot:
             if dead := [each.id for each in sessions if not each.is_alive(self.now) or each.id in abandoned]:
                 self.dead_sessions[batch.shard] = dead
         leaving = self._read_dead_tickets() if self.dead_sessions else {}
-        listed = {step.key_id for each in batches for step in each.steps if step.name in ("status", "evict")}
+        listed = {step.key_id for each in batches for step in each.steps if step.name in _ABOUT_HOLDERS}
         held = [key_id for key_id in listed if key_id in self.keys and self.keys[key_id][_HOLDERS]]
         if leaving or held:
             reads = [Read(TICKETS, QUEUE_ORDER, [(key_id, True)], limit=_HOLDERS_AT_FIRST) for key_id in held]
@@ -141,12 +142,15 @@ def _tickets_named(batch: BatchRequest) -> list[tuple[str, ...]]:
     return [(batch.session, number) for number in own] + lost
 
 
-def apply_batches(connection: Connection, batches: list[BatchRequest]) -> list[BatchReply]:
+def apply_batches(connection: Connection, batches: list[BatchRequest]) -> list[TimedReply]:
     shards, keys = [batch.shard for batch in batches], _keys_named(batches)
     replies: list[BatchReply] = []
+    read_at = 0.0
 
     def decide(now: int, rows: list[list[Row]]) -> Changes | None:
+        nonlocal read_at
         snapshot, changes = Snapshot(connection.read, keys, now, rows), Changes()
+        read_at = snapshot.local_now
         snapshot.read_on(batches)
         replies[:] = [_ShardUpdate(snapshot, batch, changes).apply() for batch in batches]
         return changes if changes.put else None
@@ -154,7 +158,8 @@ def apply_batches(connection: Connection, batches: list[BatchRequest]) -> list[B
     reads = first_reads(shards, keys, [name for batch in batches for name in _tickets_named(batch)])
     senders = {batch.session: batch.number for batch in batches}
     connection.transact(Transaction(shards, reads, decide, senders=senders))
-    return replies
+    reading_age = real_monotonic() - read_at
+    return [TimedReply(reply, reading_age) for reply in replies]
 
 
 class _ShardUpdate:

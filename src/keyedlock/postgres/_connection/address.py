@@ -11,7 +11,7 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 _SCHEME = re.compile(r"([A-Za-z][\w+.-]*)://")
 # libpq's own, and those of SQLAlchemy and Django, which may name a driver.
-_OUR_SCHEME = re.compile(r"(postgres|postgresql|postgis)(\+\w+)?")
+_OUR_SCHEME = re.compile(r"(postgres|postgresql|postgis)(\+\w+)?", re.IGNORECASE)
 # An unescaped "@" or "/" ends a password early, and errors would show the rest as a host or a database.
 _STRAY_AT = re.compile(r"[^/@]*[/@][^?]*@")
 _UNKNOWN_OPTION = re.compile(r'invalid (?:URI query parameter:|connection option) "([\w.-]+)"')
@@ -68,7 +68,9 @@ def _parse(url: str) -> dict[str, Any] | str:
     """Return the parameters, or what is wrong. An exception would keep libpq's, which repeats the URL."""
     if not url or "\0" in url:
         return _FORM
-    if scheme := _SCHEME.match(url):
+    # A URL that is read from a file often ends in a newline, which libpq would take for part of it.
+    if scheme := _SCHEME.match(url.strip()):
+        url = url.strip()
         if not _OUR_SCHEME.fullmatch(scheme[1]):
             return f"The scheme {scheme[1]!r} is not PostgreSQL's. {_FORM}"
         if _STRAY_AT.match(url, scheme.end()):

@@ -14,7 +14,7 @@ from keyedlock._api.status import this_process
 from keyedlock._api.terms import JOB_ID_TERMS, Terms
 from keyedlock._loop.timers import real_monotonic
 from keyedlock._remote.client.batches import Batch, Lease, Operation
-from keyedlock._remote.client.timing import MICROSECONDS
+from keyedlock._remote.client.timing import MICROSECONDS, ServerClock
 from keyedlock.redis._connection.eviction import EvictionPolicy
 from keyedlock.redis._connection.scripts import Script, ScriptCall, redis_key, to_json
 from keyedlock.redis._eviction_guard import refuse
@@ -131,6 +131,9 @@ class QueueCodec:
         self._channel = channel
         self._lease = str(round(lease * MICROSECONDS))
         self._refused = ""
+
+    def attach(self, server_clock: ServerClock) -> None:
+        """Do nothing: Redis's time comes with the reply."""
 
     def encode(self, batch: Batch, lease: Lease, deadline: int, waiting: int) -> ScriptCall:
         # Decide once for each batch: Redis may have applied an attempt that it did not answer.

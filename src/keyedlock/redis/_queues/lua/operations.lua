@@ -159,10 +159,33 @@ local other_operations = lazily(function()
     review(state)
   end
 
-  function others.pause(_, key, duration)
+  local MOST_TO_SCAN, LONGEST_LEAD = 1000, 1000000
+  local last_starts = {}
+
+  -- When the last grant across a slow link is due in its process, or 0 if there is none. Only the holders tell, as
+  -- version 0.2 books too. A lead is two round trips, and a start is late by less than one.
+  local function last_start(state)
+    if state.holders > MOST_TO_SCAN then
+      return now + LONGEST_LEAD * 1.5
+    end
+    local last = 0
+    for _, place in ipairs(state.holders > 0 and members("h" .. state.id, MOST_TO_SCAN) or {}) do
+      local name = holder_name(place)
+      local ticket, lead = read("t" .. name), booking_lead_of(name)
+      if ticket and ticket.at and (lead > 0 or ticket.at > now) then
+        last = math.max(last, ticket.at + math.floor(lead / 2))
+      end
+    end
+    return last
+  end
+
+  -- Answers with `last_start`. A batch finds that once for a key, as many holders may back off together.
+  function others.pause(number, key, duration)
     local state = open_key(key)
     state.paused = math.max(state.paused or 0, now + duration)
     review(state)
+    last_starts[key] = last_starts[key] or last_start(state)
+    notify(me, ',["answer","' .. number .. '",' .. digits(last_starts[key]) .. "]")
   end
 
   function others.add(_, key, reference, amount)
