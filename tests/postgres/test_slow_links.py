@@ -8,6 +8,8 @@ import pytest
 
 from keyedlock import Bucket, Limiter, Quota, Reservoir, Window
 from keyedlock._admission import paged_window
+from keyedlock._remote.client.tickets import TicketTable
+from tests.support.calls import echo
 from tests.support.remote import soon, until_free
 from tests.support.waiting import eventually
 
@@ -103,13 +105,20 @@ async def test_nothing_that_another_process_had_booked_starts_once_a_pause_has_r
         each.cancel()
 
 
-async def test_a_booked_start_is_late_by_one_way_of_the_link_and_not_by_the_commit_too(connect, proxy):
-    limiter = Limiter(Window(1, per=1.2), name="n", backend=connect(proxy.url))
+async def test_a_waiter_starts_one_way_of_the_link_after_its_draw(connect, proxy, monkeypatch):
+    lateness, grant = [], TicketTable._grant
+
+    def note(table, entry, ticket, token, at, lease):
+        if entry.was_queued:
+            lateness.append(time.time() - at / 1e6)
+        grant(table, entry, ticket, token, at, lease)
+
+    monkeypatch.setattr(TicketTable, "_grant", note)
+    proxy.delay(0.08)
+    limiter = Limiter(Bucket(10, per=1), name="n", backend=connect(proxy.url))
     await limiter.status("k")
-    proxy.delay(0.1)
-
-    async def job():
-        return limiter.current_hold().fencing_token / 1e6, time.time()
-
-    (decided, _), (_, started) = await soon(asyncio.gather(*(limiter.submit("k", job) for _ in range(2))))
-    assert 0 <= started - (decided + 1.2) < 0.25
+    # Some are overdue when their process first asks, and the rest are booked ahead.
+    await soon(asyncio.gather(*(limiter.submit("k", echo) for _ in range(10))))
+    assert len(lateness) == 9
+    assert min(lateness) >= 0
+    assert max(lateness) < 0.22  # The commit's round trip would make it 0.24.

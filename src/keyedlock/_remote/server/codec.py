@@ -6,6 +6,7 @@ from keyedlock._admission.stored import dump_terms
 from keyedlock._api.status import this_process
 from keyedlock._api.terms import Terms
 from keyedlock._remote.client.batches import Batch, BatchReply, Lease, Operation
+from keyedlock._remote.client.grant_timing import lead_for
 from keyedlock._remote.client.timing import MICROSECONDS, ServerClock
 from keyedlock._remote.server.tables import id_of
 from keyedlock._remote.server.thread import Handler, TransportRequest
@@ -29,7 +30,10 @@ class BatchStep(NamedTuple):
 
 
 class BatchRequest(NamedTuple):
-    """See `BatchCodec.encode`. `deadline` and `lease` are in microseconds."""
+    """See `BatchCodec.encode`. Times are in microseconds.
+
+    `commit_delay` is how long after its reading of the clock the transaction is likely to commit.
+    """
 
     shard: int
     session: str
@@ -40,6 +44,7 @@ class BatchRequest(NamedTuple):
     lease: int
     waiting: int
     steps: list[BatchStep]
+    commit_delay: int
 
 
 class TimedReply(NamedTuple):
@@ -70,7 +75,9 @@ class BatchRequestCodec:
             BatchStep(name, number, key, id_of(key), _arguments(of)) for name, number, key, of in batch.steps
         ]
         sender = self._shard, lease.id, self._owner, self._channel
-        request = BatchRequest(*sender, lease.confirmed + 1, deadline, self._lease, waiting, steps)
+        # As long as last time, unless that was a stall: a lead is two transactions, and this is half of one.
+        delay = min(round(self._server_clock.reading_age * MICROSECONDS), lead_for(self._server_clock) // 4)
+        request = BatchRequest(*sender, lease.confirmed + 1, deadline, self._lease, waiting, steps, delay)
         return TransportRequest(self._handler, request)
 
     def decode(self, timed: TimedReply) -> BatchReply:

@@ -56,6 +56,7 @@ class KeyOperations:
         last_token: int,
         now: int,
         local_now: float,
+        commit_delay: int,
     ) -> None:
         self.last_token = last_token
         self.steps_left = _STEPS
@@ -65,11 +66,13 @@ class KeyOperations:
         self._records = records
         self._now = now
         self._local_now = local_now
+        self._commit_delay = commit_delay
         self._seconds = now / MICROSECONDS
         self._starts_at = now  # When the waiters that are being admitted may start.
         self._key: StoredKey
 
     def enter(self, key: StoredKey, number: str, step_terms: StepTerms) -> None:
+        self._put_off_until_commit(key)
         if self._lapsed_holder(key):
             self.review(key)
         ticket = key.new_ticket(self._sender.id, number, step_terms.text, self._now)
@@ -157,7 +160,9 @@ class KeyOperations:
         self.review(key)
         # A lead is two round trips, and a start is late by less than one.
         starts = ((each.since, key.leads.get(each.session, 0)) for each in key.holders)
-        self._answer(number, max((at + lead // 2 for at, lead in starts if lead or at > self._now), default=0))
+        self._answer(
+            number, max((at + lead // 2 for at, lead in starts if lead or at > self._now), default=0)
+        )
 
     def add(self, key: StoredKey, number: str, step_terms: StepTerms, amount: int) -> None:
         key.rules.add(load_terms(step_terms.text).limits, amount, self._seconds)
@@ -204,6 +209,7 @@ class KeyOperations:
 
     def review(self, key: StoredKey) -> None:
         """After a change to a key, remove holders past their `max_hold` and admit the waiters that fit."""
+        self._put_off_until_commit(key)
         while self.steps_left > 0 and (holder := self._lapsed_holder(key)):
             self.steps_left -= 1
             self._take_away(key, holder)
@@ -220,7 +226,8 @@ class KeyOperations:
         """
         while self.steps_left > 0 and (head := key.waiters.head) and not key.is_paused(self._seconds):
             starts_at = moment(key.rules.head_due)
-            if not self._now < starts_at <= self._now + key.leads.get(head.session, 0):
+            lead = max(key.leads.get(head.session, 0), self._commit_delay)
+            if not self._now < starts_at <= self._now + lead:
                 return
             self._starts_at = starts_at
             self._decide(key, key.rules.admit)
@@ -256,6 +263,16 @@ class KeyOperations:
         self._key.forget(ticket)
         self._tell(ticket, "unfit")
         self._take_step()
+
+    def _put_off_until_commit(self, key: StoredKey) -> None:
+        """Leave a head whose rates are due before the commit to `book`, as it cannot start any sooner.
+
+        If it drew now, it would start too close to those that follow.
+        """
+        if self._commit_delay > self.max_backdate * MICROSECONDS and not key.is_paused(self._seconds):
+            commits_at = (self._now + self._commit_delay - 1) / MICROSECONDS  # `book` may round it up.
+            if max(key.rules.head_due, key.booked_until) < commits_at:
+                key.booked_until = key.rules.paused_until = commits_at
 
     def _take_away(self, key: StoredKey, ticket: StoredTicket) -> None:
         """Remove a ticket, and record any charge. Only its process knows whether the work started."""

@@ -177,7 +177,13 @@ class _ShardUpdate:
         self._last_token = snapshot.last_tokens.get(batch.shard, 0)
         self._records = Records(snapshot.keys, self._now)
         self._operations = KeyOperations(
-            self._sender, self._sessions, self._records, self._last_token, self._now, snapshot.local_now
+            self._sender,
+            self._sessions,
+            self._records,
+            self._last_token,
+            self._now,
+            snapshot.local_now,
+            batch.commit_delay,
         )
         self._keys: dict[str, StoredKey | None] = {}
 
@@ -262,7 +268,7 @@ class _ShardUpdate:
         batch, sender, changes = self._batch, self._sender, self._changes
         for key in self._keys.values():
             if key is not None:
-                if key.leads:
+                if key.leads or key.booked_until > self._now / MICROSECONDS:
                     self._operations.book(key)
                 self._operations.tell_head(key)
                 key.save(batch.shard, self._now / MICROSECONDS, changes)
