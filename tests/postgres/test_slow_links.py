@@ -105,7 +105,8 @@ async def test_nothing_that_another_process_had_booked_starts_once_a_pause_has_r
         each.cancel()
 
 
-async def test_a_waiter_starts_one_way_of_the_link_after_its_draw(connect, proxy, monkeypatch):
+@pytest.mark.parametrize("rate", [Bucket(10, per=1), Window(10, per=0.3)], ids=["bucket", "window"])
+async def test_a_waiter_starts_one_way_of_the_link_after_its_draw(connect, proxy, rate, monkeypatch):
     lateness, grant = [], TicketTable._grant
 
     def note(table, entry, ticket, token, at, lease):
@@ -115,10 +116,11 @@ async def test_a_waiter_starts_one_way_of_the_link_after_its_draw(connect, proxy
 
     monkeypatch.setattr(TicketTable, "_grant", note)
     proxy.delay(0.08)
-    limiter = Limiter(Bucket(10, per=1), name="n", backend=connect(proxy.url))
+    limiter = Limiter(rate, name="n", backend=connect(proxy.url))
     await limiter.status("k")
     # Some are overdue when their process first asks, and the rest are booked ahead.
-    await soon(asyncio.gather(*(limiter.submit("k", echo) for _ in range(10))))
-    assert len(lateness) == 9
+    first = limiter.submit("k", echo, cost=getattr(rate, "burst", rate.n))
+    await soon(asyncio.gather(first, *(limiter.submit("k", echo) for _ in range(10))))
+    assert len(lateness) == 10
     assert min(lateness) >= 0
     assert max(lateness) < 0.22  # The commit's round trip would make it 0.24.

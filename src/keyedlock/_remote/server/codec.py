@@ -11,6 +11,9 @@ from keyedlock._remote.client.timing import MICROSECONDS, ServerClock
 from keyedlock._remote.server.tables import id_of
 from keyedlock._remote.server.thread import Handler, TransportRequest
 
+# Microseconds. A shorter one is no more than a bucket may be backdated by, so it is not worth a booking.
+_LEAST_COMMIT_DELAY = 10_000
+
 
 class StepTerms(NamedTuple):
     """A step's terms. If their limits are live, `answered_at` is on the sender's clock."""
@@ -32,7 +35,7 @@ class BatchStep(NamedTuple):
 class BatchRequest(NamedTuple):
     """See `BatchCodec.encode`. Times are in microseconds.
 
-    `commit_delay` is how long after its reading of the clock the transaction is likely to commit.
+    `commit_delay` is how long after its reading of the clock the transaction is likely to commit, or 0.
     """
 
     shard: int
@@ -77,6 +80,7 @@ class BatchRequestCodec:
         sender = self._shard, lease.id, self._owner, self._channel
         # As long as last time, unless that was a stall: a lead is two transactions, and this is half of one.
         delay = min(round(self._server_clock.reading_age * MICROSECONDS), lead_for(self._server_clock) // 4)
+        delay = delay if delay > _LEAST_COMMIT_DELAY else 0
         request = BatchRequest(*sender, lease.confirmed + 1, deadline, self._lease, waiting, steps, delay)
         return TransportRequest(self._handler, request)
 

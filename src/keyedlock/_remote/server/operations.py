@@ -269,7 +269,7 @@ class KeyOperations:
 
         If it drew now, it would start too close to those that follow.
         """
-        if self._commit_delay > self.max_backdate * MICROSECONDS and not key.is_paused(self._seconds):
+        if self._commit_delay and not key.is_paused(self._seconds):
             commits_at = (self._now + self._commit_delay - 1) / MICROSECONDS  # `book` may round it up.
             if max(key.rules.head_due, key.booked_until) < commits_at:
                 key.booked_until = key.rules.paused_until = commits_at

@@ -125,10 +125,12 @@ def _keys_named(batches: list[BatchRequest]) -> dict[str, int]:
     """Return the id of each key and record that a step is about, and how many tickets to read ahead."""
     ahead: dict[str, int] = {}
     for batch in batches:
+        # Across a slow link any step may book, and a further read would delay the commit.
+        spare = _WAITERS_TO_BOOK if batch.commit_delay else _SPARE_WAITERS
         for step in batch.steps:
             if step.key:
                 more = _WAITERS_TO_BOOK if step.name == "look" and step.arguments[0] else 1
-                ahead[step.key_id] = ahead.get(step.key_id, _SPARE_WAITERS) + more
+                ahead[step.key_id] = ahead.get(step.key_id, spare) + more
         for name in records_named(batch):
             ahead[id_of(name)] = 0
     return ahead
