@@ -8,6 +8,8 @@ import pytest
 
 from keyedlock import Bucket, Limiter, Quota, Reservoir, Window
 from keyedlock._admission import paged_window
+from keyedlock._remote.client.tickets import TicketTable
+from tests.support.calls import echo
 from tests.support.remote import soon, until_free
 from tests.support.waiting import eventually
 
@@ -81,3 +83,44 @@ async def test_a_near_process_gets_nothing_early_from_a_window_that_is_booked_ah
         await asyncio.sleep(0)
     await soon(jobs)
     assert hold.fencing_token / 1e6 - decided[3] >= 0.599
+
+
+async def test_nothing_that_another_process_had_booked_starts_once_a_pause_has_returned(connect, proxy):
+    near, far = (Limiter(Bucket(50, per=1), name="n", backend=connect(*to)) for to in ([], [proxy.url]))
+    await asyncio.gather(near.status("k"), far.status("k"))
+    proxy.delay(0.05)
+    ran = []
+
+    async def job():
+        ran.append(None)
+
+    jobs = [far.submit("k", job) for _ in range(200)]
+    await eventually(lambda: len(ran) > 20)
+    await near.pause("k", 60)
+    before = len(ran)
+    for _ in range(2):
+        await far.status("k")
+    assert len(ran) == before
+    for each in jobs:
+        each.cancel()
+
+
+@pytest.mark.parametrize("rate", [Bucket(10, per=1), Window(10, per=0.3)], ids=["bucket", "window"])
+async def test_a_waiter_starts_one_way_of_the_link_after_its_draw(connect, proxy, rate, monkeypatch):
+    lateness, grant = [], TicketTable._grant
+
+    def note(table, entry, ticket, token, at, lease):
+        if entry.was_queued:
+            lateness.append(time.time() - at / 1e6)
+        grant(table, entry, ticket, token, at, lease)
+
+    monkeypatch.setattr(TicketTable, "_grant", note)
+    proxy.delay(0.08)
+    limiter = Limiter(rate, name="n", backend=connect(proxy.url))
+    await limiter.status("k")
+    # Some are overdue when their process first asks, and the rest are booked ahead.
+    first = limiter.submit("k", echo, cost=getattr(rate, "burst", rate.n))
+    await soon(asyncio.gather(first, *(limiter.submit("k", echo) for _ in range(10))))
+    assert len(lateness) == 10
+    assert min(lateness) >= 0
+    assert max(lateness) < 0.22  # The commit's round trip would make it 0.24.

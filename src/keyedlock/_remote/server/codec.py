@@ -6,9 +6,13 @@ from keyedlock._admission.stored import dump_terms
 from keyedlock._api.status import this_process
 from keyedlock._api.terms import Terms
 from keyedlock._remote.client.batches import Batch, BatchReply, Lease, Operation
-from keyedlock._remote.client.timing import MICROSECONDS
+from keyedlock._remote.client.grant_timing import lead_for
+from keyedlock._remote.client.timing import MICROSECONDS, ServerClock
 from keyedlock._remote.server.tables import id_of
 from keyedlock._remote.server.thread import Handler, TransportRequest
+
+# Microseconds. A shorter one is no more than a bucket may be backdated by, so it is not worth a booking.
+_LEAST_COMMIT_DELAY = 10_000
 
 
 class StepTerms(NamedTuple):
@@ -29,7 +33,10 @@ class BatchStep(NamedTuple):
 
 
 class BatchRequest(NamedTuple):
-    """See `BatchCodec.encode`. `deadline` and `lease` are in microseconds."""
+    """See `BatchCodec.encode`. Times are in microseconds.
+
+    `commit_delay` is how long after its reading of the clock the transaction is likely to commit, or 0.
+    """
 
     shard: int
     session: str
@@ -40,6 +47,14 @@ class BatchRequest(NamedTuple):
     lease: int
     waiting: int
     steps: list[BatchStep]
+    commit_delay: int
+
+
+class TimedReply(NamedTuple):
+    """`reading_age` is the seconds from the arrival of the store's time to the end of the transaction."""
+
+    reply: BatchReply
+    reading_age: float
 
 
 class BatchRequestCodec:
@@ -51,6 +66,10 @@ class BatchRequestCodec:
         self._channel = channel
         self._lease = round(lease * MICROSECONDS)
         self._owner = ""
+        self._server_clock: ServerClock
+
+    def attach(self, server_clock: ServerClock) -> None:
+        self._server_clock = server_clock
 
     def encode(self, batch: Batch, lease: Lease, deadline: int, waiting: int) -> TransportRequest:
         if not lease.confirmed:
@@ -59,11 +78,15 @@ class BatchRequestCodec:
             BatchStep(name, number, key, id_of(key), _arguments(of)) for name, number, key, of in batch.steps
         ]
         sender = self._shard, lease.id, self._owner, self._channel
-        request = BatchRequest(*sender, lease.confirmed + 1, deadline, self._lease, waiting, steps)
+        # As long as last time, unless that was a stall: a lead is two transactions, and this is half of one.
+        delay = min(round(self._server_clock.reading_age * MICROSECONDS), lead_for(self._server_clock) // 4)
+        delay = delay if delay > _LEAST_COMMIT_DELAY else 0
+        request = BatchRequest(*sender, lease.confirmed + 1, deadline, self._lease, waiting, steps, delay)
         return TransportRequest(self._handler, request)
 
-    def decode(self, reply: BatchReply) -> BatchReply:
-        return reply
+    def decode(self, timed: TimedReply) -> BatchReply:
+        self._server_clock.reading_age = timed.reading_age
+        return timed.reply
 
 
 def _arguments(detail: Terms | bool | Operation) -> tuple[Any, ...]:

@@ -10,7 +10,7 @@ from keyedlock._admission.stored import to_json
 from keyedlock._loop.timers import real_monotonic
 from keyedlock._remote.client.batches import BatchReply
 from keyedlock._remote.client.timing import MICROSECONDS
-from keyedlock._remote.server.codec import BatchRequest, BatchStep
+from keyedlock._remote.server.codec import BatchRequest, BatchStep, TimedReply
 from keyedlock._remote.server.operations import KeyOperations
 from keyedlock._remote.server.records import Records, records_named
 from keyedlock._remote.server.rows import UNREADABLE, Reader, StoredKey, StoredSession
@@ -22,6 +22,7 @@ _MOST_REAPED = 400
 _SPARE_WAITERS = 3
 _WAITERS_TO_BOOK = 24
 _HOLDERS_AT_FIRST = 100
+_ABOUT_HOLDERS = "status", "evict", "pause"
 _KEY, _HOLDERS = 2, 3  # Columns of a key.
 
 _DAMAGED = "what is stored for it is damaged, or is of a later version"
@@ -88,7 +89,7 @@ class Snapshot:
             if dead := [each.id for each in sessions if not each.is_alive(self.now) or each.id in abandoned]:
                 self.dead_sessions[batch.shard] = dead
         leaving = self._read_dead_tickets() if self.dead_sessions else {}
-        listed = {step.key_id for each in batches for step in each.steps if step.name in ("status", "evict")}
+        listed = {step.key_id for each in batches for step in each.steps if step.name in _ABOUT_HOLDERS}
         held = [key_id for key_id in listed if key_id in self.keys and self.keys[key_id][_HOLDERS]]
         if leaving or held:
             reads = [Read(TICKETS, QUEUE_ORDER, [(key_id, True)], limit=_HOLDERS_AT_FIRST) for key_id in held]
@@ -124,10 +125,12 @@ def _keys_named(batches: list[BatchRequest]) -> dict[str, int]:
     """Return the id of each key and record that a step is about, and how many tickets to read ahead."""
     ahead: dict[str, int] = {}
     for batch in batches:
+        # Across a slow link any step may book, and a further read would delay the commit.
+        spare = _WAITERS_TO_BOOK if batch.commit_delay else _SPARE_WAITERS
         for step in batch.steps:
             if step.key:
                 more = _WAITERS_TO_BOOK if step.name == "look" and step.arguments[0] else 1
-                ahead[step.key_id] = ahead.get(step.key_id, _SPARE_WAITERS) + more
+                ahead[step.key_id] = ahead.get(step.key_id, spare) + more
         for name in records_named(batch):
             ahead[id_of(name)] = 0
     return ahead
@@ -141,12 +144,15 @@ def _tickets_named(batch: BatchRequest) -> list[tuple[str, ...]]:
     return [(batch.session, number) for number in own] + lost
 
 
-def apply_batches(connection: Connection, batches: list[BatchRequest]) -> list[BatchReply]:
+def apply_batches(connection: Connection, batches: list[BatchRequest]) -> list[TimedReply]:
     shards, keys = [batch.shard for batch in batches], _keys_named(batches)
     replies: list[BatchReply] = []
+    read_at = 0.0
 
     def decide(now: int, rows: list[list[Row]]) -> Changes | None:
+        nonlocal read_at
         snapshot, changes = Snapshot(connection.read, keys, now, rows), Changes()
+        read_at = snapshot.local_now
         snapshot.read_on(batches)
         replies[:] = [_ShardUpdate(snapshot, batch, changes).apply() for batch in batches]
         return changes if changes.put else None
@@ -154,7 +160,8 @@ def apply_batches(connection: Connection, batches: list[BatchRequest]) -> list[B
     reads = first_reads(shards, keys, [name for batch in batches for name in _tickets_named(batch)])
     senders = {batch.session: batch.number for batch in batches}
     connection.transact(Transaction(shards, reads, decide, senders=senders))
-    return replies
+    reading_age = real_monotonic() - read_at
+    return [TimedReply(reply, reading_age) for reply in replies]
 
 
 class _ShardUpdate:
@@ -172,7 +179,13 @@ class _ShardUpdate:
         self._last_token = snapshot.last_tokens.get(batch.shard, 0)
         self._records = Records(snapshot.keys, self._now)
         self._operations = KeyOperations(
-            self._sender, self._sessions, self._records, self._last_token, self._now, snapshot.local_now
+            self._sender,
+            self._sessions,
+            self._records,
+            self._last_token,
+            self._now,
+            snapshot.local_now,
+            batch.commit_delay,
         )
         self._keys: dict[str, StoredKey | None] = {}
 
@@ -257,7 +270,7 @@ class _ShardUpdate:
         batch, sender, changes = self._batch, self._sender, self._changes
         for key in self._keys.values():
             if key is not None:
-                if key.leads:
+                if key.leads or key.booked_until > self._now / MICROSECONDS:
                     self._operations.book(key)
                 self._operations.tell_head(key)
                 key.save(batch.shard, self._now / MICROSECONDS, changes)
