@@ -1,12 +1,17 @@
 """`limit` on sync and async views."""
 
 import asyncio
+import contextlib
+import gc
+import threading
 
 import pytest
-from asgiref.sync import async_to_sync, iscoroutinefunction
+from asgiref.sync import async_to_sync, iscoroutinefunction, sync_to_async
 from django.db.transaction import atomic
 from django.http import HttpResponse, StreamingHttpResponse
-from django.test import RequestFactory
+from django.test import Client, RequestFactory, override_settings
+from django.test.utils import setup_test_environment, teardown_test_environment
+from django.urls import path
 from django.utils.decorators import method_decorator
 from django.views import View
 
@@ -16,7 +21,7 @@ from keyedlock.asgi import LimitMiddleware
 from keyedlock.django import KeyedLock, Limiter, limit
 from tests.django.helpers import committed, is_held, write
 from tests.support.asgi import App, Connection
-from tests.support.waiting import eventually, eventually_sync
+from tests.support.waiting import PATIENCE, eventually, eventually_sync
 
 pytestmark = pytest.mark.usefixtures("configured")
 
@@ -153,6 +158,57 @@ async def test_an_async_request_that_is_cancelled_leaves_the_queue_and_spends_no
     assert ";r=3;" in (await last)["RateLimit"]
 
 
+@pytest.mark.parametrize("ending", ["cancelled", "cancelled twice", "returns", "raises"])
+async def test_the_hold_outlasts_the_sync_work_that_an_async_view_left_running(start, ending):
+    lock, seen = blocking.KeyedLock(), []
+    started, left, go_on = threading.Event(), asyncio.Event(), threading.Event()
+
+    def work():
+        started.set()
+        go_on.wait(PATIENCE)
+        seen.append(is_held(lock, "acme"))
+
+    @limit(lock, key=acme)
+    async def view(request):
+        working = asyncio.ensure_future(sync_to_async(work)())
+        await eventually(started.is_set)
+        try:
+            left.set()
+            if "cancelled" in ending:
+                await working
+            if ending == "raises":
+                raise OSError
+            return HttpResponse()
+        finally:
+            working.cancel()  # As a timeout in the view does.
+
+    serving = start(view(RequestFactory().get("/")))
+    await left.wait()
+    for _ in range({"cancelled": 1, "cancelled twice": 2}.get(ending, 0)):
+        serving.cancel()
+        await asyncio.wait([serving], timeout=0.01)
+    await asyncio.wait([serving], timeout=0.05)  # Time enough for a release that does not wait.
+    go_on.set()
+    with contextlib.suppress(asyncio.CancelledError, OSError):
+        await serving
+    await eventually(lambda: seen and not lock.active_keys)
+    assert (seen, serving.cancelled()) == ([True], "cancelled" in ending)
+
+
+def test_a_stream_that_a_test_drops_unread_does_not_refuse_the_next_request(db, view_of):
+    view = limit(KeyedLock(name="lock"), key=acme)(view_of(lambda request: StreamingHttpResponse(["a"])))
+    with contextlib.ExitStack() as stack:
+        setup_test_environment()
+        stack.callback(teardown_test_environment)
+        stack.enter_context(override_settings(ROOT_URLCONF=(path("", view),)))
+        gc.disable()
+        stack.callback(gc.enable)
+        assert [Client().get("/").status_code for _ in range(3)] == [200] * 3
+        kept = Client().get("/")
+        assert Client().get("/").status_code == 429
+        kept.close()
+
+
 def test_class_based_views():
     once = limit(blocking.Limiter(Window(2, per=600)), key=acme)
 
@@ -183,3 +239,11 @@ def test_class_based_views():
 def test_an_async_class_is_refused():
     with pytest.raises(TypeError, match=r"keyedlock\.django"):
         limit(keyedlock.KeyedLock(name="n", backend=MemoryBackend()), key=acme)
+
+
+async def test_async_with_says_what_to_use():
+    lock = KeyedLock(name="lock", backend=MemoryBackend())
+    for block in lock("k"), lock.many("j", "k"):
+        with pytest.raises(TypeError, match="sync_to_async"):
+            async with block:
+                pass

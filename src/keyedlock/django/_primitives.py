@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, cast
+from typing import Any, Generic, NoReturn, ParamSpec, TypedDict, TypeVar, Unpack
 
 from keyedlock import blocking
 from keyedlock._api.checks import Duration
@@ -168,9 +168,32 @@ class UniqueJobs(blocking.UniqueJobs[K]):
         super().__init__(name=name, backend=_chosen(backend, using), on_lost=on_lost, on_event=on_event)
 
 
-def _block(function: Callable[P, Iterator[T]]) -> Callable[P, AbstractContextManager[T, None]]:
-    """`contextmanager`, with a type that says that it swallows no exception."""
-    return cast(Callable[P, AbstractContextManager[T, None]], contextlib.contextmanager(function))
+class _Block(Generic[T]):
+    """What `contextmanager` gives, but it explains `async with`, and its type swallows no exception."""
+
+    def __init__(self, block: AbstractContextManager[T]) -> None:
+        self._block = block
+
+    def __enter__(self) -> T:
+        return self._block.__enter__()
+
+    def __exit__(self, *exc_info: Any) -> None:
+        self._block.__exit__(*exc_info)
+
+    async def __aenter__(self) -> NoReturn:
+        raise TypeError(
+            "A lock from keyedlock.django needs a plain `with`. Take it inside the function that you give to "
+            "sync_to_async, or put @limit on the view. For work that is all async, use the class from "
+            "keyedlock, with backend=database_backend()."
+        )
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        """Never reached, but `async with` looks for it first."""
+
+
+def _block(function: Callable[P, Iterator[T]]) -> Callable[P, _Block[T]]:
+    manager = contextlib.contextmanager(function)
+    return lambda *args, **keywords: _Block(manager(*args, **keywords))
 
 
 def _chosen(backend: Backend | None, using: str) -> Backend:

@@ -1,6 +1,8 @@
 """`limit`, which is `LimitMiddleware` for one view."""
 
+import asyncio
 import functools
+import gc
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -16,9 +18,12 @@ from keyedlock._http import HttpLimit, Refusal, is_refusal
 from keyedlock.blocking._calls import PortalCall, portal_for, running_portal
 from keyedlock.blocking._hold import release
 from keyedlock.blocking._primitives import BlockingPrimitive, blocking_factory_of
+from keyedlock.django._backend import is_under_test
 from keyedlock.django._transactions import SharedHolds, open_transactions
 
 View = TypeVar("View", bound=Callable[..., Any])
+
+_streams_of_tests: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def limit(
@@ -33,6 +38,7 @@ def limit(
 
     The answers and headers are those of [keyedlock.asgi.LimitMiddleware][]. The view finds its hold in
     `request.hold`. That lasts until the view returns, any open transaction ends, and a stream is closed.
+    It also outlasts what an async view left running in `sync_to_async`, as when the client hangs up.
 
     Args:
         primitive: A `KeyedLock`, `Semaphore` or `Limiter` from `keyedlock.django` or `keyedlock.blocking`.
@@ -70,6 +76,9 @@ def limit(
 def _admission_of(rules: HttpLimit, request: Any) -> "_Admission | None":
     if not hasattr(request, "META"):
         raise TypeError("limit needs a view that takes the request first. On a method, use method_decorator.")
+    if _streams_of_tests:
+        # The test client closes only a stream that is read, and leaves any other in a reference cycle.
+        gc.collect()
     # The ASGI scope, if there is one, is where a `LimitMiddleware` in front has counted itself.
     suffix = rules.policy_suffix(getattr(request, "scope", request.META))
     key = rules.key_of(request)
@@ -116,24 +125,24 @@ class _Admission:
         if refusal := await PortalCall(portal, self._enter, self._undo).result_async(self._label):
             return _response_of(refusal)
         self._request.hold = hold
+        is_streaming = False
         try:
-            try:
-                response = await view()
-            except Exception:
-                await self._release_async()
-                raise
+            response = await view()
             _add_headers(response, await PortalCall(portal, self._leave_view).result_async(self._label))
-            if _is_streaming(response):
+            if is_streaming := _is_streaming(response):
                 _when_closed(response, functools.partial(_release, hold))
-            else:
-                await self._release_async()
-        except BaseException:
-            hold.release()  # On a running loop, this does not wait.
-            raise
-        return response
+            return response
+        finally:
+            if not is_streaming:
+                await asyncio.shield(self._release_after_sync_work())
 
-    async def _release_async(self) -> None:
-        await PortalCall(self._portal, self._held.release).result_async(self._label)
+    async def _release_after_sync_work(self) -> None:
+        """Cancelling `sync_to_async` does not stop the request's thread, so queue behind its work."""
+        try:
+            await sync_to_async(self._hold.release)()
+        except BaseException:  # The loop or the thread is shutting down.
+            self._hold.release()
+            raise
 
     async def _enter(self) -> Refusal | None:
         try:
@@ -181,6 +190,8 @@ def _when_closed(response: Any, end: Callable[[BaseException | None], None]) -> 
     response._resource_closers.append(functools.partial(end, None))
     # A response that a middleware replaces is dropped, and never closed.
     response._resource_closers.append(weakref.finalize(response, end, GeneratorExit()).detach)
+    if is_under_test():
+        _streams_of_tests.add(response)
 
 
 def _release(hold: blocking.Hold[Any], error: BaseException | None) -> None:
