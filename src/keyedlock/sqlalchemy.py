@@ -5,12 +5,12 @@ import contextlib
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Coroutine, Hashable
+from collections.abc import AsyncIterator, Callable, Coroutine, Hashable
 from contextvars import Context
 from typing import TYPE_CHECKING, Any, NamedTuple, Unpack, cast, overload
 
 from keyedlock import blocking
-from keyedlock._api.errors import HoldLost
+from keyedlock._api.errors import HoldLost, KeyedLockError
 from keyedlock._api.extras import needs_extra
 from keyedlock._api.hold import Hold
 from keyedlock._api.keys import K
@@ -57,7 +57,8 @@ def hold(session: Any, lock: Any, key: Any, **options: Any) -> Any:
 
     Await it with an `AsyncSession` and an async lock. With a `Session` and a blocking lock it is a plain
     call. It begins a transaction if there is none, and that transaction may ask for the key again.
-    If the hold is lost, the session's flush or commit raises `HoldLost`.
+    If the hold is lost, the session's flush or commit raises `HoldLost`. So does this call, if the
+    transaction ends while it waits.
 
     Args:
         session: A session, or a scoped one.
@@ -71,30 +72,42 @@ def hold(session: Any, lock: Any, key: Any, **options: Any) -> Any:
     if hasattr(session, "registry"):
         session = session()
     if isinstance(session, Session) and isinstance(lock, blocking.KeyedLock | blocking.Semaphore):
-        return _hold_sync(session, lock, key, options)
+        return _hold_sync(_Request(session, blocking_factory_of(lock), key, options), lock, options)
     if hasattr(session, "sync_session") and isinstance(lock, KeyedLock | Semaphore):
-        return _hold_async(session.sync_session, lock, key, options)
+        return _hold_async(_Request(session.sync_session, factory_of(lock), key, options))
     raise TypeError(
         "hold needs an AsyncSession and a KeyedLock or Semaphore from keyedlock, or a Session and one from "
         f"keyedlock.blocking, not {type(session).__name__} and {lock!r}."
     )
 
 
-def _hold_sync(session: Session, lock: Any, key: Hashable, options: Any) -> Any:
-    factory = blocking_factory_of(lock)
-    holds, weight = _holds_of(session), factory.terms(key, options).weight
-    if (held := holds.find(factory, key, weight)) is None:
-        held = lock.acquire(key, **options)
-        holds.keep(_Kept(factory, held, weight, lambda: is_released(held), functools.partial(release, held)))
-    return held
+def _hold_sync(request: "_Request", lock: Any, options: Any) -> Any:
+    while (found := request.find()) is None:
+        held = lock.acquire(request.key, **options)
+        if request.is_needed():
+            request.keep(held, functools.partial(is_released, held), functools.partial(release, held))
+            return held
+        held.release()
+    return found
 
 
-async def _hold_async(session: Session, lock: Any, key: Hashable, options: Any) -> Any:
-    factory = factory_of(lock)
-    holds, terms = _holds_of(session), factory.terms(key, options)
-    if (found := holds.find(factory, key, terms.weight)) is not None:
-        return found
-    held, loop = cast(DroppableHold[Any], await factory.acquire(key, terms)), asyncio.get_running_loop()
+async def _hold_async(request: "_Request") -> Any:
+    while (found := request.find()) is None:
+        try:
+            async with request.while_needed() as scope:
+                held = cast(DroppableHold[Any], await request.factory.acquire(request.key, request.terms))
+        except (TimeoutError, KeyedLockError):
+            if request.is_needed() and not scope.expired():
+                raise
+            continue
+        if request.is_needed():
+            return _keep_async(request, held)
+        await held.release()
+    return found
+
+
+def _keep_async(request: "_Request", held: DroppableHold[Any]) -> Any:
+    loop = asyncio.get_running_loop()
 
     def release_async(may_wait: bool) -> None:
         if may_wait and in_greenlet():  # As under every method of an `AsyncSession`.
@@ -103,8 +116,51 @@ async def _hold_async(session: Session, lock: Any, key: Hashable, options: Any) 
             with contextlib.suppress(RuntimeError):  # The loop has ended, and its holds with it.
                 loop.call_soon_threadsafe(held.held.exit, None, context=Context())
 
-    holds.keep(_Kept(factory, held, terms.weight, lambda: held.held.is_over, release_async))
+    request.keep(held, lambda: held.held.is_over, release_async)
     return held
+
+
+class _Request:
+    """One call of `hold`. While it waits, its transaction may end, or get the key through another call."""
+
+    def __init__(self, session: Session, factory: RequestFactory[Any], key: Hashable, options: Any) -> None:
+        self.factory = factory
+        self.key = key
+        self.terms = factory.terms(key, options)
+        self._session = session
+        self._holds = _holds_of(session)
+        self._transaction = session.get_transaction()
+
+    def find(self) -> Any:
+        """Return the transaction's hold that covers this request, or `None`."""
+        if self._has_ended():
+            text = "the transaction ended before it got the key"
+            raise self.factory.subject.error(HoldLost, self.key, text)
+        return self._holds.find(self.factory, self.key, self.terms.weight)
+
+    def is_needed(self) -> bool:
+        return not self._has_ended() and self.find() is None
+
+    def keep(self, held: Any, is_released: Callable[[], bool], release: Callable[[bool], None]) -> None:
+        self._holds.keep(_Kept(self.factory, held, self.terms.weight, is_released, release))
+
+    @contextlib.asynccontextmanager
+    async def while_needed(self) -> AsyncIterator[asyncio.Timeout]:
+        """Interrupt the block with `TimeoutError` once there is nothing to wait for."""
+
+        def check() -> None:
+            if not scope.expired() and not self.is_needed():
+                scope.reschedule(0)
+
+        async with asyncio.timeout(None) as scope:
+            self._holds.watchers.add(check)
+            try:
+                yield scope
+            finally:
+                self._holds.watchers.remove(check)
+
+    def _has_ended(self) -> bool:
+        return self._session.get_transaction() is not self._transaction
 
 
 class _Kept(NamedTuple):
@@ -116,13 +172,15 @@ class _Kept(NamedTuple):
 
 
 class _Holds:
-    """What the current transaction of one session keeps. It must not refer to the session."""
+    """What the current transaction of one session keeps. Only a waiting call may refer to the session."""
 
     def __init__(self) -> None:
         self._by_key: dict[Hashable, list[_Kept]] = {}
+        self.watchers: set[Callable[[], None]] = set()
 
     def keep(self, kept: _Kept) -> None:
         self._by_key.setdefault(kept.hold.key, []).append(kept)
+        self._tell_watchers()
 
     def find(self, factory: RequestFactory[Any], key: Hashable, weight: int) -> Any:
         """Return the hold that covers a request, or `None`."""
@@ -139,7 +197,12 @@ class _Holds:
 
     def on_transaction_end(self, session: Session, transaction: SessionTransaction) -> None:
         if transaction.parent is None:
+            self._tell_watchers()
             self.release(may_wait=True)
+
+    def _tell_watchers(self) -> None:
+        for check in self.watchers:
+            check()
 
     def release(self, may_wait: bool) -> None:
         by_key, self._by_key = self._by_key, {}

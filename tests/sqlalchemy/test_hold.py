@@ -222,6 +222,49 @@ async def test_a_task_that_is_cancelled_frees_its_key_or_its_place(start):
     assert not lock.active_keys
 
 
+@pytest.mark.parametrize("end", ["commit", "rollback", "close"])
+async def test_a_hold_that_waits_when_its_transaction_ends_raises_and_keeps_nothing(do, start, end):
+    async def one_waits():
+        return (await do(do.lock.status, "k")).waiting
+
+    async with do.session() as session:
+        other = await do(do.lock.acquire, "k")
+        waiter = start(do(hold, session, do.lock, "k"))
+        await eventually(one_waits)
+        await do(getattr(session, end))
+        await do(session.begin)  # The next transaction did not ask for the key.
+        await do(other.release)
+        with pytest.raises(HoldLost, match="transaction ended"):
+            await waiter
+        assert not await do.is_held()
+
+
+@pytest.mark.parametrize("has_started", [False, True])
+async def test_an_async_hold_stops_waiting_when_its_transaction_ends(start, has_started):
+    lock, session = keyedlock.KeyedLock(), AsyncSession()
+    async with lock.many("k"):
+        waiter = hold(session, lock, "k", timeout=1)
+        if has_started:
+            waiter = start(waiter)
+            await asyncio.sleep(0)
+        await session.close()
+        with pytest.raises(HoldLost, match="transaction ended"):
+            await waiter
+    assert (lock.active_keys, session.in_transaction()) == (set(), False)
+
+
+@pytest.mark.parametrize(("slots", "timeout"), [(1, 0), (1, 1), (2, 1)])
+async def test_concurrent_holds_of_one_transaction_get_the_same_hold(tmp_path, slots, timeout):
+    async with SQLiteBackend(tmp_path / "locks") as backend, AsyncSession() as session:
+        lock = keyedlock.Semaphore(slots, name="slots", backend=backend)
+        holds = await asyncio.gather(*(hold(session, lock, "k", timeout=timeout) for _ in range(3)))
+        assert holds[0] is holds[1] is holds[2]
+        status = await lock.status("k")
+        assert (len(status.holders), status.waiting) == (1, 0)
+        await session.commit()
+        assert not lock.active_keys
+
+
 @pytest.mark.parametrize(
     ("session", "lock"),
     [
