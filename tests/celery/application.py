@@ -6,13 +6,14 @@ from pathlib import Path
 
 import flask
 import pydantic
-from celery import Celery, Task, chain, signals
+from celery import Celery, Task, chain, signals, states
 from celery.exceptions import Ignore, Reject
 
 import keyedlock
 from keyedlock.blocking import UniqueJobs
 from keyedlock.celery import UniqueTask
 from keyedlock.redis import RedisBackend
+from tests.celery.helpers import is_free
 
 
 class Order(pydantic.BaseModel):
@@ -65,6 +66,8 @@ def build(url, proxy_url, folder):
     # With `acks_late`, only the worker's main process frees a killed job's key.
     app.task(name="late-ordered", acks_late=True, **by_order)(ordered)
     app.task(name="limited-ordered", acks_late=True, time_limit=1, **by_order)(ordered)
+
+    app.task(name="limited", time_limit=0.3, **unique)(plain)
 
     @app.task(name="bulk", **unique | {"unique_on": None})
     def bulk(self, account, ids):
@@ -169,6 +172,20 @@ def build(url, proxy_url, folder):
 
 if "APP_URL" in os.environ:
     app = build(os.environ["APP_URL"], os.environ["APP_PROXY_URL"], os.environ["APP_FOLDER"])
+
+    def note_claim(backend, task_id, result, state, *args, request=None, **options):
+        """Note whether a job still had its claim as its failure was stored."""
+        if state in states.PROPAGATE_STATES and (
+            key := (getattr(request, "headers", None) or {}).get("keyedlock_key")
+        ):
+            with open(f"{os.environ['APP_FOLDER']}/{task_id}.claims", "a") as claims:
+                claims.write("free\n" if is_free(app.jobs, decode_key(key)) else "taken\n")
+        return store_result(backend, task_id, result, state, *args, request=request, **options)
+
+    if "APP_NOTES_CLAIMS" in os.environ:
+        from keyedlock._api.portable import decode_key  # The release's worker has no such module.
+
+        store_result, type(app.backend).store_result = type(app.backend).store_result, note_claim
 
     @signals.task_postrun.connect
     def note_ending(task_id, task, state, **rest):

@@ -44,3 +44,28 @@ def test_a_revoked_job_frees_its_key(app, account, how):
         job.revoke(terminate=how == "running")
     assert isinstance(ending_of(job), TaskRevokedError)
     eventually_sync(lambda: account.is_free("plain"))
+
+
+@pytest.fixture(scope="module")
+def noting_queue(app, worker):
+    with worker("noting", APP_NOTES_CLAIMS="1"):
+        yield "noting"
+
+
+@pytest.mark.parametrize("how", ["killed", "limited", "expired", "refused"])
+def test_the_key_is_free_before_the_failure_is_stored(app, account, folder, noting_queue, how):
+    """Or a `delay` that follows the failure would return the dead job."""
+    if how != "refused":
+        account.stop(1)
+    task = app.tasks["plain" if how in ("killed", "expired") else how]
+    options = {"expired": {"countdown": 0.2, "expires": 0.1}, "refused": {"kwargs": {"detail": "fail"}}}
+    job = task.apply_async([account.name], queue=noting_queue, **options.get(how, {}))
+    if how == "killed":
+        os.kill(int(account.runs(1)[0][0]), signal.SIGKILL)
+    assert isinstance(ending_of(job), Exception)
+    assert (folder / f"{job.id}.claims").read_text().split()[0] == "free"
+
+
+def test_a_job_whose_key_cannot_be_made_is_revoked_all_the_same(app):
+    job = app.send_task("ordered", ["not an order"], expires=-1)
+    assert isinstance(ending_of(job), TaskRevokedError)

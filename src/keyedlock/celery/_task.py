@@ -5,12 +5,14 @@
 - Only a job that nothing else refers to can be left out, or refused, when it is sent. Any other is published
   whatever became of its claim, and its worker decides.
 - A claim outlasts a run only while a message of its job is with the broker.
+- A claim is freed before its job's failure is stored, or a `delay` that follows would return the dead job.
 """
 
 # mypy: disable-error-code="import-not-found, import-untyped"
 
 import contextlib
 import functools
+import importlib
 import time
 import uuid
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -19,9 +21,8 @@ from datetime import UTC, datetime
 from typing import Any
 
 from celery import Task, signals, states
-from celery.app.task import Context
 from celery.backends.base import DisabledBackend
-from celery.exceptions import Ignore, Reject, WorkerLostError
+from celery.exceptions import Ignore, Reject, Retry, TimeLimitExceeded, WorkerLostError
 from kombu.utils.imports import symbol_by_name
 
 from keyedlock import blocking
@@ -95,6 +96,7 @@ class UniqueTask(Task):  # type: ignore[misc]
         # since one such as Flask's calls no other.
         own_class: Any = type(self)
         own_class.__call__ = _under_claim(own_class.__call__)
+        self.before_start: Any = functools.partial(self._prepare, self.before_start)
 
     def apply_async(
         self, args: Any = None, kwargs: Any = None, task_id: str | None = None, *rest: Any, **options: Any
@@ -133,6 +135,14 @@ class UniqueTask(Task):  # type: ignore[misc]
             sender.comes_again = True
         return result
 
+    def delay_on_commit(self, *args: Any, **kwargs: Any) -> None:
+        """Call `delay` when Django's transaction commits, as Celery's `DjangoTask` does."""
+        _on_commit(functools.partial(self.delay, *args, **kwargs))
+
+    def apply_async_on_commit(self, *args: Any, **kwargs: Any) -> None:
+        """Call `apply_async` when Django's transaction commits, as Celery's `DjangoTask` does."""
+        _on_commit(functools.partial(self.apply_async, *args, **kwargs))
+
     def signature_from_request(self, request: Any = None, *args: Any, **options: Any) -> Any:
         """Return the signature that sends a job again, as for a retry. It keeps the job's key."""
         request = self.request if request is None else request
@@ -152,8 +162,8 @@ class UniqueTask(Task):  # type: ignore[misc]
     def start_strategy(self, *args: Any, **kwargs: Any) -> Any:
         """Called by a worker as it starts. It adds to the task's `Request` class, which may be your own."""
         find_class: Callable[[object], type] = symbol_by_name
-        if not issubclass(base := find_class(self.Request), _AbandonsOnTimeout):
-            self.Request: Any = type(base.__name__, (_AbandonsOnTimeout, base), {})
+        if not issubclass(base := find_class(self.Request), _AbandonsOnDeath):
+            self.Request: Any = type(base.__name__, (_AbandonsOnDeath, base), {})
         return super().start_strategy(*args, **kwargs)
 
     def _claim(self, key: Hashable, task_id: str, ttl: float | None) -> Any:
@@ -181,6 +191,15 @@ class UniqueTask(Task):  # type: ignore[misc]
             self._skips_claims_until = now + (now - began)
         except KeyedLockError:
             pass  # If the key is still taken or refused when the job starts, it fails with that error.
+
+    def _prepare(self, before_start: Callable[..., object], *args: Any, **kwargs: Any) -> None:
+        """A job is never called if `before_start` raises."""
+        try:
+            before_start(*args, **kwargs)
+        except Exception as error:
+            if not isinstance(error, Retry) and not self._is_requeued_by(error):
+                self._abandon(self.request)
+            raise
 
     def _run_job(self, request: Any, work: Callable[[], Any]) -> Any:
         request.keyedlock_attempt = attempt = _Attempt(self._key_in(request), request.id)
@@ -289,7 +308,10 @@ class UniqueTask(Task):  # type: ignore[misc]
         return decode_key(text) if text else self._keys.key_of(request.args, request.kwargs)
 
     def _abandon(self, request: Any, *, was_killed: bool = False) -> None:
-        abandon_claim(self.unique, self._key_in(request), request.id, was_killed=was_killed)
+        try:
+            abandon_claim(self.unique, self._key_in(request), request.id, was_killed=was_killed)
+        except Exception as error:  # Celery has yet to record how the job ended.
+            logger.warning("UniqueTask %r: the claim of job %r may remain. %s", self.name, request.id, error)
 
 
 def _under_claim(call: Callable[..., Any]) -> Callable[..., Any]:
@@ -299,6 +321,10 @@ def _under_claim(call: Callable[..., Any]) -> Callable[..., Any]:
         return work() if request.called_directly or _attempt_of(request) else task._run_job(request, work)
 
     return call_under_claim
+
+
+def _on_commit(send: Callable[[], object]) -> None:
+    importlib.import_module("django.db.transaction").on_commit(send)  # Only a Django project has it.
 
 
 def _attempt_of(request: object) -> _Attempt | None:
@@ -333,34 +359,45 @@ def _seconds_until_due(options: dict[str, Any]) -> float:
 # The ways in which Celery ends a job without our block seeing it.
 
 
-def _on_revoked(sender: object, request: Any, terminated: bool, **_: object) -> None:
-    if isinstance(sender, UniqueTask):
-        sender._abandon(request, was_killed=terminated)
+class _AbandonsOnDeath:
+    """Part of a worker's `Request`. A killed child cannot free its claim, so its parent does.
+
+    Celery's signals would come too late, as it sends them after it has stored the failure.
+    """
+
+    def on_failure(self: Any, exc_info: Any, send_failed_event: bool = True, return_ok: bool = False) -> Any:
+        error = getattr(exc_info.exception, "exc", exc_info.exception)  # The pool may have wrapped it.
+        if isinstance(error, TimeLimitExceeded) and not return_ok:
+            self._abandon_at_time_limit()
+        elif isinstance(error, WorkerLostError) and not self._outlives_child():
+            self.task._abandon(self._context, was_killed=True)
+        return super().on_failure(exc_info, send_failed_event, return_ok)  # type: ignore[misc]
+
+    def on_timeout(self: Any, soft: bool, timeout: float) -> None:
+        if not soft:
+            self._abandon_at_time_limit()
+        super().on_timeout(soft, timeout)  # type: ignore[misc]
+
+    def _announce_revoked(self: Any, reason: str, terminated: bool, *args: Any, **kwargs: Any) -> None:
+        self.task._abandon(self._context, was_killed=terminated)
+        super()._announce_revoked(reason, terminated, *args, **kwargs)  # type: ignore[misc]
+
+    def _abandon_at_time_limit(self: Any) -> None:
+        if self.task.acks_on_timeout or not self.task.acks_late:
+            self.task._abandon(self._context, was_killed=True)
+
+    def _outlives_child(self: Any) -> bool:
+        """Say whether Celery will retry the job, or give it back to the broker."""
+        task = self.task
+        if task.retry_on_worker_lost:
+            return task.max_retries is None or bool(self._context.retries < task.max_retries)
+        return bool(task.acks_late and task.reject_on_worker_lost)
 
 
 def _on_failure(sender: object, exception: object, **_: object) -> None:
-    """A killed child cannot free its claim, so its parent does. A job that comes again gets no signal."""
+    """Celery fails a job that was to outlive its child after all, if it cannot publish the retry."""
     if isinstance(sender, UniqueTask) and isinstance(exception, WorkerLostError):
         sender._abandon(sender.request, was_killed=True)
 
 
-class _AbandonsOnTimeout:
-    """Part of a worker's `Request`. The signal for a hard time limit has no headers, and so no key."""
-
-    def on_timeout(self: Any, soft: bool, timeout: float) -> None:
-        super().on_timeout(soft, timeout)  # type: ignore[misc]
-        if not soft and (self.task.acks_on_timeout or not self.task.acks_late):
-            self.task._abandon(Context(self.request_dict), was_killed=True)
-
-
-def _on_postrun(sender: object, state: str, retval: object, **_: object) -> None:
-    """A job is never called if `before_start` raises."""
-    if not isinstance(sender, UniqueTask) or _attempt_of(sender.request):
-        return
-    if state != states.RETRY and not sender._is_requeued_by(retval):
-        sender._abandon(sender.request)
-
-
-signals.task_revoked.connect(_on_revoked)
 signals.task_failure.connect(_on_failure)
-signals.task_postrun.connect(_on_postrun)
