@@ -214,8 +214,9 @@ class Lease:
         self.pushed = ""
         self.has_replicas = False
         self.is_exposed = False  # Whether a replica could be promoted that does not know of this session.
+        self.expired = self._has_expired  # Bound once, as every hold keeps it.
 
-    def expired(self) -> bool:
+    def _has_expired(self) -> bool:
         if self._clock() < self.ends_at:
             return False
         self.was_seen_expired = True
