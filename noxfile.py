@@ -202,8 +202,9 @@ def chaos(session):
 
 @nox.session(python=["3.12", "3.13", "3.14"], default=False)
 def pythons(session):
-    """The `tests` session on newer Pythons, which add eager tasks."""
+    """The sessions `tests` and `sqlite` on newer Pythons, which add eager tasks."""
     tests(session)
+    sqlite(session)
 
 
 @nox.session(python="3.14t", default=False)

@@ -10,6 +10,7 @@ import statistics
 import time
 import uuid
 
+import hiredis
 import limits
 import limits.aio.storage
 import limits.aio.strategies
@@ -19,6 +20,8 @@ from redis.asyncio import ConnectionPool, Redis
 
 from keyedlock import Bucket, KeyedLock, Limiter, UniqueJobs, Window
 from keyedlock.redis import RedisBackend
+from keyedlock.redis._connection.connection import Connection
+from keyedlock.redis._connection.failures import ErrorReply
 from tests.support import children
 from tests.support.proxy import Proxy
 
@@ -147,6 +150,47 @@ def test_own_keys(compare, own_redis, work, tasks, round_trip, options, goal):
         )
     label = f"Redis, {work}: against redis-py's Lock"
     compare.ratio(label, rates["ours"], rates["theirs"], unit="cycles/s", at_least=goal)
+
+
+def on_a_bare_socket(patch):
+    """Once redis-py has logged in, write to its socket and parse the replies without it."""
+
+    def start(self):
+        self.watchdog.note_activity(expects_more=False)
+        self._reader = hiredis.Reader(replyError=ErrorReply)
+
+    def send(self, commands, callbacks):
+        self._callbacks += callbacks
+        self._transport.write(commands)
+        self.watchdog.expect_reply()
+
+    def on_data(self, feed, data):
+        if self._reader is None:
+            feed(data)
+            return
+        self._reader.feed(data)
+        while (reply := self._reader.gets()) is not False:
+            self._deliver(reply)
+        self._note_activity()
+
+    def call_before_reading(self, callback):
+        self._loop.call_soon(callback)
+
+    for method in start, send, on_data, call_before_reading:
+        patch.setattr(Connection, method.__name__, method)
+
+
+def test_what_the_connection_costs_a_lone_task(compare, own_redis):
+    def ours():
+        with pytest.MonkeyPatch.context() as patch:
+            on_a_bare_socket(patch)
+            return per_second(cycling(our_lock(own_redis.url)), 1, 0.7)
+
+    rates = compare.run(
+        rounds=7, ours=ours, theirs=lambda: per_second(cycling(redis_py_lock(own_redis.url)), 1, 0.7)
+    )
+    label = "Redis, one task, if we bypassed redis-py's connection: against redis-py's Lock"
+    compare.ratio(label, rates["ours"], rates["theirs"], unit="cycles/s", at_least=1)
 
 
 def test_three_masters(compare, own_redis, redis_cluster):
