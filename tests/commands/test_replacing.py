@@ -1,6 +1,7 @@
 """The place that a replacement takes, `max_delay`, and `due_in`."""
 
 import asyncio
+import itertools
 
 import pytest
 
@@ -48,6 +49,20 @@ async def test_a_replacement_stays_ahead_of_other_keys_in_the_wait_for_a_worker(
 
     await eventually(a_millisecond_has_passed)
     await queue.enqueue("deploy", id="v2", key="k", replace=True)
+    serve(queue, concurrency=1)
+    await queue.result("other", PATIENCE)
+    assert ran == ["v2", "other"]
+
+
+async def test_a_replacement_in_memory_keeps_its_turn_however_slowly_it_is_stored(serve, monkeypatch):
+    queue, loop = CommandQueue(), asyncio.get_running_loop()
+    ran = recording(queue)
+    await queue.enqueue("deploy", id="v1", key="k")
+    await queue.enqueue("deploy", id="other", key="j")
+    readings = itertools.count(loop.time() + 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(loop, "time", lambda: next(readings))
+        await queue.enqueue("deploy", id="v2", key="k", replace=True)
     serve(queue, concurrency=1)
     await queue.result("other", PATIENCE)
     assert ran == ["v2", "other"]

@@ -214,7 +214,7 @@ class MemoryCommandStore:
             elif found.handle is None:
                 found.state = "queued"
                 found.attempt -= why == "unstarted"
-        self._schedule(found, delay)
+        self._schedule(found, self._loop.time() + delay)
 
     async def aclose(self) -> None:
         """Do nothing: there is no connection."""
@@ -265,7 +265,7 @@ class MemoryCommandStore:
             if key_queue.head is found:
                 # Keep the time already waited for a worker, or replacements could keep it last for ever.
                 was_due = replaced.due_entry[0] if replaced and replaced.due_entry else now
-                self._schedule(found, min(0, was_due - now))
+                self._schedule(found, min(was_due, now))
 
     def _leave_key_queue(self, found: _Command, key: str) -> None:
         kind, command_id, _ = found.delivery
@@ -279,12 +279,12 @@ class MemoryCommandStore:
         elif was_head:
             self._schedule(key_queue.head)
 
-    def _schedule(self, found: _Command, delay: float = 0) -> None:
+    def _schedule(self, found: _Command, at: float | None = None) -> None:
         if found.due_entry is not None:
             return
         kind, command_id, _ = found.delivery
         now = self._loop.time()
-        due = max(now + delay, found.not_before)
+        due = max(now if at is None else at, found.not_before)
         found.due_entry = due, next(self._serials), command_id
         if kind not in self._due:
             self._due[kind] = SortedList()
