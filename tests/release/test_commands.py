@@ -103,6 +103,7 @@ async def test_the_release_runs_our_replacement_in_the_place_that_it_took(versio
 
 async def test_a_failure_is_read_and_retried_between_our_list_of_retries_and_the_release(versions):
     release, ours = (versions[name].puppet(Commands) for name in ("release", "ours"))
+    await release.found()  # Each must have started, as the retry is due in a second.
     await ours.enqueue("job", 1, id="ours-first")
     await ours.serve("job", True)
     await eventually(lambda: release.error("ours-first"))
@@ -112,6 +113,7 @@ async def test_a_failure_is_read_and_retried_between_our_list_of_retries_and_the
     assert await release.result("ours-first") == 2
 
     ours = versions["ours"].puppet(Commands)
+    await ours.found()
     await release.enqueue("job", 2, id="release-first")
     await eventually(lambda: ours.error("release-first"))
     await release.aclose()

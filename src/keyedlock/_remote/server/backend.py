@@ -40,7 +40,7 @@ class StoreBackend(RemoteBackend):
     everything but `CommandQueue`.
 
     Args:
-        store: Where the rows are kept.
+        store: Where the rows are kept. It stays readable as `store`.
         lease: How long a dead process blocks the others, from 0.1 s to a day. It does not limit the work, as
             live holds renew themselves; but a process that stalls for two thirds of it may lose its holds.
         unavailable_after: How long a request rides out an outage before it gets `BackendUnavailable`.
@@ -63,11 +63,11 @@ class StoreBackend(RemoteBackend):
                 f"{kind}: store must be an instance of a subclass of Store, not {type(store).__name__}."
             )
         super().__init__(kind, lease, unavailable_after, confirm_release)
-        self._store = store
+        self.store = store
         self._transports: WeakSet[StoreTransport] = WeakSet()
 
     def __repr__(self) -> str:
-        return f"<StoreBackend {self._store}>"
+        return f"<StoreBackend {self.store}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._pickled()
@@ -79,9 +79,9 @@ class StoreBackend(RemoteBackend):
         # Close the connections of dead loops now: a server has too few to wait for the garbage collector.
         for transport in self._transports:
             transport.close_if_orphaned()
-        driver = StoreDriver(loop, self._store, self._timing)
+        driver = StoreDriver(loop, self.store, self._timing)
         self._transports.add(driver.transport)
         return driver
 
     def _constructor(self) -> Callable[..., Any]:
-        return functools.partial(StoreBackend, self._store)
+        return functools.partial(StoreBackend, self.store)

@@ -40,7 +40,7 @@ class StoreTests(ContractTests):
         """Two event loops have a connection each, and add to one balance."""
         if not isinstance(rig.backend, StoreBackend):
             pytest.skip("Only a StoreBackend has transactions.")
-        backend, turns = StoreBackend(_Dawdling(rig.backend._store)), 15
+        backend, turns = StoreBackend(_Dawdling(rig.backend.store)), 15
 
         async def add() -> None:
             credit: Limiter[str] = Limiter(Reservoir(0), name=rig.name, backend=backend)
