@@ -121,3 +121,26 @@ async def test_a_request_waits_for_a_slot_that_is_half_moved(redis_cluster, pref
             await asyncio.sleep(0.3)
         assert (await soon(status)).waiting == 5
         assert not hold.lost
+
+
+async def test_a_subscription_that_fails_sends_no_lease_to_another_node(redis_cluster, prefix):
+    """Connecting to that one could take a slow loop longer than the lease."""
+
+    def count(code):
+        errors = [node.call("INFO", "errorstats") for node in redis_cluster.nodes]
+        return sum(each.get(f"errorstat_{code}", {}).get("count", 0) for each in errors)
+
+    def subscribers():
+        return [node for node in redis_cluster.nodes if node.call("PUBSUB", "CHANNELS", f"{prefix}:*")]
+
+    async with RedisBackend(redis_cluster.url, prefix=prefix) as backend:
+        lock = KeyedLock(name="n", backend=backend)
+        holds = await asyncio.gather(*map(lock.acquire, range(100)))
+        waiter = lock.submit(0, asyncio.sleep, 0)
+        await eventually(subscribers)
+        redirections = count("MOVED")
+        for _ in redis_cluster.nodes:
+            subscribers()[0].call("CLIENT", "KILL", "TYPE", "pubsub")
+            await eventually(subscribers)
+        await asyncio.gather(*(hold.release() for hold in holds), waiter)
+        assert count("MOVED") == redirections

@@ -58,6 +58,10 @@ class Routes:
     def mark_suspect(self, node: Node) -> None:
         """Note that a node has failed, so that its shards' requests go to another and are redirected."""
         self._suspect.update(shard for shard, owner in self._owners.items() if owner == node)
+        self.pass_over(node)
+
+    def pass_over(self, node: Node) -> None:
+        """Have `any_node` be another."""
         if self._rotation[0] == node:
             self._rotation.rotate(-1)
 

@@ -83,7 +83,8 @@ class Subscriber:
             except Exception as error:
                 logger.debug("The subscription failed: %s.", self._server.translate(error))
             self._disconnect()
-            self._server.routes.mark_suspect(self.node)
+            # Its shards stay, as their connection may be sound, and a new one could take much of a lease.
+            self._server.routes.pass_over(self.node)
             self._failures += 1
             await asyncio.sleep(self._timing.backoff(self._failures))
 
