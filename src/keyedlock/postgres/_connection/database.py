@@ -77,7 +77,12 @@ class Database:
         has_schema, has_tables = self._find_tables()
         if not has_tables:
             self._make_tables(has_schema)
-        version = self.connection.run(f"SELECT max(version) FROM {self.schema}.keyedlock_version")
+        # In one round trip, as leases run out while we reconnect.
+        version, shards, edition = self.connection.run(
+            f"SET LOCAL search_path TO {self.schema}, pg_temp; SELECT pg_catalog.json_build_array("
+            f"(SELECT max(version) FROM {self.schema}.keyedlock_version), "
+            f"(SELECT count(*) FROM keyedlock_shards WHERE shard < {SHARD_ROWS}), ({STORED_EDITION}))"
+        )
         if version not in (VERSION, None):
             raise Refusal(
                 f"the schema {self._schema_name!r} has version {version}, and this keyedlock knows only "
@@ -85,13 +90,12 @@ class Database:
             )
         if self._is_read_only:
             return
-        shards = f"SELECT count(*) FROM {self.schema}.keyedlock_shards WHERE shard < {SHARD_ROWS}"
-        if version is None or self.connection.run(shards) < SHARD_ROWS:
+        if version is None or shards < SHARD_ROWS:
             # The tables were emptied, or restored without their data.
             self.connection.run(
                 f"BEGIN ISOLATION LEVEL READ COMMITTED; {self.begin([SETUP_SHARD])}; {FIRST_ROWS}; COMMIT"
             )
-        if self._stored_edition() < EDITION:
+        if edition < EDITION:
             self._update_functions()
 
     def expression(self, function: str, **arguments: object) -> str:
@@ -151,7 +155,8 @@ class Database:
                 # It did not have our locks, so start again at the first ones, where all meet.
                 timeouts, give_up_at = 0, time.monotonic() + self._conflict_timeout
             except _LOCK_FAILURES as failure:
-                self._refuse_stalled(shards)
+                if timeouts or has_read or not to_lock:  # At first it is likelier that a client has stalled.
+                    self._refuse_stalled(shards)
                 if to_lock and not has_read:
                     timeouts += 1
                 elif isinstance(failure, errors.QueryCanceled):
