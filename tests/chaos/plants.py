@@ -75,9 +75,9 @@ def double_charge():
 
 
 def sweep_that_fails_half_way():
-    """A sweep may empty the idle keys, which aborts it in a migrating slot, and nothing repairs that."""
-    _rewrite_script("local function anchor_idle()", "local function anchor_idle() do return end")
-    _rewrite_script("local function is_recount_due(state)", "local function is_recount_due() do return end")
+    """A sweep touches a missing key, as if it had emptied one. That aborts it in a migrating slot."""
+    sweep = "  sweep_idle(50 + 2 * batch_size)"
+    _rewrite_script(sweep, f'{sweep} redis.call("PTTL", idle_key .. ":missing")')
 
 
 def no_pause():

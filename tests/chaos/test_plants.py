@@ -27,7 +27,6 @@ def breaches(folder, plant, *, on="single", operations=600, faults=(), seconds=0
         (
             "sweep_that_fails_half_way",
             {"on": "cluster", "faults": ["sweep_all_in_open_moves"]},
-            # The abort wedges a key only if that batch also sweeps a dead hold, which is a matter of luck.
             "answers: a request ended in an error.*access a non local key",
         ),
     ],
