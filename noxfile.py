@@ -12,6 +12,20 @@ EVERYTHING = ".[redis,kafka,confluent,postgres,celery,django,sqlalchemy,otel,cli
 # Most tests wait for a server or a lease, so there can be more workers than cores.
 PARALLEL = ("-n", "4", "--dist", "worksteal")
 OWN_FOLDERS = "celery", "chaos", "django/slow", "hosts", "kafka", "package", "rabbitmq", "release", "saq"
+# These would take CI too long on a second server. `postgres_versions` runs them.
+SLOW_ON_POSTGRES = [
+    "blocking/test_process.py",
+    "limits/test_refunds.py",
+    "limits/test_twins.py",
+    "limits/test_usage.py",
+    "locks/test_late_max_hold.py",
+    "locks/test_outages.py",
+    "locks/test_processes.py",
+    "locks/test_rollbacks.py",
+    "loops/test_lifecycle.py",
+    "postgres/test_pgbouncer.py",
+    "unique/test_processes.py",
+]
 OWN_SESSION = [f"--ignore=tests/{name}" for name in OWN_FOLDERS]
 
 
@@ -77,9 +91,7 @@ def sqlite(session):
 @nox.session
 def postgres(session):
     """Every feature on a real PostgreSQL, and its contract, parity, faults and a failover."""
-    # These would take CI too long on a second server. `postgres_versions` runs them.
-    slow = "tests/locks/test_outages.py", "tests/blocking/test_process.py"
-    left_out = [f"--ignore={path}" for path in ("tests/postgres/test_pgbouncer.py", *slow)]
+    left_out = [f"--ignore=tests/{path}" for path in SLOW_ON_POSTGRES]
     pytest_on_postgres(session, *marked("postgres and not slow", with_postgres=True), *left_out)
 
 
@@ -133,7 +145,7 @@ def kafka(session):
     """KeyedConsumer on both clients, against a real Kafka broker, which is fetched once."""
     install(session, "test")
     session.run("python", "-m", "tests.support.kafka_broker")
-    session.run("pytest", "-q", *PARALLEL, "tests/kafka", "--ignore=tests/kafka/slow", *session.posargs)
+    session.run("pytest", "-q", *PARALLEL, "tests/kafka", "-m", "not slow", *session.posargs)
 
 
 @nox.session(default=False)
@@ -141,7 +153,7 @@ def kafka_slow(session):
     """A million records past a hung one, and fleets under every rebalance protocol."""
     install(session, "test")
     session.run("python", "-m", "tests.support.kafka_broker")
-    session.run("pytest", "-q", "tests/kafka/slow", "--timeout=600", *session.posargs)
+    session.run("pytest", "-q", "tests/kafka", "-m", "slow", "--timeout=600", *session.posargs)
 
 
 @nox.session(default=False)
@@ -197,7 +209,9 @@ def chaos(session):
     session.run("python", "-m", "tests.support.postgres_servers")
     if not session.posargs:
         session.run("pytest", "-q", *PARALLEL, "tests/chaos")
-    session.run("python", "-m", "tests.chaos", *session.posargs)
+    # The planted bugs run on a single Redis, and a fifth topology would take two cores a third round.
+    others = [f"--topology={name}" for name in ("sentinel", "cluster", "postgres", "sqlite")]
+    session.run("python", "-m", "tests.chaos", *(session.posargs or [*others, "--faults=16"]))
 
 
 @nox.session(python=["3.12", "3.13", "3.14"], default=False)

@@ -160,6 +160,7 @@ async def test_the_warning_of_a_hot_key_advises_what_would_help(topic, caplog, o
     assert "raise max_pending" not in caplog.text
 
 
+@pytest.mark.slow
 async def test_nothing_is_lost_or_repeated_when_a_client_drops_what_it_fetched_for_a_full_partition(topic):
     await topic.create(2)
     await topic.send("a" * 1200, 0, value=lambda _: bytes(10_000))

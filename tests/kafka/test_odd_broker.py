@@ -35,6 +35,7 @@ def frozen(broker):
         broker.process.resume()
 
 
+@pytest.mark.slow
 async def test_a_broker_that_takes_less_metadata_gets_what_fits(topic, caplog):
     keys = random.Random(1).choices(["stuck", "a"], k=900)
     await topic.fill(["stuck", *keys])

@@ -50,6 +50,7 @@ async def hang_at_the_first_record(client, bootstrap, name):
     await KeyedConsumer(inner, [name], taking_plain(Handler(held=["hung"])), commit_interval=0.1).run()
 
 
+@pytest.mark.slow
 async def test_30_000_records_pass_a_hung_one_and_none_runs_again_after_a_kill(topic):
     await topic.fill(["hung", *(str(offset % 1000) for offset in range(30_000))])
     with children.Child(hang_at_the_first_record, topic.client, topic.bootstrap, topic.name):
