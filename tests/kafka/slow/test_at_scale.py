@@ -46,9 +46,9 @@ async def pass_a_hung_record(client, bootstrap, name, count):
     await KeyedConsumer(source(client, bootstrap, name, group_instance_id="only"), [name], handle).run()
 
 
-async def test_a_million_records_pass_a_hung_one_in_the_memory_of_30_000(bootstrap, client):
+async def test_a_million_records_pass_a_hung_one_in_the_memory_of_200_000(bootstrap, client):
     peaks = []
-    for count in 30_000, 1_000_000:
+    for count in 200_000, 1_000_000:  # Fewer would not always fill the client's buffers.
         async with Topic(bootstrap, client) as topic:
             await topic.fill(["hung"])
             await asyncio.to_thread(send_quickly, topic, count)
