@@ -133,6 +133,19 @@ async def test_settling_a_later_call_corrects_an_observation(backend, rates, rea
     assert count == expected
 
 
+@pytest.mark.parametrize("is_within", [False, True], ids=["alone", "within"])
+async def test_settling_a_call_that_gave_no_cost_corrects_an_observation(backend, is_within):
+    limiter = Limiter(concurrency=4, name="n", backend=backend)
+    if is_within:
+        limiter = KeyedLock(name="inner", backend=backend, within=limiter)
+    async with limiter("k") as hold:
+        await hold.observe(1000, HOUR, per_call=False)
+    for _ in range(2):
+        async with limiter("k", timeout=0) as hold:
+            await hold.settle(500)
+    assert await admitted(limiter) == 0
+
+
 async def test_an_observation_never_raises_the_ceiling(backend):
     limiter = Limiter(Window(3, per=HOUR), name="n", backend=backend)
     async with limiter("k") as hold:

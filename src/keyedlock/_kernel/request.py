@@ -586,10 +586,8 @@ class Request(Acquisition[K]):
 
     async def correct(self, ticket: Ticket, cost: int) -> None:
         """Have the backend replace what it charged `ticket`."""
-        here, limits = self.loop_state.states.get(), ticket.terms.limits
-        # A request that gave a cost may have drawn it from an observation, even with no rates.
-        has_drawn = limits.rates or limits.answered_at is not None or ticket.terms.cost != 1
-        if has_drawn and cost != ticket.terms.cost:
+        here = self.loop_state.states.get()
+        if cost != ticket.terms.cost:  # Even with no rates, it may have drawn from an observation.
             await here.ask(self.key, here.keyspace.settle(ticket, cost))
 
     def enter(self, here: "LoopState", observer: Observer | None = None, is_accepted: bool = False) -> None:
