@@ -144,10 +144,9 @@ class Learnt:
     def draw(self, terms: Terms, due: float) -> None:
         if self.slowdown is not None:
             self.slowdown.note_start(terms, due)
-        for per_call, observation in self.observations.items():
-            observation.left -= 1 if per_call else terms.cost
+        self.correct(math.inf, 1, terms.cost)
 
-    def correct(self, token: int, calls: int, cost: int) -> None:
+    def correct(self, token: float, calls: int, cost: int) -> None:
         """Count so much more for the hold with `token`, in the observations that had yet to see its call."""
         for per_call, observation in self.observations.items():
             if token > observation.token:

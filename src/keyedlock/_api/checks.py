@@ -59,19 +59,21 @@ def count(what: str, value: Any, *, minimum: int = 1) -> int:
 
 def amount(what: str, value: float) -> float:
     """Return a number from 0 up, which need not be whole."""
-    if isinstance(value, bool) or not isinstance(value, int | float):
-        raise TypeError(f"{what} must be a number, not {type(value).__name__}.")
-    if not 0 <= value <= MAX_COUNT:
+    if not 0 <= _number(what, value) <= MAX_COUNT:
         raise ValueError(f"{what} must be from 0 to 10**15, not {value!r}.")
     return float(value)
 
 
 def priority(what: str, value: float) -> float:
     """Return a priority that every backend orders the same way."""
+    if not abs(_number(what, value)) <= 2**53:
+        raise ValueError(f"{what} must be a number between -2**53 and 2**53.")
+    return value
+
+
+def _number(what: str, value: float) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise TypeError(f"{what} must be a number, not {type(value).__name__}.")
-    if not abs(value) <= 2**53:
-        raise ValueError(f"{what} must be a number between -2**53 and 2**53.")
     return value
 
 
