@@ -15,10 +15,9 @@ from keyedlock._api.rates import Rate, by_state_id
 from keyedlock._api.retry import Retries, check_retry
 from keyedlock._api.terms import Limits, OnLost
 from keyedlock._api.usage import Usage
-from keyedlock._jobs.enqueue import EnqueuedJob
 from keyedlock._jobs.guards import limiter_sources
 from keyedlock._jobs.jobs import InlineJob, Job, JobIds, check_job
-from keyedlock._jobs.submissions import Submission
+from keyedlock._jobs.submissions import EnqueuedJob, Submission
 from keyedlock._loop.timers import real_monotonic
 from keyedlock._primitives.counted import ANY_GLOBAL, Counted
 from keyedlock._primitives.primitive import AsyncFunction, P, T, Ts

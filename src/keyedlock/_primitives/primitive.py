@@ -14,11 +14,10 @@ from keyedlock._api.retry import Retries
 from keyedlock._api.terms import Terms
 from keyedlock._jobs import guards
 from keyedlock._jobs.calls import call_holding, innermost_hold
-from keyedlock._jobs.enqueue import EnqueuedJob
 from keyedlock._jobs.executions import Execution, execution_of
 from keyedlock._jobs.flights import Call, share_flight
 from keyedlock._jobs.jobs import InlineJob
-from keyedlock._jobs.submissions import Submission
+from keyedlock._jobs.submissions import EnqueuedJob, Submission
 from keyedlock._kernel.factory import RequestFactory
 from keyedlock._layers.many import Many
 from keyedlock._primitives.keyed import Keyed
