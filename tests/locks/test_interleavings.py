@@ -278,7 +278,7 @@ class Callers(RuleBasedStateMachine):
 @pytest.mark.parametrize("family", SETUPS)
 @quick_and_slow("examples", 30, 120, "KEYEDLOCK_EXAMPLES")
 def test_every_interleaving_keeps_the_promises(family, examples, caplog, monkeypatch):
-    monkeypatch.setattr(engine, "calendar_of", lambda deadlines: lambda quota, now: short_period_around(now))
+    monkeypatch.setattr(engine.LoopTime, "calendar", lambda self, quota, now: short_period_around(now))
     # A captured record of a lost hold would keep its key alive.
     caplog.set_level(logging.CRITICAL, "keyedlock")
 

@@ -45,7 +45,7 @@ def server():
             "SHORTEST_CALL",
         ):
             patch.setattr(learning, name, getattr(learning, name) * SECOND)
-        patch.setattr(engine, "calendar_of", lambda deadlines: calendar_in_microseconds)
+        patch.setattr(engine.LoopTime, "calendar", staticmethod(calendar_in_microseconds))
         yield server.url, client
 
 

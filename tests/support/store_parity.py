@@ -64,7 +64,7 @@ def play_on(backend, set_clock, plans, script):
 
 def check_parity(on_store, first_seed, monkeypatch):
     """`on_store(plans, script)` calls `play_on`."""
-    monkeypatch.setattr(engine, "calendar_of", lambda deadlines: epoch_calendar)
+    monkeypatch.setattr(engine.LoopTime, "calendar", staticmethod(epoch_calendar))
     monkeypatch.setattr(paged_window, "PAGE_LENGTH", 1)
     monkeypatch.setattr(rows, "_SMALLEST_PAGE", 1)
     monkeypatch.setattr(transaction, "_SPARE_WAITERS", 0)

@@ -4,6 +4,7 @@ A release hands the key over on the spot, so nobody can barge in between. `max_h
 as they cannot stall without the engine stalling too.
 """
 
+import asyncio
 import itertools
 import time
 from collections import deque
@@ -13,15 +14,15 @@ from weakref import WeakValueDictionary
 
 from keyedlock._admission.key_state import NEVER, KeyState
 from keyedlock._admission.meters import Calendar
+from keyedlock._api.calendar import period_around
 from keyedlock._api.capabilities import ADDED_ID_LIFETIME
 from keyedlock._api.errors import LOOP_ENDED, NEVER_FITS, Closed, NeverFits
 from keyedlock._api.protocols import Ticket
-from keyedlock._api.rates import Rate
+from keyedlock._api.rates import Quota, Rate
 from keyedlock._api.status import Holder, Status, this_process
 from keyedlock._api.terms import Limits, Terms
 from keyedlock._api.usage import Observed, Usage, usage_of
-from keyedlock._kernel.wall_clock import calendar_of
-from keyedlock._loop.timers import Deadline, Deadlines
+from keyedlock._loop.timers import Deadline, Deadlines, real_monotonic
 
 T = TypeVar("T")
 
@@ -33,6 +34,28 @@ MAX_BACKDATE = 0.010
 tokens = itertools.count(time.time_ns() // 1000)
 
 _ADDED = object()  # Part of no user's key.
+
+# Below this, a change in the offset is noise, and following it could count a period's last moment twice.
+_LEAST_STEP = 0.5
+
+
+class LoopTime(Deadlines):
+    """A loop's timers, and the date on its clock. A test's virtual clock starts at the real date."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        super().__init__(loop)
+        self._offset = time.time() - self.clock()
+        self.is_real = abs(self.clock() - real_monotonic()) < 1
+
+    def calendar(self, quota: Quota, now: float) -> tuple[float, float]:
+        """See `Calendar`."""
+        # The system's clock may have been set, or the machine suspended.
+        if self.is_real and abs((offset := time.time() - real_monotonic()) - self._offset) > _LEAST_STEP:
+            self._offset = offset
+        start, end = period_around(now + self._offset, quota.per, quota.tz)
+        if end - self._offset <= now:  # Rounding.
+            start, end = period_around(end, quota.per, quota.tz)
+        return min(start - self._offset, now), end - self._offset
 
 
 class _Rank(float):
@@ -65,7 +88,7 @@ class Engine:
         is_contested: Whether it has left a loop that could run again, so that each call must check the loop.
     """
 
-    def __init__(self, bind: Callable[[], Deadlines], *, is_contested: bool) -> None:
+    def __init__(self, bind: Callable[[], LoopTime], *, is_contested: bool) -> None:
         self.keys: dict[Hashable, _TimedKey | Ticket | deque[Ticket]] = {}
         self.anchor = self.keys  # Both a state and a ticket lead back to this engine.
         self.is_contested = is_contested
@@ -73,7 +96,7 @@ class Engine:
         self._bind = bind
         self._deadlines = bind()
         self._clock = self._deadlines.clock
-        self.calendar: Calendar = calendar_of(self._deadlines)
+        self.calendar: Calendar = self._deadlines.calendar
         self._ranks: WeakValueDictionary[Hashable, _Rank] = WeakValueDictionary()
         self._job_ids: Engine | None = None
 
@@ -219,7 +242,7 @@ class Engine:
     def never_fits(self, ticket: Ticket) -> None:
         ticket.fail(NeverFits(NEVER_FITS))
 
-    def move_to(self, deadlines: Deadlines, *, keep_rates: bool, is_contested: bool) -> None:
+    def move_to(self, deadlines: LoopTime, *, keep_rates: bool, is_contested: bool) -> None:
         """End the tickets of the last loop, and go on with what the rates remember on a new one."""
         states = [self._state_of(key) for key in list(self.keys)]
         self.keys.clear()
@@ -229,7 +252,7 @@ class Engine:
             for ticket in state.holders:
                 ticket.lose(LOOP_ENDED)
         self._deadlines, self._clock, self.is_contested = deadlines, deadlines.clock, is_contested
-        self.calendar = calendar_of(deadlines)
+        self.calendar = deadlines.calendar
         for old in states if keep_rates else ():
             state = self._state_of(old.key)
             state.meters, state.paused_until, state.learnt = old.meters, old.paused_until, old.learnt

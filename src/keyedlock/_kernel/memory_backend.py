@@ -7,10 +7,8 @@ from typing import Any, Generic, NoReturn, Protocol, Self, TypeVar, cast
 
 from keyedlock._api.protocols import Keyspace
 from keyedlock._api.status import Holder
-from keyedlock._kernel.engine import Engine
-from keyedlock._kernel.wall_clock import calendar_of
+from keyedlock._kernel.engine import Engine, LoopTime
 from keyedlock._loop.per_loop import PerLoop
-from keyedlock._loop.timers import Deadlines
 
 
 class Anchored(Protocol):
@@ -57,7 +55,7 @@ class MemoryBackend:
     def __init__(self) -> None:
         self._engines: ByName[Engine] = ByName()
         self._stores: ByName[Anchored] = ByName()
-        self._deadlines = PerLoop("MemoryBackend", self._start, Deadlines.clear, remedy=_REMEDY)
+        self._deadlines = PerLoop("MemoryBackend", self._start, LoopTime.clear, remedy=_REMEDY)
         self._on_real_time = True
         self._last_loop: asyncio.AbstractEventLoop | None = None
         self._is_contested = False
@@ -86,10 +84,10 @@ class MemoryBackend:
         """Return the one `kind` of store that `name` has here, such as its claims."""
         return cast(A, self._stores.get((kind, name), kind))
 
-    def _start(self, loop: asyncio.AbstractEventLoop) -> Deadlines:
-        deadlines = Deadlines(loop)
+    def _start(self, loop: asyncio.AbstractEventLoop) -> LoopTime:
+        deadlines = LoopTime(loop)
         # Times read from a test's virtual clock mean nothing on any other loop.
-        was_real, self._on_real_time = self._on_real_time, calendar_of(deadlines).is_real
+        was_real, self._on_real_time = self._on_real_time, deadlines.is_real
         self._is_contested |= self._last_loop is not None and not self._last_loop.is_closed()
         self._last_loop = loop
         for engine in self._engines.all():
