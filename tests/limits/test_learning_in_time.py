@@ -102,6 +102,43 @@ async def test_the_pace_follows_the_cost():
     assert second - first == pytest.approx(1, abs=0.01)
 
 
+@pytest.mark.parametrize("call_lasts", [0.01, 3])
+@pytest.mark.parametrize("estimate", [0, 1, 50, 100, 500, 1600])
+async def test_the_pace_follows_the_real_cost_whatever_the_estimate(estimate, call_lasts):
+    limiter, spent = Limiter(Window(120_000, per=60), concurrency=1000), []
+    await back_off(limiter, cost=600)  # Half of 2,000 a second, for most of 300 s.
+
+    async def caller():
+        while now() < 80:
+            async with limiter("k", cost=estimate) as hold:
+                await asyncio.sleep(call_lasts)
+                await hold.settle(100)
+                spent.append(100 * (20 < now() <= 80))
+
+    await asyncio.gather(*(caller() for _ in range(45)))
+    # With no real estimate, long calls go in a burst, and their debts are known only once they have ended.
+    least = 500 if estimate <= 1 and call_lasts > 1 else 900
+    assert least < sum(spent) / 60 < 1100
+
+
+async def test_a_refused_call_is_tried_again_when_the_service_said_however_large_it_is():
+    limiter = Limiter(Window(500, per=60, per_call=True), Window(30_000, per=60))
+    await back_off(limiter, retry_after=1, cost=8000)
+    assert await times(limiter, 1, cost=8000) == pytest.approx([1])
+
+
+@pytest.mark.parametrize("settles_first", [False, True])
+async def test_refused_calls_that_are_settled_at_nothing_still_slow_the_next(settles_first):
+    limiter, probes = Limiter(Window(600_000, per=60)), 0
+    while now() < 60:
+        async with limiter("k", cost=8000) as hold:
+            steps = [hold.back_off, lambda: hold.settle(0)]
+            for step in reversed(steps) if settles_first else steps:
+                await step()
+        probes += 1
+    assert probes < 20
+
+
 async def test_an_observation_holds_until_its_time_and_no_longer():
     limiter = Limiter(Window(100, per=1))
     async with limiter("k") as hold:

@@ -196,7 +196,7 @@ class KeyState:
         elif extra < 0:
             self._refund(limits, -extra, ticket.receipt, now)
         if self.learnt is not None:
-            self.learnt.correct(ticket.fencing_token, 0, extra)
+            self.learnt.settle(ticket.terms, ticket.fencing_token, cost, now)
 
     def pause(self, seconds: float, now: float) -> None:
         self.paused_until = max(self.paused_until, now + seconds)

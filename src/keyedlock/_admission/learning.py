@@ -24,10 +24,12 @@ EASING = 0.2
 LONGEST_PACE = 60.0
 # The seconds that a slot is taken to last on a key with no rate, so that even one at a time can be slowed.
 SHORTEST_CALL = 0.02
+# How far each settled call moves a slowdown's `discount` toward its own.
+DISCOUNT_STEP = 0.25
 
 
-def spacing_of(terms: Terms) -> float | None:
-    """Return the seconds between such starts at the ceiling, or `None` if no rate sets a pace.
+def spacing_of(terms: Terms, cost: float) -> float | None:
+    """Return the seconds between starts of that cost at the ceiling, or `None` if no rate sets a pace.
 
     Only the rates with the shortest period count.
     """
@@ -39,7 +41,7 @@ def spacing_of(terms: Terms) -> float | None:
             period, n = rate.every, rate.refill
         else:
             continue
-        own = (1 if rate.per_call else terms.cost) * period / n
+        own = (1 if rate.per_call else cost) * period / n
         if period < shortest or (period == shortest and own > (spacing or 0)):
             shortest, spacing = period, own
     return spacing
@@ -56,6 +58,8 @@ class Slowdown:
         token: The last fencing token before the back-off. Holds up to it were already under way.
         next_start: No start may come sooner.
         starts: How many there have been, counting the call that was turned away.
+        discount: How much of their estimates the last calls that were settled really cost. A refund alone
+            would not do, as it cannot give back the time for which an estimate has held up other starts.
     """
 
     low: float
@@ -64,6 +68,7 @@ class Slowdown:
     token: int
     next_start: float
     starts: int = 0
+    discount: float = 1.0
 
     @property
     def ends_at(self) -> float:
@@ -87,12 +92,20 @@ class Slowdown:
             return self.span
         return RECOVERY_STARTS * self.low * (now - self.since) / self.starts
 
-    def note_start(self, terms: Terms, at: float) -> None:
-        if (spacing := spacing_of(terms)) is None:
+    def note_start(self, terms: Terms, cost: int, at: float) -> None:
+        if (spacing := spacing_of(terms, cost * self.discount)) is None:
             spacing = SHORTEST_CALL * terms.weight / (terms.limits.slots or 1)
         self.starts += 1
         eased = (at + self.since + EASING) / 2
         self.next_start = max(self.next_start, at + spacing / self.share(at), eased)
+
+    def settle(self, terms: Terms, token: int, cost: int, now: float) -> None:
+        """Space the next start by a call's real `cost`, if it started since the back-off."""
+        if token > self.token:
+            real, charged = spacing_of(terms, cost), spacing_of(terms, terms.cost * self.discount)
+            self.next_start += ((real or 0) - (charged or 0)) / self.share(now)
+        if cost:  # One that cost nothing was most likely refused.
+            self.discount += DISCOUNT_STEP * (cost / max(cost, terms.cost) - self.discount)
 
 
 @dataclass(slots=True)
@@ -143,8 +156,13 @@ class Learnt:
 
     def draw(self, terms: Terms, due: float) -> None:
         if self.slowdown is not None:
-            self.slowdown.note_start(terms, due)
+            self.slowdown.note_start(terms, terms.cost, due)
         self.correct(math.inf, 1, terms.cost)
+
+    def settle(self, terms: Terms, token: int, cost: int, now: float) -> None:
+        if self.slowdown is not None:
+            self.slowdown.settle(terms, token, cost, now)
+        self.correct(token, 0, cost - terms.cost)
 
     def correct(self, token: float, calls: int, cost: int) -> None:
         """Count so much more for the hold with `token`, in the observations that had yet to see its call."""
@@ -162,14 +180,17 @@ class Learnt:
             if pause:
                 old.since = since
             return False
-        share, spacing = 1.0 if old is None else old.share(now), spacing_of(terms)
+        share, discount = (1.0, 1.0) if old is None else (old.share(now), old.discount)
+        spacing = spacing_of(terms, terms.cost * discount)
         if spacing is None and terms.limits.slots is not None:
             share = min(share, max(used, terms.weight) / terms.limits.slots)  # Unused slots slow nothing.
         low = max(LEAST_SHARE, share * (FIRST_CUT if old is None else LATER_CUT))
         span = old.span_for_slots(now) if old and spacing is None else RECOVERY_STARTS * (spacing or 0)
         span = min(max(SHORTEST_RECOVERY, span), LONGEST_RECOVERY)
-        self.slowdown = Slowdown(low, since, span, last_token, now if old is None else old.next_start)
-        self.slowdown.note_start(terms, now)
+        next_start = now if old is None else old.next_start
+        self.slowdown = Slowdown(low, since, span, last_token, next_start, discount=discount)
+        # A refused call spends nothing. Later ones count all the same, or they would follow in a rush.
+        self.slowdown.note_start(terms, min(terms.cost, 1) if old is None else terms.cost, now)
         return True
 
     def observe(self, per_call: bool, observation: Observation) -> None:

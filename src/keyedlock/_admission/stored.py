@@ -19,7 +19,7 @@ from keyedlock._api.terms import Limits, Terms
 _DEFAULT_OPTIONS = {"weight": 1, "cost": 1, "priority": 0, "wait": True, "label": None}
 _OBSERVATIONS = {True: "calls", False: "cost"}
 _OF_OBSERVATION = "left", "at", "ends_at", "token", "refill"
-_OF_SLOWDOWN = "low", "since", "span", "token", "next_start", "starts"
+_OF_SLOWDOWN = "low", "since", "span", "token", "next_start", "starts", "discount"
 
 to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 

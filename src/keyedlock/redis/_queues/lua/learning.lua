@@ -4,15 +4,16 @@
 local FIRST_CUT, LATER_CUT, LEAST_SHARE = 0.5, 0.9, 1e-6
 local RECOVERY_STARTS, SHORTEST_RECOVERY, LONGEST_RECOVERY = 1000, 10000000, 300000000
 local LEAST_MEASURED, EASING, LONGEST_PACE, SHORTEST_CALL = 1000000, 200000, 60000000, 20000
+local DISCOUNT_STEP = 0.25
 
 local learning = {}
 
-local function spacing_of(terms)
+local function spacing_of(terms, cost)
   local shortest, spacing = math.huge, nil
   for _, rate in ipairs(terms.rates) do
     local period = rate.per or rate.every
     if period and (rate.kind == "bucket" or period <= LONGEST_PACE) then
-      local own = (rate.per_call and 1 or terms.cost) * period / (rate.refill or rate.n)
+      local own = (rate.per_call and 1 or cost) * period / (rate.refill or rate.n)
       if period < shortest or (period == shortest and own > spacing) then
         shortest, spacing = period, own
       end
@@ -42,11 +43,21 @@ local function span_for_slots(slowdown)
   return RECOVERY_STARTS * slowdown.low * (now - slowdown.since) / slowdown.starts
 end
 
-local function note_start(slowdown, terms, at)
-  local spacing = spacing_of(terms) or SHORTEST_CALL * terms.weight / (terms.slots or 1)
+local function note_start(slowdown, terms, cost, at)
+  local spacing = spacing_of(terms, cost * slowdown.discount) or SHORTEST_CALL * terms.weight / (terms.slots or 1)
   slowdown.starts = slowdown.starts + 1
   local eased = (at + slowdown.since + EASING) / 2
   slowdown.next_start = math.max(slowdown.next_start, at + spacing / share_at(slowdown, at), eased)
+end
+
+local function settle(slowdown, terms, token, cost)
+  if token > slowdown.token then
+    local real, charged = spacing_of(terms, cost), spacing_of(terms, terms.cost * slowdown.discount)
+    slowdown.next_start = slowdown.next_start + ((real or 0) - (charged or 0)) / share_at(slowdown, now)
+  end
+  if cost > 0 then
+    slowdown.discount = slowdown.discount + DISCOUNT_STEP * (cost / math.max(cost, terms.cost) - slowdown.discount)
+  end
 end
 
 local function observation_ready_at(observation, amount)
@@ -81,9 +92,16 @@ end
 
 function learning.draw(learnt, terms, due)
   if learnt.slowdown then
-    note_start(learnt.slowdown, terms, due)
+    note_start(learnt.slowdown, terms, terms.cost, due)
   end
   learning.correct(learnt, math.huge, 1, terms.cost)
+end
+
+function learning.settle(learnt, terms, token, cost)
+  if learnt.slowdown then
+    settle(learnt.slowdown, terms, token, cost)
+  end
+  learning.correct(learnt, token, 0, cost - terms.cost)
 end
 
 function learning.correct(learnt, token, calls, cost)
@@ -98,7 +116,8 @@ function learning.back_off(learnt, terms, token, last_token, used, pause)
     old.since = pause > 0 and since or old.since
     return false
   end
-  local share, spacing = old and share_at(old, now) or 1, spacing_of(terms)
+  local share, discount = old and share_at(old, now) or 1, old and old.discount or 1
+  local spacing = spacing_of(terms, terms.cost * discount)
   if not spacing and terms.slots then
     share = math.min(share, math.max(used, terms.weight) / terms.slots)
   end
@@ -110,8 +129,9 @@ function learning.back_off(learnt, terms, token, last_token, used, pause)
     token = last_token,
     next_start = old and old.next_start or now,
     starts = 0,
+    discount = discount,
   }
-  note_start(learnt.slowdown, terms, now)
+  note_start(learnt.slowdown, terms, old and terms.cost or math.min(terms.cost, 1), now)
   return true
 end
 

@@ -105,7 +105,7 @@ local other_operations = lazily(function()
     others.calendar(nil, nil, reference)
     rates().settle(state, terms, cost, drawn_at)
     if state.learnt then
-      learning().correct(state.learnt, token, 0, cost - terms.cost)
+      learning().settle(state.learnt, terms, token, cost)
     end
     review(state)
   end
