@@ -114,6 +114,26 @@ async def test_a_standing_reservoir_is_listed_with_nothing_else_stored(cli, back
     assert (key["key"], key["rates"][0]["left"]) == ("'k'", 15)
 
 
+@pytest.mark.parametrize("per_call", [None, True, False])
+async def test_what_a_key_has_learnt_is_listed_with_nothing_else_stored(cli, backend, per_call):
+    async with Limiter(concurrency=5, name="n", backend=backend)("k") as hold:
+        await (hold.back_off() if per_call is None else hold.observe(0, 3600, per_call))
+    [key] = (await cli("ls", "--json")).json["keys"]
+    assert key["slowed"] > 0 and key["recovers_in"] > 0
+
+
+@on_its_own_server
+async def test_a_shard_that_has_lost_data_is_not_taken_for_damaged(cli, backend, server):
+    limiter = Limiter(Window(5, per=3600), name="n", backend=backend)
+    await limiter.acquire("k")
+    server.call("FLUSHALL")
+    await limiter.pause("k", 3600)
+    [kept] = server.call("KEYS", "*:kept")
+    assert server.call("HEXISTS", kept, "recovery")
+    listing = (await cli("ls", "--json")).json
+    assert ([key["key"] for key in listing["keys"]], listing["damaged"]) == (["'k'"], [])
+
+
 async def test_a_window_counts_only_what_is_still_in_it(cli, backend, server, prefix):
     limiter = Limiter(Window(10, per=600), name="api", backend=backend)
     for cost in (4, 2, 1):

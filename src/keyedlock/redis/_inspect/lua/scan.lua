@@ -24,13 +24,17 @@ local function summarise(text, packed)
   for _, meter in pairs(state.meters or {}) do
     fresh = math.max(fresh, meter.fresh)
   end
+  for _, part in pairs(state.learnt or {}) do
+    fresh = math.max(fresh, part.ends_at or part.since + part.span)
+  end
   assert(state.holders % 1 == 0 and state.waiting % 1 == 0)
   if state.holders ~= 0 or state.waiting ~= 0 or fresh > now then
     return { text, state.holders + 0, state.waiting + 0, "" }
   end
 end
 
-local page = redis.call("HSCAN", hash_key, cursor, "MATCH", kind .. "*", "COUNT", 500)
+-- A reservoir's id starts with "r" too, which tells its field from "recovery".
+local page = redis.call("HSCAN", hash_key, cursor, "MATCH", kind == "r" and "rr*" or "k*", "COUNT", 500)
 local reply, fields = { page[1] }, page[2]
 for i = 1, #fields, 2 do
   local rate_id, text = string.match(fields[i], kind == "r" and "^r(%S*) ?(.*)$" or "^(k)(.*)$")
