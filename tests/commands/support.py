@@ -1,7 +1,7 @@
 import asyncio
 
 from keyedlock.commands import RUNNING
-from keyedlock.redis._inspect.inspector import InspectorCalls, list_backlogs
+from keyedlock.redis._commands.finder import list_backlogs
 from tests.support.waiting import PATIENCE, eventually
 
 
@@ -74,7 +74,7 @@ def key_of(prefix, part):
 async def backlogs(queue):
     """Return what the inspector counts under the prefix of `queue`."""
     backend = queue._backend
-    return await list_backlogs(InspectorCalls(backend._links.get(), backend._prefix))
+    return await list_backlogs(backend._links.get(), backend._prefix)
 
 
 async def found(queue, **search):

@@ -18,8 +18,10 @@ from keyedlock.cli._reports import cut_line, duration, line, new_console, print_
 from keyedlock.cli._words import key_word, name_word, read_key, read_name, refuse_url
 from keyedlock.commands._info import info_of
 from keyedlock.commands._store import CommandStore, Details, Search, State
+from keyedlock.redis._commands.finder import Finder, list_backlogs
+from keyedlock.redis._commands.layout import QueueLayout
 from keyedlock.redis._commands.store import RedisCommandStore
-from keyedlock.redis._inspect.inspector import InspectorCalls, list_backlogs, oldest_age, open_link
+from keyedlock.redis._inspect.inspector import open_link
 
 app = typer.Typer(help="List, show, retry and cancel a CommandQueue's commands.", rich_markup_mode=None)
 
@@ -156,16 +158,19 @@ async def _store(
 
 async def _list(url: str, prefix: str, only: str | None, search: Search, limit: int) -> dict[str, Any]:
     async with open_link(url, prefix, is_read_only=True) as link:
-        calls = InspectorCalls(link, prefix)
-        backlogs = [each for each in (await list_backlogs(calls)).items() if only in (None, each[0])]
+
+        def finder(name: str) -> Finder:
+            return Finder(lambda: link, QueueLayout(prefix, name))
+
+        backlogs = [each for each in (await list_backlogs(link, prefix)).items() if only in (None, each[0])]
         queues = [
-            {"name": backend_name(name), "backlog": backlog, "oldest_age": await oldest_age(calls, name)}
+            {"name": backend_name(name), "backlog": backlog, "oldest_age": await finder(name).oldest_age()}
             for name, backlog in sorted(backlogs, key=lambda each: -each[1])[:limit]
         ]
         commands: list[dict[str, Any]] = []
         truncated = ["queues"] * (len(backlogs) > limit)
         if only is not None:
-            async for details in RedisCommandStore(calls.get_link, prefix, only).find(search):
+            async for details in finder(only).find(search):
                 if len(commands) == limit:
                     truncated.append("commands")
                     break

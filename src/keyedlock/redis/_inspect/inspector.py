@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import Any
 
 from keyedlock._admission.stored import load_learnt, to_json
-from keyedlock._remote.client.batches import SHARDS, shard_of
+from keyedlock._remote.client.batches import shard_of
 from keyedlock._remote.client.link import Link
 from keyedlock._remote.client.senders import BACKEND_CLOSED
 from keyedlock._remote.client.timing import MICROSECONDS, Timing
@@ -18,16 +18,11 @@ from keyedlock._remote.inspect.inspector import Inspector, KeyReader, KeySummary
 from keyedlock._remote.inspect.views import HolderView, KeyView, Lapse, RateView, WaiterView
 from keyedlock.redis._backend import RedisDriver
 from keyedlock.redis._claims.store import RedisClaims
-from keyedlock.redis._commands.finder import Finder
-from keyedlock.redis._commands.layout import QueueLayout, index_key, unescape
+from keyedlock.redis._commands.finder import list_backlogs
 from keyedlock.redis._connection.scripts import Script, UnbatchedCalls, redis_key
 
 # Seconds. Someone is waiting at a terminal.
 TIMEOUT = 4
-
-_NAMES_SCRIPT = Script(__package__, "queue_names")
-_BACKLOG_SCRIPT = Script(__package__, "backlog")
-_INDEX_PAGE = 1000
 
 _RATE_ID = re.compile(r"([wbr])(.+?)(c?)\+*")
 _RATE_KINDS = {"w": "window", "b": "bucket", "r": "reservoir"}
@@ -36,15 +31,6 @@ _SCAN_SCRIPT = Script(__package__, "scan")
 _KEYS_SCRIPT = Script(__package__, "keys")
 _KEYS_PER_CALL = 100
 _ROWS_PER_CALL = 200
-
-
-class InspectorCalls(UnbatchedCalls):
-    """The inspector's script calls under one prefix."""
-
-    def __init__(self, link: Link, prefix: str) -> None:
-        self.get_link = lambda: link
-        self.prefix = prefix
-        super().__init__(self.get_link)
 
 
 @contextlib.asynccontextmanager
@@ -65,31 +51,6 @@ async def open_link(url: str, prefix: str, *, is_read_only: bool) -> AsyncIterat
         yield link
     finally:
         await link.aclose(BACKEND_CLOSED)
-
-
-async def list_backlogs(calls: InspectorCalls) -> dict[str, int]:
-    """Return the number of unfinished commands in each queue under the prefix, sorted by name.
-
-    A queue is listed while it has any, and for the `retention` of the one that ended last.
-    """
-    backlogs = {}
-    for shard in range(SHARDS):
-        offset = 0
-        while offset % _INDEX_PAGE == 0:
-            page = await calls.run(
-                _NAMES_SCRIPT, shard, [index_key(calls.prefix, shard)], offset, _INDEX_PAGE
-            )
-            names = page.split()
-            for name in filter(None, map(unescape, names)):
-                layout = QueueLayout(calls.prefix, name)
-                backlogs[name] = int(await calls.run(_BACKLOG_SCRIPT, layout.shard, [layout.pending]))
-            offset += len(names) or 1
-    return dict(sorted(backlogs.items()))
-
-
-async def oldest_age(calls: InspectorCalls, name: str) -> float | None:
-    """Return the seconds since a queue's oldest unfinished command was enqueued, or `None` if it has none."""
-    return await Finder(calls.get_link, QueueLayout(calls.prefix, name)).oldest_age()
 
 
 def view_key(name: str, key: str, answer: Any, now: int) -> KeyView | None:
@@ -190,9 +151,10 @@ def _view_rate(rate_id: str, meter: Any, limits: dict[str, Any], now: int) -> Ra
 class QueueReader:
     """See `KeyReader`."""
 
-    def __init__(self, calls: InspectorCalls) -> None:
+    def __init__(self, link: Link, prefix: str) -> None:
         self.damaged: set[str] = set()
-        self._calls = calls
+        self._calls = UnbatchedCalls(lambda: link)
+        self._prefix = prefix
 
     async def scan(self, shard: int, prefixes: Sequence[str]) -> list[KeySummary]:
         seen: dict[tuple[str, str], KeySummary] = {}
@@ -261,7 +223,7 @@ class QueueReader:
         return await self._run(_KEYS_SCRIPT, shard, parts, min(rows, _ROWS_PER_CALL), to_json(requests))
 
     async def _run(self, script: Script, shard: int, parts: list[str], *arguments: str | int) -> Any:
-        keys = [redis_key(self._calls.prefix, shard, part) for part in parts]
+        keys = [redis_key(self._prefix, shard, part) for part in parts]
         return json.loads(await self._calls.run(script, shard, keys, *arguments))
 
 
@@ -275,19 +237,19 @@ class _RedisInspector(Inspector):
     def __init__(self, url: str, prefix: str, link: Link) -> None:
         super().__init__(link)
         self._url = url
-        self._calls = InspectorCalls(link, prefix)
+        self._prefix = prefix
 
     def _reader(self) -> KeyReader:
-        return QueueReader(self._calls)
+        return QueueReader(self._link, self._prefix)
 
     def _claim_store(self, link: Link, name: str) -> RedisClaims:
-        return RedisClaims(lambda: link, self._calls.prefix, name)
+        return RedisClaims(lambda: link, self._prefix, name)
 
     async def _names_with_claims(self) -> list[str]:
         return await self._claim_store(self._link, "").all_names()
 
     async def _backlogs(self) -> dict[str, int]:
-        return await list_backlogs(self._calls)
+        return await list_backlogs(self._link, self._prefix)
 
     def _link_for_writing(self) -> contextlib.AbstractAsyncContextManager[Link]:
-        return open_link(self._url, self._calls.prefix, is_read_only=False)
+        return open_link(self._url, self._prefix, is_read_only=False)
