@@ -70,7 +70,7 @@ async def test_a_wrong_or_missing_password(cli, server):
 
 @on_its_own_server
 async def test_a_server_that_does_not_answer(cli, server, monkeypatch):
-    monkeypatch.setattr("keyedlock.redis._inspect.inspector.TIMEOUT", 0.1)
+    monkeypatch.setattr("keyedlock.redis._inspect.TIMEOUT", 0.1)
     server.suspend()
     assert "is not available" in (await cli("ls")).complaint(1)
 

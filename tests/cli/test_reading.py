@@ -119,7 +119,7 @@ async def test_what_a_key_has_learnt_is_listed_with_nothing_else_stored(cli, bac
     async with Limiter(concurrency=5, name="n", backend=backend)("k") as hold:
         await (hold.back_off() if per_call is None else hold.observe(0, 3600, per_call))
     [key] = (await cli("ls", "--json")).json["keys"]
-    assert key["slowed"] > 0 and key["recovers_in"] > 0
+    assert min(key["slowed"], key["recovers_in"]) > 0
 
 
 @on_its_own_server

@@ -21,7 +21,7 @@ from keyedlock.commands._store import CommandStore, Details, Search, State
 from keyedlock.redis._commands.finder import Finder, list_backlogs
 from keyedlock.redis._commands.layout import QueueLayout
 from keyedlock.redis._commands.store import RedisCommandStore
-from keyedlock.redis._inspect.inspector import open_link
+from keyedlock.redis._inspect import open_link
 
 app = typer.Typer(help="List, show, retry and cancel a CommandQueue's commands.", rich_markup_mode=None)
 

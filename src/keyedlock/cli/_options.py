@@ -15,7 +15,7 @@ from keyedlock._remote.inspect.inspector import Inspector
 from keyedlock._urls import backend_from_url, kind_of
 from keyedlock.cli._errors import Failure, UsageError
 from keyedlock.cli._words import refuse_url
-from keyedlock.redis._inspect import inspector as on_redis
+from keyedlock.redis import _inspect as on_redis
 from keyedlock.sqlite._backend import SQLiteStore
 
 Url = Annotated[

@@ -6,9 +6,9 @@ import heapq
 import logging
 import re
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Hashable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TypeAlias
 
 from keyedlock._api.errors import BackendError
 from keyedlock._api.events import logger
@@ -27,6 +27,10 @@ _READ_WRITE = "$rw:"
 INNER_NAMES = ("$commands:", "$unique:", "$reaper:", _READ_WRITE)
 _ROWS_IN_A_LISTING = 10
 
+# A stored text, its numbers of holders and of waiters or -1 if they cannot be read, and a persistent
+# reservoir's id or "".
+ScanRow: TypeAlias = tuple[str, int, int, str]
+
 
 @dataclass(slots=True)
 class KeySummary:
@@ -43,12 +47,8 @@ class KeySummary:
     def text(self) -> str:
         return f"({self.name!a},{self.key})"
 
-    def add_job_id(self, job_id: str) -> None:
-        self.job_ids = self.job_ids or set()
-        self.job_ids.add(job_id)
 
-
-def split_text(text: str) -> tuple[str | None, str, str | None]:
+def _split_text(text: str) -> tuple[str | None, str, str | None]:
     """Return the name, key and job id in a stored text, or no name. It is far quicker than `decode_key`."""
     depth, cuts = 0, [0]
     for mark in _STRING_OR_MARK.finditer(text):
@@ -70,26 +70,22 @@ def _read_name(text: str) -> str | None:
     return name if isinstance(name, str) else None
 
 
-class KeyReader(Protocol):
-    """Notes in `damaged` the text of each key that it cannot read, and passes over it."""
-
-    damaged: set[str]
-
-    async def scan(self, shard: int, prefixes: Sequence[str]) -> list[KeySummary]:
-        """Return the shard's keys whose text, or whose job id's, starts with one of `prefixes`."""
-
-    async def read(self, summaries: Iterable[KeySummary], rows: int) -> dict[str, KeyView]:
-        """Return keys by their text, each with up to `rows` of its holders, waiters and job ids."""
-
-
 class Inspector(ABC):
     """Reads over `link`. Only `keys_to_change`, `reset` and `claims_to_change` can write."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(
+        self, link: Link, link_for_writing: Callable[[], contextlib.AbstractAsyncContextManager[Link]]
+    ) -> None:
         self._link = link
+        self._link_for_writing = link_for_writing
 
     @abstractmethod
-    def _reader(self) -> KeyReader: ...
+    def _scan_rows(self, shard: int, prefixes: Sequence[str]) -> AsyncIterator[ScanRow]:
+        """Yield a row for each of the shard's stored texts that starts with one of `prefixes`."""
+
+    @abstractmethod
+    async def _view_keys(self, summaries: list[KeySummary], rows: int) -> dict[str, KeyView]:
+        """Return keys by their text, with up to `rows` holders and waiters. A damaged one is left out."""
 
     @abstractmethod
     def _claim_store(self, link: Link, name: str) -> ClaimStore: ...
@@ -101,21 +97,18 @@ class Inspector(ABC):
     async def _backlogs(self) -> dict[str, int]:
         """Return the number of unfinished commands in each queue."""
 
-    @abstractmethod
-    def _link_for_writing(self) -> contextlib.AbstractAsyncContextManager[Link]: ...
-
     async def listing(self, name: str | None, limit: int) -> Listing:
         """Return up to `limit` each of names, keys, claims and command queues, the busiest first."""
-        listing, reader = Listing(), self._reader()
-        await self._list_keys(listing, reader, name, limit)
+        listing, damaged = Listing(), set[str]()
+        await self._list_keys(listing, name, limit, damaged)
         with _noting_warnings(listing.damaged):
-            await self._list_claims(listing, reader, name, limit)
+            await self._list_claims(listing, name, limit, damaged)
         backlogs = sorted((await self._backlogs()).items(), key=lambda each: -each[1])
         queues = [BacklogView(backend_name(queue), backlog) for queue, backlog in backlogs]
         queues = [queue for queue in queues if name in (None, queue.name)]
         listing.commands = queues[:limit]
         listing.truncated += ["commands"] * (len(queues) > limit)
-        listing.damaged += map(_damage, sorted(reader.damaged))
+        listing.damaged += map(_damage, sorted(damaged))
         return listing
 
     async def name_in_use(self, name: str, key: Hashable) -> str:
@@ -127,11 +120,11 @@ class Inspector(ABC):
 
     async def key(self, name: str, key: Hashable, rows: int) -> KeyView:
         """Return a key with up to `rows` of its holders, waiters and job ids."""
-        reader, wanted = self._reader(), KeySummary(name, encode_key(key))
-        seen = await reader.scan(shard_of(wanted.text), [wanted.text, f"{wanted.text[:-1]},"])
-        views = await reader.read(seen or [wanted], rows)
-        if reader.damaged:
-            raise BackendError(_damage(min(reader.damaged)))
+        wanted, damaged = KeySummary(name, encode_key(key)), set[str]()
+        seen = await self._scan(shard_of(wanted.text), [wanted.text, f"{wanted.text[:-1]},"], damaged)
+        views = await self._read(seen or [wanted], rows, damaged)
+        if damaged:
+            raise BackendError(_damage(min(damaged)))
         return views[wanted.text]
 
     async def claim(self, name: str, key: Hashable) -> ClaimView | None:
@@ -140,16 +133,16 @@ class Inspector(ABC):
         record = await self._claims(name).read(key)
         if record is None:
             return None
-        reader = self._reader()
-        [claim] = await _view_claims(reader, name, [record])
-        if reader.damaged:
-            raise BackendError(_damage(min(reader.damaged)))
+        damaged = set[str]()
+        [claim] = await self._view_claims(name, [record], damaged)
+        if damaged:
+            raise BackendError(_damage(min(damaged)))
         return claim
 
     async def reset(self, name: str, key: Hashable) -> None:
         """See `Limiter.reset`."""
         text = KeySummary(name, encode_key(key)).text
-        seen = await self._reader().scan(shard_of(text), [text])
+        seen = await self._scan(shard_of(text), [text], set())
         async with self.keys_to_change(name) as keyspace:
             await keyspace.reset(key, [rate_id for each in seen for rate_id in each.persistent_rates])
 
@@ -166,7 +159,38 @@ class Inspector(ABC):
     def _claims(self, name: str) -> ClaimStore:
         return self._claim_store(self._link, _users_name(name))
 
-    async def _list_keys(self, listing: Listing, reader: KeyReader, name: str | None, limit: int) -> None:
+    async def _scan(self, shard: int, prefixes: Sequence[str], damaged: set[str]) -> list[KeySummary]:
+        """Return the shard's keys whose text, or whose job id's, starts with one of `prefixes`.
+
+        Here and below, the text of a key that cannot be read is added to `damaged`, and it is passed over.
+        """
+        seen: dict[tuple[str, str], KeySummary] = {}
+        async for text, holders, waiters, rate_id in self._scan_rows(shard, prefixes):
+            name, key, job_id = _split_text(text)
+            if name is None or min(holders, waiters) < 0:
+                damaged.add(text)
+                continue
+            summary = seen.get((name, key)) or seen.setdefault((name, key), KeySummary(name, key))
+            if job_id is not None:
+                summary.job_ids = summary.job_ids or set()
+                summary.job_ids.add(job_id)
+            elif rate_id:
+                summary.persistent_rates |= {rate_id}
+            else:
+                summary.holders, summary.waiters = holders, waiters
+        return list(seen.values())
+
+    async def _read(self, summaries: list[KeySummary], rows: int, damaged: set[str]) -> dict[str, KeyView]:
+        views = await self._view_keys(summaries, rows)
+        for summary in summaries:
+            if view := views.get(summary.text):
+                job_ids = sorted(summary.job_ids or ())
+                view.job_count, view.job_ids = len(job_ids), job_ids[:rows]
+            else:
+                damaged.add(summary.text)
+        return views
+
+    async def _list_keys(self, listing: Listing, name: str | None, limit: int, damaged: set[str]) -> None:
         prefixes = [""]
         if name is not None:
             inner = [] if name.startswith(INNER_NAMES) else [each + _users_name(name) for each in INNER_NAMES]
@@ -174,7 +198,7 @@ class Inspector(ABC):
         totals: dict[str, NameView] = {}
         busiest: list[KeySummary] = []
         for shard in range(SHARDS):
-            seen = await reader.scan(shard, prefixes)
+            seen = await self._scan(shard, prefixes, damaged)
             for each in seen:
                 total = totals.get(each.name) or totals.setdefault(each.name, NameView(each.name))
                 total.key_count += 1
@@ -183,7 +207,7 @@ class Inspector(ABC):
             busiest = heapq.nsmallest(
                 limit, busiest + seen, key=lambda each: (-each.waiters, -each.holders, each.name, each.key)
             )
-        views = await reader.read(busiest, _ROWS_IN_A_LISTING)
+        views = await self._read(busiest, _ROWS_IN_A_LISTING, damaged)
         listing.keys = [view for each in busiest if (view := views.get(each.text)) and not view.is_fresh]
         # Every key that is listed has its name's totals beside it.
         listed = {each.name for each in busiest}
@@ -192,42 +216,40 @@ class Inspector(ABC):
         listing.truncated += ["names"] * (len(totals) > limit)
         listing.truncated += ["keys"] * (sum(total.key_count for total in totals.values()) > limit)
 
-    async def _list_claims(self, listing: Listing, reader: KeyReader, name: str | None, limit: int) -> None:
+    async def _list_claims(self, listing: Listing, name: str | None, limit: int, damaged: set[str]) -> None:
         names = [name] if name is not None else map(backend_name, await self._names_with_claims())
         for each in names:
             cursor, has_more = "", not each.startswith(INNER_NAMES)
             while has_more:
                 room = limit - len(listing.claims)
                 page = await self._claims(each).page(cursor, room + 1)
-                listing.claims += await _view_claims(reader, each, page.records[:room])
+                listing.claims += await self._view_claims(each, page.records[:room], damaged)
                 if len(page.records) > room:
                     listing.truncated.append("claims")
                     return
                 cursor, has_more = page.cursor, bool(page.cursor)
 
-
-async def _view_claims(reader: KeyReader, name: str, records: list[Record]) -> list[ClaimView]:
-    """A job is running for as long as it has its hold on `(key, job_id)`."""
-    claims = []
-    runs = [
-        KeySummary(f"$unique:{_users_name(name)}", encode_key((each.key, each.job_id))) for each in records
-    ]
-    holds = await reader.read((run for run, record in zip(runs, records, strict=True) if record.run), 1)
-    for run, record in zip(runs, records, strict=True):
-        holders = holds[run.text].holders if run.text in holds else []
-        runner = next((holder for holder in holders if not holder.lapsed), None)
-        claims.append(
-            ClaimView(
-                name,
-                encode_key(record.key),
-                encode_key(record.job_id),
-                "running" if runner else "lapsed" if record.is_overdue else "claimed",
-                record.age,
-                record.ttl_left,
-                runner,
+    async def _view_claims(self, name: str, records: list[Record], damaged: set[str]) -> list[ClaimView]:
+        """A job is running for as long as it has its hold on `(key, job_id)`."""
+        claims, run_lock = [], f"$unique:{_users_name(name)}"
+        runs = [KeySummary(run_lock, encode_key((each.key, each.job_id))) for each in records]
+        started = [run for run, record in zip(runs, records, strict=True) if record.run]
+        holds = await self._read(started, 1, damaged)
+        for run, record in zip(runs, records, strict=True):
+            holders = holds[run.text].holders if run.text in holds else []
+            runner = next((holder for holder in holders if not holder.lapsed), None)
+            claims.append(
+                ClaimView(
+                    name,
+                    encode_key(record.key),
+                    encode_key(record.job_id),
+                    "running" if runner else "lapsed" if record.is_overdue else "claimed",
+                    record.age,
+                    record.ttl_left,
+                    runner,
+                )
             )
-        )
-    return sorted(claims, key=lambda claim: claim.key)
+        return sorted(claims, key=lambda claim: claim.key)
 
 
 def _users_name(name: str) -> str:

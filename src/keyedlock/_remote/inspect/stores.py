@@ -3,17 +3,17 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 from keyedlock._admission.meters import Meter
 from keyedlock._api.portable import decode_key
 from keyedlock._api.rates import Bucket, Quota, Rate, Window
 from keyedlock._remote.client.batches import shard_of
-from keyedlock._remote.client.link import Link, StoreBatchers
+from keyedlock._remote.client.link import Link
 from keyedlock._remote.client.senders import BACKEND_CLOSED
 from keyedlock._remote.client.timing import MICROSECONDS, Timing
-from keyedlock._remote.inspect.inspector import Inspector, KeyReader, KeySummary, split_text
+from keyedlock._remote.inspect.inspector import Inspector, KeySummary, ScanRow
 from keyedlock._remote.inspect.views import HolderView, KeyView, Lapse, RateView, WaiterView
 from keyedlock._remote.server.backend import StoreDriver
 from keyedlock._remote.server.claims import StoreClaims
@@ -49,62 +49,34 @@ async def _open_link(store: Store, *, is_read_only: bool) -> AsyncIterator[Link]
 
 class _StoreInspector(Inspector):
     def __init__(self, store: Store, link: Link) -> None:
-        super().__init__(link)
-        self._store = store
-        self._queries: StoreBatchers[Query] = StoreBatchers(
-            lambda: link, lambda shard: OperationCodec(run_queries)
-        )
+        super().__init__(link, lambda: _open_link(store, is_read_only=False))
+        self._ask = link.new_batcher(0, OperationCodec[Query](run_queries)).ask
 
-    def _reader(self) -> KeyReader:
-        return _RowReader(self._queries)
+    async def _scan_rows(self, shard: int, prefixes: Sequence[str]) -> AsyncIterator[ScanRow]:
+        after: str | None = ""
+        while after is not None:
+            rows = await self._ask(functools.partial(_scan_keys, shard, list(prefixes), after))
+            for _, text, holders, waiters in rows:
+                yield text, holders, waiters, ""
+            after = rows[-1][0] if len(rows) == _KEYS_PER_SCAN else None
+
+    async def _view_keys(self, summaries: list[KeySummary], rows: int) -> dict[str, KeyView]:
+        views: dict[str, KeyView] = {}
+        for start in range(0, len(summaries), _KEYS_PER_READ):
+            views |= await self._ask(
+                functools.partial(_read_keys, summaries[start : start + _KEYS_PER_READ], rows)
+            )
+        return views
 
     def _claim_store(self, link: Link, name: str) -> ClaimStore:
         return StoreClaims(lambda: link, name)
 
     async def _names_with_claims(self) -> list[str]:
-        names = await self._queries.for_shard(0).ask(lambda connection: connection.claim_names())
+        names = await self._ask(lambda connection: connection.claim_names())
         return sorted(str(decode_key(name)) for name in names)
 
     async def _backlogs(self) -> dict[str, int]:
         return {}
-
-    def _link_for_writing(self) -> contextlib.AbstractAsyncContextManager[Link]:
-        return _open_link(self._store, is_read_only=False)
-
-
-class _RowReader:
-    """See `KeyReader`."""
-
-    def __init__(self, queries: StoreBatchers[Query]) -> None:
-        self.damaged: set[str] = set()
-        self._ask = queries.for_shard(0).ask
-
-    async def scan(self, shard: int, prefixes: Sequence[str]) -> list[KeySummary]:
-        seen: dict[tuple[str, str], KeySummary] = {}
-        after: str | None = ""
-        while after is not None:
-            rows = await self._ask(functools.partial(_scan_keys, shard, list(prefixes), after))
-            for _, text, holders, waiters in rows:
-                name, key, job_id = split_text(text)
-                if name is None:
-                    self.damaged.add(text)
-                    continue
-                summary = seen.get((name, key)) or seen.setdefault((name, key), KeySummary(name, key))
-                if job_id is None:
-                    summary.holders, summary.waiters = holders, waiters
-                else:
-                    summary.add_job_id(job_id)
-            after = rows[-1][0] if len(rows) == _KEYS_PER_SCAN else None
-        return list(seen.values())
-
-    async def read(self, summaries: Iterable[KeySummary], rows: int) -> dict[str, KeyView]:
-        pending = list(summaries)
-        views: dict[str, KeyView] = {}
-        for start in range(0, len(pending), _KEYS_PER_READ):
-            some = pending[start : start + _KEYS_PER_READ]
-            views |= await self._ask(functools.partial(_read_keys, some, rows))
-        self.damaged.update(each.text for each in pending if each.text not in views)
-        return views
 
 
 def _scan_keys(shard: int, prefixes: list[str], after: str, connection: Connection) -> list[Row]:
@@ -149,7 +121,7 @@ def _view_key(snapshot: Snapshot, summary: KeySummary, rows: int) -> KeyView:
         amounts = terms.weight, terms.cost, terms.priority
         waiters.append(WaiterView(host, pid, *amounts, lapsed, terms.label, age_of(ticket)))
     # Limits are stored only with tickets, so show those of the head waiter, or else of a holder.
-    first, job_ids = key.waiters.head or key.holders.head, sorted(summary.job_ids or ())
+    first = key.waiters.head or key.holders.head
     return KeyView(
         summary.name,
         summary.key,
@@ -161,8 +133,6 @@ def _view_key(snapshot: Snapshot, summary: KeySummary, rows: int) -> KeyView:
         holders=holders,
         waiters=waiters,
         rates=_view_rates(key, now),
-        job_count=len(job_ids),
-        job_ids=job_ids[:rows],
         slowed=round(key.rules.slowed(now), 6),
         recovers_in=key.rules.learnt and (_until(key.rules.learnt.ends_at(), now) or None),
     )

@@ -6,7 +6,7 @@ import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 from keyedlock._admission.stored import load_learnt, to_json
@@ -14,8 +14,9 @@ from keyedlock._remote.client.batches import shard_of
 from keyedlock._remote.client.link import Link
 from keyedlock._remote.client.senders import BACKEND_CLOSED
 from keyedlock._remote.client.timing import MICROSECONDS, Timing
-from keyedlock._remote.inspect.inspector import Inspector, KeyReader, KeySummary, split_text
+from keyedlock._remote.inspect.inspector import Inspector, KeySummary, ScanRow
 from keyedlock._remote.inspect.views import HolderView, KeyView, Lapse, RateView, WaiterView
+from keyedlock.redis import _queues
 from keyedlock.redis._backend import RedisDriver
 from keyedlock.redis._claims.store import RedisClaims
 from keyedlock.redis._commands.finder import list_backlogs
@@ -27,8 +28,8 @@ TIMEOUT = 4
 _RATE_ID = re.compile(r"([wbr])(.+?)(c?)\+*")
 _RATE_KINDS = {"w": "window", "b": "bucket", "r": "reservoir"}
 
-_SCAN_SCRIPT = Script(__package__, "scan")
-_KEYS_SCRIPT = Script(__package__, "keys")
+_SCAN_SCRIPT = Script(_queues.__name__, "scan")
+_VIEW_SCRIPT = Script(_queues.__name__, "view")
 _KEYS_PER_CALL = 100
 _ROWS_PER_CALL = 200
 
@@ -53,8 +54,84 @@ async def open_link(url: str, prefix: str, *, is_read_only: bool) -> AsyncIterat
         await link.aclose(BACKEND_CLOSED)
 
 
-def view_key(name: str, key: str, answer: Any, now: int) -> KeyView | None:
-    """Return the view of one answer of `keys.lua`, or `None` if its records are damaged."""
+@contextlib.asynccontextmanager
+async def inspect(url: str, prefix: str) -> AsyncIterator[Inspector]:
+    async with open_link(url, prefix, is_read_only=True) as link:
+        yield _RedisInspector(url, prefix, link)
+
+
+class _RedisInspector(Inspector):
+    def __init__(self, url: str, prefix: str, link: Link) -> None:
+        super().__init__(link, lambda: open_link(url, prefix, is_read_only=False))
+        self._prefix = prefix
+        self._calls = UnbatchedCalls(lambda: link)
+
+    async def _scan_rows(self, shard: int, prefixes: Sequence[str]) -> AsyncIterator[ScanRow]:
+        for part, kind in ("state", "k"), ("kept", "r"):
+            cursor = None
+            while cursor != "0":
+                cursor, *page = await self._run(_SCAN_SCRIPT, shard, [part], kind, cursor or "0", *prefixes)
+                for row in page:
+                    yield row
+
+    async def _view_keys(self, summaries: list[KeySummary], rows: int) -> dict[str, KeyView]:
+        by_shard, views = defaultdict(list), {}
+        for summary in summaries:
+            by_shard[shard_of(summary.text)].append(summary)
+        for shard, pending in by_shard.items():
+            while pending:
+                requests = [
+                    [each.text, [*each.persistent_rates], False, False] for each in pending[:_KEYS_PER_CALL]
+                ]
+                now, *answers = await self._read_page(shard, rows, requests)
+                for summary, answer in zip(pending, answers, strict=False):
+                    if view := await self._complete(shard, summary, answer, now, rows):
+                        views[summary.text] = view
+                del pending[: len(answers)]
+        return views
+
+    def _claim_store(self, link: Link, name: str) -> RedisClaims:
+        return RedisClaims(lambda: link, self._prefix, name)
+
+    async def _names_with_claims(self) -> list[str]:
+        return await self._claim_store(self._link, "").all_names()
+
+    async def _backlogs(self) -> dict[str, int]:
+        return await list_backlogs(self._link, self._prefix)
+
+    async def _complete(
+        self, shard: int, summary: KeySummary, answer: Any, now: int, rows: int
+    ) -> KeyView | None:
+        """Follow a key's first answer with as many more pages as `rows` needs."""
+        view = page = _view_key(summary.name, summary.key, answer, now)
+        last: dict[str, str | bool] = {"holders": False, "waiters": False}
+        pages = 1
+        while view and page and _ROWS_PER_CALL in (len(page.holders), len(page.waiters)):
+            if pages * _ROWS_PER_CALL >= rows:
+                break
+            last |= {part: answer[part][-1].get("place", False) for part in last if answer[part]}
+            now, answer = await self._read_page(shard, rows, [[summary.text, [], *last.values()]])
+            if page := _view_key(summary.name, summary.key, answer, now):
+                view.holders += page.holders
+                view.waiters += page.waiters
+            pages += 1
+        if view is None or page is None:
+            return None
+        view.holders = sorted(view.holders, key=lambda holder: holder.fencing_token)[:rows]
+        view.waiters = view.waiters[:rows]
+        return view
+
+    async def _read_page(self, shard: int, rows: int, requests: object) -> Any:
+        parts = ["state", "order", "kept"]
+        return await self._run(_VIEW_SCRIPT, shard, parts, min(rows, _ROWS_PER_CALL), to_json(requests))
+
+    async def _run(self, script: Script, shard: int, parts: list[str], *arguments: str | int) -> Any:
+        keys = [redis_key(self._prefix, shard, part) for part in parts]
+        return json.loads(await self._calls.run(script, shard, keys, *arguments))
+
+
+def _view_key(name: str, key: str, answer: Any, now: int) -> KeyView | None:
+    """Return the view of one answer of `view.lua`, or `None` if its records are damaged."""
     try:
         state, tickets = answer["state"], [*answer["waiters"], *answer["holders"]]
         # Limits are stored only with tickets, so show those of the head waiter, or else of a holder.
@@ -146,110 +223,3 @@ def _view_rate(rate_id: str, meter: Any, limits: dict[str, Any], now: int) -> Ra
         rate.remaining = None if rate.limit is None else max(0, math.floor(rate.limit - (rate.used or 0)))
         rate.resets_in = fresh_in
     return rate
-
-
-class QueueReader:
-    """See `KeyReader`."""
-
-    def __init__(self, link: Link, prefix: str) -> None:
-        self.damaged: set[str] = set()
-        self._calls = UnbatchedCalls(lambda: link)
-        self._prefix = prefix
-
-    async def scan(self, shard: int, prefixes: Sequence[str]) -> list[KeySummary]:
-        seen: dict[tuple[str, str], KeySummary] = {}
-        for part, kind in ("state", "k"), ("kept", "r"):
-            cursor = None
-            while cursor != "0":
-                cursor, *page = await self._run(_SCAN_SCRIPT, shard, [part], kind, cursor or "0", *prefixes)
-                for text, holders, waiters, rate_id in page:
-                    name, key, job_id = split_text(text)
-                    if name is None or min(holders, waiters) < 0:
-                        self.damaged.add(text)
-                        continue
-                    summary = seen.get((name, key)) or seen.setdefault((name, key), KeySummary(name, key))
-                    if job_id is not None:
-                        summary.add_job_id(job_id)
-                    elif rate_id:
-                        summary.persistent_rates |= {rate_id}
-                    else:
-                        summary.holders, summary.waiters = holders, waiters
-        return list(seen.values())
-
-    async def read(self, summaries: Iterable[KeySummary], rows: int) -> dict[str, KeyView]:
-        by_shard, views = defaultdict(list), {}
-        for summary in summaries:
-            by_shard[shard_of(summary.text)].append(summary)
-        for shard, pending in by_shard.items():
-            while pending:
-                requests = [
-                    [each.text, [*each.persistent_rates], False, False] for each in pending[:_KEYS_PER_CALL]
-                ]
-                now, *answers = await self._read(shard, rows, requests)
-                for summary, answer in zip(pending, answers, strict=False):
-                    if view := await self._complete(shard, summary, answer, now, rows):
-                        views[summary.text] = view
-                    else:
-                        self.damaged.add(summary.text)
-                del pending[: len(answers)]
-        return views
-
-    async def _complete(
-        self, shard: int, summary: KeySummary, answer: Any, now: int, rows: int
-    ) -> KeyView | None:
-        """Follow a key's first answer with as many more pages as `rows` needs."""
-        view = page = view_key(summary.name, summary.key, answer, now)
-        last: dict[str, str | bool] = {"holders": False, "waiters": False}
-        pages = 1
-        while view and page and _ROWS_PER_CALL in (len(page.holders), len(page.waiters)):
-            if pages * _ROWS_PER_CALL >= rows:
-                break
-            last |= {part: answer[part][-1].get("place", False) for part in last if answer[part]}
-            now, answer = await self._read(shard, rows, [[summary.text, [], *last.values()]])
-            if page := view_key(summary.name, summary.key, answer, now):
-                view.holders += page.holders
-                view.waiters += page.waiters
-            pages += 1
-        if view is None or page is None:
-            return None
-        view.holders = sorted(view.holders, key=lambda holder: holder.fencing_token)[:rows]
-        view.waiters = view.waiters[:rows]
-        job_ids = sorted(summary.job_ids or ())
-        view.job_count, view.job_ids = len(job_ids), job_ids[:rows]
-        return view
-
-    async def _read(self, shard: int, rows: int, requests: object) -> Any:
-        parts = ["state", "order", "kept"]
-        return await self._run(_KEYS_SCRIPT, shard, parts, min(rows, _ROWS_PER_CALL), to_json(requests))
-
-    async def _run(self, script: Script, shard: int, parts: list[str], *arguments: str | int) -> Any:
-        keys = [redis_key(self._prefix, shard, part) for part in parts]
-        return json.loads(await self._calls.run(script, shard, keys, *arguments))
-
-
-@contextlib.asynccontextmanager
-async def inspect(url: str, prefix: str) -> AsyncIterator[Inspector]:
-    async with open_link(url, prefix, is_read_only=True) as link:
-        yield _RedisInspector(url, prefix, link)
-
-
-class _RedisInspector(Inspector):
-    def __init__(self, url: str, prefix: str, link: Link) -> None:
-        super().__init__(link)
-        self._url = url
-        self._prefix = prefix
-
-    def _reader(self) -> KeyReader:
-        return QueueReader(self._link, self._prefix)
-
-    def _claim_store(self, link: Link, name: str) -> RedisClaims:
-        return RedisClaims(lambda: link, self._prefix, name)
-
-    async def _names_with_claims(self) -> list[str]:
-        return await self._claim_store(self._link, "").all_names()
-
-    async def _backlogs(self) -> dict[str, int]:
-        return await list_backlogs(self._link, self._prefix)
-
-    def _link_for_writing(self) -> contextlib.AbstractAsyncContextManager[Link]:
-        return open_link(self._url, self._prefix, is_read_only=False)
