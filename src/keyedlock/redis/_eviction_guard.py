@@ -45,7 +45,6 @@ class GuardedTransport(RedisTransport):
     ) -> None:
         super().__init__(loop, settings, prefix, timing, is_read_only=is_read_only)
         self._policy = self.server.eviction
-        self._key_prefix = prefix
         self._fresh_until = [math.inf if is_read_only else -math.inf] * SHARDS
         self._allows_eviction = allow_eviction
         # A holder sends something in every lease, so its renewals never have to wait for a reading.
@@ -87,7 +86,7 @@ class GuardedTransport(RedisTransport):
         """Return the call that reads the shard's policy, unless that has just been read."""
         if self._policy.age(self._source_of(shard)) < _REREAD_AFTER:
             return None
-        return ScriptCall(POLICY_SCRIPT, (redis_key(self._key_prefix, shard, "kept"),), ())
+        return ScriptCall(POLICY_SCRIPT, (redis_key(self._prefix, shard, "kept"),), ())
 
     def note_policy(self, shard: int, reply: object) -> None:
         self._policy.read(reply, self._source_of(shard))
