@@ -64,10 +64,8 @@ local function terms_of(text)
   return terms
 end
 
--- include: may_run, store
+-- include: may_run, shard, notices
 
-remember(wanted, is_intact and packed or {})
-local shard = read("shard") or { serial = 0, sweep_at = 0, expires = 0 }
 local session = read("s" .. me)
 
 -- Defining every function on every call would take a third of a small batch's time, so rare ones are defined on first
@@ -79,8 +77,6 @@ local function lazily(load)
     return loaded
   end
 end
-
--- include: shard
 
 local recovery = lazily(function()
   -- include: recovery

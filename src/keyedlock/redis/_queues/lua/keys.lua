@@ -10,9 +10,6 @@ end)
 local rates = lazily(function()
   -- include: rates
 end)
-local charges = lazily(function()
-  -- include: charges
-end)
 local added_ids = lazily(function()
   -- include: added_ids
 end)

@@ -94,6 +94,36 @@ local function remove(state, name, ticket)
   write("t" .. name, false)
 end
 
+-- What a holder had drawn from its rates when it was taken away, kept until its process asks for a refund.
+local charges = lazily(function()
+  local charges = {}
+
+  -- A charge is kept until time has given it back anyway, and for a day at most.
+  function charges.keep(name, ticket)
+    local span = 0
+    for _, rate in ipairs(terms_of(ticket.terms).rates) do
+      span = math.max(span, rate.per and rate.per * (rate.burst or rate.n) / rate.n or rate.every or DAY)
+    end
+    local expires = ticket.at + math.min(span, DAY)
+    if expires > now then
+      write("c" .. name, { terms = ticket.terms, at = ticket.at })
+      schedule(idle_key, "c" .. name, expires)
+    end
+  end
+
+  function charges.refund(state, name)
+    local charge = read("c" .. name)
+    if charge then
+      write("c" .. name, false)
+      anchor_idle()
+      redis.call("ZREM", idle_key, "c" .. name)
+      rates().refund(state, terms_of(charge.terms), charge)
+    end
+  end
+
+  return charges
+end)
+
 -- Removes a ticket without its process's word. Only that process knows whether the work started, and may ask for a
 -- refund.
 local function take_away(state, name, ticket)

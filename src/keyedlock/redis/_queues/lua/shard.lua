@@ -1,5 +1,95 @@
+-- A shard's records and its ordered index, read once and written in bulk, as each `redis.call` is costly.
+
+-- `unpack` fails near 8,000 values. The step is even, so that pairs stay together.
+local function call_in_parts(command, key, values)
+  for first = 1, #values, 2000 do
+    redis.call(command, key, unpack(values, first, math.min(first + 1999, #values)))
+  end
+end
+
+-- Field -> its record as Redis has it, and as this batch has written it.
+local stored, written = {}, {}
+
+local function remember(fields, packed)
+  for i = 1, #fields do
+    stored[fields[i]] = packed[i] or false
+  end
+end
+
+local function prefetch(fields)
+  remember(fields, redis.call("HMGET", state_key, unpack(fields)))
+end
+
+-- Returns false for a record that does not exist.
+-- Records are unpacked on first read, so that a damaged one fails only the operations that need it.
+local function read(field)
+  if written[field] ~= nil then
+    return written[field]
+  elseif stored[field] == nil then
+    prefetch({ field })
+  end
+  local record = stored[field]
+  if type(record) == "string" then
+    record = cmsgpack.unpack(record) or false
+    if type(record) == "table" then
+      stored[field] = record
+    end
+  end
+  return record
+end
+
+-- Writing false deletes the record. A table is packed at the end, so later changes to it count too.
+local function write(field, record)
+  written[field] = record
+end
+
+-- Member -> whether it is to be in the index.
+local index = {}
+
+local function flush_index()
+  local added, removed, a, r = {}, {}, 0, 0
+  for member, present in pairs(index) do
+    if present then
+      added[a + 1], added[a + 2], a = "0", member, a + 2
+    else
+      removed[r + 1], r = member, r + 1
+    end
+  end
+  call_in_parts("ZADD", order_key, added)
+  call_in_parts("ZREM", order_key, removed)
+  index = {}
+end
+
+-- Up to `limit` members that start with `prefix`, in order, and past `after` if that is given.
+local function members(prefix, limit, after)
+  if next(index) then
+    flush_index()
+  end
+  return redis.call("ZRANGE", order_key, after and "(" .. after or "[" .. prefix, "(" .. prefix .. "~", "BYLEX", "LIMIT", 0, limit)
+end
+
+local function last_member(prefix)
+  flush_index()
+  return redis.call("ZRANGE", order_key, "(" .. prefix .. "~", "[" .. prefix, "BYLEX", "REV", "LIMIT", 0, 1)[1]
+end
+
+local function flush_records()
+  local kept, deleted, k, d = {}, {}, 0, 0
+  for field, record in pairs(written) do
+    if record then
+      kept[k + 1], kept[k + 2], k = field, cmsgpack.pack(record), k + 2
+    else
+      deleted[d + 1], d = field, d + 1
+    end
+  end
+  call_in_parts("HSET", state_key, kept)
+  call_in_parts("HDEL", state_key, deleted)
+end
+
 -- What a shard keeps about itself: its counters, when it next needs a sweep, and when it may expire.
--- Needs `shard`, its record, and the names of the shard's Redis keys.
+
+remember(wanted, is_intact and packed or {})
+local shard = read("shard") or { serial = 0, sweep_at = 0, expires = 0 }
 
 -- Twelve digits that no other key, waiter or window in this shard has, and that sort by age.
 local function next_serial()
@@ -74,55 +164,5 @@ local function save_shard(slack)
   local is_lasting = shard.is_lasting and (ttl == -1 or remove_expiry())
   if (runs_out or has_new_key) and not is_lasting then
     expire_shard(shard.expires)
-  end
-end
-
--- Notices tell sessions what was decided. A session is one process's lease on one shard.
--- A notice is a comma and a JSON array. The caller's go in its reply. Another session's are stored as pending for its
--- next reply, and are also published so that it need not wait for that.
--- Needs `me`, the caller's session id.
-
-local notices = { [me] = {} }
-
-local function is_alive(session_id)
-  local session = read("s" .. session_id)
-  return session and not session.ended and session.expires > now
-end
-
-local function notify(session_id, notice)
-  local list = notices[session_id]
-  if not list then
-    list = {}
-    notices[session_id] = list
-  end
-  list[#list + 1] = notice
-end
-
--- A ticket's name is its session's id, a colon, and its number in that session.
-local function owner_of(name)
-  local colon = string.find(name, ":", 1, true)
-  return string.sub(name, 1, colon - 1), string.sub(name, colon + 1)
-end
-
--- `details` is empty, or starts with a comma.
-local function notify_ticket(name, kind, details)
-  local session_id, number = owner_of(name)
-  notify(session_id, ',["' .. kind .. '","' .. number .. '"' .. details .. "]")
-end
-
-local function store_and_publish(session_id, text)
-  if is_alive(session_id) then
-    local session, pending = read("s" .. session_id), read("m" .. session_id) or ""
-    write("m" .. session_id, pending .. text)
-    -- The batch number and the offset let the session put this in order with its replies.
-    redis.call("PUBLISH", session.channel, string.format("%s %d %d %s", session_id, session.batch, #pending, text))
-  end
-end
-
-local function publish_notices()
-  for session_id, list in pairs(notices) do
-    if session_id ~= me then
-      pcall(store_and_publish, session_id, table.concat(list))
-    end
   end
 end
