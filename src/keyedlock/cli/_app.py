@@ -16,8 +16,7 @@ from rich.text import Text
 
 from keyedlock._api.errors import BackendError, BackendUnavailable
 from keyedlock._api.portable import encode_key
-from keyedlock._remote.inspect.inspector import Inspector
-from keyedlock._remote.inspect.views import ClaimView, KeyView, Listing
+from keyedlock._remote.inspect.inspector import ClaimView, Inspector, KeyView, Listing
 from keyedlock._urls import kind_of
 from keyedlock.cli import _commands
 from keyedlock.cli._errors import Failure, UsageError, print_error, printable

@@ -12,7 +12,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from keyedlock._api.portable import decode_key
-from keyedlock._remote.inspect.views import ClaimView, HolderView, KeyView, Listing, RateView, WaiterView
+from keyedlock._remote.inspect.inspector import ClaimView, HolderView, KeyView, Listing, RateView, WaiterView
 from keyedlock.cli._errors import printable
 from keyedlock.cli._words import key_word, name_word
 

@@ -14,8 +14,16 @@ from keyedlock._remote.client.batches import shard_of
 from keyedlock._remote.client.link import Link
 from keyedlock._remote.client.senders import BACKEND_CLOSED
 from keyedlock._remote.client.timing import MICROSECONDS, Timing
-from keyedlock._remote.inspect.inspector import Inspector, KeySummary, ScanRow
-from keyedlock._remote.inspect.views import HolderView, KeyView, Lapse, RateView, WaiterView
+from keyedlock._remote.inspect.inspector import (
+    HolderView,
+    Inspector,
+    KeySummary,
+    KeyView,
+    Lapse,
+    RateView,
+    ScanRow,
+    WaiterView,
+)
 from keyedlock.redis import _queues
 from keyedlock.redis._backend import RedisDriver
 from keyedlock.redis._claims.store import RedisClaims

@@ -1,4 +1,8 @@
-"""What the `keyedlock` command asks of a server. Every name here is in the form that a backend stores."""
+"""What the `keyedlock` command asks of a server, and the views that it gets back.
+
+The views' fields are the command's JSON: see docs/internals/details/inspector.md. A name is the one that a
+backend sees, and a key or a job id is the text that `encode_key` writes.
+"""
 
 import contextlib
 import functools
@@ -7,8 +11,8 @@ import logging
 import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import TypeAlias
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
 
 from keyedlock._api.errors import BackendError
 from keyedlock._api.events import logger
@@ -17,7 +21,6 @@ from keyedlock._api.portable import decode_key, encode_key
 from keyedlock._remote.client.batches import SHARDS, shard_of
 from keyedlock._remote.client.keyspace import RemoteKeyspace
 from keyedlock._remote.client.link import Link
-from keyedlock._remote.inspect.views import BacklogView, ClaimView, KeyView, Listing, NameView
 from keyedlock._unique.store import ClaimStore, Record
 
 _STRING_OR_MARK = re.compile(r"""'(?:\\.|[^\\'])*'|"(?:\\.|[^\\"])*"|[(),]""")
@@ -30,6 +33,103 @@ _ROWS_IN_A_LISTING = 10
 # A stored text, its numbers of holders and of waiters or -1 if they cannot be read, and a persistent
 # reservoir's id or "".
 ScanRow: TypeAlias = tuple[str, int, int, str]
+Lapse: TypeAlias = Literal["lease", "max_hold"] | None
+
+
+@dataclass
+class HolderView:
+    fencing_token: int
+    host: str | None
+    pid: int | None
+    age: float
+    weight: int
+    lapsed: Lapse
+    label: str | None = None
+
+
+@dataclass
+class WaiterView:
+    host: str | None
+    pid: int | None
+    weight: int
+    cost: int
+    priority: float
+    lapsed: Lapse
+    label: str | None = None
+    waited: float | None = None
+
+
+@dataclass
+class RateView:
+    kind: str
+    period: float | None
+    per_call: bool
+    limit: int | None
+    fresh_in: float | None
+    used: float | None = None
+    left: int | None = None
+    refill_in: float | None = None
+    stale: bool = False
+    remaining: int | None = None
+    resets_in: float | None = None
+
+
+@dataclass
+class KeyView:
+    name: str
+    key: str
+    holder_count: int
+    waiter_count: int
+    slots_used: int
+    slots: int | None
+    paused_for: float | None
+    holders: list[HolderView]
+    waiters: list[WaiterView]
+    rates: list[RateView]
+    job_count: int = 0
+    job_ids: list[str] = field(default_factory=list)
+    slowed: float = 0.0
+    recovers_in: float | None = None
+
+    @property
+    def is_fresh(self) -> bool:
+        is_in_use = self.holder_count or self.waiter_count or self.job_count
+        return not (is_in_use or self.paused_for or self.rates or self.recovers_in)
+
+
+@dataclass
+class ClaimView:
+    name: str
+    key: str
+    job_id: str
+    state: Literal["claimed", "running", "lapsed"]
+    age: float
+    ttl_left: float | None
+    runner: HolderView | None
+
+
+@dataclass
+class NameView:
+    name: str
+    key_count: int = 0
+    holder_count: int = 0
+    waiter_count: int = 0
+
+
+@dataclass
+class BacklogView:
+    name: str
+    backlog: int
+
+
+@dataclass
+class Listing:
+    names: list[NameView] = field(default_factory=list)
+    keys: list[KeyView] = field(default_factory=list)
+    claims: list[ClaimView] = field(default_factory=list)
+    commands: list[BacklogView] = field(default_factory=list)
+    truncated: list[str] = field(default_factory=list)
+    damaged: list[str] = field(default_factory=list)
 
 
 @dataclass(slots=True)

@@ -13,8 +13,16 @@ from keyedlock._remote.client.batches import shard_of
 from keyedlock._remote.client.link import Link
 from keyedlock._remote.client.senders import BACKEND_CLOSED
 from keyedlock._remote.client.timing import MICROSECONDS, Timing
-from keyedlock._remote.inspect.inspector import Inspector, KeySummary, ScanRow
-from keyedlock._remote.inspect.views import HolderView, KeyView, Lapse, RateView, WaiterView
+from keyedlock._remote.inspect.inspector import (
+    HolderView,
+    Inspector,
+    KeySummary,
+    KeyView,
+    Lapse,
+    RateView,
+    ScanRow,
+    WaiterView,
+)
 from keyedlock._remote.server.backend import StoreDriver
 from keyedlock._remote.server.claims import StoreClaims
 from keyedlock._remote.server.rows import UNREADABLE, StoredKey, StoredTicket
