@@ -42,7 +42,7 @@ def _run() -> int:
 
     arguments = sys.argv[1:] or ["--help"]
     if arguments[0].startswith("-") and arguments[0] not in HELP:
-        raise UsageError("Start with ls, show, release, commands or schema. Options go after the command.")
+        raise UsageError("Options go after the command, such as ls or show. Use --help to see them all.")
     return app(arguments, prog_name="keyedlock", standalone_mode=False) or 0
 
 

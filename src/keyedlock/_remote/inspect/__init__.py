@@ -1,1 +1,1 @@
-"""What the `keyedlock` command reads of any networked backend."""
+"""What the `keyedlock` command reads of any backend but memory."""
