@@ -170,6 +170,13 @@ async def test_claims_and_backlogs(cli, backend):
     await queue.aclose()
 
 
+@pytest.mark.parametrize("count", [400, 401])
+async def test_a_shards_queues_are_listed_in_pages(cli, server, prefix, count):
+    members = [part for number in range(count) for part in ("inf", f"q{number}")]
+    server.call("ZADD", redis_key(prefix, 0, "commands"), *members)
+    assert len((await cli("ls", "--json", "--limit", 1000)).json["commands"]) == count
+
+
 async def hold_for_ever(url, prefix):
     hold = await KeyedLock(name="n", backend=RedisBackend(url, prefix=prefix, lease=1)).acquire("k")
     children.send(hold.fencing_token)
