@@ -142,6 +142,7 @@ async def test_what_a_key_has_learnt_and_its_tally_are_written_as_in_format_v1(l
             "token": third,
             "next_start": from_now(HOUR / 2),
             "starts": 1,
+            "discount": 1,
         },
         "calls": {"left": 9, "at": from_now(0), "ends_at": from_now(HOUR), "token": second, "refill": 0},
         "cost": {
@@ -164,13 +165,15 @@ async def retry_after(limiter, cost=1):
 
 
 async def test_a_stored_slowdown_goes_on(limiter, records):
-    hold, now = await limiter.acquire("k"), records.now()
+    hold, now = await limiter.acquire("k", cost=2), records.now()
     times = {"since": now - 5 * HOUR * SECOND, "span": 10 * HOUR * SECOND, "next_start": now + HOUR * SECOND}
-    slowdown = {"low": 2**-8, "token": hold.fencing_token, "starts": 3, **times}
+    slowdown = {"low": 2**-8, "token": hold.fencing_token, "starts": 3, "discount": 0.5, **times}
     records.update(f"k{TEXT}", learnt={"slowdown": slowdown})
     await hold.back_off()  # It was under way, so it changes nothing.
     assert (await limiter.usage("k")).slowed == pytest.approx(1 - 2**-7, abs=1e-4)
     assert await retry_after(limiter) == HOUR
+    await hold.settle(3)
+    assert records.read(f"k{TEXT}")["learnt"]["slowdown"]["discount"] == 0.625
 
 
 @pytest.mark.parametrize(("kind", "cost", "hours"), [("calls", 2, 1), ("cost", 2, 2), ("cost", 9, 3)])
