@@ -121,6 +121,19 @@ async def test_the_pace_follows_the_real_cost_whatever_the_estimate(estimate, ca
     assert least < sum(spent) / 60 < 1100
 
 
+async def test_back_offs_end_a_discount_that_exact_estimates_have_outdated():
+    limiter = Limiter(Window(120_000, per=60))
+    await back_off(limiter, cost=600)
+    for _ in range(20):
+        async with limiter("k", cost=100) as hold:
+            await hold.settle(1)
+    for _ in range(10):
+        await back_off(limiter, cost=100)
+    first, second = await times(limiter, 2, cost=100)
+    pace = 2000 * (1 - (await limiter.usage("k")).slowed)
+    assert 100 / (second - first) == pytest.approx(pace, rel=0.1)
+
+
 async def test_a_refused_call_is_tried_again_when_the_service_said_however_large_it_is():
     limiter = Limiter(Window(500, per=60, per_call=True), Window(30_000, per=60))
     await back_off(limiter, retry_after=1, cost=8000)

@@ -24,7 +24,8 @@ EASING = 0.2
 LONGEST_PACE = 60.0
 # The seconds that a slot is taken to last on a key with no rate, so that even one at a time can be slowed.
 SHORTEST_CALL = 0.02
-# How far each settled call moves a slowdown's `discount` toward its own.
+# How far each settled call moves a slowdown's `discount` toward its own. A back-off moves it toward none, as
+# nothing is heard of an estimate that was exact.
 DISCOUNT_STEP = 0.25
 
 
@@ -180,7 +181,8 @@ class Learnt:
             if pause:
                 old.since = since
             return False
-        share, discount = (1.0, 1.0) if old is None else (old.share(now), old.discount)
+        share = 1.0 if old is None else old.share(now)
+        discount = 1.0 if old is None else old.discount + DISCOUNT_STEP * (1 - old.discount)
         spacing = spacing_of(terms, terms.cost * discount)
         if spacing is None and terms.limits.slots is not None:
             share = min(share, max(used, terms.weight) / terms.limits.slots)  # Unused slots slow nothing.

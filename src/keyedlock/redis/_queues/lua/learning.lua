@@ -116,7 +116,8 @@ function learning.back_off(learnt, terms, token, last_token, used, pause)
     old.since = pause > 0 and since or old.since
     return false
   end
-  local share, discount = old and share_at(old, now) or 1, old and old.discount or 1
+  local share = old and share_at(old, now) or 1
+  local discount = old and old.discount + DISCOUNT_STEP * (1 - old.discount) or 1
   local spacing = spacing_of(terms, terms.cost * discount)
   if not spacing and terms.slots then
     share = math.min(share, math.max(used, terms.weight) / terms.slots)
