@@ -44,7 +44,8 @@ def kill_worker(fleet, random):
 
 
 def _stop_worker(fleet, random, kind, seconds):
-    with _recorded(fleet, kind, seat := random.choice(fleet.seats)), contextlib.ExitStack() as stack:
+    seat = random.choice(fleet.seats)
+    with _recorded(fleet, kind, seat, is_stall=True), contextlib.ExitStack() as stack:
         fleet.workers[seat].suspend()
         if isinstance(fleet.topology, SQLite) and fleet.topology.stays_locked():
             stack.enter_context(_recorded(fleet, "and that in the middle of a write", is_counted=False))
@@ -62,7 +63,7 @@ def stop_worker_for_long(fleet, random):
 
 def slow_the_loop(fleet, random):
     seat = random.choice(fleet.seats)
-    with _recorded(fleet, "very slow loop turns", seat, hinders=False, slows=True):
+    with _recorded(fleet, "very slow loop turns", seat, hinders=False, slows=True, is_stall=True):
         (signal := fleet.signal(f"{fleet.names[seat]}.slow")).touch()
         time.sleep(LEASE + _long(random))
         signal.unlink()
@@ -81,7 +82,10 @@ def delay_traffic(fleet, random):
 
 
 def lose_replies(fleet, random):
-    _on_proxies(fleet, random, "replies lost", _brief(random), lambda proxy: proxy.swallow(REPLIES))
+    def swallow(proxy):
+        proxy.swallow(REPLIES)
+
+    _on_proxies(fleet, random, "replies lost", _brief(random), swallow, is_unanswered=True)
 
 
 def lose_messages(fleet, random):
@@ -95,9 +99,11 @@ def lose_messages(fleet, random):
 def hold_traffic(fleet, random):
     """What was held arrives in the end, even from connections that the worker has given up."""
     direction = random.choice([REQUESTS, REPLIES])
-    _on_proxies(
-        fleet, random, "traffic held for about a lease", _long(random), lambda proxy: proxy.hold(direction)
-    )
+
+    def hold(proxy):
+        proxy.hold(direction)
+
+    _on_proxies(fleet, random, "traffic held for about a lease", _long(random), hold, is_unanswered=True)
 
 
 def _cut_off(proxy):
@@ -211,7 +217,7 @@ def sweep_all_in_open_moves(fleet, random):
     """One worker dies and the rest stand still, so each shard's next batch sweeps its holds and idle keys."""
     with (
         _open_moves(fleet, "Cluster slot moves kept open, one worker killed and all stopped", range(16)),
-        _recorded(fleet, "all workers stopped", is_counted=False),
+        _recorded(fleet, "all workers stopped", is_stall=True, is_counted=False),
     ):
         for worker in fleet.workers.values():
             worker.suspend()

@@ -83,6 +83,8 @@ class Fault:
     hinders: bool = True  # Whether it can keep a worker from the server for as long as it lasts.
     hinders_stores: bool = False  # Whether it can do that to claims and commands, which queues do not feel.
     slows: bool = False  # Whether a worker must ride it out, but may be late to hear of a grant.
+    is_stall: bool = False  # Whether it holds up the worker itself, and leaves its connections whole.
+    is_unanswered: bool = False  # Whether connections are accepted, and get no answer.
     is_counted: bool = True  # Otherwise it is a part of another.
     lost_data_at: float | None = None  # Before Redis first went on without writes made since `began`.
     change: str | None = None  # "restart", "promotion" or "move", after which Redis may pause its grants.
@@ -96,6 +98,7 @@ class History:
     audits: list[Audit] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
     stalls: list[Fault] = field(default_factory=list)  # Of a loop, a link or the line for turns.
+    turns: dict[str, list] = field(default_factory=dict)  # By worker: when a turn ended, and what it took.
     round_trips: dict[str, float] = field(default_factory=dict)  # The latency that each worker was given.
     returned: dict[tuple, list[float]] = field(default_factory=dict)  # Grants, by worker, name and key.
     released: set[str] = field(default_factory=set)  # The workers that run the previous release.
@@ -134,10 +137,12 @@ def _read(history, worker, records):
                 run.ended, run.ending = at, details["ending"]
             case "audit":
                 history.audits.append(Audit(worker, ended=at, **details))
-            case "stall":
-                history.stalls.append(Fault("stall", details["began"], at, worker))
+            case "stall" | "silence":
+                history.stalls.append(Fault(kind, details["began"], at, worker, is_stall=kind == "stall"))
             case "long line":
-                history.stalls.append(Fault("a long line for turns", details["began"], at))
+                history.stalls.append(Fault(kind, details["began"], at, is_unanswered=True))
+            case "turn":
+                history.turns.setdefault(worker, []).append((at, at - details["began"]))
             case "fault":
                 history.faults.append(Fault(ended=at, **details))
             case "started":

@@ -1,4 +1,4 @@
-"""The bad habits of the application around the library. None of them excuses anything."""
+"""The bad habits of the application around the library. None of them excuses anything by itself."""
 
 import asyncio
 import contextlib

@@ -14,8 +14,9 @@ from tests.chaos.history import Audit, Fault, History, Recorder, Request, Run, r
 
 FAILOVER = Fault("failover", 100.2, 100.5, hinders=False, lost_data_at=100.3, change="promotion")
 RESTART = dataclasses.replace(FAILOVER, change="restart")
-LONG_STOP = Fault("stop", 100, 103, "a")
-BRIEF_STOP = Fault("stop", 100, 100.3, "a")
+LONG_STOP = Fault("stop", 100, 103, "a", is_stall=True)
+BRIEF_STOP = Fault("stop", 100, 100.3, "a", is_stall=True)
+LONG_OUTAGE = Fault("cut off", 100, 103, "a")
 
 
 def hold(token, admitted, until=None, *, name="hot", worker="a", asked=None, **fields):
@@ -176,6 +177,18 @@ def test_a_brief_outage_costs_only_a_hold_that_a_replica_may_lack(admitted, sett
     assert failed_checks(hold(1, admitted, lost=100.5), faults=[outage], **setting) == expected
 
 
+@pytest.mark.parametrize(
+    ("fault", "expected"),
+    [
+        (Fault("cut off", 100, 100.29, "a"), {"losses"}),
+        (Fault("cut off", 100, 100.31, "a"), set()),
+        (Fault("stop", 100, 100.9, "a", is_stall=True), {"losses"}),
+    ],
+)
+def test_a_hold_that_a_replica_may_lack_survives_a_stall_and_the_briefest_outage(fault, expected):
+    assert failed_checks(hold(1, 99.9, lost=100.9), faults=[fault], has_replicas=True) == expected
+
+
 def test_tokens_must_rise_across_data_loss():
     assert failed_checks(hold(2, 100), hold(1, 101), faults=[FAILOVER]) == {"tokens"}
     assert failed_checks(hold(1, 100), hold(1, 101), faults=[FAILOVER]) == {"tokens"}
@@ -229,8 +242,91 @@ def test_a_loss_needs_a_cause_in_its_own_worker():
 
 
 def test_a_line_for_turns_excuses_every_worker_if_it_lasts():
-    assert failed_checks(hold(1, 100, lost=102), stalls=[Fault("line", 101, 101.3)]) == {"losses"}
-    assert not failed_checks(hold(1, 100, lost=102), stalls=[Fault("line", 101, 102)])
+    for ended, expected in (101.65, {"losses"}), (101.7, set()):
+        line = Fault("line", 101, ended, is_unanswered=True)
+        assert failed_checks(hold(1, 100, lost=102), stalls=[line]) == expected
+
+
+@pytest.mark.parametrize(
+    ("lasts", "trouble", "turn", "expected"),
+    [
+        (0.99, {"is_stall": True}, 0.04, {"losses"}),
+        (1.01, {"is_stall": True}, 0, set()),
+        (0.99, {}, 0, {"losses"}),
+        (1.01, {}, 0, set()),
+        (0.8, {}, 0.0049, {"losses"}),
+        (0.8, {}, 0.0051, set()),
+        (0.65, {}, 0.04, {"losses"}),
+        (0.65, {"is_unanswered": True}, 0, {"losses"}),
+        (0.7, {"is_unanswered": True}, 0, set()),
+    ],
+)
+def test_a_hold_survives_half_a_lease_or_a_third_with_no_answer(lasts, trouble, turn, expected):
+    setting = {"faults": [Fault("", 100, 100 + lasts, "a", **trouble)], "turns": {"a": [(101.2, turn)]}}
+    assert failed_checks(hold(1, 100, lost=101.5), **setting) == expected
+
+
+@pytest.mark.parametrize(("round_trip", "expected"), [(0.049, {"losses"}), (0.051, set())])
+def test_an_outage_lasts_until_the_worker_can_have_connected_again(round_trip, expected):
+    setting = {"faults": [Fault("cut off", 100, 100.5, "a")], "round_trips": {"a": round_trip}}
+    assert failed_checks(hold(1, 100, lost=101.5), **setting) == expected
+
+
+def unavailable(asked, ended, name="refresh", **fields):
+    return Request("a", name, "k", asked, ended=ended, outcome="BackendUnavailable", **fields)
+
+
+@pytest.mark.parametrize(
+    ("refused", "fault", "expected"),
+    [
+        (unavailable(102.3, 102.3), LONG_OUTAGE, {"answers"}),
+        (unavailable(102.4, 102.4), LONG_OUTAGE, set()),
+        (unavailable(104.6, 104.6), LONG_OUTAGE, set()),
+        (unavailable(104.7, 104.7), LONG_OUTAGE, {"answers"}),
+        (unavailable(100, 103), dataclasses.replace(LONG_OUTAGE, ended=101.65), {"answers"}),
+        (unavailable(100, 103), dataclasses.replace(LONG_OUTAGE, ended=101.7), set()),
+        (unavailable(100, 103), LONG_STOP, {"answers"}),
+        (unavailable(100, 103, "hot"), LONG_OUTAGE, set()),
+        (unavailable(100.1, 103, "hot"), LONG_OUTAGE, {"answers"}),
+        (unavailable(103, 103, "hot", timeout=0), LONG_OUTAGE, set()),
+    ],
+)
+def test_a_request_rides_out_an_outage_for_unavailable_after(refused, fault, expected):
+    assert failed_checks(refused, faults=[fault]) == expected
+
+
+@pytest.mark.parametrize(("stalled_until", "expected"), [(100.1, set()), (102.9, {"answers"})])
+def test_a_slow_ping_is_an_outage_unless_the_worker_itself_stalled(stalled_until, expected):
+    stalls = [Fault("silence", 100, 103, "a"), dataclasses.replace(LONG_STOP, ended=stalled_until)]
+    assert failed_checks(unavailable(100, 103), stalls=stalls) == expected
+
+
+@pytest.mark.parametrize(
+    ("admitted", "ended", "expected"),
+    [(99.9, 101.1, set()), (99.9, 100.9, {"answers"}), (None, 101.1, {"answers"})],
+)
+def test_a_settle_also_fails_with_its_lease(admitted, ended, expected):
+    request = unavailable(99.8, 101.5, "budget", timeout=0, admitted=admitted)
+    assert failed_checks(request, faults=[dataclasses.replace(LONG_STOP, ended=ended)]) == expected
+
+
+@pytest.mark.parametrize(("ended", "expected"), [(101.9, {"answers"}), (102.1, set())])
+def test_a_pause_that_begins_late_turns_away_only_what_has_waited(ended, expected):
+    assert failed_checks(unavailable(101, ended, "hot", timeout=0), faults=[FAILOVER]) == expected
+
+
+@pytest.mark.parametrize(
+    ("ended", "faults", "expected"),
+    [
+        (101.05, [], set()),
+        (101.15, [], {"answers"}),
+        (103.95, [LONG_STOP], set()),
+        (104.05, [LONG_STOP], {"answers"}),
+    ],
+)
+def test_a_timeout_is_late_only_by_as_long_as_its_worker_was_held_up(ended, faults, expected):
+    request = Request("a", "hot", "k", 100, timeout=0.1, ended=ended, outcome="AcquireTimeout")
+    assert failed_checks(request, hold(1, 99, 105, worker="b"), faults=faults) == expected
 
 
 def test_only_a_kill_excuses_a_request_that_never_ended():
@@ -307,6 +403,7 @@ def test_a_timeout_is_blamed_on_an_outage_only_if_there_was_one():
     request = Request("a", "hot", "k", 100, timeout=0.2, ended=100.2, outcome="TimeoutInOutage")
     assert failed_checks(request) == {"answers"}
     assert not failed_checks(request, faults=[BRIEF_STOP])
+    assert failed_checks(request, faults=[Fault("scripts flushed", 100, 100.3, hinders=False)]) == {"answers"}
 
 
 def test_an_open_slot_move_excuses_claims_and_commands_alone():
@@ -317,9 +414,14 @@ def test_an_open_slot_move_excuses_claims_and_commands_alone():
 
 
 def test_slow_turns_excuse_a_loss_only_beside_another_fault():
-    slow = Fault("slow", 99, 103, "a", hinders=False, slows=True)
+    slow = Fault("slow", 99, 103, "a", hinders=False, slows=True, is_stall=True)
     assert failed_checks(hold(1, 100, lost=102), faults=[slow]) == {"losses"}
     assert not failed_checks(hold(1, 100, lost=102), faults=[slow, BRIEF_STOP])
+
+
+def test_lost_wake_up_messages_excuse_no_loss():
+    deaf = Fault("deaf", 99, 103, "a", hinders=False, slows=True)
+    assert failed_checks(hold(1, 100, lost=102), faults=[deaf, BRIEF_STOP]) == {"losses"}
 
 
 @pytest.mark.parametrize(
@@ -343,6 +445,13 @@ def test_nobody_times_out_on_a_free_key():
     assert not failed_checks(request, hold(1, 99, 103))
 
 
+@pytest.mark.parametrize(
+    ("user", "expected"), [(hold(1, 96.1), set()), (hold(1, 95.9), {"waits"}), (contact("a", 100), {"waits"})]
+)
+def test_a_stalled_worker_keeps_only_the_keys_that_it_used(user, expected):
+    assert failed_checks(user, hold(2, 103, worker="b", asked=100), faults=[LONG_STOP]) == expected
+
+
 def test_no_fault_excuses_a_key_that_is_wedged_at_the_end():
     last = Request("a", "hot", "k", 100, timeout=2, is_last=True, ended=102, outcome="AcquireTimeout")
     assert failed_checks(last, faults=[LONG_STOP, FAILOVER]) == {"wedges"}
@@ -363,6 +472,27 @@ def test_the_outer_limits_hold_across_inner_keys():
 def test_a_lowered_limit_binds_what_is_asked_after_it(at, expected):
     assert [rules.live_slots(now) for now in (98, 99.2, 100)] == [4, 1, 1]
     assert failed_checks(hold(1, 97, 101, name="live"), hold(2, at, name="live")) == expected
+
+
+@pytest.mark.parametrize(
+    ("old", "held_up", "expected"),
+    [
+        ({}, {}, set()),
+        ({"name": "refresh"}, {}, set()),
+        ({"worker": "b"}, {"worker": "b"}, {"live"}),
+        ({}, {"worker": "b"}, {"live"}),
+        ({"key": "other"}, {}, {"live"}),
+        ({"asked": 99.05}, {}, {"live"}),
+        ({"asked": 98.5, "ended": 98.6}, {"ended": 101}, {"live"}),
+        ({}, {"ended": 99.95}, {"live"}),
+        ({}, {"began": 99.4}, {"live"}),
+    ],
+)
+def test_only_an_old_answer_of_the_release_that_was_held_up_raises_a_limit(old, held_up, expected):
+    old = dataclasses.replace(Request("r", "live", "k", 98.95, ended=100.1, outcome="cancelled"), **old)
+    held_up = dataclasses.replace(Fault("traffic held", 98.9, 100.05, "r"), **held_up)
+    holds = hold(1, 97, 101, name="live"), hold(2, 100.1, name="live", asked=100)
+    assert failed_checks(*holds, old, faults=[held_up], released={"r"}) == expected
 
 
 def test_a_quota_is_neither_exceeded_nor_refused_early():
@@ -425,7 +555,7 @@ def pool_job(job, asked, key="k", worker="a", **fields):
 def test_no_fault_lets_a_pool_drop_a_job_or_run_it_twice(outcome, endings, expected):
     runs = [Run("a", "job", 1, 101 + n, 101.5 + n, ending) for n, ending in enumerate(endings)]
     job = pool_job("job", 100, outcome=outcome)
-    assert failed_checks(job, runs=runs, faults=[LONG_STOP, FAILOVER]) == expected
+    assert failed_checks(job, runs=runs, faults=[LONG_OUTAGE, FAILOVER]) == expected
 
 
 @pytest.mark.parametrize(
@@ -464,7 +594,7 @@ def test_a_fallback_admits_only_in_an_outage_of_its_own_process():
 
 def test_no_outage_fails_a_request_with_a_fallback_or_takes_its_hold():
     refused = Request("a", rules.WITH_FALLBACK, "k", 100, ended=103, outcome="BackendUnavailable")
-    assert failed_checks(refused, faults=[LONG_STOP]) == {"fallbacks"}
+    assert failed_checks(refused, faults=[LONG_OUTAGE]) == {"fallbacks"}
     assert failed_checks(from_fallback(1, 100, lost=102), faults=[LONG_STOP]) == {"fallbacks"}
 
 
@@ -489,6 +619,8 @@ def test_a_claim_is_one_jobs_from_its_claim_to_its_end():
     job = hold(None, 100, 101, name="claims", job="one")
     assert not failed_checks(job, duplicate(100.5))
     assert failed_checks(job, duplicate(101.5)) == {"claims"}
+    assert failed_checks(job, duplicate(101.5), faults=[Fault("cut off", 100.4, 101.05, "a")]) == {"claims"}
+    assert not failed_checks(job, duplicate(101.5), faults=[Fault("cut off", 100.4, 101.1, "a")])
     assert failed_checks(job, duplicate(99, admitted=99, ended=100.5)) == {"claims"}
     assert failed_checks(job, hold(None, 100.5, name="claims", job="two")) == {"exclusion"}
 

@@ -1,6 +1,7 @@
 """Records what may excuse a worker, above all the stalls of a busy machine, which nobody ordered."""
 
 import contextlib
+import functools
 import socket
 import threading
 import time
@@ -55,9 +56,12 @@ class Watch(contextlib.ExitStack):
         self.callback(self._is_over.set)
         return self
 
-    def _note_if_slow(self, began, expected):
+    def _note_if_slow(self, kind, began, expected):
         if time.monotonic() - began > expected + SLOW:
-            self._recorder.note("stall", began=began)
+            self._recorder.note(kind, began=began)
+
+    def _time_a_turn(self):
+        self._loop.call_soon(functools.partial(self._recorder.note, "turn", began=time.monotonic()))
 
     def _watch_loop(self):
         has_turned = threading.Event()
@@ -66,10 +70,11 @@ class Watch(contextlib.ExitStack):
             time.sleep(TICK)
             has_turned.clear()
             self._loop.call_soon_threadsafe(has_turned.set)
+            self._loop.call_soon_threadsafe(self._time_a_turn)
             while not has_turned.wait(TICK) and not self._is_over.is_set():
                 pass
             # The call may have to wait for the end of one turn, and for most of the next.
-            self._note_if_slow(began, TICK + 2 * max(turn, self._host.turn))
+            self._note_if_slow("stall", began, TICK + 2 * max(turn, self._host.turn))
 
     def _watch_link(self):
         """A ping that fails lasts until one on a new connection succeeds, which any client would need."""
@@ -78,7 +83,7 @@ class Watch(contextlib.ExitStack):
             with self._connect() as ping:
                 while ping and not self._is_over.is_set():
                     ping()
-                    self._note_if_slow(began, self._round_trip)
+                    self._note_if_slow("silence", began, self._round_trip)
                     time.sleep(TICK)
                     began = time.monotonic()
 

@@ -33,8 +33,9 @@ def judge(history):
         by_key[request.name, request.key].append(request)
         if request.name in rules.WITHIN:
             by_outer[rules.WITHIN[request.name]].append(request)
-    for (name, _), asked in by_key.items():
-        _judge_key(verdict, excuses, name, [each for each in asked if not each.is_fallback])
+    for (name, key), asked in by_key.items():
+        refreshes = by_key.get(("refresh", key), [])
+        _judge_key(verdict, excuses, name, [each for each in asked if not each.is_fallback], refreshes)
         if name in liveness.NAMES:
             liveness.check_waits(verdict, excuses, history, asked)
     for name, asked in by_outer.items():
@@ -48,7 +49,7 @@ def judge(history):
     return verdict
 
 
-def _judge_key(verdict, excuses, name, asked):
+def _judge_key(verdict, excuses, name, asked, refreshes):
     if name in rules.SLOTS:
         keys.check_exclusion(verdict, excuses, asked, rules.SLOTS[name])
     admitted = sorted((each for each in asked if each.token is not None), key=lambda each: each.token)
@@ -61,4 +62,4 @@ def _judge_key(verdict, excuses, name, asked):
     elif name == "bucket":
         keys.check_bucket(verdict, excuses, admitted)
     elif name == "live":
-        keys.check_lowered_slots(verdict, excuses, admitted, asked)
+        keys.check_lowered_slots(verdict, excuses, admitted, asked, refreshes)

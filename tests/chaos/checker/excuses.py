@@ -1,41 +1,40 @@
 """When the guarantees page lets a promise lapse, going by the faults and by the stalls that workers felt."""
 
-import bisect
 import functools
 import math
-from dataclasses import replace
 
-from tests.chaos.rules import LEASE, ON_THEIR_OWN, SLOTS, UNMIXED, UNMIXED_BUDGET, WITHIN
+from tests.chaos.checker.reach import ONE_ATTEMPT, SHORTEST_RESPITE, Reach
+from tests.chaos.checker.spans import Spans
+from tests.chaos.rules import LEASE, ON_THEIR_OWN, SLOTS, UNMIXED, UNMIXED_BUDGET, WITHIN, live_slots
 
 # Servers count on the wall clock, which may be slewed against the monotonic one.
 CLOCK_SLACK = 0.001
 LONGEST_WAIT = 60.0
-# The page promises that a hold survives half a lease, and a third if connections are never answered.
-HARMLESS = LEASE / 3
+# Room for a message to reach a busy worker across a slow link, and for any of the rates to rest.
+LONGEST_DELAY = LEASE / 2
 # How far a replica may lag by itself.
 REPLICATION_LAG = 0.5
-# Hindrances this close together count as one, as a worker may not have got through between them.
-SHORTEST_RESPITE = 0.15
-# A fault hinders a worker until it has had the time to connect again.
-ROUND_TRIPS_TO_RECONNECT = 10
 # Redis tells when it started in whole seconds.
 UPTIME_STEP = 1.0
-# An exposed process gives up after 0.8 s, and its last renewal can be 0.25 s old. Half of the rest is room.
+# An exposed process gives up this long after its last renewal.
 EXPOSED_TRUSTED_FOR = 0.8
-HARMLESS_IF_EXPOSED = 0.275
 # A replica confirms once a second unless it is asked, and the process hears of that with its next renewal.
 EXPOSED_FOR = 1.5
 # A process asks Sentinel twice a second, and a promoted replica waits for one second.
 LATE_TO_HEAR = 0.4
+# How long a request can be on its way with no fault, from a busy worker.
+IN_FLIGHT = 0.25
 
 DATA_LOSS = "Redis lost data"
 CUT_OFF = "its process was cut off, stalled or kept in line"
+DOWN = "an outage had lasted unavailable_after"
 EXPOSED = "its process was without its master before a replica had its lease"
 PAUSED = "Redis was pausing its grants"
 LOST_CLAIM = "Redis lost data, and with it a claim"
 NEWCOMER = "Redis lost data, and a newcomer could not tell"
 RELEASE = "Redis lost data, and the previous release does not pause"
 NO_REFUND = "the previous release may have removed a lost grant"
+OLD_LIMIT = "a request of the previous release was held up"
 OLD_MASTER = "Redis lost data, and the holder was late to hear from Sentinel"
 STORES = "claims", "commands"
 
@@ -48,63 +47,23 @@ def _backend_of(request):
     return request.worker, request.loop, request.name in ON_THEIR_OWN and request.name
 
 
-class Spans:
-    """Spans of time, in which those that touch or are less than `respite` apart count as one."""
-
-    def __init__(self, spans, respite=0, shortest=0):
-        merged = []
-        for began, ended in sorted(spans):
-            if merged and began - merged[-1][1] <= respite:
-                merged[-1][1] = max(merged[-1][1], ended)
-            else:
-                merged.append([began, ended])
-        self._spans = [(began, ended) for began, ended in merged if ended - began >= shortest]
-
-    def __iter__(self):
-        return iter(self._spans)
-
-    def touch(self, since, until):
-        first = bisect.bisect_left(self._spans, since, key=lambda span: span[1])
-        return first < len(self._spans) and self._spans[first][0] <= until
-
-    def gaps(self, since, until):
-        """Yield the parts of that time which no span covers."""
-        for index in range(
-            bisect.bisect_left(self._spans, since, key=lambda span: span[1]), len(self._spans)
-        ):
-            began, ended = self._spans[index]
-            if began >= until:
-                break
-            if began > since:
-                yield since, began
-            since = ended
-        if since < until:
-            yield since, until
-
-
 class Excuses:
     def __init__(self, history):
         self._history = history
         self._losses = [fault for fault in history.faults if fault.lost_data_at is not None]
         lines = [(stall.began, stall.ended) for stall in history.stalls if stall.worker is None]
-        self.long_lines = Spans(lines, SHORTEST_RESPITE, HARMLESS)
-        self.long_hindrances = functools.cache(self._long_hindrances)
-        self._disturbances = functools.cache(self._all_disturbances)
-        self._exposing_hindrances = functools.cache(self._hindrances_if_exposed)
+        self.long_lines = Spans(lines, SHORTEST_RESPITE, ONE_ATTEMPT)
+        self._reach = functools.cache(functools.partial(Reach, history))
         self.pauses = Spans(self._pauses())
+        self.everyone = frozenset(request.worker for request in history.requests)
+        self.of_idle_keys = functools.cache(self._times_of_idle_keys)
 
-    @functools.cached_property
-    def of_anyone(self):
-        """When some worker may have been granted a key without knowing it, or have kept one past its end."""
-        workers = {None, *self._history.round_trips, *(fault.worker for fault in self._history.faults)}
-        spans = [(f.began, f.ended) for each in workers for f in self._felt_by(each) if f.hinders or f.slows]
-        for worker in workers:
-            spans += [(began, ended + LEASE) for began, ended in self.long_hindrances(worker, False)]
+    def _times_of_idle_keys(self, workers, with_pauses):
+        """Return when one of them may have had a key without knowing it, or have kept one past its end."""
+        spans = list(self.pauses) if with_pauses else []
+        for reach in map(self._reach, workers):
+            spans += [*reach.slow, *((began, ended + LEASE) for began, ended in reach.beyond_the_margin)]
         return Spans(spans)
-
-    @functools.cached_property
-    def of_anyone_or_a_pause(self):
-        return Spans([*self.of_anyone, *self.pauses])
 
     def of(self, worker, since, until, name=None, leased_by=math.inf):
         """Return why the worker may have lost its lease or its place in that span, if it may.
@@ -116,7 +75,9 @@ class Excuses:
         if self.was_cut_off(worker, since, until, name):
             return CUT_OFF
         exposed_until = min(until, leased_by + EXPOSED_FOR)
-        return self._exposing_hindrances(worker).touch(since - EXPOSED_TRUSTED_FOR, exposed_until) and EXPOSED
+        is_exposed = self._history.has_replicas and worker not in self._history.released
+        hindrances = self._reach(worker).beyond_the_margin_if_exposed
+        return is_exposed and hindrances.touch(since - EXPOSED_TRUSTED_FOR, exposed_until) and EXPOSED
 
     def of_overcharge(self, worker, since, until, name):
         """Return why a cost may have stayed spent, for a worker that lived on and got its answer."""
@@ -130,11 +91,37 @@ class Excuses:
 
         That may show up to one lease after the hindrance has ended, if the worker is slow to get back.
         """
-        return self.long_hindrances(worker, name in STORES).touch(since - LEASE, until)
+        return self._reach(worker, name in STORES).beyond_the_margin.touch(since - LEASE, until)
+
+    def may_have_left_a_claim(self, job):
+        """A job waits only for one attempt to free its claim."""
+        return self._reach(job.worker, True).beyond_one_attempt.touch(job.asked - LEASE, job.ended)
+
+    def was_down(self, worker, since, until, name):
+        """Say whether the worker may have been in an outage that had lasted `unavailable_after`."""
+        return self._reach(worker, name in STORES).down.touch(since - LONGEST_DELAY, until)
 
     def was_disturbed(self, worker, since, until):
-        """Say whether any fault or stall, however brief, touched the worker in that span."""
-        return self._disturbances(worker).touch(since, until)
+        """Say whether anything, however brief, may have kept an answer from the worker in that span."""
+        return self._reach(worker, True).slow.touch(since - LONGEST_DELAY, until)
+
+    def time_undisturbed(self, worker, since, until):
+        return sum(ended - began for began, ended in self._reach(worker).slow.gaps(since, until))
+
+    def of_raised_limit(self, request, rivals):
+        """Return why an older and higher limit may have admitted `request`.
+
+        The previous release dates an answer from its arrival. So one that was held up from before `request`
+        was asked for, and by as much as it is older, passes for the newest.
+        """
+        for old in rivals:
+            if old.worker not in self._history.released or live_slots(old.asked) <= live_slots(request.asked):
+                continue
+            for began, ended in self._reach(old.worker).delays.touching(request.asked, request.admitted):
+                was_on_its_way = old.asked < request.asked and began - IN_FLIGHT <= (old.ended or began)
+                if was_on_its_way and request.asked - old.asked <= ended - began + IN_FLIGHT:
+                    return OLD_LIMIT
+        return None
 
     def stalled(self, worker, since, until, shortest=0):
         """Say whether the worker itself felt a stall in that span."""
@@ -202,7 +189,7 @@ class Excuses:
     def _pauses(self):
         """Yield when Redis may grant no slot.
 
-        A process that is late to find its writes gone starts a later pause, which `of_anyone` covers.
+        A process that is late to find its writes gone starts a later pause, which `of_idle_keys` covers.
         """
         was_promoted = False
         for fault in sorted(self._history.faults, key=lambda fault: fault.began):
@@ -211,25 +198,3 @@ class Excuses:
                 yield fault.began, fault.ended + LEASE + UPTIME_STEP
             elif fault.change and was_promoted:  # A shard cannot tell a move to that node from its promotion.
                 yield fault.began, fault.ended + LEASE
-
-    def _hindrances_if_exposed(self, worker):
-        if not self._history.has_replicas or worker in self._history.released:
-            return Spans([])
-        spans = [(fault.began, fault.ended) for fault in self._felt_by(worker) if fault.hinders]
-        return Spans(spans, SHORTEST_RESPITE, HARMLESS_IF_EXPOSED)
-
-    def _felt_by(self, worker):
-        to_reconnect = ROUND_TRIPS_TO_RECONNECT * self._history.round_trips.get(worker, 0)
-        faults = [replace(each, ended=each.ended + to_reconnect) for each in self._history.faults]
-        return [each for each in (*faults, *self._history.stalls) if each.worker in (None, worker)]
-
-    def _all_disturbances(self, worker):
-        return Spans((fault.began, fault.ended) for fault in self._felt_by(worker))
-
-    def _long_hindrances(self, worker, is_store):
-        faults = self._felt_by(worker)
-        spans = [(f.began, f.ended) for f in faults if f.hinders or (is_store and f.hinders_stores)]
-        # What only slows a worker leaves it no room for anything else.
-        others = Spans(spans)
-        spans += [(f.began, f.ended) for f in faults if f.slows and others.touch(f.began, f.ended)]
-        return Spans(spans, SHORTEST_RESPITE, HARMLESS)

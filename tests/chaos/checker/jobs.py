@@ -98,6 +98,7 @@ def check_claims(verdict, excuses, history):
             verdict.report("claims", "a job lost its claim", [request, owner], excuse)
         elif owner.outcome == "done" and owner.ended < request.asked:
             excuse = excuses.of(owner.worker, owner.asked, owner.ended, "claims")
+            excuse = excuse or (excuses.may_have_left_a_claim(owner) and CUT_OFF)
             excuse = excuse or (excuses.may_have_forgotten(owner.asked, request.ended) and DATA_LOSS)
             verdict.report("claims", "a finished job still had its claim", [request, owner], excuse)
     verdict.judged["claims"] += len(jobs)

@@ -98,8 +98,11 @@ def check_window_without_tokens(verdict, excuses, requests, n):
     verdict.judged["rates"] += len(admitted)
 
 
-def check_lowered_slots(verdict, excuses, requests, rivals):
-    """A hold that was asked for and had while the plan allowed one slot has no earlier hold beside it."""
+def check_lowered_slots(verdict, excuses, requests, rivals, refreshes):
+    """A hold that was asked for and had while the plan allowed one slot has no earlier hold beside it.
+
+    `refreshes` are those of the key. They bring limits to the server, as its `rivals` do.
+    """
     longest = None
     for request in requests:
         since, until = request.asked - PLAN_SETTLES, request.admitted
@@ -107,6 +110,7 @@ def check_lowered_slots(verdict, excuses, requests, rivals):
             verdict.judged["live"] += 1
             if longest and request.live_until and longest.live_until > request.admitted:
                 excuse = excuses.of_second_holder(longest, request.admitted, rivals)
+                excuse = excuse or excuses.of_raised_limit(request, [*rivals, *refreshes])
                 verdict.report("live", "a lowered limit was exceeded", [longest, request], excuse)
         if request.live_until and (longest is None or request.live_until > longest.live_until):
             longest = request

@@ -4,10 +4,22 @@ import math
 from collections import Counter, defaultdict
 
 from tests.chaos import rules
-from tests.chaos.checker.excuses import CLOCK_SLACK, CUT_OFF, DATA_LOSS, LONGEST_WAIT, PAUSED, takes_slots
+from tests.chaos.checker.excuses import (
+    CLOCK_SLACK,
+    CUT_OFF,
+    DATA_LOSS,
+    DOWN,
+    LONGEST_DELAY,
+    LONGEST_WAIT,
+    PAUSED,
+    STORES,
+    takes_slots,
+)
 
-LATEST_TIMEOUT = rules.LEASE
-RECONNECTS_WITHIN = rules.LEASE / 2
+# A request that does not wait rides out a pause that ends within this time.
+SHORT_PAUSE = 3.0
+# Only the previous release's pool fails a job in an outage.
+WITH_NO_QUEUE = *STORES, "refresh", "pool"
 USUAL_OUTCOMES = None, "done", "cancelled", "AcquireTimeout", "HoldLost", "unknown", "not retried"
 
 
@@ -45,8 +57,9 @@ def check_answers(verdict, excuses, history):
         waited = answered - request.asked
         if (request.ended is None and killed is None) or waited > LONGEST_WAIT:
             verdict.report("answers", "a request was left waiting", request)
-        elif request.timeout and waited > request.timeout + LATEST_TIMEOUT:
-            excuse = excuses.was_cut_off(request.worker, request.asked, answered) and CUT_OFF
+        elif request.timeout and waited > request.timeout + LONGEST_DELAY:
+            unexplained = excuses.time_undisturbed(request.worker, request.asked + request.timeout, answered)
+            excuse = unexplained <= LONGEST_DELAY and CUT_OFF
             verdict.report("answers", "an answer came well after its timeout", request, excuse)
         if not excuses.of(request.worker, request.asked, request.ended or answered):
             verdict.judged["strictly"] += 1
@@ -54,35 +67,53 @@ def check_answers(verdict, excuses, history):
     verdict.judged["answers"] += len(history.requests)
 
 
-def _could_not_ride_out_a_pause(excuses, request):
-    """A job that has its claim takes a hold to run, and does not wait for that."""
-    too_late = request.asked + rules.UNAVAILABLE_AFTER
-    is_too_long = any(began <= request.ended and too_late < ended for began, ended in excuses.pauses)
-    does_not_wait = request.timeout == 0 or (request.name == "claims" and request.admitted is not None)
-    return does_not_wait and takes_slots(request.name) and is_too_long
-
-
-def was_in_an_outage(excuses, request, since, until):
-    """Say whether the request may have found its backend away in that span. The shortest outage will do."""
-    if excuses.was_disturbed(request.worker, since - RECONNECTS_WITHIN, until):
-        return True
-    if excuses.was_cut_off(request.worker, request.asked, until):
-        return True
+def _may_have_met_a_pause(excuses, request, until):
     # A process may take a lease to find its writes gone, and then starts a pause of its own.
     is_late_pause = excuses.may_have_forgotten(request.asked - 2 * rules.LEASE, until)
     return takes_slots(request.name) and (is_late_pause or excuses.pauses.touch(request.asked, until))
 
 
+def _could_not_ride_out_a_pause(excuses, request):
+    """A job that has its claim takes a hold to run, and does not wait for that."""
+    ends = [ended for _, ended in excuses.pauses.touching(request.asked, request.ended)]
+    # The pause may also have begun just as the request was answered.
+    is_too_long = max([*ends, request.ended + rules.LEASE]) > request.asked + SHORT_PAUSE
+    does_not_wait = request.timeout == 0 or (request.name == "claims" and request.admitted is not None)
+    return does_not_wait and is_too_long and _may_have_met_a_pause(excuses, request, request.ended)
+
+
+def _why_unavailable(excuses, request):
+    """A hold gets this error from its `settle`, which also fails if the lease ends before its answer."""
+    span = request.asked, request.ended
+    is_settle = request.admitted is not None and request.name not in STORES
+    may_fail_at_once = request.timeout == 0 or request.name in WITH_NO_QUEUE or is_settle
+    has_waited = request.ended - request.asked >= rules.UNAVAILABLE_AFTER - CLOCK_SLACK
+    if (may_fail_at_once or has_waited) and excuses.was_down(request.worker, *span, request.name):
+        return DOWN
+    if _could_not_ride_out_a_pause(excuses, request):
+        return PAUSED
+    return is_settle and excuses.of(request.worker, *span, leased_by=request.admitted)
+
+
+def was_in_an_outage(excuses, request, since, until):
+    """Say whether the request may have found its backend away in that span. The shortest outage will do."""
+    return (
+        excuses.was_disturbed(request.worker, since, until)
+        or excuses.was_cut_off(request.worker, request.asked, until)
+        or _may_have_met_a_pause(excuses, request, until)
+    )
+
+
 def _check_outcome(verdict, excuses, request, waited):
-    outcome, span = request.outcome, (request.asked, request.ended)
+    outcome = request.outcome
     if outcome in ("AcquireTimeout", "TimeoutInOutage") and waited < (request.timeout or 0) - CLOCK_SLACK:
         verdict.report("answers", "a request timed out early", request)
     elif outcome in ("AcquireTimeout", "TimeoutInOutage") and request.timeout is None:
         verdict.report("answers", "a request timed out that had no timeout", request)
     elif outcome == "BackendUnavailable":
-        excuse = excuses.was_cut_off(request.worker, *span, request.name) and CUT_OFF
-        excuse = excuse or (_could_not_ride_out_a_pause(excuses, request) and PAUSED)
-        verdict.report("answers", "a request got BackendUnavailable", request, excuse)
+        verdict.report(
+            "answers", "a request got BackendUnavailable", request, _why_unavailable(excuses, request)
+        )
     elif outcome == "TimeoutInOutage":
         excuse = was_in_an_outage(excuses, request, request.ended, request.ended) and "there was one"
         verdict.report("answers", "a timeout was blamed on an outage", request, excuse)
