@@ -27,13 +27,7 @@ async def replica(url, prefix):
 
 
 async def test_two_processes_lose_no_update(spawn, redis_server, prefix):
-    replicas = [spawn(replica, redis_server.url, prefix) for _ in range(2)]
-    for each in replicas:
-        await each.receive()
-    for each in replicas:
-        each.send("go")
-    for each in replicas:
-        await each.result()
+    await children.run_together(*(spawn(replica, redis_server.url, prefix) for _ in range(2)))
     assert [redis_server.call("GET", f"{prefix}/{key}") for key in KEYS] == ["200"] * 3
 
 

@@ -10,6 +10,7 @@ from keyedlock.postgres._schema import EDITION, STORED_EDITION, schema_sql
 from tests.postgres.helpers import until_kept
 from tests.release import programs
 from tests.support.calls import echo
+from tests.support.children import run_together, start_together
 from tests.support.postgres_servers import PostgresServer
 from tests.support.waiting import eventually
 
@@ -37,10 +38,7 @@ async def test_it_is_upgraded_under_load(versions, server, prefix, tmp_path, cap
     file, url = tmp_path / "count", server.url
     file.write_text(json.dumps({"count": 0, "token": 0}))
     workers = [versions["release"].start(programs.count_in_a_file, str(file), TURNS) for _ in range(2)]
-    for worker in workers:
-        await worker.receive()
-    for worker in workers:
-        worker.send("go")
+    await start_together(*workers)
     await eventually(lambda: '"count": 0' not in (file.read_text() or '"count": 0'))
     assert edition() < EDITION
     if not is_owner:
@@ -72,11 +70,6 @@ async def test_the_release_takes_turns_with_us_on_a_kept_key(versions, server, p
     file = tmp_path / "count"
     file.write_text(json.dumps({"count": 0, "token": 0}))
     workers = [versions[name].start(programs.count_in_a_file, str(file), 10) for name in ("release", "ours")]
-    for worker in workers:
-        await worker.receive()
-    for worker in workers:
-        worker.send("go")
-    for worker in workers:
-        await worker.result()
+    await run_together(*workers)
     assert json.loads(file.read_text())["count"] == 2 * 3 * 10
     assert server.sql(f"SELECT holders, waiters FROM {prefix}.keyedlock_keys") == [(0, 0)]

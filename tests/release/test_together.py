@@ -4,22 +4,15 @@ import asyncio
 import json
 
 from tests.release import programs
+from tests.support.children import run_together
 
 SHORT_LEASE = 1
-
-
-async def go_together(*children):
-    for child in children:
-        assert await child.receive() == "ready"
-    for child in children:
-        child.send("go")
-    return [await child.result() for child in children]
 
 
 async def test_holders_exclude_each_other_and_tokens_rise(sides, tmp_path):
     file = tmp_path / "count"
     file.write_text(json.dumps({"count": 0, "token": 0}))
-    await go_together(*(side.start(programs.count_in_a_file, str(file), 20) for side in sides))
+    await run_together(*(side.start(programs.count_in_a_file, str(file), 20) for side in sides))
     assert json.loads(file.read_text())["count"] == 2 * 3 * 20
 
 
@@ -78,7 +71,7 @@ async def test_each_rate_and_a_pause_carry_over(sides):
 
 
 async def test_a_window_is_exact_when_both_spend_at_once(sides):
-    assert sum(await go_together(*(side.start(programs.race_for_a_window, 50) for side in sides))) == 50
+    assert sum(await run_together(*(side.start(programs.race_for_a_window, 50) for side in sides))) == 50
 
 
 async def test_filling_a_reservoir_wakes_a_waiter(sides):

@@ -143,6 +143,20 @@ class Child(Process):
         return AssertionError(f"Child {self._name} (pid {self.pid}) {complaint}. Its stderr:\n{self.stderr}")
 
 
+async def start_together(*children):
+    """Wait until each child has sent "ready", and then send them all "go"."""
+    for child in children:
+        assert await child.receive() == "ready"
+    for child in children:
+        child.send("go")
+
+
+async def run_together(*children):
+    """Do as `start_together`, and return the children's results."""
+    await start_together(*children)
+    return [await child.result() for child in children]
+
+
 def send(message):
     """In the child: send a message for the parent's `child.receive()`."""
     _write(_to_parent, {"message": message})
