@@ -17,8 +17,9 @@ PROJECT = nox.project.load_toml("pyproject.toml")
 EVERYTHING = ".[redis,kafka,confluent,postgres,celery,django,httpx,sqlalchemy,otel,cli,testing]"
 # Most tests wait for a server or a lease, so there can be more workers than cores.
 PARALLEL = ("-n", "4", "--dist", "worksteal")
+# These have sessions of their own, for what they need installed or running.
 OWN_FOLDERS = "celery", "chaos", "django/slow", "hosts", "kafka", "package", "rabbitmq", "release", "saq"
-# These would take CI too long on a second server. `postgres_versions` runs them.
+# CI leaves out what is marked `slow`. These are slow only on PostgreSQL. `postgres_versions` has them.
 SLOW_ON_POSTGRES = [
     "blocking/test_process.py",
     "limits/test_refunds.py",
@@ -117,7 +118,7 @@ def postgres_versions(session, version):
 def celery(session):
     """UniqueTask on a real Celery worker."""
     install(session, "test", "celery", project=".[redis,celery]")
-    pytest(session, "-n", "3", "--dist", "loadfile", "tests/celery", "--ignore=tests/celery/slow")
+    pytest(session, "-n", "3", "--dist", "loadfile", "tests/celery", "-m", "not slow")
 
 
 @nox.session(default=False)
