@@ -2,9 +2,9 @@
 
 import asyncio
 import contextlib
+import functools
 import weakref
 from collections.abc import AsyncIterator, Callable, Coroutine, Hashable
-from contextvars import Context
 from typing import TYPE_CHECKING, Any, Unpack, cast, overload
 
 from keyedlock import blocking
@@ -84,7 +84,7 @@ def _hold_sync(request: "_Request", lock: Any, options: Any) -> Any:
     while (found := request.find()) is None:
         held = lock.acquire(request.key, **options)
         if request.is_needed():
-            return _keep_sync(request, held)
+            return request.keep(held, functools.partial(_release_sync, held), is_released)
         held.release()
     return found
 
@@ -99,26 +99,20 @@ async def _hold_async(request: "_Request") -> Any:
                 raise
             continue
         if request.is_needed():
-            return _keep_async(request, held)
+            return request.keep(held, functools.partial(_release_async, held), lambda it: it.held.is_over)
         await held.release()
     return found
 
 
-def _keep_sync(request: "_Request", held: blocking.Hold[Any]) -> Any:
-    return request.keep(held, lambda error: release(held, may_wait(error)), is_released)
+def _release_sync(held: blocking.Hold[Any], error: BaseException | None) -> None:
+    release(held, may_wait(error))
 
 
-def _keep_async(request: "_Request", held: DroppableHold[Any]) -> Any:
-    loop = asyncio.get_running_loop()
-
-    def release_async(error: BaseException | None) -> None:
-        if may_wait(error) and in_greenlet():  # As under every method of an `AsyncSession`.
-            await_only(held.release())
-        else:
-            with contextlib.suppress(RuntimeError):  # The loop has ended, and its holds with it.
-                loop.call_soon_threadsafe(held.held.exit, None, context=Context())
-
-    return request.keep(held, release_async, lambda held: held.held.is_over)
+def _release_async(held: DroppableHold[Any], error: BaseException | None) -> None:
+    if may_wait(error) and in_greenlet():  # As under every method of an `AsyncSession`.
+        await_only(held.release())
+    else:
+        held.release_soon()
 
 
 class _Request:

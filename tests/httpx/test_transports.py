@@ -105,6 +105,19 @@ async def test_key_and_cost_come_from_the_request_and_the_cost_can_be_settled(li
     assert (await limiter.usage("/a")).rates[0].remaining == 90
 
 
+async def test_the_limits_of_a_key_are_asked_for_once_for_each_request():
+    asked = []
+
+    def rate_of(host):
+        asked.append(host)
+        return Window(9, per=60)
+
+    await async_client(httpx, Limiter(rate_of), lambda _: httpx.Response(200)).get(URL)
+    client = sync_client(httpx, blocking.Limiter(rate_of), lambda _: httpx.Response(200))
+    await asyncio.to_thread(client.get, URL)
+    assert asked == [HOST, HOST]
+
+
 async def test_a_failure_to_connect_or_to_read_gives_the_slot_back(library):
     limiter = Limiter(concurrency=1)
 
@@ -194,20 +207,44 @@ async def test_a_dropped_response_gives_back_an_outer_slot_that_another_key_wait
 
 @on_virtual_clock
 @pytest.mark.usefixtures("no_automatic_collection")
-@pytest.mark.parametrize("but", [None, "it has no slot", "nobody waits", "the service is slow"])
-async def test_the_collector_runs_only_where_it_could_help(but, monkeypatch, start):
+async def test_a_dropped_response_gives_its_slot_back_to_requests_that_never_wait():
+    limiter = Limiter(concurrency=1)
+    client = async_client(httpx, limiter, lambda _: httpx.Response(200, content=chunks(b"a")), timeout=0)
+    await client.send(client.build_request("GET", URL), stream=True)
+    await asyncio.sleep(5)
+    assert (await client.get(URL)).text == "a"
+
+
+@on_virtual_clock
+@pytest.mark.usefixtures("no_automatic_collection")
+@pytest.mark.parametrize("concurrency", [1, None])
+async def test_a_dropped_response_does_not_keep_the_limiter_from_closing(concurrency):
+    limiter = Limiter(Window(9, per=1), concurrency=concurrency)
+    client = async_client(httpx, limiter, lambda _: httpx.Response(200, content=chunks(b"a")))
+    await client.send(client.build_request("GET", URL), stream=True)
+    await limiter.aclose(timeout=5)
+    assert not limiter.active_keys
+
+
+@on_virtual_clock
+@pytest.mark.usefixtures("no_automatic_collection")
+@pytest.mark.parametrize("but", [None, "it is being read", "the service is slow", "it was closed"])
+async def test_the_collector_runs_only_while_a_response_lies_unread(but, monkeypatch):
     collections = []
     monkeypatch.setattr(gc, "collect", lambda: collections.append(now()))
 
-    async def slow():
-        yield await asyncio.sleep(60, b"a")
+    async def body():
+        for _ in range(60):
+            yield await asyncio.sleep(5 if but == "the service is slow" else 0, b"a")
 
-    limiter = Limiter(Window(1, per=600), concurrency=None if but == "it has no slot" else 1)
-    client = async_client(httpx, limiter, lambda _: httpx.Response(200, content=slow()))
+    client = async_client(httpx, Limiter(concurrency=1), lambda _: httpx.Response(200, content=body()))
     async with client.stream("GET", URL) as response:
-        if but != "nobody waits":
-            start(client.get(URL))
-        await (response.aread() if but == "the service is slow" else asyncio.sleep(60))
+        if but == "it was closed":
+            await response.aclose()
+        elif but is not None:
+            async for _ in response.aiter_raw():
+                await asyncio.sleep(0.9)
+        await asyncio.sleep(60)
     assert bool(collections) == (but is None)
 
 

@@ -52,6 +52,16 @@ class DroppableHold(Hold[K]):
     ) -> None:
         await self.held.observe(remaining, resets_in, per_call, refill=refill)
 
+    def release_now(self) -> None:
+        """On the hold's loop: release it, and do not wait for the backend to confirm that."""
+        self.held.exit(None)
+
+    def release_soon(self) -> None:
+        """Have its loop release it. This is for the collector, which runs on any thread, amid anything."""
+        if not (here := self.held.request.loop_state).is_gone:
+            with contextlib.suppress(RuntimeError):  # The loop has just closed.
+                here.loop.call_soon_threadsafe(self.held.exit, None, context=Context())
+
     def __repr__(self) -> str:
         return repr(self.held)
 
@@ -62,6 +72,4 @@ class DroppableHold(Hold[K]):
             text = f"{here.subject.about(self.key)}: a hold from acquire() was dropped, and never released."
             warnings.warn(text, ResourceWarning, stacklevel=2)
         else:
-            # The collector runs on any thread, and in the middle of anything.
-            with contextlib.suppress(RuntimeError):  # The loop has just closed.
-                here.loop.call_soon_threadsafe(self.held.exit, None, context=Context())
+            self.release_soon()

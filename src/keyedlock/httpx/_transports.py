@@ -10,12 +10,8 @@ from typing import TYPE_CHECKING, Any, Self
 from keyedlock import KeyedLockError, Limiter, blocking
 from keyedlock._api import checks
 from keyedlock._api.checks import Duration
-from keyedlock._kernel.factory import RequestFactory
-from keyedlock._layers.parts import Step, outer_steps
-from keyedlock._primitives.primitive import factory_of
 from keyedlock.blocking._hold import release
-from keyedlock.blocking._primitives import blocking_factory_of
-from keyedlock.httpx._bodies import AsyncBody, Body, release_now
+from keyedlock.httpx._bodies import AsyncBody, Body
 from keyedlock.httpx._headers import LimitHeaders
 
 if TYPE_CHECKING:
@@ -122,10 +118,10 @@ class AsyncLimitTransport(_Limited, _AsyncBase):
 
     async def handle_async_request(self, request: Any) -> Any:
         transport, (key, cost) = self._wrapped(request), self._key_and_cost(request)
-        slots = _slots(factory_of(self._limiter), key, cost)
         async with contextlib.AsyncExitStack() as undo:
             hold = await self._limiter.acquire(key, cost=cost, **self._options)
-            undo.callback(release_now, hold)
+            # No release waits for the backend, or an outage would hold up a response that has arrived.
+            undo.callback(hold.release_now)
             response = await transport.handle_async_request(request)
             undo.push_async_callback(response.aclose)
             response.extensions["keyedlock.hold"] = hold
@@ -135,7 +131,7 @@ class AsyncLimitTransport(_Limited, _AsyncBase):
                     await report()
             if not response.is_closed:  # Otherwise it was read already, and nobody will close its stream.
                 body = _as_stream(AsyncBody, _library_of(request).AsyncByteStream)
-                response.stream = body(response.stream, hold, slots)
+                response.stream = body(response.stream, hold)
                 undo.pop_all()
             return response
 
@@ -174,7 +170,6 @@ class LimitTransport(_Limited, _Base):
 
     def handle_request(self, request: Any) -> Any:
         transport, (key, cost) = self._wrapped(request), self._key_and_cost(request)
-        slots = _slots(blocking_factory_of(self._limiter), key, cost)
         with contextlib.ExitStack() as undo:
             hold = self._limiter.acquire(key, cost=cost, **self._options)
             undo.callback(release, hold, may_wait=False)
@@ -186,7 +181,7 @@ class LimitTransport(_Limited, _Base):
                     report()
             if not response.is_closed:
                 body = _as_stream(Body, _library_of(request).SyncByteStream)
-                response.stream = body(response.stream, hold, slots)
+                response.stream = body(response.stream, hold)
                 undo.pop_all()
             return response
 
@@ -203,13 +198,6 @@ class LimitTransport(_Limited, _Base):
         """Close the transport that this one wraps. The limiter stays open."""
         for transport in self._transports:
             transport.close()
-
-
-def _slots(factory: RequestFactory[Any], key: Hashable, cost: int) -> list[Step]:
-    """Return the levels at which a request for `key` takes a slot."""
-    terms = factory.terms(key, {"cost": cost})
-    steps = (Step(factory, key, terms), *outer_steps(terms))
-    return [step for step in steps if step.terms.limits.slots is not None]
 
 
 def _library_of(request: Any) -> Any:
