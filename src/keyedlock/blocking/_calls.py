@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager
 from types import FrameType
 from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
@@ -26,6 +26,7 @@ from keyedlock.blocking._portal import (
 )
 
 T = TypeVar("T")
+Q = TypeVar("Q")
 W = TypeVar("W")
 
 _CANCEL_TIMEOUT = 1.0
@@ -236,6 +237,78 @@ class PortalCall(Generic[T]):
                 await self._undo(self._result)
         finally:
             withdrawn.set()
+
+
+class Relay(Generic[Q]):
+    """Work on the loop that needs a thread to call the user's function. It asks one question at a time."""
+
+    result: Any = None  # What the work returned.
+    _task: asyncio.Task[Any] | None = None
+    _last_asked: asyncio.Future[Any] | None = None
+    _with_thread: asyncio.Future[Any] | None = None
+    _is_over = False
+
+    def __init__(self, label: str, context: contextvars.Context) -> None:
+        self.portal = portal_for(label)
+        self._label = label
+        self._context = context
+        self._questions: asyncio.Queue[tuple[Q, asyncio.Future[Any]] | None] = asyncio.Queue()
+
+    def ask(self, question: Q) -> asyncio.Future[Any]:
+        """On the loop: return a future of the thread's answer, which is `None` if `end` comes first."""
+        self._last_asked = answer = self.portal.loop.create_future()
+        self._questions.put_nowait((question, answer))
+        return answer
+
+    def run(self, work: Callable[[], Coroutine[Any, Any, Any]], serve: Callable[[Q | None], T]) -> T:
+        """Start `work`, and return `serve` of its first question. The work ends when that call does."""
+        try:
+            return serve(PortalCall(self.portal, functools.partial(self._start, work)).result(self._label))
+        finally:
+            try:
+                self.end()
+            except BaseException:  # Ctrl-C may have struck before `finish` reached its own `try`.
+                PortalCall(self.portal, self._end).start_in_background()
+                raise
+
+    def answer(self, answer: object) -> Q | None:
+        """Return the next question, or `None` if the work is over, or raise the work's error."""
+        return PortalCall(self.portal, functools.partial(self._answer, answer)).result(self._label)
+
+    def end(self) -> None:
+        """In any thread: cancel the work, and wait for it to end."""
+        PortalCall(self.portal, self._end).finish()
+
+    async def _start(self, work: Callable[[], Coroutine[Any, Any, Any]]) -> Q | None:
+        if self._is_over:
+            return None
+        self._task = self.portal.spawn(work(), self._context)
+        self._task.add_done_callback(lambda _: self._questions.put_nowait(None))
+        return await self._answer(None)
+
+    async def _answer(self, answer: object) -> Q | None:
+        _resolve(self._with_thread, answer)
+        while (asked := await self._questions.get()) is not None:
+            question, self._with_thread = asked
+            if not self._with_thread.done():  # Otherwise the work has stopped waiting for the answer.
+                return question
+        if self._task is not None and not self._task.cancelled():
+            self.result = self._task.result()
+        return None
+
+    async def _end(self) -> None:
+        self._is_over = True
+        if self._task is not None:
+            self._task.cancel()
+            _resolve(self._last_asked, None)
+            await asyncio.gather(self._task, return_exceptions=True)
+        # Free the task on the loop, as in `PortalCall._run`. An answer may be an error that refers to us.
+        self._task = self._last_asked = self._with_thread = None
+
+
+def _resolve(future: asyncio.Future[Any] | None, result: object) -> None:
+    if future is not None and not future.done():
+        future.set_result(result)
 
 
 class _GuardedExit:

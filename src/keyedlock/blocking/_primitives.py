@@ -425,8 +425,10 @@ class Limiter(BlockingCounted[K]):
             return super().run(key, fn, *args, **options)
         check_plain(self._label, fn)
         retry = check_job(self._label, job_id, retry)
-        job = ThreadJob(self._factory, key, self._factory.terms(key, self._checked(options)), job_id, retry)
-        return job.run(lambda portal, hold: call_holding(self, self._wrap(portal, hold), fn, args))
+        terms = self._factory.terms(key, self._checked(options))
+        return ThreadJob(self._factory, retry).run(
+            key, terms, job_id, lambda portal, hold: call_holding(self, self._wrap(portal, hold), fn, args)
+        )
 
     def cancel(self, key: K, job_id: Hashable) -> bool:
         """Withdraw a job of this process, whose `run` raises `ExecutionCancelled`. Say if there was one.

@@ -1,11 +1,10 @@
 """Unique jobs, and their reaper, for threads."""
 
-import asyncio
 import contextvars
 import functools
-from collections.abc import Callable, Coroutine, Hashable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
 
 import keyedlock
 from keyedlock import Claim, Sweep
@@ -15,11 +14,8 @@ from keyedlock._api.events import OnEvent
 from keyedlock._api.keys import K
 from keyedlock._api.protocols import Backend
 from keyedlock._unique.jobs import ErrorTypes, Running, claims_of
-from keyedlock.blocking._calls import PortalCall, SyncBlock, call, portal_for
-from keyedlock.blocking._portal import existing_portal
+from keyedlock.blocking._calls import PortalCall, Relay, SyncBlock, call, portal_for
 from keyedlock.blocking._wrapper import OnlyContinue, SyncWrapper, async_arguments, check_on_lost
-
-T = TypeVar("T")
 
 
 class UniqueJobs(SyncWrapper[keyedlock.UniqueJobs[K]], Generic[K]):
@@ -72,44 +68,6 @@ class UniqueJobs(SyncWrapper[keyedlock.UniqueJobs[K]], Generic[K]):
         call(self._label, lambda: self._inner.release(key, job_id))
 
 
-class _ReaperTask(Generic[T]):
-    """Runs an async reaper on the loop, and passes its `is_alive` calls to a thread, one at a time."""
-
-    def __init__(self, work: Callable[[Callable[[Claim[Any]], Any]], Coroutine[Any, Any, T]]) -> None:
-        self.task: asyncio.Task[T] | None = None
-        self._work = work
-        self._pending: asyncio.Queue[tuple[Claim[Any], asyncio.Future[Any]] | None] = asyncio.Queue()
-        self._answer: asyncio.Future[Any] | None = None
-        self._is_over = False
-
-    async def next_claim(self, answer: object) -> Claim[Any] | None:
-        """Take the last claim's result or error. Return the next claim, or `None` if the work is over."""
-        if self.task is None:
-            if self._is_over:
-                return None
-            self.task = asyncio.create_task(self._work(self._ask_the_thread), context=contextvars.Context())
-            self.task.add_done_callback(lambda _: self._pending.put_nowait(None))
-        if self._answer is not None and not self._answer.done():
-            self._answer.set_result(answer)
-        while (pending := await self._pending.get()) is not None:
-            claim, self._answer = pending
-            if not self._answer.done():  # Otherwise the sweep has timed out on this claim.
-                return claim
-        return None
-
-    async def end(self) -> None:
-        self._is_over = True
-        if self.task is not None and self.task.cancel():
-            await asyncio.wait([self.task])
-
-    async def _ask_the_thread(self, claim: Claim[Any]) -> Any:
-        pending = asyncio.get_running_loop().create_future()
-        self._pending.put_nowait((claim, pending))
-        if isinstance(answer := await pending, Exception):
-            raise answer
-        return answer
-
-
 class Reaper(Generic[K]):
     """Frees the claims of a `blocking.UniqueJobs` whose jobs have died.
 
@@ -145,7 +103,7 @@ class Reaper(Generic[K]):
             concurrency=1,
         )
         self._new_reaper(is_alive)  # Refuse a bad option now, not at the first run.
-        self._runs: set[_ReaperTask[Any]] = set()
+        self._runs: set[Relay[Claim[K]]] = set()
         self._is_closed = False
 
     def run(self) -> None:
@@ -153,44 +111,47 @@ class Reaper(Generic[K]):
 
         See [keyedlock.Reaper.run][].
         """
-        reaping: _ReaperTask[None] = _ReaperTask(lambda is_alive: self._new_reaper(is_alive).run())
-        self._runs.add(reaping)
+        relay: Relay[Claim[K]] = Relay(self._label, contextvars.Context())
+        self._runs.add(relay)
         try:
             if not self._is_closed:
-                self._check_claims(reaping)
+                relay.run(self._asking(relay).run, functools.partial(self._check_claims, relay))
         finally:
-            self._runs.discard(reaping)
-        if reaping.task is not None and not reaping.task.cancelled():
-            reaping.task.result()
+            self._runs.discard(relay)
 
     def sweep(self) -> Sweep:
         """Run one cycle now and return its counts.
 
         See [keyedlock.Reaper.sweep][].
         """
-        reaping = _ReaperTask(lambda is_alive: self._new_reaper(is_alive).sweep())
-        self._check_claims(reaping)
-        assert reaping.task is not None
-        return reaping.task.result()
+        relay: Relay[Claim[K]] = Relay(self._label, contextvars.Context())
+        relay.run(self._asking(relay).sweep, functools.partial(self._check_claims, relay))
+        sweep: Sweep = relay.result
+        return sweep
 
     def close(self) -> None:
         """Make `run` return, in whichever thread it is, so that another process takes over. This is final."""
         self._is_closed = True
-        if (portal := existing_portal()) is not None:
-            for reaping in list(self._runs):
-                PortalCall(portal, reaping.end).finish()
+        for relay in list(self._runs):
+            relay.end()
 
-    def _check_claims(self, reaping: _ReaperTask[Any]) -> None:
-        portal = portal_for(self._label)
-        answer: object = None
-        try:
-            while (claim := call(self._label, functools.partial(reaping.next_claim, answer))) is not None:
-                try:
-                    answer = self._is_alive(claim)
-                except Exception as error:
-                    answer = error
-        finally:
-            PortalCall(portal, reaping.end).finish()
+    def _asking(self, relay: Relay[Claim[K]]) -> keyedlock.Reaper[K]:
+        """Return an async reaper that passes each claim to the thread."""
+
+        async def is_alive(claim: Claim[K]) -> Any:
+            if isinstance(answer := await relay.ask(claim), Exception):
+                raise answer
+            return answer
+
+        return self._new_reaper(is_alive)
+
+    def _check_claims(self, relay: Relay[Claim[K]], claim: Claim[K] | None) -> None:
+        while claim is not None:
+            try:
+                answer: object = self._is_alive(claim)
+            except Exception as error:
+                answer = error
+            claim = relay.answer(answer)
 
 
 def count_as_running(unique: UniqueJobs[K], key: K, job_id: Hashable) -> AbstractContextManager[object, None]:
