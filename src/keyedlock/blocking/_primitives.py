@@ -25,8 +25,7 @@ from keyedlock._primitives.counted import ANY_GLOBAL
 from keyedlock._primitives.keyed import Keyed
 from keyedlock._primitives.primitive import factory_of
 from keyedlock.blocking._calls import PortalCall, SyncBlock, call, portal_for
-from keyedlock.blocking._hold import Hold, P, call_holding, check_plain, guard_with, innermost_hold
-from keyedlock.blocking._jobs import ThreadJob
+from keyedlock.blocking._hold import Hold, P, ThreadJob, call_holding, check_plain, guard_with, innermost_hold
 from keyedlock.blocking._portal import Portal, existing_portal
 from keyedlock.blocking._wrapper import OnlyContinue, SyncWrapper, async_arguments, check_on_lost
 
