@@ -16,8 +16,7 @@ from keyedlock._transactions import Keeper, SharedHolds, may_wait
 from keyedlock.blocking._calls import PortalCall, portal_for, running_portal
 from keyedlock.blocking._hold import is_released, release
 from keyedlock.blocking._primitives import BlockingPrimitive, blocking_factory_of
-from keyedlock.django._streams import end_when_closed, new_stream
-from keyedlock.django._threads import keep_holds_for_threads
+from keyedlock.django._keepers import end_when_closed, keep_holds_for_threads, new_stream
 from keyedlock.django._transactions import in_use, open_transactions
 
 View = TypeVar("View", bound=Callable[..., Any])
