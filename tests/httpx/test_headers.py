@@ -84,6 +84,11 @@ def test_what_counts_as_a_refusal(status, headers, is_refusal):
         ({"ratelimit": '"a";r=0;t=30', "ratelimit-policy": '"a";q=9;qu="content-bytes"'}, None),
         ({"ratelimit": '"default";r=0;t=30', "retry-after": "2"}, None),
         ({"ratelimit-remaining": "4", "ratelimit-reset": "8"}, (4, 8, 0)),
+        ({"ratelimit": "limit=10, remaining=4, reset=8"}, (4, 8, 0)),
+        ({"ratelimit-remaining": "4", "ratelimit-reset": str(NOW + 8)}, (4, 8, 0)),
+        ({"ratelimit-remaining": "4", "ratelimit-reset": str(NOW - 8)}, None),
+        (github(12, (NOW + 40) * 1000), (12, 40, 0)),
+        (github(0, 900), None),  # Some services mean seconds, and some milliseconds.
         (openai(5000, 4999, "12ms"), (3749, 10.012, 1 / 0.012)),
         (openai(60, 0, "59.5s"), (0, 69.5, 1)),
         (openai(10_000, 0, "23h59m55.68s"), (0, 3600, 10_000 / 86400)),

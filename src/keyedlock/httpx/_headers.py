@@ -10,8 +10,10 @@ from keyedlock._api.checks import MAX_COUNT
 
 # GitHub's window is this long. After a longer wait is cut to it, the next response says what is left of that.
 _LONGEST_WAIT = 3600.0
-# A reset beyond this is in some other unit, such as a date where we expect seconds.
+# A reset that is further off than this makes no sense.
 _ABSURD_RESET = 366 * 86400.0
+# A reset of at least this is a time since the epoch. At a thousand times as much, it is in milliseconds.
+_EARLIEST_DATE = 1e9
 # A bucket refills at the same pace after it is full. Keep to that pace until the next response can be here.
 _UNTIL_NEXT_RESPONSE = 10.0
 # The part of a bucket that is left for calls we have not heard of yet. It costs no throughput, as the bucket
@@ -66,11 +68,15 @@ class LimitHeaders:
 
     def _windows(self) -> Iterator[Allowance | None]:
         """Read GitHub's and the IETF's headers, whose allowance gets no more until it resets."""
-        resets_in = self._until(self._number("x-ratelimit-reset"))
-        yield _allowance(self._number("x-ratelimit-remaining"), resets_in)
+        # This one counts only as a date. As a duration, some services mean seconds and some milliseconds.
+        yield _allowance(self._number("x-ratelimit-remaining"), self._until(self._date("x-ratelimit-reset")))
         if self.retry_after() is not None:  # The IETF's draft has that override its own fields.
             return
-        yield _allowance(self._number("ratelimit-remaining"), self._number("ratelimit-reset"))  # Old drafts.
+        # The drafts up to 6 have a header for each figure, and draft 7 has them in one.
+        resets_in = self._until(self._date("ratelimit-reset")) or self._number("ratelimit-reset")
+        yield _allowance(self._number("ratelimit-remaining"), resets_in)
+        figures = dict(re.findall(r"(\w+)=([^,]*)", self._text("ratelimit")))
+        yield _allowance(_number(figures.get("remaining", "")), _number(figures.get("reset", "")))
         policies = _items(self._text("ratelimit-policy"))
         for name, state in _items(self._text("ratelimit")).items():
             if policies.get(name, {}).get("qu", "requests") in ("request", "requests"):
@@ -94,6 +100,12 @@ class LimitHeaders:
 
     def _number(self, name: str) -> float | None:
         return _number(self._text(name))
+
+    def _date(self, name: str) -> float | None:
+        number = self._number(name)
+        if number is None or number < _EARLIEST_DATE:
+            return None
+        return number if number < 1000 * _EARLIEST_DATE else number / 1000
 
     def _until(self, timestamp: float | None) -> float | None:
         return None if timestamp is None else timestamp - self._now
