@@ -5,6 +5,7 @@ import contextlib
 import gc
 import http.server
 import itertools
+import math
 import threading
 import time
 
@@ -249,6 +250,18 @@ async def test_the_collector_runs_only_while_a_response_lies_unread(but, monkeyp
 
 
 @on_virtual_clock
+@pytest.mark.usefixtures("no_automatic_collection")
+async def test_a_collection_that_is_put_off_is_tried_again_within_a_second(monkeypatch):
+    monkeypatch.setattr(_bodies, "_may_collect_at", math.inf)
+    client = async_client(httpx, Limiter(concurrency=1), lambda _: httpx.Response(200, content=chunks(b"a")))
+    await client.send(client.build_request("GET", URL), stream=True)
+    await asyncio.sleep(15.5)
+    monkeypatch.setattr(_bodies, "_may_collect_at", 0.0)
+    await client.get(URL)
+    assert now() == pytest.approx(16)
+
+
+@on_virtual_clock
 @pytest.mark.parametrize("status", [403, 429])
 async def test_nothing_is_sent_to_github_until_its_reset(status):
     arrivals = []
@@ -377,6 +390,24 @@ async def test_closing_the_client_closes_the_wrapped_transport(library):
         ):
             pass
     assert closed == ["async", "async", "sync", "sync"]
+
+
+@pytest.mark.parametrize("in_a_block", [True, False])
+async def test_closing_the_client_frees_the_slots_of_its_open_responses(library, in_a_block):
+    limiter, sync_limiter = Limiter(concurrency=1), blocking.Limiter(concurrency=1)
+
+    def in_a_thread():
+        client = sync_client(library, sync_limiter, lambda _: library.Response(200, content=iter([b"a"])))
+        with client if in_a_block else contextlib.closing(client):
+            response = client.send(client.build_request("GET", URL), stream=True)
+        return response, sync_limiter.status(HOST).holders
+
+    client = async_client(library, limiter, lambda _: library.Response(200, content=chunks(b"a")))
+    async with client if in_a_block else contextlib.aclosing(client):
+        response = await client.send(client.build_request("GET", URL), stream=True)
+    assert (response.is_closed, await holders(limiter)) == (False, 0)
+    response, held = await asyncio.to_thread(in_a_thread)
+    assert (response.is_closed, held) == (False, ())
 
 
 def test_wrong_arguments_are_refused_at_once():

@@ -39,18 +39,24 @@ def _watch(reference: weakref.ref[_Body], steps: int | None = None, wait: float 
     """
     if (body := reference()) is None or not body._finalizer.alive:
         return
-    loop = asyncio.get_running_loop()
-    if is_unread := body._steps == steps and steps % 2 == 0:
-        loop.call_soon(_collect)  # Not from here, where `body` keeps it alive.
-    wait = min(2 * wait, _LONGEST_WAIT) if is_unread else _UNREAD_FOR
-    loop.call_later(wait, _watch, reference, body._steps, wait, context=Context())
+    earlier, steps = steps, body._steps
+    del body  # Or it could not be collected.
+    if steps != earlier or steps % 2:
+        wait = _UNREAD_FOR
+    elif _collect():
+        wait = min(2 * wait, _LONGEST_WAIT)
+    asyncio.get_running_loop().call_later(wait, _watch, reference, steps, wait, context=Context())
 
 
-def _collect() -> None:
+def _collect() -> bool:
+    """Run the collector unless it has had its share of the time, and say whether it ran."""
     global _may_collect_at
-    if (began := time.monotonic()) >= _may_collect_at:
-        gc.collect()
-        _may_collect_at = began + (time.monotonic() - began) / _SHARE_FOR_COLLECTING
+    if (began := time.monotonic()) < _may_collect_at:
+        return False
+    used = time.thread_time()  # On a busy machine, the clock would count other processes' turns too.
+    gc.collect()
+    _may_collect_at = began + (time.thread_time() - used) / _SHARE_FOR_COLLECTING
+    return True
 
 
 class AsyncBody(_Body):
@@ -67,16 +73,16 @@ class AsyncBody(_Body):
                 yield chunk
                 self._steps += 1
         except BaseException:  # httpx does not close the response then, though its connection is gone.
-            self._release()
+            self.release()
             raise
 
     async def aclose(self) -> None:
         try:
             await self._stream.aclose()
         finally:
-            self._release()
+            self.release()
 
-    def _release(self) -> None:
+    def release(self) -> None:
         self._finalizer.detach()
         self._hold.release_now()
 
@@ -95,11 +101,14 @@ class Body(_Body):
                 yield chunk
                 self._steps += 1
         except BaseException:  # As above.
-            self._finalizer()
+            self.release()
             raise
 
     def close(self) -> None:
         try:
             self._stream.close()
         finally:
-            self._finalizer()
+            self.release()
+
+    def release(self) -> None:
+        self._finalizer()

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import sys
 import time
+import weakref
 from collections.abc import Callable, Hashable, Iterator
 from typing import TYPE_CHECKING, Any, Self
 
@@ -59,6 +60,7 @@ class _Limited:
         }
         # A list, so that threads that each make a default at once agree on the first.
         self._transports = [] if transport is None else [transport]
+        self._bodies: weakref.WeakKeyDictionary[AsyncBody | Body, None] = weakref.WeakKeyDictionary()
 
     def _wrapped(self, request: Any) -> Any:
         if not self._transports:
@@ -68,6 +70,17 @@ class _Limited:
     def _key_and_cost(self, request: Any) -> tuple[Hashable, int]:
         key = request.url.host if self._key is None else self._key(request)
         return key, self._cost(request) if callable(self._cost) else self._cost
+
+    def _keep_open(self, response: Any, hold: Any, body: type, stream: type) -> None:
+        response.stream = _as_stream(body, stream)(response.stream, hold)
+        self._bodies[response.stream] = None
+
+    def _closing(self) -> list[Any]:
+        """Release the holds of the open responses, and return the transports to close."""
+        for reference in self._bodies.keyrefs():  # An atomic copy, as another thread may be adding one.
+            if (body := reference()) is not None:
+                body.release()
+        return self._transports
 
     def _reports(self, response: Any, hold: Any) -> Iterator[Callable[[], Any]]:
         """Yield the calls that tell the limiter what `response` says."""
@@ -90,7 +103,7 @@ class AsyncLimitTransport(_Limited, _AsyncBase):
     what is left. It never retries. The hold is `response.extensions["keyedlock.hold"]`, for `settle`.
 
     Args:
-        limiter: Its limits are the ceiling. What it raises, such as `AcquireTimeout`, reaches the caller.
+        limiter: Its limits are the ceiling. The client raises its errors, such as `AcquireTimeout`.
         key: A function from a request to its key. The default is its host.
         cost: A request's cost in tokens, or a function from a request to that.
         transport: The transport that sends the requests. The default is the client library's own.
@@ -130,8 +143,7 @@ class AsyncLimitTransport(_Limited, _AsyncBase):
                 for report in self._reports(response, hold):
                     await report()
             if not response.is_closed:  # Otherwise it was read already, and nobody will close its stream.
-                body = _as_stream(AsyncBody, _library_of(request).AsyncByteStream)
-                response.stream = body(response.stream, hold)
+                self._keep_open(response, hold, AsyncBody, _library_of(request).AsyncByteStream)
                 undo.pop_all()
             return response
 
@@ -141,12 +153,12 @@ class AsyncLimitTransport(_Limited, _AsyncBase):
         return self
 
     async def __aexit__(self, *exc_info: Any) -> None:
-        for transport in self._transports:
+        for transport in self._closing():
             await transport.__aexit__(*exc_info)
 
     async def aclose(self) -> None:
-        """Close the transport that this one wraps. The limiter stays open."""
-        for transport in self._transports:
+        """Close the wrapped transport, and release the holds of open responses. The limiter stays open."""
+        for transport in self._closing():
             await transport.aclose()
 
 
@@ -180,8 +192,7 @@ class LimitTransport(_Limited, _Base):
                 for report in self._reports(response, hold):
                     report()
             if not response.is_closed:
-                body = _as_stream(Body, _library_of(request).SyncByteStream)
-                response.stream = body(response.stream, hold)
+                self._keep_open(response, hold, Body, _library_of(request).SyncByteStream)
                 undo.pop_all()
             return response
 
@@ -191,12 +202,12 @@ class LimitTransport(_Limited, _Base):
         return self
 
     def __exit__(self, *exc_info: Any) -> None:
-        for transport in self._transports:
+        for transport in self._closing():
             transport.__exit__(*exc_info)
 
     def close(self) -> None:
-        """Close the transport that this one wraps. The limiter stays open."""
-        for transport in self._transports:
+        """Close the wrapped transport, and release the holds of open responses. The limiter stays open."""
+        for transport in self._closing():
             transport.close()
 
 
