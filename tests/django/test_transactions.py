@@ -1,6 +1,7 @@
 """A key is free once its transaction has ended, however it ends, and not before."""
 
 import contextlib
+import contextvars
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -218,10 +219,13 @@ def test_a_lost_hold_rolls_back_a_transaction_inside_its_block(db, connection):
     assert committed() == 1 + (connection == "made before the import")
 
 
-def test_a_lost_hold_spares_the_transactions_of_other_threads(db):
+def test_a_lost_hold_spares_other_threads_unless_they_have_its_blocks_context(db):
+    """Each is given its context, as on some builds of Python a new thread inherits its starter's."""
     with KeyedLock(name="lock", max_hold=0.05)("k") as hold:
         eventually_sync(lambda: hold.lost)
-        elsewhere(atomic(write))
+        elsewhere(contextvars.Context().run, atomic(write))
+        with pytest.raises(HoldLost):
+            elsewhere(contextvars.copy_context().run, atomic(write), 2)
     assert committed() == 1
 
 
