@@ -4,9 +4,10 @@ import asyncio
 
 import pytest
 
-from keyedlock import Closed, Retry
-from keyedlock.commands import RUNNING
+from keyedlock import Closed, MemoryBackend, Retry
+from keyedlock.commands import RUNNING, CommandQueue
 from tests.commands.support import Gate, echoing
+from tests.support.loops import on_virtual_clock
 from tests.support.waiting import PATIENCE, eventually
 
 
@@ -99,6 +100,27 @@ async def test_a_wait_for_a_type_that_only_others_know_is_logged(replica, serve,
     serve(other)
     assert await draining == 7
     assert caplog.text.count("no handler") == 1
+
+
+@on_virtual_clock
+async def test_a_command_that_a_drain_found_running_elsewhere_is_still_retried(serve, drain):
+    backend = MemoryBackend()
+    queue, other = CommandQueue(name="q", backend=backend), CommandQueue(name="q", backend=backend)
+
+    async def flaky(command):
+        await asyncio.sleep(2.05)
+        return 1 / (command.attempt - 1)
+
+    async def work():
+        with pytest.raises(TimeoutError):
+            await queue.result("flaky", 1)
+
+    for each in queue, other:
+        each.handler("flaky", retry=Retry(2, delay=5))(flaky)
+    serve(other)
+    await other.enqueue("flaky", id="flaky")
+    await drain(queue, work)
+    assert await other.result("flaky", 600) == 1
 
 
 async def test_a_cancelled_handlers_clean_up_cannot_wait_for_a_queued_command(replica, serve):

@@ -177,7 +177,10 @@ class MemoryCommandStore:
         may_be_suspect: bool = True,
     ) -> Turn | CommandRecord | Suspect | None:
         found = self._runnable(command)
-        if found is None or token <= found.token or found.not_before > self._loop.time() + _TIMER_SLACK:
+        if found is None or token <= found.token:
+            return None
+        if found.not_before > self._loop.time() + _TIMER_SLACK:
+            self._schedule(found)  # A duplicate came early, and may have been its only delivery.
             return None
         follows_crash = found.in_turn
         crashes = found.crashes + follows_crash
