@@ -16,12 +16,10 @@ from keyedlock.kafka._clients.protocol import (
 )
 from keyedlock.kafka._committing import COMMIT_SECONDS, Committer
 from keyedlock.kafka._fetching import Fetcher, wait_with_timeout
-from keyedlock.kafka._functions import HandlerConfig
 from keyedlock.kafka._health import ConsumerHealth, GroupContact
-from keyedlock.kafka._job import RecordJob
 from keyedlock.kafka._lease import Lease, lease_clock
 from keyedlock.kafka._offsets import CommitState
-from keyedlock.kafka._partition import Partition
+from keyedlock.kafka._partition import HandlerConfig, Partition, RecordJob
 from keyedlock.kafka._reporting import PartitionStats, Reporter, stats_of
 
 _START_GRACE_SECONDS = 2.0  # A `start` that is cancelled while it connects leaks the socket.

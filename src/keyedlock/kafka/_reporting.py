@@ -7,8 +7,7 @@ from weakref import WeakKeyDictionary
 
 from keyedlock._api.errors import describe
 from keyedlock._api.events import logger
-from keyedlock.kafka._job import RecordJob
-from keyedlock.kafka._partition import Partition, PauseReason
+from keyedlock.kafka._partition import Partition, PauseReason, RecordJob
 
 _MAX_LAG_AGE_SECONDS = 10.0
 

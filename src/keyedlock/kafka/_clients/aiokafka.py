@@ -14,6 +14,7 @@ from aiokafka.errors import (
     OffsetMetadataTooLargeError,
 )
 
+from keyedlock._api import checks
 from keyedlock._api.keys import PLAIN_KEY_TYPES
 from keyedlock.kafka._clients import aiokafka_internals as internals
 from keyedlock.kafka._clients.protocol import (
@@ -26,7 +27,6 @@ from keyedlock.kafka._clients.protocol import (
     RetriableError,
     size_of_headers,
 )
-from keyedlock.kafka._functions import check_plain_function
 from keyedlock.kafka._metadata import fingerprint
 
 # A placeholder: `getmany()` with no partitions reads all, and discards what it had fetched for paused ones.
@@ -52,7 +52,8 @@ class AiokafkaClient(ConsumerRebalanceListener):  # type: ignore[misc]
         self._deserialize_key, self._deserialize_value = internals.deserializers_of(consumer)
         for part, fn in ("key", self._deserialize_key), ("value", self._deserialize_value):
             if fn is not None:
-                check_plain_function(f"{kind}: {part}_deserializer", fn, "data")
+                checks.plain_function(what := f"{kind}: {part}_deserializer", fn)
+                checks.takes(what, fn, "data")
 
     def decode(self, record: Record, /) -> tuple[Hashable, Exception | None]:
         key = order = record.key
