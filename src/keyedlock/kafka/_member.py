@@ -8,14 +8,13 @@ from typing import Any
 from keyedlock._api.events import logger
 from keyedlock._pool.runner import Runner
 from keyedlock._pool.scheduler import OldestFirst
-from keyedlock.kafka._assignment import Assignment
 from keyedlock.kafka._clients.protocol import (
     KafkaClient,
     PartitionName,
     RetriableError,
 )
 from keyedlock.kafka._committing import COMMIT_SECONDS, Committer
-from keyedlock.kafka._fetching import Fetcher, wait_with_timeout
+from keyedlock.kafka._fetching import Assignment, Fetcher, wait_with_timeout
 from keyedlock.kafka._health import ConsumerHealth, GroupContact
 from keyedlock.kafka._lease import Lease, lease_clock
 from keyedlock.kafka._offsets import CommitState
