@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from keyedlock import ExecutionCancelled, Retry
-from keyedlock.kafka import _member
+from keyedlock.kafka import _lease, _member
 from tests.kafka.support import DeadLetters, Handler
 from tests.support.waiting import eventually
 
@@ -156,7 +156,7 @@ async def test_a_stray_cancellation_in_a_handler_is_a_failure(topic, cancels_its
 
 
 async def test_a_record_that_holds_back_the_commit_is_reported(topic, caplog, monkeypatch):
-    monkeypatch.setattr(_member, "_WARNING_INTERVAL_SECONDS", 0.1)
+    monkeypatch.setattr(_lease, "_REMINDER_SECONDS", 0.1)
     await topic.fill(["a", "hung", "b"])
     topic.start(Handler(held=["hung"]))
     await eventually(lambda: "has waited another 0.1 s for the record at offset 1" in caplog.text)
@@ -165,7 +165,7 @@ async def test_a_record_that_holds_back_the_commit_is_reported(topic, caplog, mo
 
 @pytest.mark.parametrize("client", ["aiokafka"])
 async def test_a_stuck_batch_is_logged_with_its_range(topic, caplog, monkeypatch):
-    monkeypatch.setattr(_member, "_WARNING_INTERVAL_SECONDS", 0.1)
+    monkeypatch.setattr(_lease, "_REMINDER_SECONDS", 0.1)
     monkeypatch.setattr(_member, "_MONITOR_SECONDS", 0.05)
     await topic.fill("aaa")
     topic.start(lambda _: asyncio.Event().wait(), batch=10)

@@ -9,7 +9,7 @@ from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
 from keyedlock import otel
-from keyedlock.kafka import KeyedConsumer, _fetching, _health
+from keyedlock.kafka import KeyedConsumer, _fetching, _lease
 from tests.kafka.network import proxy_to
 from tests.kafka.support import Handler, first, impatient, on_confluent, on_every_protocol
 from tests.support.waiting import eventually
@@ -76,7 +76,7 @@ async def test_a_broker_that_is_away_at_the_start_is_reported_and_waited_for(top
 
 @on_confluent
 async def test_a_consumer_that_cannot_join_says_so(topic, caplog, monkeypatch):
-    monkeypatch.setattr(_health, "_JOIN_SECONDS", 0.1)
+    monkeypatch.setattr(_lease, "_JOIN_SECONDS", 0.1)
     async with proxy_to(topic.bootstrap) as (proxy, address):
         proxy.hold()
         consumer, _ = topic.start(Handler(), topic.consumer(bootstrap_servers=address))

@@ -5,7 +5,7 @@ from importlib.util import find_spec as _find_spec
 
 from keyedlock._api.extras import needs_extra
 from keyedlock.kafka._consumer import KeyedConsumer
-from keyedlock.kafka._health import ConsumerHealth
+from keyedlock.kafka._lease import ConsumerHealth
 from keyedlock.kafka._reporting import PartitionStats
 
 if _find_spec("confluent_kafka") is None:

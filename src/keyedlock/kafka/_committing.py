@@ -6,8 +6,7 @@ from collections.abc import Callable
 from keyedlock._api.events import logger
 from keyedlock.kafka._clients.protocol import Commit, KafkaClient, MetadataTooLarge, RetriableError
 from keyedlock.kafka._fetching import Assignment, Fetcher, wait_with_timeout
-from keyedlock.kafka._health import GroupContact
-from keyedlock.kafka._lease import Lease, lease_clock
+from keyedlock.kafka._lease import GroupContact, Lease, lease_clock
 from keyedlock.kafka._metadata import MAX_LENGTH
 from keyedlock.kafka._partition import Partition
 

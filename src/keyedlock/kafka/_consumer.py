@@ -19,7 +19,7 @@ from keyedlock._pool.runner import Runner
 from keyedlock._pool.scheduler import OldestFirst, Scheduler
 from keyedlock._pool.throttle import AnyLimiter, Throttle, check_limiter
 from keyedlock.kafka._clients.protocol import KafkaClient, PartitionName
-from keyedlock.kafka._health import ConsumerHealth
+from keyedlock.kafka._lease import ConsumerHealth
 from keyedlock.kafka._member import Member
 from keyedlock.kafka._partition import HandlerConfig, KeyFunction
 from keyedlock.kafka._reporting import PartitionStats

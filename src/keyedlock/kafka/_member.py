@@ -15,8 +15,7 @@ from keyedlock.kafka._clients.protocol import (
 )
 from keyedlock.kafka._committing import COMMIT_SECONDS, Committer
 from keyedlock.kafka._fetching import Assignment, Fetcher, wait_with_timeout
-from keyedlock.kafka._health import ConsumerHealth, GroupContact
-from keyedlock.kafka._lease import Lease, lease_clock
+from keyedlock.kafka._lease import ConsumerHealth, GroupContact, Lease, lease_clock
 from keyedlock.kafka._offsets import CommitState
 from keyedlock.kafka._partition import HandlerConfig, Partition, RecordJob
 from keyedlock.kafka._reporting import PartitionStats, Reporter, stats_of
@@ -24,7 +23,6 @@ from keyedlock.kafka._reporting import PartitionStats, Reporter, stats_of
 _START_GRACE_SECONDS = 2.0  # A `start` that is cancelled while it connects leaks the socket.
 _LEAVE_SECONDS = 10.0
 _UNWIND_SECONDS = 0.5
-_WARNING_INTERVAL_SECONDS = 60.0
 _MONITOR_SECONDS = 1.0
 
 
@@ -289,7 +287,7 @@ class Member:
 
     async def _monitor(self) -> None:
         """Check on a start that hangs, log what holds a partition back, and refresh the lag."""
-        reporter = Reporter(self._label, _WARNING_INTERVAL_SECONDS)
+        reporter = Reporter(self._label)
         while True:
             await asyncio.sleep(_MONITOR_SECONDS)
             if not self._start_finished.is_set():

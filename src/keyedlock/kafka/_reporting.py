@@ -2,11 +2,13 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import partial
 from operator import attrgetter
 from weakref import WeakKeyDictionary
 
 from keyedlock._api.errors import describe
 from keyedlock._api.events import logger
+from keyedlock.kafka._lease import Reminders
 from keyedlock.kafka._partition import Partition, PauseReason, RecordJob
 
 _MAX_LAG_AGE_SECONDS = 10.0
@@ -71,22 +73,21 @@ def stats_of(partition: Partition, now: float) -> PartitionStats:
 
 
 class Reporter:
-    """Logs what holds a partition back: each kind of warning at most once per `interval` and partition."""
+    """Logs what holds a partition back."""
 
-    def __init__(self, label: str, interval: float) -> None:
+    def __init__(self, label: str) -> None:
         self._label = label
-        self._interval = interval
-        self._warned_at: WeakKeyDictionary[Partition, dict[str, float]] = WeakKeyDictionary()
+        self._reminders = Reminders()
         self._oldest: WeakKeyDictionary[Partition, tuple[int, float]] = WeakKeyDictionary()
 
     def check(self, partition: Partition, now: float) -> None:
-        oldest = partition.oldest()
+        oldest, is_due = partition.oldest(), partial(self._reminders.is_due, partition.name)
         # Time how long one record stays the oldest. Its age would also flag a long queue that is moving.
         if oldest and self._has_lasted(partition, oldest.offset, now):
             message = "%s: %s has waited another %.3g s for %s."
             where = describe(self._label, oldest.user_key)
-            logger.warning(message, where, partition.name, self._interval, _records_of(oldest))
-        if partition.pause_reason == "metadata" and oldest and self._is_due(partition, "metadata", now):
+            logger.warning(message, where, partition.name, self._reminders.interval, _records_of(oldest))
+        if partition.pause_reason == "metadata" and oldest and is_due("metadata"):
             logger.warning(
                 "%s: %s is paused, as the metadata of its commit has no room for more records. "
                 "It goes on when old records finish. The oldest is %s.",
@@ -96,7 +97,7 @@ class Reporter:
             )
         if partition.pause_reason not in (None, "stopping") and oldest:
             key, records = partition.busiest_key()
-            if records > max(1, len(partition.jobs) / 2) and self._is_due(partition, "hot key", now):
+            if records > max(1, len(partition.jobs) / 2) and is_due("hot key"):
                 first = min((job for job in partition.jobs if job.user_key == key), key=attrgetter("offset"))
                 # More room is no cure: the key fills that too, and the commit's metadata soon sets a limit.
                 logger.warning(
@@ -110,20 +111,13 @@ class Reporter:
                     "Set" if partition.config.batch is None else "Raise",
                     _records_of(first),
                 )
-        if not partition.commit_state.is_complete and self._is_due(partition, "overflow", now):
+        if not partition.commit_state.is_complete and is_due("overflow"):
             message = "%s: the commit for %s has no room for all its finished records. Some may be repeated."
             logger.warning(message, self._label, partition.name)
 
-    def _is_due(self, partition: Partition, kind: str, now: float) -> bool:
-        warned_at = self._warned_at.setdefault(partition, {})
-        if kind in warned_at and now - warned_at[kind] < self._interval:
-            return False
-        warned_at[kind] = now
-        return True
-
     def _has_lasted(self, partition: Partition, offset: int, now: float) -> bool:
         oldest, since = self._oldest.get(partition, (None, now))
-        has_lasted = oldest == offset and now - since >= self._interval
+        has_lasted = oldest == offset and now - since >= self._reminders.interval
         if has_lasted or oldest != offset:
             self._oldest[partition] = offset, now
         return has_lasted
