@@ -16,7 +16,7 @@ from keyedlock.cli._errors import Failure, UsageError, printable
 from keyedlock.cli._options import Json, Limit, RedisPrefix, Url, check_redis_target, print_json
 from keyedlock.cli._reports import cut_line, duration, line, new_console, print_lines, table
 from keyedlock.cli._words import key_word, name_word, read_key, read_name, refuse_url
-from keyedlock.commands._info import info_of
+from keyedlock.commands._command import info_of
 from keyedlock.commands._store import CommandStore, Details, Search, State
 from keyedlock.redis._commands.finder import Finder, list_backlogs
 from keyedlock.redis._commands.layout import QueueLayout

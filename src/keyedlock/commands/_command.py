@@ -1,5 +1,6 @@
-"""What handlers are given, what they can answer, and how a failure reaches whoever asks for the result."""
+"""A command as users see it: what a handler is given and can answer, its failure, and what `info` says."""
 
+import contextlib
 import enum
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
@@ -7,6 +8,8 @@ from typing import Any, Final
 
 from keyedlock._api.errors import KeyedLockError, repr_with_key
 from keyedlock._api.retry import Retries, Retry
+from keyedlock.commands import _codec
+from keyedlock.commands._store import Details, State
 
 # An external job fails once this many calls in a row have raised. The pause doubles after each.
 _EXTERNAL_ATTEMPTS = 5
@@ -84,3 +87,46 @@ def external_retry(every: float) -> Retry:
     """A `start` or `check` that raises says nothing of its job, which may run and must keep its key."""
     longest = max(every, _LONGEST_EXTERNAL_BACKOFF)
     return Retry(_EXTERNAL_ATTEMPTS, delay=lambda failures, _: min(every * 2.0**failures, longest))
+
+
+@dataclass(frozen=True, slots=True)
+class CommandInfo:
+    """A command, as it was when it was read.
+
+    Attributes:
+        id: What `enqueue` returned.
+        type: Its type.
+        key: Its key, or `None`.
+        state: As `CommandQueue.state` gives it. One that waits for its key, a delay or a retry is `"queued"`.
+        attempt: How many times it has been run.
+        age: Seconds since `enqueue` or `retry` queued it, or the first command that it replaced. `None` if
+            that was not recorded.
+        error: Why it failed, or why it is being retried, as in `"OSError: disk full"`. Otherwise `None`.
+        params: Its parameters, or `None` once it has succeeded or been replaced. `repr` leaves them out.
+        due_in: Seconds until its delay ends or its retry is due, or `None` if it waits for neither.
+    """
+
+    id: str
+    type: str
+    key: Any
+    state: State
+    attempt: int
+    age: float | None
+    error: str | None
+    params: Any = field(repr=False)
+    due_in: float | None = None
+
+    __repr__ = repr_with_key
+
+
+def info_of(details: Details) -> CommandInfo:
+    error = params = None
+    if details.failure is not None:
+        error = ": ".join(filter(None, _codec.read_failure(details.failure)))
+    with contextlib.suppress(ValueError):
+        params = _codec.decode(details.params)
+    key = _codec.key_of(details.key)
+    due_in = details.due_in if details.state == "queued" else None
+    return CommandInfo(
+        details.id, details.type, key, details.state, details.attempt, details.age, error, params, due_in
+    )

@@ -35,9 +35,8 @@ from keyedlock._loop.per_loop import USE_A_SERVER_OR_BLOCKING, PerLoop
 from keyedlock._primitives.lock import KeyedLock
 from keyedlock._primitives.primitive import factory_of
 from keyedlock.commands import _codec
-from keyedlock.commands._command import Command, Registration, external_retry
+from keyedlock.commands._command import Command, CommandInfo, Registration, external_retry, info_of
 from keyedlock.commands._context import CompletionWatcher, QueueContext, QueueSettings
-from keyedlock.commands._info import CommandInfo, info_of
 from keyedlock.commands._memory_store import MemoryCommandStore
 from keyedlock.commands._replica import QueueState, Replica
 from keyedlock.commands._result_watch import ResultWatch
@@ -546,7 +545,7 @@ class CommandQueue:
             text += f", which has the key {show_key(_codec.key_of(record.key))}"
         message = "%s: %s. If that command needs this one to end first, this is a deadlock."
         args = "long waits inside a handler", message, self._settings.about(run.delivery.id), text
-        return queue_state.loop.call_later(SUSPECT_WAIT, queue_state.log.warn, *args)
+        return queue_state.loop.call_later(SUSPECT_WAIT, queue_state.context.log.warn, *args)
 
     def _check_not_behind(self, run: Run, command_id: str, record: CommandRecord) -> None:
         is_behind = (

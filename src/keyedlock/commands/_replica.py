@@ -1,25 +1,117 @@
 """Serving a queue on one event loop: taking as many commands as there are free workers, and stopping."""
 
 import asyncio
+import contextlib
 import contextvars
 import math
 from collections.abc import Hashable, Mapping
 
 from keyedlock._api.errors import LOOP_ENDED, BackendError, BackendUnavailable, Closed, KeyedLockError
+from keyedlock._api.events import logger
 from keyedlock._kernel.deadlock import detector_of
 from keyedlock._kernel.waits import whereabouts
-from keyedlock._loop.burst_log import BurstLog
 from keyedlock._loop.timers import Alarm
 from keyedlock.commands._command import Registration
 from keyedlock.commands._context import QueueContext
-from keyedlock.commands._drain import Drain
 from keyedlock.commands._run import Run, live_run
-from keyedlock.commands._store import Delivery
+from keyedlock.commands._store import UNFINISHED, Delivery
 from keyedlock.commands._workers import Quarantine, WorkerCounter, WorkerSlot
+
+# The store's hints go to the replicas that still take work, so one that drains polls.
+_DRAIN_POLL_SECONDS = 0.5
 
 _RETRY_DELAY = 0.5
 # How long a stopping replica waits for a `take` that is in flight, so that it can requeue those commands.
 _LAST_TAKE_TIMEOUT = 1.0
+
+
+class Drain:
+    """Runs the commands that a stopping replica's handlers await, and those ahead of them on their keys.
+
+    It does not `take` them, so other replicas are offered them too. The lock and `begin` decide, as always.
+
+    Attributes:
+        task: Runs for as long as a handler waits.
+    """
+
+    def __init__(self, replica: "Replica") -> None:
+        self.task: asyncio.Task[None] | None = None
+        self._replica = replica
+        self._loop = asyncio.get_running_loop()
+        self._wake = asyncio.Event()
+        self._alarm = Alarm(self._loop, self._wake.set)
+        self._is_closed = False
+        self._keys: dict[str, str | None] = {}  # By id, so that many waits on one key cost one read.
+        self._declined_until: dict[Delivery, float] = {}
+        self._missing_types: set[str] = set()
+
+    def wake(self) -> None:
+        """Look again, as a handler has begun to wait or a worker is free."""
+        self._wake.set()
+        if not self._is_closed and (self.task is None or self.task.done()) and self._awaited():
+            self.task = asyncio.Task(self._work(), name="keyedlock-drain", context=contextvars.Context())
+            self.task.add_done_callback(self._replica.note_end)
+
+    def put_off(self, delivery: Delivery) -> None:
+        """Do not try a command again at once. It could not begin, as when another replica is running it."""
+        self._declined_until[delivery] = self._loop.time() + _DRAIN_POLL_SECONDS
+
+    def close(self) -> None:
+        self._is_closed = True
+        if self.task is not None:
+            self.task.cancel()
+
+    def _awaited(self) -> list[str]:
+        return [command_id for run in self._replica.runs.values() for command_id in run.slot.awaited]
+
+    async def _work(self) -> None:
+        try:
+            while awaited := self._awaited():
+                self._wake.clear()
+                with contextlib.suppress(KeyedLockError):  # The handlers' own reads report an outage.
+                    await self._start_due(awaited)
+                self._alarm.ring_by(self._loop.time() + _DRAIN_POLL_SECONDS)
+                await self._wake.wait()
+        finally:
+            self._alarm.cancel()
+
+    async def _start_due(self, awaited: list[str]) -> None:
+        store, seen_keys = self._replica.context.store, set[str | None]()
+        for command_id in awaited:
+            if self._replica.workers.available <= 0:
+                return
+            if self._keys.get(command_id) in seen_keys or self._is_here(command_id):
+                continue
+            found = await store.details(command_id)
+            if found is not None and found.state in UNFINISHED and found.key is not None:
+                self._keys[command_id] = found.key
+                seen_keys.add(found.key)
+            if found is not None and found.behind is not None:
+                found = await store.details(found.behind)
+            if found is not None and found.state in UNFINISHED:
+                self._start_if_due(Delivery(found.type, found.id, found.key), found.due_in)
+
+    def _start_if_due(self, delivery: Delivery, due_in: float | None) -> None:
+        now = self._loop.time()
+        due = max(now + (due_in or 0), self._declined_until.get(delivery, now))
+        if delivery.type not in self._replica.registrations:
+            self._warn_of_missing_type(delivery)
+        elif due > now:
+            self._alarm.ring_by(due)
+        elif self._replica.workers.available > 0 and not self._is_here(delivery.id):
+            self._replica.start_awaited(delivery)
+
+    def _is_here(self, command_id: str) -> bool:
+        return any(run.delivery.id == command_id for run in self._replica.runs.values())
+
+    def _warn_of_missing_type(self, delivery: Delivery) -> None:
+        if delivery.type not in self._missing_types:
+            self._missing_types.add(delivery.type)
+            logger.warning(
+                "%s: aclose waits for another replica to run it, as this one has no handler for %r.",
+                self._replica.context.settings.about(delivery.id),
+                delivery.type,
+            )
 
 
 class Replica:
@@ -32,15 +124,13 @@ class Replica:
         self.finished = asyncio.Event()
         self.is_stopping = False
         self.error: BaseException | None = None
-        self._context = context
-        self._registrations = registrations
+        self.context = context
+        self.registrations = registrations
         self._loop = asyncio.get_running_loop()
         self._contextvars = contextvars.copy_context()
         self._wake = asyncio.Event()
-        self._workers = WorkerCounter(concurrency, self._on_worker_free)
-        self._drain = Drain(
-            context, registrations, self._workers, self.runs.values(), self._start_awaited, self._note_end
-        )
+        self.workers = WorkerCounter(concurrency, self._on_worker_free)
+        self._drain = Drain(self)
         self._quarantine = Quarantine()
         self._quarantine_alarm = Alarm(self._loop, self._wake.set)
         self._may_have_work = True
@@ -70,7 +160,7 @@ class Replica:
         return sum(run.stop() for run in self.runs.values())
 
     def on_ready(self, command_type: str | None, delay: float) -> None:
-        if self.is_stopping or (command_type is not None and command_type not in self._registrations):
+        if self.is_stopping or (command_type is not None and command_type not in self.registrations):
             return
         if delay <= 0:
             self._may_have_work = True
@@ -87,11 +177,11 @@ class Replica:
             self._drain.wake()
 
     async def _dispatch(self) -> None:
-        unwatch = self._context.store.watch(self)
+        unwatch = self.context.store.watch(self)
         try:
             while not self.is_stopping:
                 self._start_suspects()
-                if self._may_have_work and self._workers.available > 0:
+                if self._may_have_work and self.workers.available > 0:
                     self._may_have_work = False
                     await self._take()
                 else:
@@ -101,26 +191,26 @@ class Replica:
             unwatch()
 
     def _start_suspects(self) -> None:
-        while self._workers.available > 0 and (when := self._quarantine.next_at()) < math.inf:
+        while self.workers.available > 0 and (when := self._quarantine.next_at()) < math.inf:
             if when > (now := self._loop.time()):
                 self._quarantine_alarm.ring_by(when)
                 return
-            slot = WorkerSlot(self._workers)
+            slot = WorkerSlot(self.workers)
             self._start(self._quarantine.admit(slot, now), slot, may_be_suspect=True)
 
     def _requeue_suspects(self) -> None:
         while self._quarantine.waiting:
-            self._start(self._quarantine.waiting.popitem()[0], WorkerSlot(self._workers))
+            self._start(self._quarantine.waiting.popitem()[0], WorkerSlot(self.workers))
 
-    def _start_awaited(self, delivery: Delivery) -> None:
-        self._start(delivery, WorkerSlot(self._workers), may_be_suspect=True, is_awaited=True)
+    def start_awaited(self, delivery: Delivery) -> None:
+        self._start(delivery, WorkerSlot(self.workers), may_be_suspect=True, is_awaited=True)
 
     def _start(
         self, delivery: Delivery, slot: WorkerSlot, *, may_be_suspect: bool = False, is_awaited: bool = False
     ) -> None:
-        registration = self._registrations[delivery.type]
+        registration = self.registrations[delivery.type]
         run = Run(
-            self._context, delivery, registration, slot, may_be_suspect=may_be_suspect, is_awaited=is_awaited
+            self.context, delivery, registration, slot, may_be_suspect=may_be_suspect, is_awaited=is_awaited
         )
         run.is_shutting_down = self.is_stopping
         # An earlier run here may have lost its hold, and still be in its handler or writing its result. The
@@ -134,11 +224,11 @@ class Replica:
         task.add_done_callback(self._on_run_done)
 
     async def _take(self) -> None:
-        settings, available = self._context.settings, self._workers.available
+        settings, available = self.context.settings, self.workers.available
         # Reserve the workers, or handlers that finish waiting could take them during the request.
-        self._workers.acquire(available)
+        self.workers.acquire(available)
         try:
-            taken = await self._context.store.take(self._registrations, available)
+            taken = await self.context.store.take(self.registrations, available)
         except KeyedLockError as error:
             # If the store refuses the first request, the set-up is wrong. A later refusal may be transient.
             is_later_refusal = isinstance(error, BackendError) and self._has_reached_store
@@ -153,9 +243,9 @@ class Replica:
         else:
             for delivery in taken.deliveries:
                 if delivery not in self._quarantine.waiting:
-                    self._start(delivery, WorkerSlot(self._workers))
+                    self._start(delivery, WorkerSlot(self.workers))
         finally:
-            self._workers.release(available)
+            self.workers.release(available)
         self._has_reached_store, self._is_failing = True, False
         if taken.more_in is not None:
             self.on_ready(None, taken.more_in)
@@ -180,15 +270,15 @@ class Replica:
                 self._requeue_suspects()
         elif run.delivery.key is not None and run.handler is not None:
             self.on_ready(None, 0)  # Look for the key's next command now, ahead of the store's hint.
-        self._note_end(task)
+        self.note_end(task)
 
     def _on_dispatcher_done(self, task: asyncio.Task[None]) -> None:
         self._alarm.cancel()
         self._quarantine_alarm.cancel()
         self.stop()
-        self._note_end(task)
+        self.note_end(task)
 
-    def _note_end(self, task: asyncio.Task[None]) -> None:
+    def note_end(self, task: asyncio.Task[None]) -> None:
         if not task.cancelled() and (error := task.exception()) is not None:
             self.error = self.error or error
             self.stop()
@@ -204,7 +294,6 @@ class QueueState:
     def __init__(self, context: QueueContext, loop: asyncio.AbstractEventLoop) -> None:
         self.context = context
         self.loop = loop
-        self.log = BurstLog(context.settings.label, loop)
         # More than one only while a `serve` that was cancelled winds down.
         self.replicas: list[Replica] = []
         self.is_closing = self.is_closed = False
@@ -222,7 +311,9 @@ class QueueState:
             return f"the work of {self.context.settings.label} to end. It is held up by {whereabouts(tasks)}"
 
         runs = replica.runs.items()
-        await detector_of(self.loop).stalls.wait(replica.finished.wait(), self.log, describe, runs.__len__)
+        await detector_of(self.loop).stalls.wait(
+            replica.finished.wait(), self.context.log, describe, runs.__len__
+        )
 
     def close(self) -> None:
         self.is_closing = self.is_closed = True

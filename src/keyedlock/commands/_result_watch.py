@@ -40,7 +40,7 @@ class ResultWatch:
             return
         self.cancel()
         about = state.context.settings.about(self._command_id)
-        state.log.warn("long waits", "%s for %s.%s", opening, about, _describe(found))
+        state.context.log.warn("long waits", "%s for %s.%s", opening, about, _describe(found))
 
     def _find_stalls(self) -> Stalls:
         is_delayed = self._delay_ends is not None and self._queue_state.loop.time() < self._delay_ends
