@@ -19,15 +19,12 @@ from keyedlock._api.errors import (
     ExecutionCancelled,
     KeyedLockError,
     QueueFull,
-    show_key,
 )
 from keyedlock._api.events import OnEvent, hooks_of
 from keyedlock._api.keys import MAX_NAME_LENGTH, InnerName
 from keyedlock._api.protocols import Backend
 from keyedlock._api.retry import Retries, check_retry
-from keyedlock._kernel.long_waits import SUSPECT_WAIT
 from keyedlock._kernel.memory_backend import MemoryBackend
-from keyedlock._kernel.request import enclosing_requests
 from keyedlock._loop import overrides
 from keyedlock._loop.burst_log import BurstLog
 from keyedlock._loop.cancellation import unwinding
@@ -39,8 +36,8 @@ from keyedlock.commands._command import Command, CommandInfo, Registration, exte
 from keyedlock.commands._context import CompletionWatcher, QueueContext, QueueSettings
 from keyedlock.commands._memory_store import MemoryCommandStore
 from keyedlock.commands._replica import QueueState, Replica
-from keyedlock.commands._result_watch import ResultWatch
-from keyedlock.commands._run import Run, live_run
+from keyedlock.commands._result_wait import ResultWait
+from keyedlock.commands._run import Run
 from keyedlock.commands._store import (
     UNFINISHED,
     CommandRecord,
@@ -329,10 +326,10 @@ class CommandQueue:
         queue_state = self._states.get()
         if (run := self._run_of_current_task(queue_state)) is not None and run.delivery.id == command_id:
             raise settings.error(Deadlock, command_id, "a handler cannot wait for its own result")
-        if seconds == 0:
-            record: CommandRecord | None = await self._read(queue_state, command_id)
-        else:
-            record = await self._wait_for_end(queue_state, command_id, seconds)
+        read = functools.partial(self._read, queue_state, command_id)
+        record = await (
+            read() if seconds == 0 else ResultWait(queue_state, command_id, seconds).last_record(read)
+        )
         if record is None or record.state in UNFINISHED:
             raise TimeoutError(f"{settings.about(command_id)}: it did not end within the timeout.")
         if record.state == "cancelled":
@@ -489,72 +486,6 @@ class CommandQueue:
         with self._settings.labelling(None):
             async for details in self._states.get().context.store.find(search):
                 yield info_of(details)
-
-    async def _wait_for_end(
-        self, queue_state: QueueState, command_id: str, seconds: float | None
-    ) -> CommandRecord | None:
-        """Wait until the command ends or the time is up, and return its record as it was last read."""
-        run, hint = live_run(), asyncio.Event()
-        if run is not None and run.context.identity != queue_state.context.identity:
-            run = None
-        record = waiting_slot = warning = watch = None
-        try:
-            async with asyncio.timeout(seconds):
-                with queue_state.context.completions.watching(command_id, hint.set):
-                    while True:
-                        was_closed = queue_state.is_closed or (run is not None and run.is_forced_to_stop)
-                        hint.clear()
-                        record = await self._read(queue_state, command_id)
-                        if record.state not in UNFINISHED:
-                            break
-                        if was_closed:
-                            raise self._settings.error(
-                                Closed, command_id, "the queue was closed before it ended"
-                            )
-                        if run is not None and waiting_slot is None:
-                            self._check_not_behind(run, command_id, record)
-                            waiting_slot = run.slot
-                            waiting_slot.begin_wait(command_id)
-                            if seconds is None:
-                                warning = self._warn_later(queue_state, run, command_id, record)
-                        if run is None and seconds is None:
-                            watch = watch or ResultWatch(queue_state, command_id, hint.set)
-                            await watch.report()
-                        await hint.wait()
-                # A caller that holds a lock does not wait for a free worker, since the handlers that have
-                # the workers may be waiting for that lock.
-                if waiting_slot is not None and not any(enclosing_requests(own=True)):
-                    await waiting_slot.wait_for_free_worker()
-        except TimeoutError:
-            pass
-        finally:
-            if warning is not None:
-                warning.cancel()
-            if watch is not None:
-                watch.cancel()
-            if waiting_slot is not None:
-                waiting_slot.end_wait(command_id)
-        return record
-
-    def _warn_later(
-        self, queue_state: QueueState, run: Run, command_id: str, record: CommandRecord
-    ) -> asyncio.TimerHandle:
-        """A longer circle may span replicas, so it cannot be proven here."""
-        text = f"it has waited {SUSPECT_WAIT:g} seconds for command {command_id!r}"
-        if record.key is not None:
-            text += f", which has the key {show_key(_codec.key_of(record.key))}"
-        message = "%s: %s. If that command needs this one to end first, this is a deadlock."
-        args = "long waits inside a handler", message, self._settings.about(run.delivery.id), text
-        return queue_state.loop.call_later(SUSPECT_WAIT, queue_state.context.log.warn, *args)
-
-    def _check_not_behind(self, run: Run, command_id: str, record: CommandRecord) -> None:
-        is_behind = (
-            record.key is not None and record.key == run.delivery.key and command_id != run.delivery.id
-        )
-        if is_behind and live_run() is run:
-            key = show_key(_codec.key_of(record.key))
-            text = f"it is behind the caller, {run.delivery.id!r}, on the key {key}, so it cannot start"
-            raise self._settings.error(Deadlock, command_id, text)
 
     def _full(self, command_id: str) -> QueueFull:
         return self._settings.error(

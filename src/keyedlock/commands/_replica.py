@@ -311,9 +311,8 @@ class QueueState:
             return f"the work of {self.context.settings.label} to end. It is held up by {whereabouts(tasks)}"
 
         runs = replica.runs.items()
-        await detector_of(self.loop).stalls.wait(
-            replica.finished.wait(), self.context.log, describe, runs.__len__
-        )
+        stalls = detector_of(self.loop).stalls
+        await stalls.wait(replica.finished.wait(), self.context.log, describe, runs.__len__)
 
     def close(self) -> None:
         self.is_closing = self.is_closed = True

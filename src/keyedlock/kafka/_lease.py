@@ -1,4 +1,4 @@
-"""What the group's answers show: the lease, within which alone records start, and a member's health."""
+"""What the group's answers show: the lease, without which no record starts, and a member's health."""
 
 import asyncio
 import functools
