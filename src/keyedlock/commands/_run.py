@@ -110,12 +110,11 @@ class Run:
                     await self._write_outcome()
         except HoldLost:
             pass  # The lock has reported it.
+        except AcquireTimeout:
+            self.decline()
         except KeyedLockError as error:
-            if isinstance(error, AcquireTimeout) and not isinstance(error, BackendUnavailable):
-                self.decline()
-            else:
-                context.settings.report(context.settings.relabel(error, self.delivery.id))
-                self._pending_write = self._pause("unstarted", _FAILED_DELAY)
+            context.settings.report(context.settings.relabel(error, self.delivery.id))
+            self._pending_write = self._pause("unstarted", _FAILED_DELAY)
         except asyncio.CancelledError:
             # Only the end of the loop cancels this task. That is a forced shutdown, so it must not count as
             # a crash.
