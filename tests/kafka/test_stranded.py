@@ -4,7 +4,9 @@ The real cause is a race in librdkafka. Here, one client alone has a route to th
 """
 
 import asyncio
+import gc
 import threading
+import weakref
 
 import pytest
 
@@ -157,6 +159,30 @@ async def test_no_client_is_replaced_while_the_broker_is_away(topic, route, monk
     cut_off(proxy)
     await eventually(lambda: consumer.health().answer_age > 4)
     assert REPLACED not in caplog.text
+
+
+@on_confluent
+async def test_the_trial_clients_of_an_outage_do_not_pile_up(topic, route, monkeypatch, request):
+    """Each has threads and sockets, and an idle process seldom runs the cyclic collector."""
+    made = []
+
+    class Noted(confluent_connection.AdminClient):
+        def __init__(self, settings):
+            super().__init__(settings)
+            made.append(weakref.ref(self))
+
+    proxy, address = route
+    await topic.fill("a")
+    await start(topic, Handler(), bootstrap_servers=address)
+    await topic.until_committed(1)
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    with monkeypatch.context() as patch:
+        patch.setattr(confluent_connection, "AdminClient", Noted)
+        cut_off(proxy)
+        await eventually(lambda: len(made) > len(ROLES))
+    await eventually(lambda: made[0]() is None)
+    proxy.heal()
 
 
 @pytest.mark.parametrize("client", ["new-protocol"])

@@ -189,13 +189,16 @@ class Connection(Generic[Client]):
 
     async def _new_client_connects(self) -> bool:
         def ask() -> bool:
-            return bool(AdminClient(self._trial_settings).list_topics(self._topic, _CONNECT_SECONDS).brokers)
+            try:
+                client = AdminClient(self._trial_settings)
+                return bool(client.list_topics(self._topic, _CONNECT_SECONDS).brokers)
+            except KafkaException:
+                # Caught here. In a future, its traceback would keep the client's threads and sockets open.
+                return False
 
         thread = ClientThread(self._label, on_end=lambda: None)
         try:
             return await thread.call(ask)
-        except KafkaException:
-            return False
         finally:
             thread.end().cancel()
 
