@@ -168,3 +168,20 @@ async def test_what_a_closing_pool_cancels_does_not_count_as_parked(work, during
     with pytest.raises(Closed):
         await batch
     assert not work.parked
+
+
+async def test_an_item_whose_handler_awaits_something_cancelled_is_retried_and_not_parked():
+    work, answers = Work(), [asyncio.Future(), asyncio.Future()]
+    answers[0].cancel()
+    answers[1].set_result(None)
+    [outcome] = await work.process(KeyedPool(retry=Retry(2)), ["a"], fn=lambda item: answers.pop(0))
+    assert outcome.ok
+    assert not work.parked
+
+
+async def test_items_that_never_started_are_not_logged_as_failing_after_a_cancellation(caplog):
+    work, limiter = Work(), Semaphore(5)
+    await limiter.aclose()
+    with pytest.raises(Closed):
+        await work.process(KeyedPool(limiter=limiter), ["a", "b", "c"])
+    assert "after it was cancelled" not in caplog.text

@@ -149,8 +149,11 @@ class Runner:
         return failure
 
     def log_error_after_cancel(self, job: PoolJob, error: BaseException | None) -> None:
-        """Log the error of a cancelled job, since nobody is waiting for its result."""
-        if isinstance(error, Exception):
+        """Log the error of a cancelled job, since nobody is waiting for its result.
+
+        One that was only waiting has done no work, so its error is a lock's or a limiter's and no news.
+        """
+        if isinstance(error, Exception) and not job.is_waiting:
             where = self.scheduler.subject.about(job.key)
             logger.error("%s: a job failed after it was cancelled.", where, exc_info=error)
 
@@ -267,7 +270,6 @@ class Runner:
             if events is not None:
                 events.released(job, acquired_at, error if isinstance(error, Exception) else None)
             if isinstance(error, asyncio.CancelledError) and job.task and not job.task.cancelling():
-                job.was_called = False
                 raise self.cancellation_error(job) from error  # `fn` awaited something cancelled.
             raise
         if events is not None:
