@@ -109,6 +109,21 @@ async def test_a_member_with_nothing_to_do_is_ok_unless_it_is_cut_off(topic, is_
         await asyncio.gather(*(each.aclose() for each in members))
 
 
+async def test_a_rebalance_that_waits_for_another_member_is_logged(topic, caplog, monkeypatch):
+    await topic.fill("a")
+    handler = Handler(held="b")
+    topic.start(handler)
+    await topic.until_committed(1)
+    await until_state(topic.start(handler)[0], "running")
+    await topic.send("b")
+    await eventually(lambda: 1 in handler.started)
+
+    monkeypatch.setattr(_lease, "_JOIN_SECONDS", 0)
+    topic.start(handler)  # The member with no partition rejoins at once, and the other waits for its handler.
+    await eventually(lambda: "for the group to end its rebalance" in caplog.text)
+    handler.release("b")
+
+
 def test_a_consumer_that_was_never_run_is_not_ok():
     health = KeyedConsumer({"group.id": "g"}, ["orders"], Handler()).health()
     assert (health.ok, health.state) == (False, "joining")

@@ -104,7 +104,7 @@ class Committer:
             return False
         if unchecked:
             topic = unchecked[0].name.topic
-            raise RetriableError(f"the broker does not answer, or no longer has topic {topic!r}")
+            raise RetriableError from ConnectionError(f"the broker is silent, or has no topic {topic!r}")
         return True
 
     def _owns(self, partition: Partition) -> bool:

@@ -120,11 +120,20 @@ class GroupContact:
         self._lease_seconds = lease_seconds
         self._answered_at: float | None = None
         self._committed_at: float | None = None
+        self._rejoining_since = math.inf
         self._error: BaseException | None = None
         self._reminders = Reminders()
 
     def note_answer(self) -> None:
         self._answered_at, self._error = lease_clock(), None
+
+    def note_rejoin(self) -> None:
+        """Hear that the member has given up all its partitions, and waits for an assignment."""
+        self._rejoining_since = lease_clock()
+
+    def note_assignment(self) -> None:
+        self.note_answer()
+        self._rejoining_since = math.inf
 
     def note_commit(self) -> None:
         self.note_answer()
@@ -156,6 +165,12 @@ class GroupContact:
             elif health.state == "joining" and (waited := lease_clock() - began) > _JOIN_SECONDS:
                 message = "%s: has not joined its group in %.3g s. Check the broker's address and the topics."
                 self.warn_now_and_then(message, waited)
+            elif health.ok and (waited := lease_clock() - self._rejoining_since) > _JOIN_SECONDS:
+                self.warn_now_and_then(
+                    "%s: has waited %.3g s for the group to end its rebalance. The group waits for slow "
+                    "members, and for the session timeout of any that are gone.",
+                    waited,
+                )
             if (
                 asks_while_joining
                 if health.answer_age is None

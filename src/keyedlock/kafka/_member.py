@@ -177,7 +177,7 @@ class Member:
             elif commit_state.committed is not None:
                 starts[name] = commit_state.committed.offset
         self._lease.note_assignment()
-        self._contact.note_answer()
+        self._contact.note_assignment()
         self._fetcher.capacity_changed.set()
         return starts
 
@@ -196,6 +196,8 @@ class Member:
             for partition in partitions:
                 partition.abort()
                 self._assignment.pop(partition.name, None)
+        if not self._assignment and self._client.reports_empty_assignment:
+            self._contact.note_rejoin()
 
     def connection_failed(self, error: Exception) -> None:
         self._contact.note_error(error)
@@ -294,7 +296,8 @@ class Member:
                 self._client.check_start()
             for partition in self._partitions():
                 reporter.check(partition, self.scheduler.loop.time())
-            await self._fetcher.refresh_log_ends()
+            if self._contact.health().state != "cut_off":  # The client would log each failed try.
+                await self._fetcher.refresh_log_ends()
 
     async def _check_topics(self) -> None:
         while True:
