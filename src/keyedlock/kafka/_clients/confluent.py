@@ -118,12 +118,9 @@ class ConfluentSettings:
             )
         self.group = str(settings["group.id"])
         self.for_member = {**_DEFAULTS, **settings, **_REQUIRED}
-        self.for_watermarks = {
-            name: each for name, each in self.for_member.items() if name not in _MEMBER_ONLY_SETTINGS
-        } | _QUICK_RECONNECTS
-        # Log only errors, or the admin client would warn of every consumer setting.
-        self.for_admin = {**self.for_watermarks, "log_level": 3, "allow.auto.create.topics": False}
-        self.for_trials = {**self.for_admin, "log_level": 0}
+        shared = {name: each for name, each in self.for_member.items() if name not in _MEMBER_ONLY_SETTINGS}
+        # They log nothing, as they would only repeat the member's errors, and warn of its settings.
+        self.for_readers = {**shared, **_QUICK_RECONNECTS, "log_level": 0, "allow.auto.create.topics": False}
         given = {**settings.get("default.topic.config", {}), **settings}
 
         def lowered(name: str, default: object = "") -> str:
@@ -247,7 +244,7 @@ class ConfluentClient:
             return range(*found)
 
         # A second consumer that never joins. On the member's, a request would queue behind a fetch.
-        reader = self._reader("watermarks", Consumer, self._settings.for_watermarks)
+        reader = self._reader("watermarks", Consumer, self._settings.for_readers)
         with _translating_errors():
             return await reader.call(ask)
 
@@ -261,7 +258,7 @@ class ConfluentClient:
             return answer
 
         # confluent-kafka gives topic ids only to an admin client.
-        reader = self._reader("topic ids", AdminClient, self._settings.for_admin)
+        reader = self._reader("topic ids", AdminClient, self._settings.for_readers)
         found = (await asyncio.wrap_future(await reader.call(ask))).topic_id
         halves = found.get_most_significant_bits(), found.get_least_significant_bits()
         return struct.pack(">qq", *halves) if any(halves) else None
@@ -327,7 +324,7 @@ class ConfluentClient:
     def _connect(
         self, role: str, make: Callable[[dict[str, Any]], Client], settings: dict[str, Any]
     ) -> Connection[Client]:
-        connection = Connection(self._label, make, settings, self._topics[0], self._settings.for_trials)
+        connection = Connection(self._label, make, settings, self._topics[0], self._settings.for_readers)
         self._connections[role] = connection
         return connection
 
