@@ -122,7 +122,7 @@ async def test_a_limiter_that_refuses_for_now_fails_no_record(topic, caplog):
     assert handler.finished == [0, 1]
 
 
-async def test_a_closed_limiter_ends_the_run_and_parks_nothing(topic):
+async def test_a_closed_limiter_ends_the_run_and_parks_nothing(topic, caplog):
     await topic.fill("ab")
     limiter = Semaphore(1)
     await limiter.aclose()
@@ -130,6 +130,7 @@ async def test_a_closed_limiter_ends_the_run_and_parks_nothing(topic):
     with pytest.raises(Closed):
         await run
     assert await topic.commit() == (0, "")
+    assert "after it was cancelled" not in caplog.text  # The second record's handler never started.
 
 
 async def test_a_record_with_no_key_for_the_limiter_is_parked_in_its_turn(topic):

@@ -177,11 +177,3 @@ async def test_an_item_whose_handler_awaits_something_cancelled_is_retried_and_n
     [outcome] = await work.process(KeyedPool(retry=Retry(2)), ["a"], fn=lambda item: answers.pop(0))
     assert outcome.ok
     assert not work.parked
-
-
-async def test_items_that_never_started_are_not_logged_as_failing_after_a_cancellation(caplog):
-    work, limiter = Work(), Semaphore(5)
-    await limiter.aclose()
-    with pytest.raises(Closed):
-        await work.process(KeyedPool(limiter=limiter), ["a", "b", "c"])
-    assert "after it was cancelled" not in caplog.text
