@@ -6,11 +6,13 @@ import sys
 
 import pytest
 
-from tests.kafka.support import DeadLetters, Handler, on_aiokafka, on_confluent
+from keyedlock.kafka import KeyedConsumer
+from tests.kafka.network import proxy_to
+from tests.kafka.support import DeadLetters, Handler, on_aiokafka, on_confluent, source
 from tests.support.docs import ROOT, python_blocks, run_block
 from tests.support.waiting import eventually
 
-PROGRAM, BATCHES = python_blocks(ROOT / "docs/guides/kafka.md")
+PROGRAM, CONFLUENT_PARKING, BATCHES = python_blocks(ROOT / "docs/guides/kafka.md")
 POOL_LOOP, LOCK_LOOP, PROBE = python_blocks(ROOT / "docs/internals/details/kafka.md")
 
 on_both_loops = pytest.mark.parametrize("code", [POOL_LOOP, LOCK_LOOP], ids=["pool", "lock"])
@@ -33,6 +35,56 @@ async def test_the_first_program_rides_out_its_outage_and_parks_one_record_with_
     headers = {name.removeprefix("origin."): value.decode() for name, value in parked.headers}
     assert headers.pop("error").startswith("UnicodeDecodeError")
     assert (parked.key, headers) == (b"7", {"topic": topic.name, "partition": "0", "offset": "0"})
+
+
+async def parked_in(topic):
+    async with source("aiokafka", topic.bootstrap, None) as reader:
+        reader.subscribe([f"{topic.name}-dead"])
+        return await reader.getone()
+
+
+@on_aiokafka
+async def test_the_first_program_parks_its_record_once_the_broker_answers_again(topic, tmp_path):
+    outage = """
+from aiokafka.errors import UnknownTopicOrPartitionError
+failures, send = [UnknownTopicOrPartitionError()], AIOKafkaProducer.send_and_wait
+
+async def send_after_an_outage(*args, **options):
+    if failures:
+        raise failures.pop()
+    return await send(*args, **options)
+
+AIOKafkaProducer.send_and_wait = send_after_an_outage
+asyncio.run(main())
+"""
+    code = PROGRAM.replace('f"orders-{uuid.uuid4()}"', repr(topic.name)).replace(
+        "asyncio.run(main())", outage
+    )
+    await asyncio.to_thread(run_block, code, {"KAFKA_BOOTSTRAP": topic.bootstrap}, tmp_path)
+    assert (await parked_in(topic)).key == b"7"
+
+
+@on_confluent
+async def test_a_message_is_parked_on_confluent_once_the_broker_answers_again(topic, start):
+    await topic.fill("ab")
+
+    async def handle(message):
+        return 1 / message.offset()
+
+    async with proxy_to(topic.bootstrap) as (proxy, address):
+        proxy.refuse()
+        park = defined_by(CONFLUENT_PARKING, "parking_in")(address, f"{topic.name}-dead")
+        consumer = KeyedConsumer(
+            topic.consumer(), [topic.name], handle, dead_letter=park, commit_interval=0.02
+        )
+        start(consumer.run())
+        await topic.until_recorded(range(1, 2))
+        proxy.heal()
+        await topic.until_committed(2)
+        await consumer.aclose()
+    parked = await parked_in(topic)
+    assert parked.key == b"a"
+    assert dict(parked.headers)["origin.error"].startswith(b"ZeroDivisionError")
 
 
 @on_aiokafka

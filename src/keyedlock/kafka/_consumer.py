@@ -199,6 +199,8 @@ class KeyedConsumer:
         unless it times out or its commit fails. A failed commit is logged, and what had finished since the
         one before runs again. Failures are raised by `run`, not here.
 
+        `timeout` is for the handlers. The commit and the leaving follow, and take seconds with no broker.
+
         Cancellation:
             The stop goes on, with no time limit.
 
