@@ -6,7 +6,7 @@ import operator
 import zlib
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterable
-from typing import Any, Literal, NamedTuple, Protocol, final
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, final
 
 from keyedlock._api.protocols import Ticket
 from keyedlock._api.terms import Terms
@@ -280,22 +280,8 @@ class Batch:
                 steps.append(("leave", item.number, item.key, ticket.started))
 
 
-class BatchReply(NamedTuple):
-    """The server's answer to a batch. Times are microseconds on its clock.
-
-    Attributes:
-        outcome: "ok" if it was applied, now or before; "late" if it was past its deadline; or "gone" if the
-            session has expired or has lost batches.
-        recheck_at: The latest time for the next batch, because another session may expire then; or 0.
-        notices: The session's pending notices and then this batch's own, each a comma and a JSON array.
-        reading_age: The seconds by which `now` arrived before the reply, if it came in an earlier message.
-    """
-
-    outcome: str
-    now: int
-    recheck_at: int
-    notices: str
-    reading_age: float = 0.0
+# See `BatchCodec.decode`.
+BatchReply: TypeAlias = tuple[str, int, int, str, float]
 
 
 class BatchCodec(Protocol):
@@ -304,5 +290,14 @@ class BatchCodec(Protocol):
     def encode(self, batch: Batch, lease: Lease, deadline: int, waiting: int, clock: ServerClock) -> Any:
         """Return the request for the lease's next batch. `waiting` counts its tickets not yet granted."""
 
-    def decode(self, reply: Any) -> tuple[str, int, int, str, float]:
-        """Return the fields of a `BatchReply`."""
+    def decode(self, reply: Any) -> BatchReply:
+        """Return the server's answer to a batch. Times are microseconds on its clock.
+
+        Returns:
+            outcome: "ok" if it was applied, now or before; "late" if it was past its deadline; or "gone" if
+                the session has expired or has lost batches.
+            now: The server's time.
+            recheck_at: The latest time for the next batch, because another session may expire then; or 0.
+            notices: The session's pending notices and then this batch's own, each a comma and a JSON array.
+            reading_age: The seconds by which `now` arrived before the reply, if it came in an earlier message.
+        """

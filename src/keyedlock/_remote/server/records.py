@@ -25,12 +25,6 @@ def charge_of(session: str, number: str) -> str:
     return f"charge {session}:{number}"
 
 
-def records_named(batch: BatchRequest) -> list[str]:
-    """Return the names of the records that the batch's steps will ask for."""
-    ids = [added_id(step.arguments[-1]) for step in batch.steps if step.name == "add_once"]
-    return ids + [charge_of(*step.arguments) for step in batch.steps if step.name == "refund"]
-
-
 class Records:
     """One shard's records during a transaction. `rows` has those that were read, by id."""
 

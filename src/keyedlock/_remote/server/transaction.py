@@ -5,6 +5,7 @@ A batch is idempotent: the same number gets the same notices back, and only rene
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from typing import TypeAlias
 
 from keyedlock._admission.stored import to_json
 from keyedlock._loop.timers import real_monotonic
@@ -12,7 +13,7 @@ from keyedlock._remote.client.batches import BatchReply
 from keyedlock._remote.client.timing import MICROSECONDS
 from keyedlock._remote.server.codec import BatchRequest, BatchStep
 from keyedlock._remote.server.operations import KeyOperations
-from keyedlock._remote.server.records import Records, records_named
+from keyedlock._remote.server.records import Records, added_id, charge_of
 from keyedlock._remote.server.rows import UNREADABLE, Reader, StoredKey, StoredSession
 from keyedlock._remote.server.store import Changes, Connection, Read, Transaction
 from keyedlock._remote.server.tables import KEYS, QUEUE_ORDER, SESSIONS, SHARDS, TICKETS, Row, id_of
@@ -22,8 +23,10 @@ _MOST_REAPED = 400
 _SPARE_WAITERS = 3
 _WAITERS_TO_BOOK = 24
 _HOLDERS_AT_FIRST = 100
-_ABOUT_HOLDERS = "status", "evict", "pause"
 _KEY, _HOLDERS = 2, 3  # Columns of a key.
+
+# A `BatchReply`, but for its last field.
+_Outcome: TypeAlias = tuple[str, int, int, str]
 
 _DAMAGED = "what is stored for it is damaged, or is of a later version"
 
@@ -45,6 +48,48 @@ def _read_keys(keys: dict[str, int]) -> Read:
     return Read(KEYS, KEYS.primary_key, [(key_id,) for key_id in keys], ahead=list(keys.values()))
 
 
+class _Needs:
+    """What the steps of some batches are about. It is worked out before the shards are locked.
+
+    Attributes:
+        keys: By the id of each key and record, how many of its tickets to read ahead.
+        tickets: The session and the number of each ticket.
+        listed: The ids of the keys whose holders are all wanted.
+        abandoned: The earlier sessions of their own that the senders have given up on.
+    """
+
+    def __init__(self, batches: list[BatchRequest]) -> None:
+        self.keys: dict[str, int] = {}
+        self.tickets: list[tuple[str, ...]] = []
+        self.listed: set[str] = set()
+        self.abandoned: set[str] = set()
+        for batch in batches:
+            # Across a slow link any step may book, and a further read would delay the commit.
+            spare = _WAITERS_TO_BOOK if batch.commit_delay else _SPARE_WAITERS
+            for step in batch.steps:
+                if step.key:
+                    self.keys[step.key_id] = self.keys.get(step.key_id, spare) + 1
+                self._add(batch.session, step)
+
+    def _add(self, session: str, step: BatchStep) -> None:
+        match step.name:
+            case "leave":
+                self.tickets.append((session, step.number))
+            case "give_back" | "withdraw" | "observe":
+                self.tickets.append((session, step.arguments[0]))
+            case "refund":
+                self.tickets.append(step.arguments)
+                self.keys[id_of(charge_of(*step.arguments))] = 0
+            case "add_once":
+                self.keys[id_of(added_id(step.arguments[-1]))] = 0
+            case "look" if step.arguments[0]:
+                self.keys[step.key_id] += _WAITERS_TO_BOOK
+            case "status" | "evict" | "pause":
+                self.listed.add(step.key_id)
+            case "abandon":
+                self.abandoned.add(step.arguments[0])
+
+
 class Snapshot:
     """What a transaction reads before it decides.
 
@@ -53,7 +98,7 @@ class Snapshot:
 
     Attributes:
         local_now: Our own clock when `now`, the store's, arrived.
-        dead_sessions: By shard, the ids of the sessions that have ended or that this batch abandons.
+        dead_sessions: By shard, the ids of the sessions that have ended or are being abandoned.
         dead_tickets: By shard, up to `_MOST_REAPED` rows of those sessions' tickets.
     """
 
@@ -82,15 +127,17 @@ class Snapshot:
             key.load_ticket(ticket)
         return key
 
-    def read_on(self, batches: list[BatchRequest]) -> None:
+    def read_on(self, needs: _Needs) -> None:
         """Read what the sweeps and the lists of holders will need."""
-        for batch in batches:
-            abandoned, sessions = _abandoned_by(batch), self.sessions[batch.shard].values()
-            if dead := [each.id for each in sessions if not each.is_alive(self.now) or each.id in abandoned]:
-                self.dead_sessions[batch.shard] = dead
+        for shard, sessions in self.sessions.items():
+            for session in sessions.values():
+                session.is_abandoned |= session.id in needs.abandoned
+                if not session.is_alive(self.now):
+                    self.dead_sessions.setdefault(shard, []).append(session.id)
+        if not self.dead_sessions and not needs.listed:
+            return
         leaving = self._read_dead_tickets() if self.dead_sessions else {}
-        listed = {step.key_id for each in batches for step in each.steps if step.name in _ABOUT_HOLDERS}
-        held = [key_id for key_id in listed if key_id in self.keys and self.keys[key_id][_HOLDERS]]
+        held = [key_id for key_id in needs.listed if key_id in self.keys and self.keys[key_id][_HOLDERS]]
         if leaving or held:
             reads = [Read(TICKETS, QUEUE_ORDER, [(key_id, True)], limit=_HOLDERS_AT_FIRST) for key_id in held]
             keys, *pages = self._read([_read_keys(leaving), *reads])
@@ -109,11 +156,6 @@ class Snapshot:
         return {key_id: count + self._ahead.get(key_id, _SPARE_WAITERS) for key_id, count in counts.items()}
 
 
-def _abandoned_by(batch: BatchRequest) -> list[str]:
-    """Return the earlier sessions of its own that the sender has given up on."""
-    return [step.arguments[0] for step in batch.steps if step.name == "abandon"]
-
-
 def _by_key(tickets: list[Row]) -> dict[str, list[Row]]:
     grouped = defaultdict(list)
     for row in tickets:
@@ -121,47 +163,25 @@ def _by_key(tickets: list[Row]) -> dict[str, list[Row]]:
     return grouped
 
 
-def _keys_named(batches: list[BatchRequest]) -> dict[str, int]:
-    """Return the id of each key and record that a step is about, and how many tickets to read ahead."""
-    ahead: dict[str, int] = {}
-    for batch in batches:
-        # Across a slow link any step may book, and a further read would delay the commit.
-        spare = _WAITERS_TO_BOOK if batch.commit_delay else _SPARE_WAITERS
-        for step in batch.steps:
-            if step.key:
-                more = _WAITERS_TO_BOOK if step.name == "look" and step.arguments[0] else 1
-                ahead[step.key_id] = ahead.get(step.key_id, spare) + more
-        for name in records_named(batch):
-            ahead[id_of(name)] = 0
-    return ahead
-
-
-def _tickets_named(batch: BatchRequest) -> list[tuple[str, ...]]:
-    """Return the session and the number of each ticket that a step is about."""
-    own = [step.number for step in batch.steps if step.name == "leave"]
-    own += [step.arguments[0] for step in batch.steps if step.name in ("give_back", "withdraw", "observe")]
-    lost = [step.arguments for step in batch.steps if step.name == "refund"]
-    return [(batch.session, number) for number in own] + lost
-
-
 def apply_batches(connection: Connection, batches: list[BatchRequest]) -> list[BatchReply]:
-    shards, keys = [batch.shard for batch in batches], _keys_named(batches)
-    replies: list[BatchReply] = []
+    needs = _Needs(batches)
+    outcomes: list[_Outcome] = []
     read_at = 0.0
 
     def decide(now: int, rows: list[list[Row]]) -> Changes | None:
-        nonlocal read_at
-        snapshot, changes = Snapshot(connection.read, keys, now, rows), Changes()
+        nonlocal outcomes, read_at
+        snapshot, changes = Snapshot(connection.read, needs.keys, now, rows), Changes()
         read_at = snapshot.local_now
-        snapshot.read_on(batches)
-        replies[:] = [_ShardUpdate(snapshot, batch, changes).apply() for batch in batches]
+        snapshot.read_on(needs)
+        outcomes = [_ShardUpdate(snapshot, batch, changes).apply() for batch in batches]
         return changes if changes.put else None
 
-    reads = first_reads(shards, keys, [name for batch in batches for name in _tickets_named(batch)])
+    shards = [batch.shard for batch in batches]
     senders = {batch.session: batch.number for batch in batches}
+    reads = first_reads(shards, needs.keys, needs.tickets)
     connection.transact(Transaction(shards, reads, decide, senders=senders))
     reading_age = real_monotonic() - read_at
-    return [BatchReply(*reply[:-1], reading_age) for reply in replies]
+    return [(*outcome, reading_age) for outcome in outcomes]
 
 
 class _ShardUpdate:
@@ -189,12 +209,12 @@ class _ShardUpdate:
         )
         self._keys: dict[str, StoredKey | None] = {}
 
-    def apply(self) -> BatchReply:
+    def apply(self) -> _Outcome:
         batch, sender, now = self._batch, self._sender, self._now
         if not sender.is_alive(now) or batch.number not in (sender.batch, sender.batch + 1):
-            return BatchReply("gone", now, 0, "")
+            return "gone", now, 0, ""
         if now > batch.deadline:
-            return BatchReply("late", now, 0, "")
+            return "late", now, 0, ""
         sender.expires_at = now + batch.lease
         if sender.id not in self._sessions:
             self._open_session()
@@ -210,7 +230,7 @@ class _ShardUpdate:
                 if other is not sender and other.mail:
                     other.remind(self._changes)
         self._save()
-        return BatchReply("ok", now, self._recheck_at(), sender.answer)
+        return "ok", now, self._recheck_at(), sender.answer
 
     def _open_session(self) -> None:
         # A session with a longer lease would recheck too late to notice this one's death, so tell it when to.
@@ -239,9 +259,6 @@ class _ShardUpdate:
     def _sweep(self) -> None:
         if not (dead := self._snapshot.dead_sessions.get(self._batch.shard)):
             return
-        for session_id in self._sessions.keys() & _abandoned_by(self._batch):
-            # So that nobody has to wait for its lease to expire.
-            self._sessions[session_id].is_abandoned = True
         rows = self._snapshot.dead_tickets[self._batch.shard]
         if len(rows) == _MOST_REAPED:
             self._operations.steps_left = 0  # Some dead waiters may still be queued, so admit nobody yet.
