@@ -85,8 +85,10 @@ def commit(shards: list[int], changes: Changes, connection: Connection) -> None:
 
 def call_on(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *arguments: object) -> None:
     """Have the loop run `callback`, from another thread."""
-    with contextlib.suppress(RuntimeError):  # The loop has ended.
+    try:
         loop.call_soon_threadsafe(callback, *arguments, context=contextvars.Context())
+    except RuntimeError:  # The loop has ended.
+        return
 
 
 class _Round:
@@ -99,68 +101,22 @@ class _Round:
         self.requests: dict[Handler, list[tuple[int, Any]]] = {}  # Each is a shard and a payload.
 
 
-class _WatchedConnection(Connection):
-    """Notes whether its thread is waiting for the store or deciding, and reports each answer as progress."""
+class _Worker(Connection):
+    """The thread's side. While idle it does not refer to its `ConnectionThread`, so that can be collected.
 
-    def __init__(self, connection: Connection, on_progress: Callable[[], None]) -> None:
-        self.is_open = self.is_waiting = False
-        self.turn_wait = 0.0
-        self._connection = connection
-        self._on_progress = on_progress
+    Handlers reach the store's connection through it, so that it sees each answer.
 
-    def open(self) -> None:
-        self._connection.open()
-        self.is_open = True
-        self._on_progress()
-
-    def close(self) -> None:
-        self._connection.close()
-
-    def reset(self) -> None:
-        self.is_open = False
-        self._connection.reset()
-
-    def abort(self) -> None:
-        self._connection.abort()
-
-    def transact(self, transaction: Transaction) -> None:
-        began = time.monotonic()
-
-        def decide(now: int, rows: list[list[Row]]) -> Changes | None:
-            self.turn_wait = time.monotonic() - began
-            self._note_answer()
-            try:
-                return transaction.decide(now, rows)
-            finally:
-                self.is_waiting = True
-
-        self._connection.transact(Transaction(*transaction[:2], decide, *transaction[3:]))
-
-    def read(self, reads: Sequence[Read]) -> list[list[Row]]:
-        self.is_waiting = True
-        rows = self._connection.read(reads)
-        self._note_answer()
-        return rows
-
-    def scan_keys(self, shard: int, prefixes: Sequence[str], after: str, limit: int) -> list[Row]:
-        return self._connection.scan_keys(shard, prefixes, after, limit)
-
-    def claim_names(self) -> list[str]:
-        return self._connection.claim_names()
-
-    def _note_answer(self) -> None:
-        self.is_waiting = False
-        self._on_progress()
-
-
-class _Worker:
-    """The thread's side. While idle it does not refer to its `ConnectionThread`, so that can be collected."""
+    Attributes:
+        is_waiting: Whether the thread is waiting for the store, as opposed to deciding or being idle.
+        turn_wait: The seconds that its last transaction took to get the rows that it decided on.
+    """
 
     def __init__(self, loop: asyncio.AbstractEventLoop, store: Store, options: ConnectionOptions) -> None:
-        options = replace(options, on_progress=self._report_progress)
-        self.connection = _WatchedConnection(store.connection(options), self._report_progress)
+        self.connection = store.connection(replace(options, on_progress=self._report_progress))
         self.rounds = unpatched("queue", "SimpleQueue")()
         self.ended: asyncio.Future[None] = loop.create_future()
+        self.is_waiting = self._is_open = False
+        self.turn_wait = 0.0
         self._loop = loop
         self._store = store
         self._round: _Round | None = None
@@ -175,26 +131,56 @@ class _Worker:
             self.connection.close()
         call_on(self._loop, self.ended.set_result, None)
 
+    def transact(self, transaction: Transaction) -> None:
+        began = time.monotonic()
+        shards, reads, decide, is_read_only, senders = transaction
+
+        def watched(now: int, rows: list[list[Row]]) -> Changes | None:
+            self.is_waiting, self.turn_wait = False, time.monotonic() - began
+            self._report_progress()
+            try:
+                return decide(now, rows)
+            finally:
+                self.is_waiting = True
+
+        self.connection.transact(Transaction(shards, reads, watched, is_read_only, senders))
+
+    def read(self, reads: Sequence[Read]) -> list[list[Row]]:
+        self.is_waiting = True
+        rows = self.connection.read(reads)
+        self.is_waiting = False
+        self._report_progress()
+        return rows
+
+    def scan_keys(self, shard: int, prefixes: Sequence[str], after: str, limit: int) -> list[Row]:
+        return self.connection.scan_keys(shard, prefixes, after, limit)
+
+    def claim_names(self) -> list[str]:
+        return self.connection.claim_names()
+
     def _serve(self, round_: _Round, handler: Handler, requests: list[tuple[int, Any]]) -> None:
         outcomes: list[Any] = []
-        self.connection.is_waiting = True
+        self.is_waiting = True
         try:
-            if round_.owner is not None and not self.connection.is_open:
+            if round_.owner is not None and not self._is_open:
                 self.connection.open()
+                self._is_open = True
+                self._report_progress()
             if round_.owner is not None:
                 outcomes = self._apply(handler, requests)
         except Exception as error:
+            self._is_open = False
             with contextlib.suppress(Exception):  # Or the thread would end, with its senders unanswered.
                 self.connection.reset()
             outcomes = [self._store.translate(error)] * len(requests)
-        self.connection.is_waiting = False
+        self.is_waiting = False
         if (owner := round_.owner) is not None:
             call_on(self._loop, owner.on_outcomes, round_, handler, outcomes)
 
     def _apply(self, handler: Handler, requests: list[tuple[int, Any]]) -> list[Any]:
         """Return each request's reply, or the `ShardsLocked` that it was left out for."""
         try:
-            return handler(self.connection, [payload for _, payload in requests])
+            return handler(self, [payload for _, payload in requests])
         except ShardsLocked as locked:
             others = [(shard, payload) for shard, payload in requests if shard not in locked.shards]
             replies = iter(self._apply(handler, others) if others else ())
@@ -208,23 +194,14 @@ class _Worker:
 class ConnectionThread:
     """Runs one round at a time on the thread. Each round takes all the senders that are ready.
 
-    `on_request` sees each request first, and the senders that it makes ready join the same round.
-
     Attributes:
         locked_shards: Those whose last request failed for their own sake, while the store answered.
     """
 
-    def __init__(
-        self,
-        loop: asyncio.AbstractEventLoop,
-        store: Store,
-        options: ConnectionOptions,
-        on_request: Callable[[TransportRequest], None] = lambda request: None,
-    ) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, store: Store, options: ConnectionOptions) -> None:
         self.locked_shards: set[int] = set()
         self._loop = loop
         self._clock = clock_of(loop)
-        self._on_request = on_request
         self._store = store
         self._worker = _Worker(loop, store, options)
         self._timeout = options.silence_timeout
@@ -237,15 +214,14 @@ class ConnectionThread:
 
     @property
     def turn_wait(self) -> float:
-        """The seconds that its last transaction took to get the rows that it decided on."""
-        return self._worker.connection.turn_wait
+        return self._worker.turn_wait
 
     def submit(self, sender: Sender) -> None:
         self._ready.append(sender)
         self._start_soon()
 
     def is_silent_for(self, seconds: float) -> bool:
-        return self._worker.connection.is_waiting and self._watchdog.is_silent_for(seconds)
+        return self._worker.is_waiting and self._watchdog.is_silent_for(seconds)
 
     def stop(self) -> asyncio.Future[None] | None:
         """Disconnect, and return a future of the thread's end if there is a thread."""
@@ -291,24 +267,27 @@ class ConnectionThread:
             self._start()
 
     def _start_soon(self) -> None:
-        if self._ready and self._round is None and not self._is_starting and not self._loop.is_closed():
+        """Start a round once the tasks that are already due have run, as each may add to it.
+
+        So a task that a reply wakes gets its next request out in the same turn of the loop.
+        """
+        if self._round is None and not self._is_starting and not self._loop.is_closed():
             self._is_starting = True
             self._loop.call_soon(self._start_as_planned, context=self._context)
 
     def _start_as_planned(self) -> None:
         self._is_starting = False
-        if self._round is None:
+        if self._round is None and self._ready:
             self._start()
 
     def _start(self) -> None:
         if self._is_closed:
             return
         round_ = self._round = _Round(self, self._clock())
-        for sender in self._ready:  # `on_request` may add to this list.
+        for sender in self._ready:
             if (request := sender.take_request(round_.sent_at)) is not None:
                 round_.senders.setdefault(request.handler, []).append(sender)
                 round_.requests.setdefault(request.handler, []).append((sender.shard, request.payload))
-                self._on_request(request)
         self._ready, self._is_urgent = [], False
         if not round_.senders:
             self._round = None
@@ -323,7 +302,7 @@ class ConnectionThread:
 
     def _on_silence(self) -> None:
         # The thread is busy, not waiting, so the store is not to blame.
-        if self._has_thread and not self._worker.connection.is_waiting:
+        if self._has_thread and not self._worker.is_waiting:
             self.on_progress()
             self._watchdog.expect_reply()
             return

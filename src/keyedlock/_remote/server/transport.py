@@ -12,7 +12,6 @@ from keyedlock._remote.client.batches import MAX_OPERATIONS, Outbox
 from keyedlock._remote.client.link import Shard
 from keyedlock._remote.client.timing import Timing
 from keyedlock._remote.client.transport import Sender
-from keyedlock._remote.server.codec import BatchRequest
 from keyedlock._remote.server.listener import ECHO, Listener
 from keyedlock._remote.server.store import (
     Changes,
@@ -81,7 +80,7 @@ class StoreTransport:
         self._timing = timing
         self.options = options_for(f"keyedlock:{secrets.token_urlsafe(9)}", timing, is_read_only=is_read_only)
         self._claims = ConnectionThread(loop, store, self.options)
-        self._leases = ConnectionThread(loop, store, self.options, self._renew_together)
+        self._leases = ConnectionThread(loop, store, self.options)
         self._shards: dict[int, Shard] = {}
         self._renew_all_at = 0.0
         self._listeners: dict[str, Listener] = {}
@@ -92,6 +91,8 @@ class StoreTransport:
         if isinstance(sender, Shard):
             self._shards[sender.shard] = sender
             self._size_batch(sender.tickets.outbox)
+            if not sender.tickets.outbox:
+                self._renew_together()
         self._thread_for(sender).submit(sender)
 
     def send_now(self) -> None:
@@ -162,14 +163,12 @@ class StoreTransport:
         size = round(max(outbox.last_size, _SMALL_BATCH) * growth)
         outbox.batch_size = min(max(size, _SMALL_BATCH // 2), MAX_OPERATIONS)
 
-    def _renew_together(self, request: TransportRequest) -> None:
+    def _renew_together(self) -> None:
         """Renew all the leases with the first, so that an idle process makes one commit, not sixteen."""
-        is_renewal = isinstance(request.payload, BatchRequest) and not request.payload.steps
-        if is_renewal and (now := self._loop.time()) >= self._renew_all_at:
+        if (now := self._loop.time()) >= self._renew_all_at:
             self._renew_all_at = now + self._timing.renew_after / 2
             for shard in self._shards.values():
-                if shard.shard != request.payload.shard:
-                    shard.catch_up()
+                shard.catch_up()
 
 
 def _probe_reading(connection: Connection) -> None:
