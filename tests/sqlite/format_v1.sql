@@ -8,9 +8,10 @@ CREATE TABLE clock(
   monotonic,
   wall,
   checkpoint,
+  last_token,
   file_id
 );
-INSERT INTO "clock" VALUES(4102531200119017,1000000000119019,4102531200119017,0,5312876409123456789);
+INSERT INTO "clock" VALUES(4102531200119017,1000000000119019,4102531200119017,0,4102531200117923,5312876409123456789);
 CREATE TABLE cursors (name_id TEXT, key_id TEXT, PRIMARY KEY (name_id)) WITHOUT ROWID;
 CREATE TABLE keys (key_id TEXT, shard INTEGER, key TEXT, holders INTEGER, timed_holders INTEGER, waiters INTEGER, state TEXT, forget_at INTEGER, PRIMARY KEY (key_id)) WITHOUT ROWID;
 INSERT INTO "keys" VALUES('1472da6c07348ab8ae105ccf4cbf9f7e',0,'(''refilled'',''k'')',0,0,0,'{"used":0,"last_place":1,"meters":{"r2838240000.0":{"began":4102531200.01497,"level":2,"rate":{"kind":"reservoir","n":5,"refill":9,"every":2838240000.0,"per_call":false}}}}',NULL);
@@ -28,13 +29,6 @@ INSERT INTO "sessions" VALUES(8,'L-92FUvZJbkU.8.9','host:1','keyedlock:U81ghu-lo
 INSERT INTO "sessions" VALUES(11,'L-92FUvZJbkU.11.12','host:1','keyedlock:U81ghu-loE84',4102531215016748,0,2,'','');
 INSERT INTO "sessions" VALUES(14,'L-92FUvZJbkU.14.15','host:1','keyedlock:U81ghu-loE84',4102531215013958,0,2,'','');
 INSERT INTO "sessions" VALUES(15,'L-92FUvZJbkU.15.16','host:1','keyedlock:U81ghu-loE84',4102531215098687,0,160,'','');
-CREATE TABLE shards (shard INTEGER, last_token INTEGER, PRIMARY KEY (shard)) WITHOUT ROWID;
-INSERT INTO "shards" VALUES(0,4102531200014970);
-INSERT INTO "shards" VALUES(5,4102531200117923);
-INSERT INTO "shards" VALUES(8,4102531200017359);
-INSERT INTO "shards" VALUES(11,4102531200016145);
-INSERT INTO "shards" VALUES(14,4102531200012346);
-INSERT INTO "shards" VALUES(15,4102531200098203);
 CREATE TABLE tickets (session TEXT, number TEXT, key_id TEXT, is_held INTEGER, rank REAL, place INTEGER, terms TEXT, token INTEGER, since INTEGER, PRIMARY KEY (session, number)) WITHOUT ROWID;
 INSERT INTO "tickets" VALUES('gGlVfRhX9D2z.5.6','1','8df0d2fab0b8b509f29c20d63d19efe4',1,4.6116860184273879039e+18,1,'{"limits":{"slots":1,"rates":{},"max_hold":null}}',4102531200117923,4102531200117923);
 INSERT INTO "tickets" VALUES('gGlVfRhX9D2z.5.6','2','8df0d2fab0b8b509f29c20d63d19efe4',0,0.0,2,'{"limits":{"slots":1,"rates":{},"max_hold":null}}',0,4102531200119017);

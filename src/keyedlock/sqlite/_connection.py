@@ -20,7 +20,7 @@ from keyedlock._remote.server.store import (
     StoreChanged,
     Transaction,
 )
-from keyedlock._remote.server.tables import SESSIONS, Row
+from keyedlock._remote.server.tables import SESSIONS, SHARDS, Row
 from keyedlock.sqlite import _clock, _file, _tables
 from keyedlock.sqlite._file import Refusal
 from keyedlock.sqlite._forks import ForkGuard
@@ -76,6 +76,7 @@ class SQLiteConnection(Connection):
         self._stamp: tuple[int, ...] = ()
         # These are on the file's clock.
         self._our_commit = self._their_commit = self._last_checkpoint = self._tried_checkpoint = 0
+        self._last_token = 0  # Of all the shards, in this transaction.
         self._is_aborted = False
 
     def open(self) -> None:
@@ -123,11 +124,7 @@ class SQLiteConnection(Connection):
                     unpatched("os", "close")(log)
 
     def read(self, reads: Sequence[Read]) -> list[list[Row]]:
-        answers = [_tables.select(self._database, read) for read in reads]
-        for read, rows in zip(reads, answers, strict=True) if self._dead else ():
-            if read.table is SESSIONS:  # A dead process's lease ended long ago.
-                rows[:] = [(*row[:4], 0, *row[5:]) if row[3] in self._dead else row for row in rows]
-        return answers
+        return list(map(self._select, reads))
 
     def listen(self, channel: str) -> Iterator[str | None]:
         if not hasattr(os, "mkfifo"):
@@ -240,9 +237,19 @@ class SQLiteConnection(Connection):
                 self._pipe = self._peers.announce(self._options.channel, self._inodes, self._options.lease)
                 self._pipe.touch(self._our_commit)
 
+    def _select(self, read: Read) -> list[Row]:
+        if read.table is SHARDS:
+            return [(shard, self._last_token) for (shard,) in read.matches]
+        rows = _tables.select(self._database, read)
+        if read.table is SESSIONS and self._dead:  # A dead process's lease ended long ago.
+            return [(*row[:4], 0, *row[5:]) if row[3] in self._dead else row for row in rows]
+        return rows
+
     def _attempt(self, transaction: Transaction) -> Changes | None:
         def work(now: int) -> Changes | None:
             if (changes := transaction.decide(now, self.read(transaction.reads))) is not None:
+                for _, token in changes.put.pop(SHARDS, ()):
+                    self._last_token = max(self._last_token, token)
                 _tables.write(self._database, changes, now)
             return changes
 
@@ -260,20 +267,22 @@ class SQLiteConnection(Connection):
         now = 0
         try:
             reading, leap = _clock.advance(self._check_history(stamp))
-            if writes:
-                now = reading.now
-                database.execute(
-                    "UPDATE clock SET now = ?, monotonic = ?, wall = ?, checkpoint = ?",
-                    (*reading, self._last_checkpoint),
-                )
-                if leap:
-                    _tables.extend_leases(database, leap)
-            result = work(now if writes else reading.now - leap)  # A reader's leases have not leapt yet.
+            if not writes:
+                result = work(reading.now - leap)  # The leases have not leapt yet.
+                database.execute("COMMIT")
+                return result
+            now = reading.now
+            if leap:
+                _tables.extend_leases(database, leap)
+            result = work(now)
+            database.execute(
+                "UPDATE clock SET now = ?, monotonic = ?, wall = ?, checkpoint = ?, last_token = ?",
+                (*reading, self._last_checkpoint, self._last_token),
+            )
             database.execute("COMMIT")
-            if writes:
-                self._our_commit, self._holds_end_by = now, real_monotonic() + self._options.lease
-                if self._pipe is not None:
-                    self._pipe.touch(now)
+            self._our_commit, self._holds_end_by = now, real_monotonic() + self._options.lease
+            if self._pipe is not None:
+                self._pipe.touch(now)
             return result
         except BaseException:
             database.connection.rollback()
@@ -284,7 +293,8 @@ class SQLiteConnection(Connection):
 
     def _check_history(self, stamp: tuple[int, ...]) -> _clock.Reading:
         """Return the last commit's reading, unless the file has gone back to before what is known of it."""
-        [(now, monotonic, wall, checkpoint, file_id)] = self._database.execute("SELECT * FROM clock")
+        [row] = self._database.execute("SELECT * FROM clock")
+        now, monotonic, wall, checkpoint, self._last_token, file_id = row
         if stamp != self._stamp or checkpoint > self._last_checkpoint:
             found = _file.last_checkpoint(self._real_path, file_id)
             if not checkpoint <= found <= now:

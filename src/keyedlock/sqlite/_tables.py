@@ -6,7 +6,7 @@ import sqlite3
 from collections.abc import Sequence
 
 from keyedlock._remote.server.store import Changes, Read
-from keyedlock._remote.server.tables import KEYS, PAGES, TABLES, Row, Table
+from keyedlock._remote.server.tables import KEYS, PAGES, SHARDS, TABLES, Row, Table
 
 APPLICATION_ID = int.from_bytes(b"KeyL", "big")
 VERSION = 1
@@ -26,9 +26,8 @@ def prepare(database: sqlite3.Cursor, longest_log: int, *, is_read_only: bool) -
     if tables and version != VERSION:
         return f"it has version {version}, and this keyedlock knows only version {VERSION}. Upgrade keyedlock"
     if not tables:
-        database.execute(
-            "PRAGMA page_size = 1024"
-        )  # A commit changes a few small rows, and logs whole pages.
+        # A commit changes a few small rows, and logs whole pages.
+        database.execute("PRAGMA page_size = 1024")
     if not is_read_only and database.execute("PRAGMA journal_mode = WAL").fetchall() != [("wal",)]:
         return "its file system cannot keep a write-ahead log. Put it on a local disk"
     database.executescript(
@@ -49,9 +48,11 @@ def _schema() -> str:
         f"PRAGMA application_id = {APPLICATION_ID}",
         f"PRAGMA user_version = {VERSION}",
         "CREATE TABLE IF NOT EXISTS clock AS "
-        "SELECT 0 AS now, 0 AS monotonic, 0 AS wall, 0 AS checkpoint, random() AS file_id",
+        "SELECT 0 AS now, 0 AS monotonic, 0 AS wall, 0 AS checkpoint, 0 AS last_token, random() AS file_id",
     ]
     for table in TABLES:
+        if table is SHARDS:  # Under one write lock they can share a token, which the clock's row has.
+            continue
         columns = "".join(f"{name} {_TYPES[kind]}, " for name, kind in table.columns.items())
         key = f"PRIMARY KEY ({', '.join(table.primary_key)})"
         statements.append(f"CREATE TABLE IF NOT EXISTS {table.name} ({columns}{key}) WITHOUT ROWID")
@@ -65,15 +66,15 @@ def _schema() -> str:
 
 
 def select(database: sqlite3.Cursor, read: Read) -> list[Row]:
+    table, by, matches, after, limit, _ = read
     rows: list[Row] = []
-    if not read.after and read.limit is None and read.matches and len(read.matches[0]) == len(read.by):
-        for count, values in _in_groups(read.matches):
-            rows += database.execute(_select_by_id(read.table, read.by, count), values)
+    if not after and limit is None and matches and len(matches[0]) == len(by):
+        for count, values in _in_groups(matches):
+            rows += database.execute(_select_by_id(table, by, count), values)
         return rows
-    for match in read.matches:
-        most = -1 if read.limit is None else read.limit - len(rows)
-        statement = _select_range(read.table, read.by, len(match), bool(read.after))
-        rows += database.execute(statement, (*match, *read.after, most))
+    for match in matches:
+        most = -1 if limit is None else limit - len(rows)
+        rows += database.execute(_select_range(table, by, len(match), bool(after)), (*match, *after, most))
     return rows
 
 
@@ -82,7 +83,7 @@ def write(database: sqlite3.Cursor, changes: Changes, now: int) -> None:
         _delete(database, table, ids)
     for table, rows in changes.put.items():
         for count, values in _in_groups(rows):
-            database.execute(f"REPLACE INTO {table.name} {_values(count, len(table.columns))}", values)
+            database.execute(_put_statement(table, count), values)
     for table, shards in changes.forget.items():
         for shard, most in shards:
             if ids := database.execute(_select_due(table), (shard, now, most)).fetchall():
@@ -113,9 +114,7 @@ def extend_leases(database: sqlite3.Cursor, by: int) -> None:
 def _delete(database: sqlite3.Cursor, table: Table, ids: Sequence[Row]) -> None:
     for width, alike in itertools.groupby(ids, len):
         for count, values in _in_groups(list(alike)):
-            database.execute(
-                f"DELETE FROM {table.name} WHERE {_any_of(table.primary_key[:width], count)}", values
-            )
+            database.execute(_delete_statement(table, width, count), values)
     if table is KEYS:
         _delete(database, PAGES, ids)
 
@@ -134,11 +133,16 @@ def _in_groups(rows: Sequence[Row]) -> list[tuple[int, Row]]:
 
 
 @functools.cache
-def _values(count: int, width: int) -> str:
-    return "VALUES " + ", ".join([f"({', '.join('?' * width)})"] * count)
+def _put_statement(table: Table, count: int) -> str:
+    row = f"({', '.join('?' * len(table.columns))})"
+    return f"REPLACE INTO {table.name} VALUES {', '.join([row] * count)}"
 
 
 @functools.cache
+def _delete_statement(table: Table, width: int, count: int) -> str:
+    return f"DELETE FROM {table.name} WHERE {_any_of(table.primary_key[:width], count)}"
+
+
 def _any_of(columns: tuple[str, ...], count: int) -> str:
     return " OR ".join([" AND ".join(f"{name} = ?" for name in columns)] * count)
 
