@@ -17,7 +17,9 @@ from keyedlock import BackendError, HoldLost, KeyedLock, Limiter, Reservoir, Uni
 from keyedlock.commands import CommandQueue
 from keyedlock.sqlite import SQLiteBackend, _connection
 from keyedlock.sqlite._connection import SQLiteConnection
+from keyedlock.sqlite._peers import Peers
 from tests.sqlite import programs
+from tests.sqlite.helpers import until_listening
 from tests.support.calls import echo
 from tests.support.remote import LEASE, NO_RENEWAL, hand_over, soon
 from tests.support.waiting import eventually
@@ -300,6 +302,32 @@ async def test_only_credit_and_claims_wait_for_the_disk_and_not_on_the_loop(back
         _kept = await call
         assert len(synced) > before
     assert threading.current_thread() not in synced
+
+
+async def test_credit_whose_sync_fails_is_synced_when_it_is_sent_again(backend, monkeypatch):
+    syncs = []
+
+    def fail_once(descriptor):
+        syncs.append(descriptor)
+        if len(syncs) == 1:
+            raise OSError("no space is left")
+
+    monkeypatch.setattr(os, "fsync", fail_once)
+    credit = Limiter(Reservoir(0), name="credit", backend=backend)
+    await credit.add("k", 5)
+    assert len(syncs) == 2
+    assert (await credit.usage("k")).rates[0].remaining == 5
+
+
+async def test_a_waiter_is_told_of_credit_only_once_that_is_on_the_disk(connect, monkeypatch):
+    buyer, spender = (Limiter(Reservoir(0), name="credit", backend=connect()) for _ in range(2))
+    job, steps, send = spender.submit("k", echo), [], Peers.send
+    await until_listening(spender)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: steps.append("synced"))
+    monkeypatch.setattr(Peers, "send", lambda *call: (steps.append(call[-1]), send(*call)))
+    await buyer.add("k", 1)
+    await soon(job)
+    assert next(step for step in steps if step == "synced" or "granted" in step) == "synced"
 
 
 async def test_idle_keys_leave_no_rows_and_closing_leaves_only_the_file(store, path):

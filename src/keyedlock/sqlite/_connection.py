@@ -113,15 +113,10 @@ class SQLiteConnection(Connection):
                 self._leave(refusal)
             raise StoreChanged(f"cannot use the SQLite file {self._path}: {refusal}") from refusal
         if changes is not None:
+            if changes.is_durable:
+                _file.sync_log(self._real_path)
             for channel, message in changes.messages:
                 self._peers.send(channel, message)
-            if changes.is_durable:
-                # Not by SQLite's own setting, which would keep everybody else waiting for the disk too.
-                log = os.open(f"{self._real_path}-wal", os.O_RDWR)
-                try:
-                    os.fsync(log)
-                finally:
-                    unpatched("os", "close")(log)
 
     def read(self, reads: Sequence[Read]) -> list[list[Row]]:
         return list(map(self._select, reads))

@@ -9,6 +9,7 @@ import sqlite3
 from pathlib import Path
 from typing import NamedTuple
 
+from keyedlock._loop.threads import unpatched
 from keyedlock._loop.timers import real_monotonic
 
 _MOMENT = 0.002
@@ -85,6 +86,15 @@ def last_write(path: str) -> int:
         return os.stat(f"{path}-wal").st_mtime_ns
     except OSError:
         return 0
+
+
+def sync_log(path: str) -> None:
+    """SQLite's own setting for this would keep everybody else waiting for the disk too."""
+    log = os.open(f"{path}-wal", os.O_RDWR)
+    try:
+        os.fsync(log)
+    finally:
+        unpatched("os", "close")(log)
 
 
 def close_keeping_log(database: sqlite3.Connection, path: str) -> None:

@@ -225,7 +225,8 @@ class _ShardUpdate:
                     self._apply_step(step)
             sender.batch, sender.answer, sender.mail = batch.number, sender.mail, ""
         else:
-            # The first attempt may have been cut off between its commit and its messages.
+            # The first attempt may have been cut off after its commit, before its sync or its messages.
+            self._changes.is_durable = True
             for other in self._sessions.values():
                 if other is not sender and other.mail:
                     other.remind(self._changes)
