@@ -5,15 +5,17 @@ from keyedlock._api.terms import Limits, Terms
 from keyedlock._remote.server.backend import StoreBackend
 from keyedlock._remote.server.store import (
     RECHECK,
+    TABLES,
     Changes,
     Connection,
     ConnectionOptions,
     Read,
+    Row,
     ShardsLocked,
     Store,
+    Table,
     Transaction,
 )
-from keyedlock._remote.server.tables import TABLES, Row, Table
 
 __all__ = [
     "RECHECK",

@@ -8,7 +8,7 @@ import pytest
 from keyedlock import AcquireTimeout, BackendUnavailable, UniqueJobs
 from keyedlock._remote.client.batches import shard_of
 from keyedlock._remote.server.claims import FIRST_CLAIM_SHARD
-from keyedlock._remote.server.tables import id_of
+from keyedlock._remote.server.store import id_of
 from tests.support.calls import echo
 from tests.support.remote import LEASE, soon
 from tests.support.waiting import eventually

@@ -12,8 +12,7 @@ from keyedlock._api.errors import BackendError, BackendUnavailable
 from keyedlock._api.events import logger
 from keyedlock._remote.server.listener import POLL_EVERY
 from keyedlock._remote.server.rows import UNREADABLE
-from keyedlock._remote.server.store import Changes, Connection, ConnectionOptions, Read, Store, Transaction
-from keyedlock._remote.server.tables import (
+from keyedlock._remote.server.store import (
     CLAIMS,
     CURSORS,
     KEYS,
@@ -22,7 +21,13 @@ from keyedlock._remote.server.tables import (
     SESSIONS,
     SHARDS,
     TICKETS,
+    Changes,
+    Connection,
+    ConnectionOptions,
+    Read,
     Row,
+    Store,
+    Transaction,
 )
 from keyedlock.postgres._connection.address import Address, read_address
 from keyedlock.postgres._connection.connection import BlockingConnection

@@ -13,14 +13,16 @@ from keyedlock._loop.threads import unpatched
 from keyedlock._loop.timers import real_monotonic
 from keyedlock._remote.server.store import (
     RECHECK,
+    SESSIONS,
+    SHARDS,
     Changes,
     Connection,
     ConnectionOptions,
     Read,
+    Row,
     StoreChanged,
     Transaction,
 )
-from keyedlock._remote.server.tables import SESSIONS, SHARDS, Row
 from keyedlock.sqlite import _clock, _file, _tables
 from keyedlock.sqlite._file import Refusal
 from keyedlock.sqlite._forks import ForkGuard

@@ -5,8 +5,7 @@ import itertools
 import sqlite3
 from collections.abc import Sequence
 
-from keyedlock._remote.server.store import Changes, Read
-from keyedlock._remote.server.tables import KEYS, PAGES, SHARDS, TABLES, Row, Table
+from keyedlock._remote.server.store import KEYS, PAGES, SHARDS, TABLES, Changes, Read, Row, Table
 
 APPLICATION_ID = int.from_bytes(b"KeyL", "big")
 VERSION = 1

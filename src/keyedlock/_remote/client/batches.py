@@ -299,5 +299,5 @@ class BatchCodec(Protocol):
             now: The server's time.
             recheck_at: The latest time for the next batch, because another session may expire then; or 0.
             notices: The session's pending notices and then this batch's own, each a comma and a JSON array.
-            reading_age: The seconds by which `now` arrived before the reply, if it came in an earlier message.
+            reading_age: The seconds by which `now` arrived before the reply, if in an earlier message.
         """

@@ -26,8 +26,7 @@ from keyedlock._remote.inspect.inspector import (
 from keyedlock._remote.server.backend import StoreDriver
 from keyedlock._remote.server.claims import StoreClaims
 from keyedlock._remote.server.rows import UNREADABLE, StoredKey, StoredTicket
-from keyedlock._remote.server.store import Connection, Store, Transaction
-from keyedlock._remote.server.tables import Row, id_of
+from keyedlock._remote.server.store import Connection, Row, Store, Transaction, id_of
 from keyedlock._remote.server.thread import OperationCodec, Query, run_queries
 from keyedlock._remote.server.transaction import Snapshot, first_reads
 from keyedlock._unique.store import ClaimStore

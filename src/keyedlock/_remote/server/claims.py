@@ -12,8 +12,7 @@ from keyedlock._remote.client.batches import SHARDS
 from keyedlock._remote.client.link import Link, StoreBatchers
 from keyedlock._remote.client.stored_claim import StoredClaim
 from keyedlock._remote.client.timing import MICROSECONDS
-from keyedlock._remote.server.store import Changes, Connection, Read, Transaction
-from keyedlock._remote.server.tables import CLAIMS, CURSORS, Row, id_of
+from keyedlock._remote.server.store import CLAIMS, CURSORS, Changes, Connection, Read, Row, Transaction, id_of
 from keyedlock._remote.server.thread import OperationCodec, Query, commit, run_queries
 from keyedlock._unique.store import Page, Record
 

@@ -8,7 +8,7 @@ from keyedlock._api.terms import Terms
 from keyedlock._remote.client.batches import Batch, BatchReply, Lease, Operation
 from keyedlock._remote.client.grant_timing import lead_for
 from keyedlock._remote.client.timing import MICROSECONDS, ServerClock
-from keyedlock._remote.server.tables import id_of
+from keyedlock._remote.server.store import id_of
 from keyedlock._remote.server.thread import Handler, TransportRequest
 
 # Microseconds. A shorter one is no more than a bucket may be backdated by, so it is not worth a booking.

@@ -13,8 +13,15 @@ from keyedlock._api.terms import Limits, Terms
 from keyedlock._api.usage import Observed
 from keyedlock._remote.client.timing import MICROSECONDS, REFUNDABLE_FOR
 from keyedlock._remote.server.codec import StepTerms
-from keyedlock._remote.server.records import Records, added_id, charge_of
-from keyedlock._remote.server.rows import StoredKey, StoredSession, StoredTicket, moment
+from keyedlock._remote.server.rows import (
+    Records,
+    StoredKey,
+    StoredSession,
+    StoredTicket,
+    added_id,
+    charge_of,
+    moment,
+)
 
 # Bounds a transaction's length. If work is left over, the head is told to recheck at once.
 _STEPS = 600

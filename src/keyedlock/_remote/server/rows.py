@@ -1,4 +1,4 @@
-"""Tickets, keys and sessions during one transaction: loaded from their rows, and written back to them.
+"""Tickets, keys, sessions and records during one transaction: loaded from rows, and written back to them.
 
 A transaction reads only as many of a key's tickets as its decisions need.
 """
@@ -26,8 +26,17 @@ from keyedlock._admission.stored import (
 from keyedlock._api.rates import is_prepaid
 from keyedlock._api.terms import Limits, Terms
 from keyedlock._remote.client.timing import MICROSECONDS
-from keyedlock._remote.server.store import Changes, Read
-from keyedlock._remote.server.tables import KEYS, PAGES, QUEUE_ORDER, SESSIONS, TICKETS, Row
+from keyedlock._remote.server.store import (
+    KEYS,
+    PAGES,
+    QUEUE_ORDER,
+    SESSIONS,
+    TICKETS,
+    Changes,
+    Read,
+    Row,
+    id_of,
+)
 
 Order: TypeAlias = tuple[float, int]
 
@@ -54,6 +63,10 @@ _TALLY = ',"tally":'
 
 # A message must be under 8,000 bytes.
 _MAX_NOTIFY_LENGTH = 7_800
+
+_FIRST_RECORD_SHARD = 32  # After those of the queues and the claims.
+_SWEEP_RECORDS_EVERY = 32  # Batches of one session, starting with its first.
+_STATE = list(KEYS.columns).index("state")
 
 
 class StoredTicket:
@@ -460,3 +473,50 @@ class StoredSession:
             changes.messages.append((self.channel, f"{self.id} {self.batch} {position}"))
             self.mail += notices
         self.save(changes)
+
+
+def added_id(digest: str) -> str:
+    return f"added {digest}"
+
+
+def charge_of(session: str, number: str) -> str:
+    return f"charge {session}:{number}"
+
+
+class Records:
+    """One shard's records that expire: the ids of `add`, and the charges of holders that were taken away.
+
+    They are rows of the table of keys, so a store needs no other. They have shard numbers of their own, where
+    no version's inspector looks for keys. `rows` has those that were read, by id.
+    """
+
+    def __init__(self, rows: dict[str, Row], now: int) -> None:
+        self._rows = rows
+        self._now = now
+        self._changed: dict[str, tuple[int, Any] | None] = {}
+
+    def get(self, name: str) -> Any:
+        """Return the value of a record that was read or put, or `None` if there is none or it has expired."""
+        if name in self._changed:
+            record = self._changed[name]
+        else:
+            row = self._rows.get(id_of(name))
+            record = json.loads(row[_STATE]) if row else None
+        return record[1] if record and record[0] > self._now else None
+
+    def put(self, name: str, value: Any, expires_at: int) -> None:
+        if expires_at > self._now:
+            self._changed[name] = expires_at, value
+
+    def drop(self, name: str) -> None:
+        self._changed[name] = None
+
+    def save(self, batch_shard: int, batch_number: int, changes: Changes, most_forgotten: int) -> None:
+        shard = _FIRST_RECORD_SHARD + batch_shard
+        for name, record in self._changed.items():
+            if record is None:
+                changes.delete[KEYS].append((id_of(name),))
+            else:
+                changes.put[KEYS].append((id_of(name), shard, name, 0, 0, 0, to_json(record), record[0]))
+        if self._changed or batch_number % _SWEEP_RECORDS_EVERY == 1:
+            changes.forget[KEYS].append((shard, most_forgotten))

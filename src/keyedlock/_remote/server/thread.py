@@ -23,12 +23,12 @@ from keyedlock._remote.server.store import (
     Connection,
     ConnectionOptions,
     Read,
+    Row,
     ShardsLocked,
     Store,
     StoreChanged,
     Transaction,
 )
-from keyedlock._remote.server.tables import Row
 
 T = TypeVar("T")
 
@@ -127,9 +127,17 @@ class _Worker(Connection):
             self._round, self._began = each, time.monotonic()
             for handler, requests in each.requests.items():
                 self._serve(each, handler, requests)
+        self.close()
+        call_on(self._loop, self.ended.set_result, None)
+
+    def open(self) -> None:
+        self.connection.open()
+        self._is_open = True
+        self._report_progress()
+
+    def close(self) -> None:
         with contextlib.suppress(Exception):
             self.connection.close()
-        call_on(self._loop, self.ended.set_result, None)
 
     def transact(self, transaction: Transaction) -> None:
         began = time.monotonic()
@@ -163,9 +171,7 @@ class _Worker(Connection):
         self.is_waiting = True
         try:
             if round_.owner is not None and not self._is_open:
-                self.connection.open()
-                self._is_open = True
-                self._report_progress()
+                self.open()
             if round_.owner is not None:
                 outcomes = self._apply(handler, requests)
         except Exception as error:

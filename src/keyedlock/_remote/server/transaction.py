@@ -13,10 +13,28 @@ from keyedlock._remote.client.batches import BatchReply
 from keyedlock._remote.client.timing import MICROSECONDS
 from keyedlock._remote.server.codec import BatchRequest, BatchStep
 from keyedlock._remote.server.operations import KeyOperations
-from keyedlock._remote.server.records import Records, added_id, charge_of
-from keyedlock._remote.server.rows import UNREADABLE, Reader, StoredKey, StoredSession
-from keyedlock._remote.server.store import Changes, Connection, Read, Transaction
-from keyedlock._remote.server.tables import KEYS, QUEUE_ORDER, SESSIONS, SHARDS, TICKETS, Row, id_of
+from keyedlock._remote.server.rows import (
+    UNREADABLE,
+    Reader,
+    Records,
+    StoredKey,
+    StoredSession,
+    added_id,
+    charge_of,
+)
+from keyedlock._remote.server.store import (
+    KEYS,
+    QUEUE_ORDER,
+    SESSIONS,
+    SHARDS,
+    TICKETS,
+    Changes,
+    Connection,
+    Read,
+    Row,
+    Transaction,
+    id_of,
+)
 
 _MOST_REAPED = 400
 # Waiters to read for each key, besides one for each step, since each step may admit one.
@@ -296,7 +314,7 @@ class _ShardUpdate:
         # Each batch forgets more idle keys than it can make, so they need no sweeper.
         most_forgotten = 50 + 2 * len(batch.steps)
         changes.forget[KEYS].append((batch.shard, most_forgotten))
-        self._records.save(batch, changes, most_forgotten)
+        self._records.save(batch.shard, batch.number, changes, most_forgotten)
         for session in self._sessions.values():
             if session is not sender and (session.notices or session.is_abandoned):
                 session.post_notices(changes)

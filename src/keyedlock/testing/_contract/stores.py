@@ -9,8 +9,7 @@ import pytest
 from keyedlock._api.rates import Reservoir
 from keyedlock._primitives.limiter import Limiter
 from keyedlock._remote.server.backend import StoreBackend
-from keyedlock._remote.server.store import Changes, ConnectionOptions, Transaction
-from keyedlock._remote.server.tables import Row
+from keyedlock._remote.server.store import Changes, ConnectionOptions, Row, Transaction
 from keyedlock.testing._contract.rig import KEY, ContractTests, Rig
 
 
