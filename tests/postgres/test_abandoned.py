@@ -7,8 +7,8 @@ import signal
 import pytest
 
 from keyedlock import BackendUnavailable
-from keyedlock.postgres._connection.address import read_address
-from keyedlock.postgres._connection.connection import BlockingConnection
+from keyedlock.postgres._address import read_address
+from keyedlock.postgres._connection import BlockingConnection
 from tests.support.calls import echo
 from tests.support.postgres_servers import PostgresServer
 from tests.support.proxy import REQUESTS

@@ -5,7 +5,7 @@ import pytest
 from psycopg import errors
 
 from keyedlock import BackendError, BackendUnavailable
-from keyedlock.postgres._connection.failures import translate
+from keyedlock.postgres._failures import translate
 from tests.support.redis_servers import reserved_port
 from tests.support.remote import soon
 

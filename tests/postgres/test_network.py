@@ -9,7 +9,7 @@ import pytest
 
 from keyedlock import BackendUnavailable, Duplicate, HoldLost, Limiter, Reservoir, Semaphore, UniqueJobs
 from keyedlock._remote.server import transport
-from keyedlock.postgres._connection import leftovers
+from keyedlock.postgres._connection import Leftovers
 from tests.postgres.helpers import until_listening
 from tests.support.calls import echo
 from tests.support.proxy import REPLIES, REQUESTS
@@ -65,7 +65,7 @@ async def test_a_write_that_arrives_after_its_claim_was_released_does_nothing(
 ):
     # The server is to keep the first attempt's transaction open, and the later ones are to go ahead of it.
     monkeypatch.setattr(transport, "lock_timeout", lambda timing: 0.05)
-    monkeypatch.setattr(leftovers.Leftovers, "clear", lambda self, run: None)  # As behind a pooler.
+    monkeypatch.setattr(Leftovers, "clear", lambda self, run: None)  # As behind a pooler.
     unique = UniqueJobs(name="n", backend=connect(proxy.url, unavailable_after=2, lease=NO_RENEWAL))
     await unique.claim("other", "job")
     proxy.hold(REQUESTS, matching=b"late-job", existing_only=True)

@@ -8,7 +8,7 @@ import pytest
 
 from keyedlock import KeyedLock, Limiter, Reservoir, Semaphore, Window
 from keyedlock.postgres import PostgresBackend
-from keyedlock.postgres._connection.database import Database
+from keyedlock.postgres._database import Database
 from tests.postgres import programs
 from tests.support.calls import echo
 from tests.support.remote import LEASE, NO_RENEWAL, SLACK, soon, until_waiting

@@ -10,7 +10,7 @@ import pytest
 from keyedlock import BackendError, BackendUnavailable, Closed, Duplicate, KeyedLock, UniqueJobs, blocking
 from keyedlock.commands import CommandQueue
 from keyedlock.postgres import PostgresBackend
-from keyedlock.postgres._connection.database import Database
+from keyedlock.postgres._database import Database
 from keyedlock.postgres._inspect import inspect
 from keyedlock.postgres._schema import schema_sql
 from tests.support.calls import echo

@@ -9,7 +9,7 @@ import pytest
 from keyedlock import AcquireTimeout, BackendUnavailable, Semaphore
 from keyedlock._remote.server import backend, transport
 from keyedlock._remote.server.operations import KeyOperations
-from keyedlock.postgres._connection.connection import BlockingConnection
+from keyedlock.postgres._connection import BlockingConnection
 from tests.support.calls import echo
 from tests.support.remote import LEASE, NO_RENEWAL, soon
 from tests.support.waiting import eventually, eventually_sync

@@ -29,10 +29,10 @@ from keyedlock._remote.server.store import (
     Store,
     Transaction,
 )
-from keyedlock.postgres._connection.address import Address, read_address
-from keyedlock.postgres._connection.connection import BlockingConnection
-from keyedlock.postgres._connection.database import Database
-from keyedlock.postgres._connection.failures import translate
+from keyedlock.postgres._address import Address, read_address
+from keyedlock.postgres._connection import BlockingConnection
+from keyedlock.postgres._database import Database
+from keyedlock.postgres._failures import translate
 from keyedlock.postgres._schema import quoted
 
 _START = (-math.inf, 0)

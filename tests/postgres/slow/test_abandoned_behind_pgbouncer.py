@@ -4,8 +4,8 @@ import contextlib
 
 import pytest
 
-from keyedlock.postgres._connection.address import read_address
-from keyedlock.postgres._connection.connection import BlockingConnection
+from keyedlock.postgres._address import read_address
+from keyedlock.postgres._connection import BlockingConnection
 from tests.postgres.test_abandoned import (  # noqa: F401
     no_earlier_processes,
     test_commits_that_wait_for_the_standby_neither_pile_up_nor_are_ended,

@@ -24,8 +24,8 @@ from psycopg import errors
 
 from keyedlock._api.events import logger
 from keyedlock._remote.server.store import ConnectionOptions, ShardsLocked
-from keyedlock.postgres._connection.connection import BlockingConnection
-from keyedlock.postgres._connection.failures import Refusal
+from keyedlock.postgres._connection import BlockingConnection
+from keyedlock.postgres._failures import Refusal
 from keyedlock.postgres._schema import (
     EDITION,
     FIRST_ROWS,

@@ -1,1 +1,0 @@
-"""Reaching PostgreSQL: connections, their threads, and transactions."""
