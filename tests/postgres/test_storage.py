@@ -24,6 +24,7 @@ from keyedlock.postgres._schema import schema_sql
 from tests.postgres.helpers import restore_version_1
 from tests.support.calls import echo
 from tests.support.remote import LEASE, kinds
+from tests.support.stored_learning import check_that_it_is_read, check_that_it_is_written
 
 YEARS = 90 * 365 * 86_400
 FAR_TOKEN = 8 * 10**15
@@ -53,6 +54,11 @@ async def test_what_version_1_stored_still_opens(connect, postgres, schema):
         await stored.unique.claim(("k", 1), "another")
     assert (await stored.lock.acquire("k", timeout=0)).fencing_token > FAR_TOKEN
     assert "reaped" in kinds(events)
+
+
+@pytest.mark.parametrize("check", [check_that_it_is_read, check_that_it_is_written])
+async def test_what_a_key_has_learnt_keeps_its_format(connect, postgres, schema, check):
+    await check(connect(), postgres.sql, f"{schema}.keyedlock_")
 
 
 def test_the_schema_is_still_that_of_version_1(postgres, schema):

@@ -26,6 +26,7 @@ from keyedlock import (
 from keyedlock.sqlite._connection import SQLiteConnection
 from tests.support.calls import echo
 from tests.support.remote import hand_over, kinds
+from tests.support.stored_learning import check_that_it_is_read, check_that_it_is_written
 
 YEARS = 90 * 365 * 86_400
 YEAR_2100 = 4_102_444_800 * 10**6
@@ -60,6 +61,11 @@ async def test_what_version_1_stored_still_opens(backend, path):
         await stored.unique.claim(("k", 1), "another")
     assert (await stored.lock.acquire("k", timeout=20)).fencing_token > YEAR_2100
     assert "reaped" in kinds(events)
+
+
+@pytest.mark.parametrize("check", [check_that_it_is_read, check_that_it_is_written])
+async def test_what_a_key_has_learnt_keeps_its_format(backend, store, check):
+    await check(backend, store.sql, "")
 
 
 async def test_a_new_file_has_the_tables_of_version_1(new_lock, store, path):
