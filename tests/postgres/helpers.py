@@ -1,8 +1,14 @@
 from pathlib import Path
 
 from keyedlock._primitives.primitive import factory_of
+from keyedlock._remote.inspect import stores
+from keyedlock.postgres._store import PostgresStore
 from tests.support.postgres_conditions import old_snapshot
 from tests.support.waiting import eventually
+
+
+def inspect(url, schema):
+    return stores.inspect(PostgresStore(url, schema))
 
 
 def restore_version_1(server, schema):

@@ -6,9 +6,8 @@ import pytest
 
 from keyedlock import KeyedLock, Limiter, UniqueJobs, Window
 from keyedlock._admission.paged_window import PAGE_LENGTH
-from keyedlock.postgres._inspect import inspect
 from keyedlock.postgres._schema import schema_sql
-from tests.postgres.helpers import until_kept
+from tests.postgres.helpers import inspect, until_kept
 from tests.support import postgres_conditions
 from tests.support.calls import echo
 from tests.support.postgres_servers import PostgresServer

@@ -6,8 +6,7 @@ import pytest
 
 from keyedlock import Limiter, Reservoir, Window
 from keyedlock._admission.paged_window import PAGE_LENGTH
-from keyedlock.postgres._inspect import inspect
-from tests.postgres.helpers import until_kept
+from tests.postgres.helpers import inspect, until_kept
 from tests.support.calls import echo
 from tests.support.remote import NO_RENEWAL
 

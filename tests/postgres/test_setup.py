@@ -11,8 +11,8 @@ from keyedlock import BackendError, BackendUnavailable, Closed, Duplicate, Keyed
 from keyedlock.commands import CommandQueue
 from keyedlock.postgres import PostgresBackend
 from keyedlock.postgres._database import Database
-from keyedlock.postgres._inspect import inspect
 from keyedlock.postgres._schema import schema_sql
+from tests.postgres.helpers import inspect
 from tests.support.calls import echo
 from tests.support.remote import all_text_of, hand_over, soon
 from tests.support.waiting import eventually, eventually_sync

@@ -7,9 +7,8 @@ import psycopg
 import pytest
 
 from keyedlock import KeyedLock, UniqueJobs
-from keyedlock.postgres._inspect import inspect
 from keyedlock.postgres._schema import EDITION, schema_sql
-from tests.postgres.helpers import restore_version_1
+from tests.postgres.helpers import inspect, restore_version_1
 from tests.support.calls import echo
 from tests.support.remote import NO_RENEWAL, hand_over, soon, until_waiting
 

@@ -88,9 +88,9 @@ def inspect(url: str, prefix: str) -> AbstractAsyncContextManager[Inspector]:
         if not os.path.exists((store := SQLiteStore(url)).path):  # Or a mistyped `release` would make it.
             raise Failure(f"Cannot use {store}: there is no such file.")
         return stores.inspect(store)
-    from keyedlock.postgres import _inspect as on_postgres
+    from keyedlock.postgres._store import PostgresStore
 
-    return on_postgres.inspect(url, prefix)
+    return stores.inspect(PostgresStore(url, prefix))
 
 
 def postgres_schema(schema: str) -> str:
