@@ -5,7 +5,8 @@ import time
 from tests.release import programs
 from tests.release.conftest import only_on_redis
 from tests.release.programs import Commands
-from tests.release.test_together import SHORT_LEASE, go_together
+from tests.release.test_together import SHORT_LEASE
+from tests.support.children import run_together
 from tests.support.waiting import eventually
 
 pytestmark = only_on_redis
@@ -17,7 +18,7 @@ async def test_each_command_runs_once_and_its_outcome_is_read(sides):
     await sides[0].run(programs.enqueue, *echoes, ["bad", "divide", 0])
     ids, _, params = zip(*echoes, strict=True)
     assert await sides[1].run(programs.outcomes, *ids, "bad") == [*params, "ZeroDivisionError"]
-    here, there = await go_together(*replicas)
+    here, there = await run_together(*replicas)
     assert sorted(here + there) == sorted(ids)
 
 
