@@ -21,11 +21,11 @@ from keyedlock._api.errors import (
 from keyedlock._api.events import Event
 from keyedlock._api.hold import Hold
 from keyedlock._api.keys import GLOBAL, Global
-from keyedlock._api.options import Options
 from keyedlock._api.protocols import Backend
 from keyedlock._api.rates import Bucket, Quota, Rate, Reservoir, Window
 from keyedlock._api.retry import Retry
 from keyedlock._api.status import Holder, Status
+from keyedlock._api.terms import Options
 from keyedlock._api.usage import RateUsage, Usage
 from keyedlock._jobs.executions import Execution
 from keyedlock._kernel.memory_backend import MemoryBackend

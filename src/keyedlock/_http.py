@@ -20,8 +20,7 @@ from keyedlock._api.errors import (
     QueueFull,
 )
 from keyedlock._api.events import logger
-from keyedlock._api.options import Options
-from keyedlock._api.terms import Limits
+from keyedlock._api.terms import Limits, Options
 from keyedlock._api.usage import headers_of
 from keyedlock._kernel.factory import RequestFactory
 from keyedlock._layers.factory import fallback_of, levels_of

@@ -3,7 +3,7 @@
 import re
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-from keyedlock._api.addresses import refuse_stray_characters
+from keyedlock._api.checks import refuse_stray_characters
 from keyedlock._kernel.memory_backend import MemoryBackend
 
 if TYPE_CHECKING:

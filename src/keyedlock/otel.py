@@ -8,9 +8,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from keyedlock._api.errors import BackendUnavailable, TimeoutInOutage
+from keyedlock._api.errors import BackendUnavailable, TimeoutInOutage, needs_extra
 from keyedlock._api.events import Event
-from keyedlock._api.extras import needs_extra
 
 with needs_extra("otel", "opentelemetry"):
     import opentelemetry.metrics

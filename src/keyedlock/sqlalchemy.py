@@ -8,11 +8,10 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Hashable
 from typing import TYPE_CHECKING, Any, Unpack, cast, overload
 
 from keyedlock import blocking
-from keyedlock._api.errors import HoldLost, KeyedLockError
-from keyedlock._api.extras import needs_extra
+from keyedlock._api.errors import HoldLost, KeyedLockError, needs_extra
 from keyedlock._api.hold import Hold
 from keyedlock._api.keys import K
-from keyedlock._api.options import Options
+from keyedlock._api.terms import Options
 from keyedlock._kernel.droppable import DroppableHold
 from keyedlock._kernel.factory import RequestFactory
 from keyedlock._primitives.lock import KeyedLock

@@ -8,7 +8,7 @@ from datetime import datetime
 import pytest
 
 from keyedlock import Limiter, Quota
-from keyedlock._api.calendar import LONGEST, period_around
+from keyedlock._api.rates import LONGEST, period_around
 from tests.support.calls import echo
 from tests.support.clock import VirtualLoop
 

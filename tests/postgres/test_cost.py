@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from keyedlock import KeyedLock, Limiter, UniqueJobs, Window
-from keyedlock._admission.paged_window import PAGE_LENGTH
+from keyedlock._admission.window import PAGE_LENGTH
 from keyedlock.postgres._schema import schema_sql
 from tests.postgres.helpers import inspect, until_kept
 from tests.support import postgres_conditions

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from keyedlock import Limiter, Reservoir, Window
-from keyedlock._admission.paged_window import PAGE_LENGTH
+from keyedlock._admission.window import PAGE_LENGTH
 from tests.postgres.helpers import inspect, until_kept
 from tests.support.calls import echo
 from tests.support.remote import NO_RENEWAL

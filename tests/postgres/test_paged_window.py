@@ -6,9 +6,8 @@ from random import Random
 import pytest
 
 from keyedlock import Window
-from keyedlock._admission.paged_window import PAGE_LENGTH
 from keyedlock._admission.stored import dump_meter, load_meter
-from keyedlock._admission.window import WindowMeter
+from keyedlock._admission.window import PAGE_LENGTH, WindowMeter
 
 
 class Pages:

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from keyedlock import Bucket, Limiter, Quota, Reservoir, Window
-from keyedlock._admission import paged_window
+from keyedlock._admission import window
 from keyedlock._remote.client.tickets import TicketTable
 from tests.support.calls import echo
 from tests.support.remote import soon, until_free
@@ -31,7 +31,7 @@ async def until_booked(near):
 async def test_one_transaction_serves_many_turns_of_a_rate_and_none_starts_early(
     connect, proxy, rates, monkeypatch
 ):
-    monkeypatch.setattr(paged_window, "PAGE_LENGTH", 8)
+    monkeypatch.setattr(window, "PAGE_LENGTH", 8)
     limiter, starts = Limiter(*rates, name="n", backend=connect(proxy.url)), []
     await limiter.status("k")
     proxy.delay(0.01)

@@ -13,7 +13,7 @@ from random import Random
 import pytest
 
 from keyedlock import MemoryBackend
-from keyedlock._admission import paged_window
+from keyedlock._admission import window
 from keyedlock._admission.meters import epoch_calendar
 from keyedlock._kernel import engine
 from keyedlock._remote.server import rows, transaction
@@ -65,7 +65,7 @@ def play_on(backend, set_clock, plans, script):
 def check_parity(on_store, first_seed, monkeypatch):
     """`on_store(plans, script)` calls `play_on`."""
     monkeypatch.setattr(engine.LoopTime, "calendar", staticmethod(epoch_calendar))
-    monkeypatch.setattr(paged_window, "PAGE_LENGTH", 1)
+    monkeypatch.setattr(window, "PAGE_LENGTH", 1)
     monkeypatch.setattr(rows, "_SMALLEST_PAGE", 1)
     monkeypatch.setattr(transaction, "_SPARE_WAITERS", 0)
 

@@ -18,8 +18,7 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from keyedlock._admission.meters import BucketMeter, Meter, ReservoirMeter
-from keyedlock._api.calendar import LONGEST
-from keyedlock._api.rates import Bucket, Quota, Rate, Reservoir
+from keyedlock._api.rates import LONGEST, Bucket, Quota, Rate, Reservoir
 from keyedlock._api.terms import Limits
 from keyedlock._api.usage import Allowance
 

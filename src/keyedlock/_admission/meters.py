@@ -10,8 +10,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from keyedlock._admission.window import Carried, WindowMeter
-from keyedlock._api.calendar import period_around
-from keyedlock._api.rates import Bucket, Quota, Rate, Reservoir, Window
+from keyedlock._api.rates import Bucket, Quota, Rate, Reservoir, Window, period_around
 from keyedlock._api.usage import Allowance, limit_of
 
 # How many past levels a bucket keeps for working out refunds.

@@ -10,8 +10,7 @@ from typing import Any, assert_never, cast
 
 from keyedlock._admission.learning import Learnt, Observation, Slowdown
 from keyedlock._admission.meters import BucketMeter, Meter, QuotaMeter, ReservoirMeter, epoch_calendar
-from keyedlock._admission.paged_window import LogPages, PagedWindowMeter, dump_window
-from keyedlock._admission.window import WindowMeter
+from keyedlock._admission.window import LogPages, PagedWindowMeter, WindowMeter, dump_window
 from keyedlock._api.rates import Bucket, Quota, Rate, Reservoir, Window
 from keyedlock._api.terms import Limits, Terms
 

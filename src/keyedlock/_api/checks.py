@@ -4,6 +4,7 @@ import functools
 import inspect
 import math
 import operator
+import re
 from datetime import timedelta
 from typing import Any, TypeAlias
 
@@ -116,3 +117,9 @@ def plain_function(what: str, value: object) -> None:
     function(what, value)
     if inspect.iscoroutinefunction(value):
         raise TypeError(f"{what} must be a plain function, not an async one.")
+
+
+def refuse_stray_characters(text: str, refusal: str) -> None:
+    """Refuse what a settings file or a shell has added unseen, as it would name another place."""
+    if found := re.search(r"[\x00-\x1f\x7f-\x9f]|\A\s|\s\Z", text):
+        raise ValueError(f"{refusal}. It has a control character, or a space at one end: {found[0]!r}.")

@@ -14,11 +14,10 @@ from weakref import WeakValueDictionary
 
 from keyedlock._admission.key_state import NEVER, KeyState
 from keyedlock._admission.meters import Calendar
-from keyedlock._api.calendar import period_around
 from keyedlock._api.capabilities import ADDED_ID_LIFETIME
 from keyedlock._api.errors import LOOP_ENDED, NEVER_FITS, Closed, NeverFits
 from keyedlock._api.protocols import Ticket
-from keyedlock._api.rates import Quota, Rate
+from keyedlock._api.rates import Quota, Rate, period_around
 from keyedlock._api.status import Holder, Status, this_process
 from keyedlock._api.terms import Limits, Terms
 from keyedlock._api.usage import Observed, Usage, usage_of

@@ -13,11 +13,10 @@ from keyedlock._api.errors import NO_KEY, AcquireTimeout, TimeoutInOutage
 from keyedlock._api.hold import Hold
 from keyedlock._api.key_forms import KeyForms
 from keyedlock._api.keys import K, check_key
-from keyedlock._api.options import Options, apply_options
 from keyedlock._api.protocols import Backend
 from keyedlock._api.rates import Reservoir
 from keyedlock._api.status import Status
-from keyedlock._api.terms import Limits, OnLost, Terms
+from keyedlock._api.terms import Limits, OnLost, Options, Terms, apply_options
 from keyedlock._api.usage import Usage
 from keyedlock._kernel.answers import Answers
 from keyedlock._kernel.deadlock import detector_of

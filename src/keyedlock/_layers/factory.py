@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 from keyedlock._api import checks
 from keyedlock._api.errors import NO_KEY, NeverFits
 from keyedlock._api.keys import GLOBAL, K, check_key
-from keyedlock._api.options import Options, apply_options
 from keyedlock._api.protocols import Backend
 from keyedlock._api.status import Status
-from keyedlock._api.terms import Limits, OnLost, Terms
+from keyedlock._api.terms import Limits, OnLost, Options, Terms, apply_options
 from keyedlock._kernel.factory import RequestFactory
 from keyedlock._kernel.request import LoopState, Settings, request_maker
 from keyedlock._layers.chain import Chain, FairShareQueues

@@ -11,11 +11,10 @@ from keyedlock._api.checks import Duration
 from keyedlock._api.construction import checked_subject
 from keyedlock._api.events import OnEvent, hooks_of
 from keyedlock._api.keys import InnerName, K, backend_name, check_key
-from keyedlock._api.options import OnDeadlock, check_on_lost, check_per_key, is_first_choice
 from keyedlock._api.pickling import MadeAnew, PickledAsArguments
 from keyedlock._api.protocols import Backend
 from keyedlock._api.status import Status
-from keyedlock._api.terms import OnLost
+from keyedlock._api.terms import OnDeadlock, OnLost, check_on_lost, check_per_key, is_first_choice
 from keyedlock._jobs import draining
 from keyedlock._kernel.factory import RequestFactory
 from keyedlock._kernel.memory_backend import MemoryBackend

@@ -9,18 +9,16 @@ from keyedlock._api.checks import Duration
 from keyedlock._api.errors import describe
 from keyedlock._api.events import OnEvent
 from keyedlock._api.keys import GLOBAL, Global, K, check_key
-from keyedlock._api.options import OnDeadlock, Options, check_per_key
 from keyedlock._api.protocols import Backend
 from keyedlock._api.rates import Rate, by_state_id
 from keyedlock._api.retry import Retries, check_retry
-from keyedlock._api.terms import Limits, OnLost
+from keyedlock._api.terms import Limits, OnDeadlock, OnLost, Options, check_per_key
 from keyedlock._api.usage import Usage
 from keyedlock._jobs.guards import limiter_sources
 from keyedlock._jobs.jobs import InlineJob, Job, JobIds, check_job
 from keyedlock._jobs.submissions import EnqueuedJob, Submission
 from keyedlock._loop.timers import real_monotonic
-from keyedlock._primitives.counted import ANY_GLOBAL, Counted
-from keyedlock._primitives.primitive import AsyncFunction, P, T, Ts
+from keyedlock._primitives.primitive import ANY_GLOBAL, AsyncFunction, Counted, P, T, Ts
 
 J = TypeVar("J", bound=Job)
 

@@ -9,12 +9,10 @@ from keyedlock._api.checks import Duration
 from keyedlock._api.events import OnEvent
 from keyedlock._api.hold import Hold
 from keyedlock._api.keys import K
-from keyedlock._api.options import OnDeadlock, Options
 from keyedlock._api.protocols import Backend
-from keyedlock._api.terms import Limits, OnLost
+from keyedlock._api.terms import Limits, OnDeadlock, OnLost, Options
 from keyedlock._layers import reentry
-from keyedlock._primitives.counted import Counted
-from keyedlock._primitives.primitive import AsyncFunction, P, Primitive, T
+from keyedlock._primitives.primitive import AsyncFunction, Counted, P, Primitive, T
 
 
 class KeyedLock(Primitive[K]):

@@ -10,12 +10,11 @@ from keyedlock._api.checks import Duration
 from keyedlock._api.events import OnEvent
 from keyedlock._api.hold import Hold
 from keyedlock._api.keys import K
-from keyedlock._api.options import OnDeadlock, Options
 from keyedlock._api.protocols import Backend
-from keyedlock._api.terms import Limits, OnLost
+from keyedlock._api.terms import Limits, OnDeadlock, OnLost, Options
 from keyedlock._layers import reentry
-from keyedlock._primitives.counted import Counted
 from keyedlock._primitives.keyed import Keyed
+from keyedlock._primitives.primitive import Counted
 
 # It is a semaphore in which a writer weighs all the slots. Every process must agree on this number.
 _SLOTS = 10**9

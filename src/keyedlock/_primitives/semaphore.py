@@ -9,12 +9,10 @@ from keyedlock._api.checks import Duration
 from keyedlock._api.events import OnEvent
 from keyedlock._api.hold import Hold
 from keyedlock._api.keys import K
-from keyedlock._api.options import OnDeadlock, Options, check_per_key
 from keyedlock._api.protocols import Backend
-from keyedlock._api.terms import Limits, OnLost
+from keyedlock._api.terms import Limits, OnDeadlock, OnLost, Options, check_per_key
 from keyedlock._loop.timers import real_monotonic
-from keyedlock._primitives.counted import Counted
-from keyedlock._primitives.primitive import AsyncFunction, P, T
+from keyedlock._primitives.primitive import AsyncFunction, Counted, P, T
 
 
 class Semaphore(Counted[K]):

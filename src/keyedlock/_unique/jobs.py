@@ -32,11 +32,10 @@ from keyedlock._api.errors import (
 from keyedlock._api.events import Event, EventKind, Hooks, OnEvent, emit, hooks_of, logger
 from keyedlock._api.hold import Hold
 from keyedlock._api.keys import InnerName, K, check_key
-from keyedlock._api.options import check_on_lost
 from keyedlock._api.pickling import PickledAsArguments
 from keyedlock._api.protocols import Backend
 from keyedlock._api.retry import find_error
-from keyedlock._api.terms import OnLost
+from keyedlock._api.terms import OnLost, check_on_lost
 from keyedlock._kernel.memory_backend import MemoryBackend
 from keyedlock._loop import overrides
 from keyedlock._loop.cancellation import is_being_cancelled, unwinding

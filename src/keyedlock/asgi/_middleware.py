@@ -12,10 +12,9 @@ from keyedlock._api.checks import Duration
 from keyedlock._api.errors import HoldLost, KeyedLockError
 from keyedlock._api.hold import Hold
 from keyedlock._http import HttpLimit, Refusal, is_refusal
-from keyedlock._primitives.counted import Counted
 from keyedlock._primitives.limiter import Limiter
 from keyedlock._primitives.lock import KeyedLock
-from keyedlock._primitives.primitive import factory_of
+from keyedlock._primitives.primitive import Counted, factory_of
 from keyedlock._primitives.semaphore import Semaphore
 
 # The types of the ASGI specification, loose enough to match any framework's own.

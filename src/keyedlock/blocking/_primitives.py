@@ -9,21 +9,19 @@ import keyedlock
 from keyedlock._api.checks import Duration
 from keyedlock._api.events import OnEvent
 from keyedlock._api.keys import GLOBAL, K, check_key
-from keyedlock._api.options import OnDeadlock
 from keyedlock._api.protocols import Backend
 from keyedlock._api.rates import Rate
 from keyedlock._api.retry import Retries
 from keyedlock._api.status import Status
-from keyedlock._api.terms import Terms
+from keyedlock._api.terms import OnDeadlock, Terms
 from keyedlock._api.usage import Usage
 from keyedlock._jobs.guards import limiter_sources
 from keyedlock._jobs.jobs import check_job
 from keyedlock._kernel.factory import RequestFactory
 from keyedlock._layers.factory import levels_of
 from keyedlock._layers.many import HoldsByKey
-from keyedlock._primitives.counted import ANY_GLOBAL
 from keyedlock._primitives.keyed import Keyed
-from keyedlock._primitives.primitive import factory_of
+from keyedlock._primitives.primitive import ANY_GLOBAL, factory_of
 from keyedlock.blocking._calls import PortalCall, SyncBlock, call, portal_for
 from keyedlock.blocking._hold import Hold, P, ThreadJob, call_holding, check_plain, guard_with, innermost_hold
 from keyedlock.blocking._portal import Portal, existing_portal

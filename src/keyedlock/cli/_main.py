@@ -6,8 +6,7 @@ import os
 import sys
 from typing import NoReturn
 
-from keyedlock._api.errors import KeyedLockError
-from keyedlock._api.extras import needs_extra
+from keyedlock._api.errors import KeyedLockError, needs_extra
 from keyedlock.cli._errors import Failure, UsageError, print_error
 
 _INTERRUPTED = 130

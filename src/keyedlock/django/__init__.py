@@ -1,6 +1,6 @@
 """Locks that last until the commit, and limits for views, on the project's own database."""
 
-from keyedlock._api.extras import needs_extra
+from keyedlock._api.errors import needs_extra
 
 with needs_extra("django", "django", "asgiref"):
     from keyedlock.django._backend import database_backend

@@ -11,12 +11,12 @@ from keyedlock import blocking
 from keyedlock._api.checks import Duration
 from keyedlock._api.events import OnEvent
 from keyedlock._api.keys import K
-from keyedlock._api.options import OnDeadlock
 from keyedlock._api.protocols import Backend
 from keyedlock._api.rates import Rate
+from keyedlock._api.terms import OnDeadlock
 from keyedlock._kernel.factory import RequestFactory
 from keyedlock._layers.many import HoldsByKey
-from keyedlock._primitives.counted import ANY_GLOBAL
+from keyedlock._primitives.primitive import ANY_GLOBAL
 from keyedlock._transactions import SharedHolds
 from keyedlock.blocking import Hold
 from keyedlock.blocking._hold import is_released

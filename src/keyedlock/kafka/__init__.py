@@ -3,7 +3,7 @@
 from importlib import import_module as _import_module
 from importlib.util import find_spec as _find_spec
 
-from keyedlock._api.extras import needs_extra
+from keyedlock._api.errors import needs_extra
 from keyedlock.kafka._consumer import KeyedConsumer
 from keyedlock.kafka._lease import ConsumerHealth
 from keyedlock.kafka._reporting import PartitionStats

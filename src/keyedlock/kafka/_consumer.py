@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from keyedlock._api import checks
 from keyedlock._api.checks import Duration
-from keyedlock._api.errors import NO_KEY, Closed, Deadlock, Subject, label_of
+from keyedlock._api.errors import NO_KEY, Closed, Deadlock, Subject, label_of, needs_extra
 from keyedlock._api.events import OnEvent, hooks_of
-from keyedlock._api.extras import needs_extra
 from keyedlock._api.retry import Retries, check_retry
 from keyedlock._loop.cancellation import unwinding
 from keyedlock._pool.runner import Runner

@@ -8,8 +8,7 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote
 
-from keyedlock._api.addresses import refuse_stray_characters
-from keyedlock._api.checks import Duration
+from keyedlock._api.checks import Duration, refuse_stray_characters
 from keyedlock._api.errors import BackendError, BackendUnavailable
 from keyedlock._api.protocols import Ticket
 from keyedlock._remote.server.backend import StoreBackend

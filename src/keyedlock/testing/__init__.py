@@ -5,7 +5,7 @@ Only `BackendContract` needs the extra "testing".
 
 from typing import TYPE_CHECKING
 
-from keyedlock._api.extras import needs_extra
+from keyedlock._api.errors import needs_extra
 from keyedlock.testing._override import override_backend
 
 __all__ = ["BackendContract", "override_backend"]

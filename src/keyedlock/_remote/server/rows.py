@@ -13,7 +13,6 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias, cast
 
 from keyedlock._admission.key_state import NEVER, NO_TALLY, KeyState, Tally
-from keyedlock._admission.paged_window import LogPage
 from keyedlock._admission.stored import (
     dump_learnt,
     dump_meter,
@@ -23,6 +22,7 @@ from keyedlock._admission.stored import (
     load_terms,
     to_json,
 )
+from keyedlock._admission.window import LogPage
 from keyedlock._api.rates import is_prepaid
 from keyedlock._api.terms import Limits, Terms
 from keyedlock._remote.client.timing import MICROSECONDS

@@ -9,8 +9,7 @@ from collections.abc import Callable
 from json.encoder import encode_basestring_ascii as quote
 
 from keyedlock._admission.stored import to_json
-from keyedlock._api.calendar import Period, period_around
-from keyedlock._api.rates import Bucket, Quota, Rate, Window
+from keyedlock._api.rates import Bucket, Period, Quota, Rate, Window, period_around
 from keyedlock._api.status import this_process
 from keyedlock._api.terms import JOB_ID_TERMS, Terms
 from keyedlock._loop.timers import real_monotonic
