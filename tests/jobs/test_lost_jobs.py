@@ -84,6 +84,7 @@ async def test_a_job_that_awaits_a_cancelled_child_has_failed(jobs, caplog):
         await submit(jobs, "k", await_cancelled_child)
     assert not caplog.records
     submit(jobs, "k", await_cancelled_child)
+    await jobs.wait_all()  # A pool retries it first.
     await until_blocked()
     (record,) = caplog.records
     assert isinstance(record.exc_info[1].__cause__, asyncio.CancelledError)
