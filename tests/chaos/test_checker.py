@@ -452,6 +452,15 @@ def test_a_stalled_worker_keeps_only_the_keys_that_it_used(user, expected):
     assert failed_checks(user, hold(2, 103, worker="b", asked=100), faults=[LONG_STOP]) == expected
 
 
+@pytest.mark.parametrize(
+    ("turn", "is_stall", "expected"),
+    [(0.024, False, {"waits"}), (0.026, False, set()), (0.05, True, {"waits"})],
+)
+def test_a_key_stands_free_while_its_worker_has_the_turns_to_connect_again(turn, is_stall, expected):
+    setting = {"faults": [Fault("", 100, 100.01, "a", is_stall=is_stall)], "turns": {"a": [(100.2, turn)]}}
+    assert failed_checks(hold(1, 102.01, asked=100), **setting) == expected
+
+
 def test_no_fault_excuses_a_key_that_is_wedged_at_the_end():
     last = Request("a", "hot", "k", 100, timeout=2, is_last=True, ended=102, outcome="AcquireTimeout")
     assert failed_checks(last, faults=[LONG_STOP, FAILOVER]) == {"wedges"}

@@ -33,7 +33,8 @@ class Reach:
         self._hindrances = [each for each in felt if each.hinders or (is_store and each.hinders_stores)]
         self._slow_turns = [each for each in felt if each.slows and each.is_stall]
         self._turns = history.turns.get(worker, [])
-        self.slow = Spans(_times([*self._hindrances, *(each for each in felt if each.slows)]))
+        hindered = [(each.began, self._back_at(each.began, each.ended)) for each in self._hindrances]
+        self.slow = Spans([*hindered, *_times(each for each in felt if each.slows)])
         self.delays = Spans(_times([*self._hindrances, *self._slow_turns]), SHORTEST_RESPITE)
 
     @cached_property
