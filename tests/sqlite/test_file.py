@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from keyedlock import BackendError, HoldLost, KeyedLock, Limiter, Reservoir, UniqueJobs, Window
+from keyedlock._remote.server.codec import BatchRequestCodec
 from keyedlock.commands import CommandQueue
 from keyedlock.sqlite import SQLiteBackend, _connection
 from keyedlock.sqlite._connection import SQLiteConnection
@@ -21,6 +22,7 @@ from keyedlock.sqlite._peers import Peers
 from tests.sqlite import programs
 from tests.sqlite.helpers import until_listening
 from tests.support.calls import echo
+from tests.support.clock import until_blocked
 from tests.support.remote import LEASE, NO_RENEWAL, hand_over, soon
 from tests.support.waiting import eventually
 
@@ -377,3 +379,16 @@ async def test_a_relative_path_is_fixed_when_the_backend_is_made(tmp_path, monke
 def test_commands_are_refused(store):
     with pytest.raises(TypeError, match=r"SQLiteBackend cannot store commands, as .* RedisBackend"):
         CommandQueue(name="n", backend=store.backend())
+
+
+async def test_a_first_hold_is_not_followed_by_a_renewal(new_lock, monkeypatch):
+    steps, encode = [], BatchRequestCodec.encode
+
+    def noting(self, batch, *rest):
+        steps.append(len((request := encode(self, batch, *rest)).payload.steps))
+        return request
+
+    monkeypatch.setattr(BatchRequestCodec, "encode", noting)
+    async with new_lock(lease=NO_RENEWAL)("k"):
+        await until_blocked()
+    assert set(steps) == {1}

@@ -92,7 +92,7 @@ class StoreTransport:
             self._shards[sender.shard] = sender
             self._size_batch(sender.tickets.outbox)
             if not sender.tickets.outbox:
-                self._renew_together()
+                self._renew_with(sender)
         self._thread_for(sender).submit(sender)
 
     def send_now(self) -> None:
@@ -163,12 +163,13 @@ class StoreTransport:
         size = round(max(outbox.last_size, _SMALL_BATCH) * growth)
         outbox.batch_size = min(max(size, _SMALL_BATCH // 2), MAX_OPERATIONS)
 
-    def _renew_together(self) -> None:
+    def _renew_with(self, first: Shard) -> None:
         """Renew all the leases with the first, so that an idle process makes one commit, not sixteen."""
         if (now := self._loop.time()) >= self._renew_all_at:
             self._renew_all_at = now + self._timing.renew_after / 2
             for shard in self._shards.values():
-                shard.catch_up()
+                if shard is not first:  # It may only be sending a batch again, and would then send two.
+                    shard.catch_up()
 
 
 def _probe_reading(connection: Connection) -> None:
