@@ -46,7 +46,9 @@ async def _count(lock, counter, turns):
 def _in_fork(work, runs_hooks=True):
     if not (pid := fork(runs_hooks)):
         try:
-            asyncio._set_running_loop(None)  # Since Python 3.12, only a hook of the fork does this.
+            if loop := asyncio._get_running_loop():  # Since Python 3.12, only a hook of the fork ends these.
+                asyncio._leave_task(loop, asyncio.current_task())
+                asyncio._set_running_loop(None)
             asyncio.run(work())
             os._exit(0)
         except BaseException as error:
