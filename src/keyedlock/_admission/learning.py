@@ -24,7 +24,7 @@ EASING = 0.2
 LONGEST_PACE = 60.0
 # The seconds that a slot is taken to last on a key with no rate, so that even one at a time can be slowed.
 SHORTEST_CALL = 0.02
-# How far each settled call moves a slowdown's `discount` toward its own. A back-off moves it toward none, as
+# How far each settled call moves a slowdown's `discount` toward its own. A back-off moves it toward 1, as
 # nothing is heard of an estimate that was exact.
 DISCOUNT_STEP = 0.25
 
@@ -191,7 +191,7 @@ class Learnt:
         span = min(max(SHORTEST_RECOVERY, span), LONGEST_RECOVERY)
         next_start = now if old is None else old.next_start
         self.slowdown = Slowdown(low, since, span, last_token, next_start, discount=discount)
-        # A refused call spends nothing. Later ones count all the same, or they would follow in a rush.
+        # The first refusal counts for little, as it spent nothing. If all did, they would come in a rush.
         self.slowdown.note_start(terms, min(terms.cost, 1) if old is None else terms.cost, now)
         return True
 
