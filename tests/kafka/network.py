@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 
 from tests.support.proxy import Proxy
+from tests.support.serving import serving
 
 HOST = "127.0.0.1"
 
@@ -15,7 +16,6 @@ async def proxy_to(bootstrap):
     A client connects to the address that the broker advertises, so that is rewritten in every reply.
     """
     broker_port = int(bootstrap.rpartition(":")[2])
-    connections = set()
 
     async def forward(reader, writer):
         with contextlib.closing(writer), contextlib.suppress(OSError, asyncio.IncompleteReadError):
@@ -25,14 +25,12 @@ async def proxy_to(bootstrap):
                 writer.write(size + message.replace(_encoded(broker_port), _encoded(proxy.port)))
 
     async def serve(from_client, to_client):
-        connections.add(asyncio.current_task())
         from_broker, to_broker = await asyncio.open_connection(HOST, broker_port)
         await asyncio.gather(forward(from_client, to_broker), forward(from_broker, to_client))
 
-    async with await asyncio.start_server(serve, HOST, 0) as rewriter:
-        with Proxy(rewriter.sockets[0].getsockname()[1]) as proxy:
+    async with serving(serve) as rewriter_port:
+        with Proxy(rewriter_port) as proxy:
             yield proxy, f"{HOST}:{proxy.port}"
-        await asyncio.gather(*connections)
 
 
 def _encoded(port):

@@ -1,6 +1,5 @@
 """Which failures of Redis are ridden out, and which are raised at once."""
 
-import asyncio
 import contextlib
 
 import pytest
@@ -13,6 +12,7 @@ from tests.support.calls import echo
 from tests.support.proxy import Proxy
 from tests.support.redis_servers import HOST, RedisSentinel, RedisServer, reserved_port
 from tests.support.remote import soon
+from tests.support.serving import serving
 from tests.support.waiting import eventually
 
 PASSING = [
@@ -59,18 +59,14 @@ async def answering(reply):
         return (await reader.readexactly(int((await reader.readline())[1:]) + 2))[:-2]
 
     async def serve(reader, writer):
-        handlers.append(asyncio.current_task())
-        with contextlib.closing(writer), contextlib.suppress(ConnectionError):
+        with contextlib.suppress(ConnectionError):
             while header := await reader.readline():
                 words = [await read_word(reader) for _ in range(int(header[1:]))]
                 has_key = words[0].startswith(b"EVAL") and words[2] != b"0"
                 writer.write(f"{reply.format(port=port) if has_key else '+OK'}\r\n".encode())
 
-    handlers = []
-    async with await asyncio.start_server(serve, HOST, 0) as server:
-        port = server.sockets[0].getsockname()[1]
+    async with serving(serve) as port:
         yield f"redis://{HOST}:{port}?protocol=2"
-        await soon(asyncio.gather(*handlers))
 
 
 async def failure_of(target, kind):
@@ -118,8 +114,10 @@ async def test_a_file_that_a_connection_cannot_open_is_named_at_once(base, error
 
 
 async def test_a_tls_handshake_that_is_cut_is_an_outage():
-    async with await asyncio.start_server(lambda reader, writer: writer.close(), HOST, 0) as server:
-        port = server.sockets[0].getsockname()[1]
+    async def hang_up(reader, writer):
+        writer.close()
+
+    async with serving(hang_up) as port:
         assert str(port) in await failure_of(f"rediss://{HOST}:{port}", BackendUnavailable)
 
 

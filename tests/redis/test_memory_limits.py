@@ -29,6 +29,7 @@ from tests.support.docs import documented_rights
 from tests.support.proxy import REPLIES, Proxy
 from tests.support.redis_servers import HOST, RedisCluster, RedisServer
 from tests.support.remote import NO_RENEWAL, soon, until_waiting
+from tests.support.serving import serving
 from tests.support.waiting import eventually
 
 ALLKEYS = {"maxmemory": "100mb", "maxmemory_policy": "allkeys-lru"}
@@ -64,17 +65,17 @@ async def refusing_scripts_with_no_key(server):
                     words[:2] = "EVAL", "return redis.error_reply('ERR a script needs a key')"
                 writer.write(pack_command(*words))
 
+    async def pass_replies(reader, writer):
+        with contextlib.closing(writer), contextlib.suppress(ConnectionResetError):
+            while replies := await reader.read(65536):
+                writer.write(replies)
+
     async def relay(from_client, to_client):
         from_server, to_server = await asyncio.open_connection(HOST, server.port)
-        relays.create_task(pass_requests(from_client, to_server))
-        with contextlib.closing(to_client), contextlib.suppress(ConnectionResetError):
-            while replies := await from_server.read(65536):
-                to_client.write(replies)
+        await asyncio.gather(pass_requests(from_client, to_server), pass_replies(from_server, to_client))
 
-    async with asyncio.TaskGroup() as relays:
-        listener = await asyncio.start_server(lambda *streams: relays.create_task(relay(*streams)), HOST)
-        with contextlib.closing(listener):
-            yield f"redis://{HOST}:{listener.sockets[0].getsockname()[1]}"
+    async with serving(relay) as port:
+        yield f"redis://{HOST}:{port}"
 
 
 async def assert_a_cache_evicts_nothing(connect, server, url):

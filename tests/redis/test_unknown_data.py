@@ -13,6 +13,7 @@ from tests.support import programs
 from tests.support.calls import echo
 from tests.support.redis_servers import HOST
 from tests.support.remote import LEASE, NO_RENEWAL, hand_over, soon, until_waiting
+from tests.support.serving import serving
 from tests.support.waiting import eventually
 
 SHARD = zlib.crc32(b"('n','k')") % 16
@@ -77,12 +78,12 @@ async def test_a_damaged_record_of_a_dead_process_stops_no_other_key(
 @pytest.mark.parametrize("reply", [b"+OK\r\n", b"$-1\r\n", b"HTTP/1.1 400 Bad Request\r\n"])
 async def test_a_server_that_is_not_redis_gets_an_error_and_no_hang(new_lock, reply):
     async def answer(reader, writer):
-        with contextlib.suppress(OSError), contextlib.closing(writer):
+        with contextlib.suppress(OSError):
             while request := await reader.read(1 << 20):
                 writer.write(reply * len(re.findall(rb"(?:^|\r\n)\*\d+\r\n", request)))
 
-    async with await asyncio.start_server(answer, HOST, 0) as server:
-        lock = new_lock(f"redis://{HOST}:{server.sockets[0].getsockname()[1]}", unavailable_after=0.2)
+    async with serving(answer) as port:
+        lock = new_lock(f"redis://{HOST}:{port}", unavailable_after=0.2)
         with pytest.raises(
             (BackendError, BackendUnavailable), match=r"could not be read|does not speak|handshake|no answer"
         ):
