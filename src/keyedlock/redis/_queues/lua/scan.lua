@@ -8,6 +8,9 @@
 -- include: clock
 
 local hash_key, kind, cursor = KEYS[1], ARGV[1], ARGV[2]
+local learning = (function()
+  -- include: learning
+end)()
 
 local function is_wanted(text)
   for i = 3, #ARGV do
@@ -24,8 +27,8 @@ local function summarise(text, packed)
   for _, meter in pairs(state.meters or {}) do
     fresh = math.max(fresh, meter.fresh)
   end
-  for _, part in pairs(state.learnt or {}) do
-    fresh = math.max(fresh, part.ends_at or part.since + part.span)
+  if state.learnt then
+    fresh = math.max(fresh, learning.ends_at(state.learnt))
   end
   assert(state.holders % 1 == 0 and state.waiting % 1 == 0)
   if state.holders ~= 0 or state.waiting ~= 0 or fresh > now then
