@@ -269,7 +269,8 @@ async def test_a_damaged_record_is_named_and_the_rest_is_listed(cli, backend, se
     assert (await cli("show", "n", "bad")).complaint(1) == complaint
 
 
-async def test_a_damaged_ticket_or_claim_is_named(cli, backend, server, prefix):
+async def test_a_damaged_ticket_or_claim_is_named(cli, backend, server, prefix, caplog):
+    caplog.set_level("ERROR", "keyedlock")  # What `ls` finds must not depend on what is logged.
     hold = await KeyedLock(name="n", backend=backend).acquire("k")
     await UniqueJobs(name="n", backend=backend).claim("c", "job")
     state = redis_key(prefix, shard_of("('n','k')"), "state")

@@ -118,9 +118,15 @@ class _Cycle:
 
     async def _next_page(self) -> Page:
         cursor = await self._store.load_cursor()
-        page = await self._store.page(cursor, self._settings.batch)
+        page = await self._read_page(cursor)
         if cursor and not page.records and not page.cursor:
-            return await self._store.page("", self._settings.batch)
+            return await self._read_page("")
+        return page
+
+    async def _read_page(self, cursor: str) -> Page:
+        page = await self._store.page(cursor, self._settings.batch)
+        for claim_id in page.damaged:
+            logger.warning("Passed over the damaged claim %a.", claim_id)
         return page
 
     def _cursor(self, page: Page) -> str:

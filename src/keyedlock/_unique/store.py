@@ -1,7 +1,7 @@
 """The protocol between unique jobs and the stores that keep their claims."""
 
 import asyncio
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
@@ -40,10 +40,17 @@ class Record:
 
 @dataclass(frozen=True, slots=True)
 class Page:
-    """Some claims in order, and the cursor that follows them: `""` at the end."""
+    """Some claims in order.
+
+    Attributes:
+        records: The claims.
+        cursor: What follows them, or `""` at the end.
+        damaged: The stored ids of the claims among them that could not be read.
+    """
 
     records: list[Record]
     cursor: str
+    damaged: Sequence[str] = ()
 
 
 class ClaimStore(Protocol):

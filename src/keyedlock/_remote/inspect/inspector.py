@@ -7,15 +7,13 @@ backend sees, and a key or a job id is the text that `encode_key` writes.
 import contextlib
 import functools
 import heapq
-import logging
 import re
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable, Hashable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from keyedlock._api.errors import BackendError
-from keyedlock._api.events import logger
 from keyedlock._api.keys import backend_name
 from keyedlock._api.portable import decode_key, encode_key
 from keyedlock._remote.client.batches import SHARDS, shard_of
@@ -201,8 +199,7 @@ class Inspector(ABC):
         """Return up to `limit` each of names, keys, claims and command queues, the busiest first."""
         listing, damaged = Listing(), set[str]()
         await self._list_keys(listing, name, limit, damaged)
-        with _noting_warnings(listing.damaged):
-            await self._list_claims(listing, name, limit, damaged)
+        await self._list_claims(listing, name, limit, damaged)
         backlogs = sorted((await self._backlogs()).items(), key=lambda each: -each[1])
         queues = [BacklogView(backend_name(queue), backlog) for queue, backlog in backlogs]
         queues = [queue for queue in queues if name in (None, queue.name)]
@@ -223,8 +220,7 @@ class Inspector(ABC):
         wanted, damaged = KeySummary(name, encode_key(key)), set[str]()
         seen = await self._scan(shard_of(wanted.text), [wanted.text, f"{wanted.text[:-1]},"], damaged)
         views = await self._read(seen or [wanted], rows, damaged)
-        if damaged:
-            raise BackendError(_damage(min(damaged)))
+        _refuse_damaged(damaged)
         return views[wanted.text]
 
     async def claim(self, name: str, key: Hashable) -> ClaimView | None:
@@ -235,8 +231,7 @@ class Inspector(ABC):
             return None
         damaged = set[str]()
         [claim] = await self._view_claims(name, [record], damaged)
-        if damaged:
-            raise BackendError(_damage(min(damaged)))
+        _refuse_damaged(damaged)
         return claim
 
     async def reset(self, name: str, key: Hashable) -> None:
@@ -323,6 +318,7 @@ class Inspector(ABC):
             while has_more:
                 room = limit - len(listing.claims)
                 page = await self._claims(each).page(cursor, room + 1)
+                listing.damaged += [_damage(f"the claim {claim_id!a}") for claim_id in page.damaged]
                 listing.claims += await self._view_claims(each, page.records[:room], damaged)
                 if len(page.records) > room:
                     listing.truncated.append("claims")
@@ -360,16 +356,6 @@ def _damage(text: str) -> str:
     return f"The stored record of {text} is damaged."
 
 
-@contextlib.contextmanager
-def _noting_warnings(notes: list[str]) -> Iterator[None]:
-    """Collect warnings in `notes`, because the claim store reports a damaged claim only by logging it."""
-
-    def note(record: logging.LogRecord) -> bool:
-        notes.append(record.getMessage())
-        return False
-
-    logger.addFilter(note)
-    try:
-        yield
-    finally:
-        logger.removeFilter(note)
+def _refuse_damaged(damaged: set[str]) -> None:
+    if damaged:
+        raise BackendError(_damage(min(damaged)))

@@ -6,7 +6,6 @@ from collections.abc import Awaitable, Callable, Hashable
 from typing import Any, NamedTuple
 
 from keyedlock._api.errors import BackendError
-from keyedlock._api.events import logger
 from keyedlock._api.portable import encode_key
 from keyedlock._remote.client.batches import SHARDS
 from keyedlock._remote.client.link import Link, StoreBatchers
@@ -66,6 +65,7 @@ class StoreClaims:
 
     async def page(self, cursor: str, limit: int) -> Page:
         records: list[Record] = []
+        damaged: list[str] = []
         while limit:
             wanted = min(limit, _CLAIMS_PER_CALL)
             now, rows = await self._read(
@@ -76,11 +76,11 @@ class StoreClaims:
                 try:
                     records.append(_claim_of(row).record(cursor, now, {}))
                 except BackendError:
-                    logger.warning("Passed over the damaged claim %a.", f"{self._name} {cursor}")
+                    damaged.append(f"{self._name} {cursor}")
             if len(rows) < wanted:
-                return Page(records, "")
+                return Page(records, "", damaged)
             limit -= wanted
-        return Page(records, cursor)
+        return Page(records, cursor, damaged)
 
     async def load_cursor(self) -> str:
         _, rows = await self._read(Read(CURSORS, CURSORS.primary_key, [(self._name_id,)]))

@@ -11,7 +11,6 @@ from typing import Any, TypeAlias
 
 from keyedlock._admission.stored import to_json
 from keyedlock._api.errors import BackendError
-from keyedlock._api.events import logger
 from keyedlock._api.portable import decode_key, encode_key
 from keyedlock._remote.client.batches import SHARDS
 from keyedlock._remote.client.link import Link, StoreBatchers
@@ -93,6 +92,7 @@ class RedisClaims:
 
     async def page(self, cursor: str, limit: int) -> Page:
         records: list[Record] = []
+        damaged: list[str] = []
         shard = _shard_at(cursor)
         while limit and shard < SHARDS:
             wanted = min(limit, _CLAIMS_PER_CALL)
@@ -103,10 +103,10 @@ class RedisClaims:
                 try:
                     records.append(_read_record(cursor, claim, now, {}))
                 except BackendError:
-                    logger.warning("Passed over the damaged claim %a.", claim_id)
+                    damaged.append(claim_id)
             limit -= len(found)
             shard += len(found) < wanted
-        return Page(records, cursor if shard < SHARDS else "")
+        return Page(records, cursor if shard < SHARDS else "", damaged)
 
     async def load_cursor(self) -> str:
         return await self._cursor()
