@@ -13,7 +13,7 @@ from keyedlock.redis import RedisBackend
 from tests.support.calls import echo
 from tests.support.proxy import Proxy
 from tests.support.redis_servers import HOST, RedisCluster, RedisServer
-from tests.support.remote import NO_RENEWAL, soon, unplug, until_waiting
+from tests.support.remote import NO_RENEWAL, is_exposed, soon, unplug, until_replicated, until_waiting
 from tests.support.waiting import eventually
 
 LEASE = 3
@@ -75,16 +75,6 @@ def url_of(proxy):
 
 def client_of(sentinel):
     return redis.asyncio.Sentinel(sentinel.addresses).master_for(sentinel.service)
-
-
-def is_exposed(lock):
-    return any(shard._lease.is_exposed for shard in lock._factory.backend._links.get().shards)
-
-
-async def until_replicated(lock, master, replica):
-    await lock.status("k")
-    await asyncio.to_thread(master.wait_for_replica, replica)
-    await eventually(lambda: not is_exposed(lock))
 
 
 @pytest.mark.parametrize("can_reach", [True, False])
@@ -333,4 +323,4 @@ async def test_a_backup_is_not_taken_for_a_replica(process, own_redis):
         await eventually(lambda: own_redis.call("INFO", "replication")["repl_backlog_active"])
     lock = process(own_redis.url, lease=NO_RENEWAL)
     async with lock("k"):
-        assert not any(shard._lease.is_exposed for shard in lock._factory.backend._links.get().shards)
+        assert not is_exposed(lock)

@@ -10,7 +10,7 @@ from keyedlock import KeyedLock
 from keyedlock.redis import RedisBackend
 from tests.support.calls import echo
 from tests.support.redis_servers import RedisCluster, RedisSentinel
-from tests.support.remote import hand_over, soon, until_waiting
+from tests.support.remote import hand_over, soon, until_replicated, until_waiting
 from tests.support.waiting import eventually
 
 
@@ -58,10 +58,13 @@ def slot_in_use(cluster, prefix):
 
 
 async def test_a_hold_survives_the_death_of_a_master_that_had_replicated_it(sentinel, prefix):
+    replica = sentinel.replica
+    replica.suspend()  # So it misses the first brief wait for it, as on a busy machine.
     async with queue_on(sentinel, prefix, lease=60, unavailable_after=60) as (hold, holder, lock):
+        replica.resume()
         await eventually(lambda: sentinel.master.call("PUBSUB", "CHANNELS", f"{prefix}:*"))
         await lock.status("k")
-        await asyncio.to_thread(sentinel.master.wait_for_replica, sentinel.replica)
+        await until_replicated(holder, sentinel.master, replica)
         await asyncio.to_thread(sentinel.failover)
         assert (await holder.status("k")).waiting == 5
         assert not hold.lost

@@ -36,6 +36,17 @@ async def until_free(primitive, key="k"):
     await eventually(is_free)
 
 
+def is_exposed(lock):
+    return any(shard._lease.is_exposed for shard in lock._factory.backend._links.get().shards)
+
+
+async def until_replicated(lock, master, replica):
+    """Wait until `replica` has the lease of `lock`, and `lock` has heard so, which can be a second later."""
+    await lock.status("k")
+    await asyncio.to_thread(master.wait_for_replica, replica)
+    await eventually(lambda: not is_exposed(lock))
+
+
 async def hand_over(first, second, key="k"):
     """Pass `key` from one lock to the same lock on another backend."""
     hold = await first.acquire(key)
