@@ -13,6 +13,7 @@ import redis.asyncio
 from redis._parsers import _AsyncRESP2Parser, _AsyncRESP3Parser
 
 from keyedlock import BackendError, BackendUnavailable, KeyedLock, Limiter, Window
+from keyedlock._remote.client.batches import SHARDS
 from keyedlock.redis import RedisBackend
 from tests.redis.helpers import until_subscribed
 from tests.support import programs
@@ -135,7 +136,10 @@ async def test_a_service_that_sentinel_does_not_know_is_named(refusal, shared_se
 async def test_a_url_of_one_cluster_node_reaches_them_all(new_lock, redis_cluster, prefix):
     first, second = (new_lock(node.url, lease=NO_RENEWAL) for node in redis_cluster.nodes[:2])
     await asyncio.gather(*(hand_over(first, second, key) for key in range(50)))
-    assert all(node.call("KEYS", f"{prefix}:*") for node in redis_cluster.masters)
+    # Other tests move slots, and may have left a master with no shard.
+    owners = {redis_cluster.owner(redis_cluster.slot_of(f"{{{shard}}}")) for shard in range(SHARDS)}
+    assert len(owners) > 1
+    assert all(node.call("KEYS", f"{prefix}:*") for node in owners)
 
 
 async def test_a_unix_socket_of_one_cluster_node_reaches_them_all(prefix):
