@@ -8,7 +8,8 @@ from tests.combinations.generator import generate
 from tests.combinations.report import report
 from tests.combinations.runner import run
 
-PROGRAMS, BATCH = 1000, 100
+# With no GIL, collecting garbage can take a second for each program, and a batch must fit in the timeout.
+PROGRAMS, BATCH = 1000, 20
 
 
 @pytest.mark.parametrize("first_seed", range(0, PROGRAMS, BATCH))

@@ -172,9 +172,9 @@ class Tokens(StreamingCredentialProvider):
 async def test_a_streaming_provider_is_left_alone_while_its_token_lasts(new_lock, own_redis, life):
     tokens = Tokens(own_redis, life)
     client = redis.asyncio.from_url(own_redis.url, credential_provider=tokens)
-    lock = new_lock(client, lease=LEASE)
+    lock = new_lock(client, lease=4 * LEASE)  # The hold must outlast a slow call of the provider.
     async with lock("k"):
-        await asyncio.sleep(LEASE)
+        await asyncio.sleep(2 * LEASE)  # Past a renewal.
         assert len(tokens.threads) == 1
         own_redis.call("ACL", "SETUSER", "app", "resetpass")
         own_redis.call("CLIENT", "KILL", "USER", "app")
