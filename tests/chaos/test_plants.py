@@ -18,7 +18,7 @@ def breaches(folder, plant, *, on="single", operations=600, faults=(), seconds=0
 @pytest.mark.parametrize(
     ("plant", "setting", "expected"),
     [
-        ("unowned_release", {"seconds": 1.5}, "exclusion: more holders than slots"),
+        ("unowned_release", {"seconds": 2 * LEASE}, "exclusion: more holders than slots"),
         ("missed_renewal", {"seconds": 1.6 * LEASE}, "exclusion: more holders than slots"),
         ("no_pause", {"faults": ["restart_empty"]}, "exclusion: more holders than slots"),
         ("double_charge", {"seconds": LEASE}, "charges: a reservoir was charged too much"),
