@@ -100,6 +100,7 @@ class History:
     stalls: list[Fault] = field(default_factory=list)  # Of a loop, a link or the line for turns.
     turns: dict[str, list] = field(default_factory=dict)  # By worker: when a turn ended, and what it took.
     round_trips: dict[str, float] = field(default_factory=dict)  # The latency that each worker was given.
+    first_asked: dict[str, float] = field(default_factory=dict)  # By worker, which connects on first use.
     returned: dict[tuple, list[float]] = field(default_factory=dict)  # Grants, by worker, name and key.
     released: set[str] = field(default_factory=set)  # The workers that run the previous release.
     has_replicas: bool = False  # Whether Redis replicates.
@@ -125,6 +126,7 @@ def _read(history, worker, records):
             case "ask":
                 unfinished[number] = Request(worker, asked=at, **details)
                 history.requests.append(unfinished[number])
+                history.first_asked.setdefault(worker, at)
             case "queued" | "admitted" | "live_until" | "lost" | "ended":
                 request = unfinished.pop(number) if kind == "ended" else unfinished[number]
                 for name, value in {kind: at, **details}.items():

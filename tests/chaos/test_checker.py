@@ -461,6 +461,20 @@ def test_a_key_stands_free_while_its_worker_has_the_turns_to_connect_again(turn,
     assert failed_checks(hold(1, 102.01, asked=100), **setting) == expected
 
 
+@pytest.mark.parametrize(
+    ("first_asked", "stalls", "expected"),
+    [(100, [], set()), (99.8, [], {"waits"}), (99.8, [Fault("stall", 99.7, 100, "a", is_stall=True)], set())],
+)
+def test_a_key_stands_free_while_a_new_worker_connects(first_asked, stalls, expected):
+    setting = {"first_asked": {"a": first_asked}, "stalls": stalls, "round_trips": {"a": 0.05}}
+    assert failed_checks(hold(1, 101.4, asked=100), **setting) == expected
+
+
+def test_a_slow_first_connection_excuses_no_loss():
+    setting = {"first_asked": {"a": 100}, "round_trips": {"a": 0.2}}
+    assert failed_checks(hold(1, 100, lost=101.5), **setting) == {"losses"}
+
+
 def test_no_fault_excuses_a_key_that_is_wedged_at_the_end():
     last = Request("a", "hot", "k", 100, timeout=2, is_last=True, ended=102, outcome="AcquireTimeout")
     assert failed_checks(last, faults=[LONG_STOP, FAILOVER]) == {"wedges"}

@@ -34,8 +34,12 @@ class Reach:
         self._slow_turns = [each for each in felt if each.slows and each.is_stall]
         self._turns = history.turns.get(worker, [])
         hindered = [(each.began, self._back_at(each.began, each.ended)) for each in self._hindrances]
-        self.slow = Spans([*hindered, *_times(each for each in felt if each.slows)])
         self.delays = Spans(_times([*self._hindrances, *self._slow_turns]), SHORTEST_RESPITE)
+        # A new worker has to connect too, once it is free to. That makes it slow, and costs it no lease.
+        if (first := history.first_asked.get(worker)) is not None:
+            free_at = max((ended for _, ended in self.delays.touching(first, first)), default=first)
+            hindered.append((first, self._connected_at(free_at + to_reconnect)))
+        self.slow = Spans([*hindered, *_times(each for each in felt if each.slows)])
 
     @cached_property
     def beyond_one_attempt(self):
@@ -92,7 +96,8 @@ class Reach:
 
     def _back_at(self, began, ended):
         """Return by when its loop had had the turns to connect again, if it had to."""
-        if not self._outages.touch(began, ended):
-            return ended
-        turns = [took for at, took in self._turns if ended <= at - took <= ended + LEASE / 2]
-        return ended + TURNS_TO_RECONNECT * statistics.fmean(turns or [0])
+        return self._connected_at(ended) if self._outages.touch(began, ended) else ended
+
+    def _connected_at(self, since):
+        turns = [took for at, took in self._turns if since <= at - took <= since + LEASE / 2]
+        return since + TURNS_TO_RECONNECT * statistics.fmean(turns or [0])
