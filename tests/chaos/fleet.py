@@ -25,7 +25,7 @@ SEATS = [Seat(0.001), Seat(0.010), Seat(0.050), Seat(0.005, is_released=True)]
 class Fleet(contextlib.ExitStack):
     """Each seat has a proxy to every node, and a new worker when its last is killed."""
 
-    def __init__(self, topology, seed, folder, recorder, plant=None):
+    def __init__(self, topology, seed, folder, recorder, plant=None, is_calm=False):
         super().__init__()
         self.topology, self.folder, self.recorder = topology, folder, recorder
         # A plant changes today's code, and the release would undo some of its harm. It has no SQLite.
@@ -33,7 +33,7 @@ class Fleet(contextlib.ExitStack):
         self.seats = [number for number, seat in enumerate(SEATS) if with_release or not seat.is_released]
         self.operations = 0
         self.names, self.workers, self.proxies = {}, {}, {}
-        self._seed, self._plant = seed, plant
+        self._seed, self._plant, self._is_calm = seed, plant, is_calm
         self._numbers = itertools.count(1)
         self._working, self._stages = set(), {}
 
@@ -52,10 +52,10 @@ class Fleet(contextlib.ExitStack):
         round_trip = round_trip if self.topology.nodes else 0
         name = self.names[seat] = f"{'released' if is_released else 'worker'}{next(self._numbers)}"
         routes = [(proxy.target, proxy.port) for proxy in self.proxies[seat]]
-        arguments = name, self._seed, str(self.folder), self.topology.address, routes, round_trip, self._plant
+        arguments = name, self._seed, str(self.folder), self.topology.address, routes, round_trip
         # A child is given our path.
         with mock.patch.object(sys, "path", [str(self._release)] * is_released + sys.path):
-            self.workers[seat] = self.enter_context(Child(work, *arguments))
+            self.workers[seat] = self.enter_context(Child(work, *arguments, self._plant, self._is_calm))
 
     def kill_worker(self, seat):
         self.poll()

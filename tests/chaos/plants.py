@@ -32,7 +32,10 @@ def unowned_release():
     enter, apply, tasks = RemoteKeyspace.enter, TicketTable.apply, set()
 
     async def release_others(keyspace, ticket):
-        for holder in (await keyspace.status(ticket.key)).holders:
+        # Of two requests that come together, each may look before either is granted.
+        while not (holders := (await keyspace.status(ticket.key)).holders):
+            await asyncio.sleep(0.01)
+        for holder in holders:
             if holder.fencing_token != ticket.fencing_token:
                 await keyspace.evict(ticket.key, holder.fencing_token, at_once=True)
 

@@ -14,7 +14,7 @@ from tests.chaos.rules import LEASE
 from tests.chaos.topologies import TOPOLOGIES
 
 
-async def run(topology, seed, operations, fault_names, folder, plant=None, seconds=0):
+async def run(topology, seed, operations, fault_names, folder, plant=None, seconds=0, is_calm=False):
     """Cause those faults, go on until `operations` and `seconds`, and return figures. It blocks its loop."""
     folder = Path(folder)
     folder.mkdir(parents=True)
@@ -23,7 +23,7 @@ async def run(topology, seed, operations, fault_names, folder, plant=None, secon
     with (
         contextlib.closing(Recorder(folder / "fleet.history")) as recorder,
         TOPOLOGIES[topology]() as servers,
-        Fleet(servers, seed, folder, recorder, plant) as fleet,
+        Fleet(servers, seed, folder, recorder, plant, is_calm) as fleet,
     ):
         servers.start()
         fleet.start()

@@ -8,9 +8,13 @@ import pytest
 from tests.chaos.rules import LEASE
 from tests.chaos.run import run
 
+SECOND_HOLDER = "exclusion: more holders than slots"
+# A second holder shows only if it starts before the first ends, and a starved worker can be too late.
+CALM = {"is_calm": True, "operations": 150}
 
-def breaches(folder, plant, *, on="single", operations=600, faults=(), seconds=0):
-    figures = asyncio.run(run(on, 1, operations, faults, folder / "run", plant, seconds))
+
+def breaches(folder, plant, *, on="single", operations=600, faults=(), seconds=0, is_calm=False):
+    figures = asyncio.run(run(on, 1, operations, faults, folder / "run", plant, seconds, is_calm))
     assert figures["operations"] >= operations
     return [f"{check}: {text}" for check, text in figures["breaches"]]
 
@@ -18,9 +22,9 @@ def breaches(folder, plant, *, on="single", operations=600, faults=(), seconds=0
 @pytest.mark.parametrize(
     ("plant", "setting", "expected"),
     [
-        ("unowned_release", {"seconds": 2 * LEASE}, "exclusion: more holders than slots"),
-        ("missed_renewal", {"seconds": 1.6 * LEASE}, "exclusion: more holders than slots"),
-        ("no_pause", {"faults": ["restart_empty"]}, "exclusion: more holders than slots"),
+        ("unowned_release", CALM, SECOND_HOLDER),
+        ("missed_renewal", {**CALM, "seconds": 2 * LEASE}, SECOND_HOLDER),
+        ("no_pause", {**CALM, "faults": ["restart_empty"]}, SECOND_HOLDER),
         ("double_charge", {"seconds": LEASE}, "charges: a reservoir was charged too much"),
         ("forgotten_reservoir", {"seconds": LEASE}, "charges: a reservoir was charged too little"),
         ("lookup_on_the_executor", {"seconds": 2 * LEASE}, "answers: a request got BackendUnavailable"),

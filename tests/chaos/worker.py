@@ -1,6 +1,7 @@
 """A worker process: it connects through its proxies, runs the workload, and looks for what it has left.
 
 It stops asking once its folder has a file named "stop", tries every key at "probe", and closes at "close".
+A calm worker has a light workload and no bad habits.
 """
 
 import asyncio
@@ -63,14 +64,14 @@ def show_what_hangs():
         task.print_stack()
 
 
-async def go_through_stages(workload, host, folder):
+async def go_through_stages(workload, host, folder, is_calm):
     async def until(signal):
         await eventually((folder / signal).exists, None, interval=TICK)
 
     async with asyncio.TaskGroup() as group:
-        habits = group.create_task(host.misbehave())
+        habits = group.create_task(asyncio.sleep(0) if is_calm else host.misbehave())
         services = group.create_task(workload.serve())
-        asking = group.create_task(workload.run())
+        asking = group.create_task(workload.run(is_calm))
         reported = 0
         while not (folder / "stop").exists():
             await asyncio.sleep(TICK)
@@ -91,7 +92,7 @@ async def go_through_stages(workload, host, folder):
         services.cancel()
 
 
-async def work(name, seed, folder, address, routes, round_trip, plant):
+async def work(name, seed, folder, address, routes, round_trip, plant, is_calm):
     folder, routes, loop = Path(folder), dict(routes), asyncio.get_running_loop()
     recorder = Recorder(folder / f"{name}.history")
     is_released = name.startswith("released")
@@ -122,7 +123,7 @@ async def work(name, seed, folder, address, routes, round_trip, plant):
             name, seed, folder, recorder, backend, own_backends, db, has_commands=bool(servers.client)
         )
         with Watch(recorder, loop, host, address, list(routes.values()), round_trip):
-            await go_through_stages(workload, host, folder)
+            await go_through_stages(workload, host, folder, is_calm)
         active = [each.active_keys for each in workload.context.primitives if each.active_count]
         complain("leftovers", "active keys", active)
         complain("leftovers", "holds on the server", await holds_on_the_server(workload))

@@ -20,17 +20,21 @@ class Workload:
         self._pool = Pool(self.context)
         self._commands = [Commands(self.context)] if has_commands else []
 
-    async def run(self):
+    async def run(self, is_calm):
         """Ask for things until the context says to stop."""
+        loops = holds.calm_loops(self.context, self._folder) if is_calm else self._all_loops()
+        async with asyncio.TaskGroup() as group:
+            for index, loop in enumerate(loops):
+                group.create_task(loop(Random(f"{self._seed} {self.context.name} {index}")))
+
+    def _all_loops(self):
         loops = [*holds.loops(self.context, self._folder, self._db), *allowances.loops(self.context)]
         of_stores = self._claims.loops() + [loop for each in self._commands for loop in each.loops()]
         loops += of_stores + self._pool.loops()
         if not self.context.is_released:  # It serves one loop at a time.
             choices = [*holds.loops_for_any_thread(self.context), *of_stores]
             loops.append(functools.partial(threads.run_loops, self.context, choices))
-        async with asyncio.TaskGroup() as group:
-            for index, loop in enumerate(loops):
-                group.create_task(loop(Random(f"{self._seed} {self.context.name} {index}")))
+        return loops
 
     async def serve(self):
         await asyncio.gather(self._claims.reap(), *(each.serve() for each in self._commands))

@@ -37,14 +37,24 @@ LAST_TIMEOUT = 3 * rules.LEASE
 
 
 def loops(context, folder, db):
-    for name, (tasks, _) in _SIZES.items():
-        for index in range(tasks if context.uses(name) else 0):
-            yield functools.partial(_take_turns, context, name, index)
+    yield from _turn_takers(context, _SIZES)
     yield from [functools.partial(_learn, context)] * LEARNERS
     yield functools.partial(_send_bursts, context)
     yield functools.partial(_count, context, db)
     if context.uses(rules.UNMIXED):
-        yield functools.partial(_contest, context, folder / f"{context.name}.contest")
+        yield functools.partial(_contest, context, folder)
+
+
+def calm_loops(context, folder):
+    """Three workers on the two keys of "long" are sure to meet, and so are the two in a contest."""
+    yield from _turn_takers(context, ["long", rules.UNMIXED])
+    yield functools.partial(_contest, context, folder)
+
+
+def _turn_takers(context, names):
+    for name in filter(context.uses, names):
+        for index in range(_SIZES[name][0]):
+            yield functools.partial(_take_turns, context, name, index)
 
 
 def loops_for_any_thread(context):
@@ -193,8 +203,9 @@ async def _send_bursts(context, random):
             await asyncio.sleep(0.1)
 
 
-async def _contest(context, signal, _random):
+async def _contest(context, folder, _random):
     """Take keys that are otherwise idle, when a fault asks for it. Many of their shards are idle too."""
+    signal = folder / f"{context.name}.contest"
     keys = [f"contested {number}" for number in range(CONTESTED_KEYS)]
     while not context.is_stopping:
         if signal.exists():
