@@ -8,7 +8,8 @@ from tests.combinations.generator import generate
 from tests.combinations.report import report
 from tests.combinations.runner import run
 
-# With no GIL, collecting garbage can take a second for each program, and a batch must fit in the timeout.
+# With no GIL, a collection also walks what is frozen, so a program takes longer the more its process holds.
+# A batch must fit in the timeout even then.
 PROGRAMS, BATCH = 1000, 20
 
 

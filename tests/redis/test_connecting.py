@@ -13,7 +13,6 @@ import redis.asyncio
 from redis._parsers import _AsyncRESP2Parser, _AsyncRESP3Parser
 
 from keyedlock import BackendError, BackendUnavailable, KeyedLock, Limiter, Window
-from keyedlock._remote.client.batches import SHARDS
 from keyedlock.redis import RedisBackend
 from tests.redis.helpers import until_subscribed
 from tests.support import programs
@@ -133,13 +132,14 @@ async def test_a_service_that_sentinel_does_not_know_is_named(refusal, shared_se
         assert "'typo'" in await refusal(manager.master_for("typo", password="hunter2"), BackendUnavailable)
 
 
-async def test_a_url_of_one_cluster_node_reaches_them_all(new_lock, redis_cluster, prefix):
-    first, second = (new_lock(node.url, lease=NO_RENEWAL) for node in redis_cluster.nodes[:2])
-    await asyncio.gather(*(hand_over(first, second, key) for key in range(50)))
-    # Other tests move slots, and may have left a master with no shard.
-    owners = {redis_cluster.owner(redis_cluster.slot_of(f"{{{shard}}}")) for shard in range(SHARDS)}
-    assert len(owners) > 1
-    assert all(node.call("KEYS", f"{prefix}:*") for node in owners)
+async def test_a_url_of_one_cluster_node_reaches_them_all(prefix):
+    # Its own, as other tests move slots and may leave a master with no shard.
+    with RedisCluster() as cluster:
+        backends = [RedisBackend(node.url, prefix=prefix, lease=NO_RENEWAL) for node in cluster.nodes[:2]]
+        async with backends[0], backends[1]:
+            first, second = (KeyedLock(name="n", backend=backend) for backend in backends)
+            await asyncio.gather(*(hand_over(first, second, key) for key in range(50)))
+            assert all(node.call("KEYS", f"{prefix}:*") for node in cluster.masters)
 
 
 async def test_a_unix_socket_of_one_cluster_node_reaches_them_all(prefix):

@@ -174,7 +174,7 @@ async def test_a_streaming_provider_is_left_alone_while_its_token_lasts(new_lock
     client = redis.asyncio.from_url(own_redis.url, credential_provider=tokens)
     lock = new_lock(client, lease=4 * LEASE)  # The hold must outlast a slow call of the provider.
     async with lock("k"):
-        await asyncio.sleep(2 * LEASE)  # Past a renewal.
+        await asyncio.sleep(4 * LEASE)
         assert len(tokens.threads) == 1
         own_redis.call("ACL", "SETUSER", "app", "resetpass")
         own_redis.call("CLIENT", "KILL", "USER", "app")

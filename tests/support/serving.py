@@ -5,7 +5,7 @@ import contextlib
 import socket
 
 from tests.support.redis_servers import HOST
-from tests.support.waiting import PATIENCE
+from tests.support.remote import soon
 
 
 @contextlib.asynccontextmanager
@@ -34,4 +34,4 @@ async def serving(handler):
             yield listener.getsockname()[1]
         finally:
             loop.remove_reader(listener)
-    await asyncio.wait_for(asyncio.gather(*handlers), PATIENCE)
+    await soon(asyncio.gather(*handlers))
