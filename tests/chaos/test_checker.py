@@ -470,8 +470,9 @@ def test_a_key_stands_free_while_a_new_worker_connects(first_asked, stalls, expe
     assert failed_checks(hold(1, 101.4, asked=100), **setting) == expected
 
 
-def test_a_slow_first_connection_excuses_no_loss():
+def test_a_slow_first_connection_excuses_no_loss_and_no_other_workers_wait():
     setting = {"first_asked": {"a": 100}, "round_trips": {"a": 0.2}}
+    assert failed_checks(hold(1, 100), hold(2, 101.5, worker="b", asked=100), **setting) == {"waits"}
     assert failed_checks(hold(1, 100, lost=101.5), **setting) == {"losses"}
 
 

@@ -105,6 +105,9 @@ class Excuses:
         """Say whether anything, however brief, may have kept an answer from the worker in that span."""
         return self._reach(worker, True).slow.touch(since - LONGEST_DELAY, until)
 
+    def first_connected_at(self, worker):
+        return self._reach(worker).first_connected_at
+
     def time_undisturbed(self, worker, since, until):
         return sum(ended - began for began, ended in self._reach(worker).slow.gaps(since, until))
 

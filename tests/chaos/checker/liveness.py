@@ -12,18 +12,19 @@ _UNSEEN = {*rules.WITHIN, "claims", rules.POOL_LOCK, rules.POOL_LIMITER, rules.L
 NAMES = {*rules.SLOTS, *rules.WINDOWS, "bucket"} - _UNSEEN
 
 
-def _why_it_stood_free(excuses, name, gap, asking):
+def _why_it_stood_free(excuses, request, gap, asking):
     """Only a worker that asked for a key can hold it up, but any can start a pause after a loss of data."""
     # A request that was held up for a lease starts another as it arrives.
-    since, until = gap[0] - 2 * rules.LEASE, gap[1]
+    name, since, until = request.name, gap[0] - 2 * rules.LEASE, gap[1]
     workers = frozenset(worker for worker, spans in asking.items() if spans.touch(since, until))
     if takes_slots(name) and excuses.may_have_forgotten(since - rules.LEASE, until):
         workers = excuses.everyone
     is_paused = takes_slots(name) and excuses.pauses.touch(*gap)
-    unexplained = excuses.of_idle_keys(workers, is_paused).gaps(*gap)
+    connected_at = excuses.first_connected_at(request.worker)
+    unexplained = excuses.of_idle_keys(workers, is_paused).gaps(max(gap[0], connected_at), until)
     if any(ended - began > LONGEST_DELAY for began, ended in unexplained):
         return None
-    return PAUSED if is_paused else "a process that used it was cut off, stalled or slow"
+    return PAUSED if is_paused else "a process that used it was new, cut off, stalled or slow"
 
 
 def check_waits(verdict, excuses, history, requests):
@@ -50,7 +51,7 @@ def check_waits(verdict, excuses, history, requests):
         waits.append((request.asked, until))
         for gap in taken.gaps(request.asked, until):
             if gap[1] - gap[0] > LONGEST_DELAY:
-                excuse = _why_it_stood_free(excuses, request.name, gap, asking)
+                excuse = _why_it_stood_free(excuses, request, gap, asking)
                 verdict.report("waits", "a key stood free while someone waited", [gap, request], excuse)
                 break
     verdict.judged["waits"] += len(requests)

@@ -1,5 +1,6 @@
 """When one worker was kept from its server, and for long enough to lose what."""
 
+import math
 import statistics
 from dataclasses import replace
 from functools import cached_property
@@ -34,12 +35,12 @@ class Reach:
         self._slow_turns = [each for each in felt if each.slows and each.is_stall]
         self._turns = history.turns.get(worker, [])
         hindered = [(each.began, self._back_at(each.began, each.ended)) for each in self._hindrances]
-        self.delays = Spans(_times([*self._hindrances, *self._slow_turns]), SHORTEST_RESPITE)
-        # A new worker has to connect too, once it is free to. That makes it slow, and costs it no lease.
-        if (first := history.first_asked.get(worker)) is not None:
-            free_at = max((ended for _, ended in self.delays.touching(first, first)), default=first)
-            hindered.append((first, self._connected_at(free_at + to_reconnect)))
         self.slow = Spans([*hindered, *_times(each for each in felt if each.slows)])
+        self.delays = Spans(_times([*self._hindrances, *self._slow_turns]), SHORTEST_RESPITE)
+        # A new worker connects once it is free to. That delays its own requests, and nobody else's.
+        first = history.first_asked.get(worker, -math.inf)
+        free_at = max((ended for _, ended in self.delays.touching(first, first)), default=first)
+        self.first_connected_at = self._connected_at(free_at + to_reconnect)
 
     @cached_property
     def beyond_one_attempt(self):
