@@ -55,6 +55,12 @@ def cut_off(proxy):
     proxy.cut()
 
 
+async def hold_a_commit(topic, proxy):
+    """Hold the connection on which the member joined. There, only a commit names both group and topic."""
+    proxy.hold(matching=b"roundrobin")
+    await eventually(lambda: proxy.held().count(topic.name.encode()) >= 2)
+
+
 async def start(topic, handler, **options):
     await topic.set_session_timeout(2500)
     return topic.start(handler, impatient(topic, 2500, reconnect_backoff_max_ms=100, **options))
@@ -81,8 +87,9 @@ async def test_a_stranded_member_is_replaced(topic, route, monkeypatch):
 
 
 @on_confluent
+@pytest.mark.parametrize("is_committing", [False, True], ids=["at any time", "in a commit"])
 async def test_a_replaced_member_that_comes_back_undoes_no_commit_and_repeats_nothing(
-    topic, route, monkeypatch
+    topic, route, monkeypatch, is_committing
 ):
     proxy, address = route
     route_first(monkeypatch, "member", address)
@@ -91,6 +98,8 @@ async def test_a_replaced_member_that_comes_back_undoes_no_commit_and_repeats_no
     consumer, _ = await start(topic, handler)
     await topic.until_committed(1)
     old = consumer._member._client._member
+    if is_committing:  # librdkafka then does not return until it has connected again.
+        await hold_a_commit(topic, proxy)
     cut_off(proxy)
     await topic.send("bb")
     await topic.until_committed(3)

@@ -137,6 +137,7 @@ class ConfluentSettings:
         session_ms = float(
             lowered("session.timeout.ms", _ASSUMED_SESSION_MS if self.is_new_protocol else 45_000)
         )
+        self.poll_interval = poll_ms / 1000
         self.revoke_limit = usable_seconds(poll_ms, heartbeat_ms)
         self.lease_seconds = usable_seconds(min(poll_ms, session_ms), heartbeat_ms)
 
@@ -324,7 +325,14 @@ class ConfluentClient:
     def _connect(
         self, role: str, make: Callable[[dict[str, Any]], Client], settings: dict[str, Any]
     ) -> Connection[Client]:
-        connection = Connection(self._label, make, settings, self._topics[0], self._settings.for_readers)
+        connection = Connection(
+            self._label,
+            make,
+            settings,
+            self._topics[0],
+            self._settings.for_readers,
+            self._settings.poll_interval,
+        )
         self._connections[role] = connection
         return connection
 

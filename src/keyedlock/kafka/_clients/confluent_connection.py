@@ -109,6 +109,7 @@ class Connection(Generic[Client]):
     Args:
         topic: What to ask the broker about, to see whether it can be reached.
         trial_settings: Those of the admin client that is made to see whether a new client would do better.
+        poll_interval: The seconds without a poll after which a member has lost its place in the group.
     """
 
     def __init__(
@@ -118,6 +119,7 @@ class Connection(Generic[Client]):
         settings: dict[str, Any],
         topic: str,
         trial_settings: dict[str, Any],
+        poll_interval: float,
     ) -> None:
         self.thread = ClientThread(label, self._close)
         self.is_closing = False
@@ -126,6 +128,7 @@ class Connection(Generic[Client]):
         self._settings = settings
         self._topic = topic
         self._trial_settings = trial_settings
+        self._poll_interval = poll_interval
         self._client: Client | None = None
         self._lost: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
         self._watching = asyncio.create_task(self._watch(), name=label)
@@ -173,14 +176,15 @@ class Connection(Generic[Client]):
         try:
             while not self.is_lost:
                 await asyncio.sleep(_CHECK_SECONDS)
-                # A commit holds the probe up for a session timeout if there is no connection, but also
-                # in a long rebalance. So that time counts, but only the probe decides.
                 is_connected = probe.result() if probe.done() else None
+                # A commit holds the probe up in a long rebalance, and for good if it was on its way when
+                # the client was stranded. So wait for it only until the member has lost its place anyway.
+                limit = patience + (self._poll_interval if is_connected is None else 0)
                 if is_connected or not await self._new_client_connects():
                     left_out_since = None
                 elif left_out_since is None:
                     left_out_since = clock()
-                elif is_connected is False and clock() - left_out_since > patience:
+                elif clock() - left_out_since > limit:
                     self.give_up("has no connection, though the broker answers others")
                 if is_connected is not None:
                     probe = self.thread.call(self._is_connected)
