@@ -13,6 +13,7 @@ from pathlib import Path
 from keyedlock import KeyedLock, KeyedLockError, Limiter, Reservoir, UniqueJobs
 from keyedlock.sqlite import SQLiteBackend, _tables
 from tests.support import children
+from tests.support.waiting import eventually_sync
 
 NO_RENEWAL = 600
 
@@ -32,7 +33,17 @@ def _become(user):
 
 def fork(runs_hooks=True):
     """Without the hooks, it is the fork of a server that is written in C."""
-    return os.fork() if runs_hooks else ctypes.PyDLL(None).fork()
+    if runs_hooks:
+        return os.fork()
+    # Only the hooks make the GIL anew. If a thread were waiting for it, the child's interpreter would hang.
+    eventually_sync(_other_threads_sleep, interval=0.001)
+    return ctypes.PyDLL(None).fork()
+
+
+def _other_threads_sleep():
+    """Reading a file lets go of the GIL, so a thread that wants it shows as running."""
+    others = [each for each in Path("/proc/self/task").iterdir() if int(each.name) != os.getpid()]
+    return all("State:\tS" in (each / "status").read_text() for each in others)
 
 
 async def _count(lock, counter, turns):
