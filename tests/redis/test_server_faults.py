@@ -15,6 +15,7 @@ from keyedlock import (
     Window,
 )
 from keyedlock.backend import Limits, Terms
+from keyedlock.redis._queues.codec import BATCH_SCRIPT
 from tests.support.calls import echo
 from tests.support.redis_servers import HOST, RedisServer
 from tests.support.remote import LEASE, NO_RENEWAL, hand_over, kinds, soon, until_free, until_waiting
@@ -73,6 +74,27 @@ async def test_holds_survive_whatever_keeps_the_data(new_lock, upset):
         assert await soon(asyncio.gather(*jobs)) == list(range(20))
         assert not any(hold.lost for hold in holds)
         await lock.wait_all()
+
+
+async def test_a_forgotten_script_is_sent_once_for_all_shards(new_lock, own_redis):
+    lock = new_lock(own_redis.url, lease=NO_RENEWAL)
+    holds = await asyncio.gather(*map(lock.acquire, range(100)))
+    own_redis.call("SCRIPT", "FLUSH")
+    own_redis.call("CONFIG", "RESETSTAT")
+    await asyncio.gather(*(hold.release() for hold in holds))
+    await lock.wait_all()
+    assert own_redis.call("INFO", "stats")["total_net_input_bytes"] // len(BATCH_SCRIPT.body) == 1
+
+
+async def test_a_full_server_that_forgot_its_scripts_answers_every_shard(new_lock, own_redis):
+    """It refuses the usual form without keeping it, so no shard can count on another's copy."""
+    lock = new_lock(own_redis.url, lease=NO_RENEWAL)
+    holds = await asyncio.gather(*map(lock.acquire, range(100)))
+    own_redis.call("SCRIPT", "FLUSH")
+    own_redis.call("CONFIG", "SET", "maxmemory", 1)
+    statuses = await asyncio.gather(*map(lock.status, range(100)))
+    assert [len(status.holders) for status in statuses] == [1] * 100
+    await asyncio.gather(*(hold.release() for hold in holds))
 
 
 async def test_a_server_that_stood_still_past_the_lease_is_used_again(new_lock, own_redis):

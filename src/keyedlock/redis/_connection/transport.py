@@ -139,6 +139,7 @@ class _Pipeline:
         self.timeouts = 0
         # A WAIT holds up the renewals behind it, so there is one at a time, and few while replicas lag.
         self.next_wait_at = -math.inf
+        self.source_sent_at: dict[tuple[Script, Form], float] = {}
         self._timeout = timeout
 
     @property
@@ -163,6 +164,7 @@ class _Request:
         "call",
         "connection",
         "form",
+        "has_met_noscript",
         "is_asking",
         "pipeline",
         "resends",
@@ -179,7 +181,7 @@ class _Request:
         self.sender = sender
         self.form = form
         self.call: ScriptCall | None = None
-        self.is_asking = self.with_source = False
+        self.is_asking = self.with_source = self.has_met_noscript = False
         self.resends = 0
 
 
@@ -366,7 +368,7 @@ class RedisTransport:
         if request.resends > _MAX_RESENDS:
             return False
         if code == "NOSCRIPT":
-            request.with_source = True
+            self._supply_script(request)
         elif code == "OOM" and request.form == "usual":
             request.form, request.with_source = "full", False
         elif code in ("MOVED", "ASK"):
@@ -379,6 +381,19 @@ class RedisTransport:
         self._dispatch(request, node)
         self._write(request.pipeline)  # Now, as the next turn of a busy loop may be too late for a lease.
         return True
+
+    def _supply_script(self, request: _Request) -> None:
+        """Add the script's source to a request, unless another has sent it since this one left.
+
+        All shards are refused together, and a busy Redis is slow to read a copy from each, with the renewals
+        behind them. A request that is refused again sends its own, as the other's may have been turned away.
+        """
+        assert request.call is not None
+        script, sent_at = (request.call.script, request.form), request.pipeline.source_sent_at
+        request.with_source = request.has_met_noscript or sent_at.get(script, -math.inf) < request.sent_at
+        request.has_met_noscript = True
+        if request.with_source:
+            sent_at[script] = self._clock()
 
     def _fail(self, request: _Request, error: Exception) -> None:
         if self._is_closed:
