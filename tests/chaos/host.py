@@ -15,11 +15,14 @@ VERY_SLOW_TURN = rules.LEASE / 8
 
 
 class BadHost:
-    def __init__(self, random, client, very_slow_signal):
+    def __init__(self, random, client, very_slow_signal, is_calm):
         self.turn = 0  # How long each turn of the loop is being held up for.
         self._random, self._client, self._very_slow_signal = random, client, very_slow_signal
+        self._is_calm = is_calm
 
     async def misbehave(self):
+        if self._is_calm:
+            return
         async with asyncio.TaskGroup() as group:
             group.create_task(self._fill_executor())
             group.create_task(self._slow_the_loop())

@@ -11,6 +11,7 @@ from keyedlock._remote.client.tickets import TicketTable
 from keyedlock._remote.client.timing import Timing
 from keyedlock.redis._queues.codec import BATCH_SCRIPT
 from tests.chaos.rules import LEASE
+from tests.support.waiting import eventually
 
 
 def _replace(owner, name, replacement):
@@ -32,10 +33,11 @@ def unowned_release():
     enter, apply, tasks = RemoteKeyspace.enter, TicketTable.apply, set()
 
     async def release_others(keyspace, ticket):
+        async def holders():
+            return (await keyspace.status(ticket.key)).holders
+
         # Of two requests that come together, each may look before either is granted.
-        while not (holders := (await keyspace.status(ticket.key)).holders):
-            await asyncio.sleep(0.01)
-        for holder in holders:
+        for holder in await eventually(holders, None):
             if holder.fencing_token != ticket.fencing_token:
                 await keyspace.evict(ticket.key, holder.fencing_token, at_once=True)
 

@@ -38,6 +38,20 @@ def note_returned_grants(recorder, is_released):
     TicketTable._give_back = noting
 
 
+def note_slow_script_loads(recorder):
+    """The previous release sends a script once for each shard, and its requests wait behind them all."""
+    from keyedlock.redis._connection.wire import RedisWire
+
+    on_reply = RedisWire.on_reply
+
+    def noting(self, trip, reply):
+        if trip.with_source and trip.pipe.renews_leases and time.monotonic() - trip.sent_at > SLOW:
+            recorder.note("silence", began=trip.sent_at)
+        on_reply(self, trip, reply)
+
+    RedisWire.on_reply = noting
+
+
 class Watch(contextlib.ExitStack):
     """Its threads use no part of the library, and do not count the host's own slow turns as stalls."""
 
@@ -96,8 +110,8 @@ class Watch(contextlib.ExitStack):
 
         with contextlib.suppress(OSError), socket.socket() as link:
             link.settimeout(10)
-            self._ports.append(self._ports.pop(0))  # The last node may be gone for good.
             yield None if link.connect_ex((HOST, self._ports[0])) else ping
+        self._ports.append(self._ports.pop(0))  # The first node begins as a master, but may be gone for good.
 
     @contextlib.contextmanager
     def _to_postgres(self):

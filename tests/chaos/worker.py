@@ -20,7 +20,7 @@ from tests.chaos import resource, rules
 from tests.chaos.connections import connect
 from tests.chaos.history import Recorder
 from tests.chaos.host import BadHost
-from tests.chaos.watch import TICK, Watch, note_returned_grants
+from tests.chaos.watch import TICK, Watch, note_returned_grants, note_slow_script_loads
 from tests.chaos.workload import Workload
 from tests.chaos.workload.holds import KEYS
 from tests.support import children
@@ -64,14 +64,14 @@ def show_what_hangs():
         task.print_stack()
 
 
-async def go_through_stages(workload, host, folder, is_calm):
+async def go_through_stages(workload, host, folder):
     async def until(signal):
         await eventually((folder / signal).exists, None, interval=TICK)
 
     async with asyncio.TaskGroup() as group:
-        habits = group.create_task(asyncio.sleep(0) if is_calm else host.misbehave())
+        habits = group.create_task(host.misbehave())
         services = group.create_task(workload.serve())
-        asking = group.create_task(workload.run(is_calm))
+        asking = group.create_task(workload.run())
         reported = 0
         while not (folder / "stop").exists():
             await asyncio.sleep(TICK)
@@ -107,6 +107,8 @@ async def work(name, seed, folder, address, routes, round_trip, plant, is_calm):
     logging.warning("began at %.3f", time.monotonic())
     loop.set_exception_handler(lambda _, context: complain("answers", "an error that nobody heard", context))
     note_returned_grants(recorder, is_released)
+    if is_released:
+        note_slow_script_loads(recorder)
     if plant is not None:
         getattr(importlib.import_module("tests.chaos.plants"), plant)()
     async with contextlib.AsyncExitStack() as stack:
@@ -118,12 +120,20 @@ async def work(name, seed, folder, address, routes, round_trip, plant, is_calm):
             await stack.enter_async_context(unmixed)
             own_backends |= {rules.UNMIXED: unmixed, rules.UNMIXED_BUDGET: unmixed}
         db = stack.enter_context(resource.connect(folder))
-        host = BadHost(Random(f"{seed} {name}"), servers.client, folder / f"{name}.slow")
+        host = BadHost(Random(f"{seed} {name}"), servers.client, folder / f"{name}.slow", is_calm)
         workload = Workload(
-            name, seed, folder, recorder, backend, own_backends, db, has_commands=bool(servers.client)
+            name,
+            seed,
+            folder,
+            recorder,
+            backend,
+            own_backends,
+            db,
+            has_commands=bool(servers.client),
+            is_calm=is_calm,
         )
         with Watch(recorder, loop, host, address, list(routes.values()), round_trip):
-            await go_through_stages(workload, host, folder, is_calm)
+            await go_through_stages(workload, host, folder)
         active = [each.active_keys for each in workload.context.primitives if each.active_count]
         complain("leftovers", "active keys", active)
         complain("leftovers", "holds on the server", await holds_on_the_server(workload))

@@ -13,16 +13,16 @@ from tests.chaos.workload.pools import Pool
 
 
 class Workload:
-    def __init__(self, name, seed, folder, recorder, backend, own_backends, db, has_commands):
+    def __init__(self, name, seed, folder, recorder, backend, own_backends, db, *, has_commands, is_calm):
         self.context = Context(name, recorder, backend, own_backends)
-        self._seed, self._folder, self._db = seed, folder, db
+        self._seed, self._folder, self._db, self._is_calm = seed, folder, db, is_calm
         self._claims = Claims(self.context, folder)
         self._pool = Pool(self.context)
         self._commands = [Commands(self.context)] if has_commands else []
 
-    async def run(self, is_calm):
+    async def run(self):
         """Ask for things until the context says to stop."""
-        loops = holds.calm_loops(self.context, self._folder) if is_calm else self._all_loops()
+        loops = holds.calm_loops(self.context, self._folder) if self._is_calm else self._all_loops()
         async with asyncio.TaskGroup() as group:
             for index, loop in enumerate(loops):
                 group.create_task(loop(Random(f"{self._seed} {self.context.name} {index}")))
