@@ -205,7 +205,15 @@ def release(session):
     """The last release's processes beside ours on Redis and PostgreSQL, and the data that 0.1 stored."""
     install(session, "test")
     session.run("python", "-m", "tests.support.postgres_servers")
-    pytest(session, *PARALLEL, "tests/release")
+    pytest(session, *PARALLEL, "tests/release", "-m", "not slow")
+
+
+@nox.session(default=False)
+def release_slow(session):
+    """Live limits, quotas, booked grants and prepaid credit, on keys that the last release uses too."""
+    install(session, "test")
+    session.run("python", "-m", "tests.support.postgres_servers")
+    pytest(session, *PARALLEL, "tests/release", "-m", "slow")
 
 
 @nox.session

@@ -8,6 +8,8 @@ from tests.release.programs import OneKey
 from tests.support.remote import LEASE
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 CREDIT = ["Reservoir(100)"]
 
 

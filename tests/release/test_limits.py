@@ -13,6 +13,8 @@ from tests.release.conftest import only_on_redis
 from tests.release.programs import OneKey
 from tests.support.proxy import Proxy
 
+pytestmark = pytest.mark.slow
+
 QUOTA = "Quota(10, 'month')"
 PERIODIC = ["Window(10, per={})", "Bucket(1, per={}, burst=10)", "Reservoir(10, every={})"]
 
