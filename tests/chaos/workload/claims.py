@@ -21,7 +21,8 @@ class Claims:
         return [self._run_jobs, self._run_jobs, self._send_bursts]
 
     async def reap(self):
-        await Reaper(self._unique, self._is_alive, interval=0.5, grace=0.2).run()
+        # An outage can leave a burst of claims from each worker, and freeing one takes three round trips.
+        await Reaper(self._unique, self._is_alive, interval=0.5, grace=0.2, concurrency=BURST).run()
 
     async def try_every_key(self):
         async def insist(key):
