@@ -1,6 +1,7 @@
 """Each check on a small history: the breach, the nearest history that is none, and what may excuse it."""
 
 import dataclasses
+import itertools
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +11,7 @@ import pytest
 from tests.chaos import rules
 from tests.chaos.checker import judge
 from tests.chaos.checker.excuses import RELEASE
-from tests.chaos.history import Audit, Fault, History, Recorder, Request, Run, read_history
+from tests.chaos.history import Audit, Fault, History, Recorder, Request, Run, read_history, slow_transaction
 
 FAILOVER = Fault("failover", 100.2, 100.5, hinders=False, lost_data_at=100.3, change="promotion")
 RESTART = dataclasses.replace(FAILOVER, change="restart")
@@ -474,6 +475,21 @@ def test_a_slow_first_connection_excuses_no_loss_and_no_other_workers_wait():
     setting = {"first_asked": {"a": 100}, "round_trips": {"a": 0.2}}
     assert failed_checks(hold(1, 100), hold(2, 101.5, worker="b", asked=100), **setting) == {"waits"}
     assert failed_checks(hold(1, 100, lost=101.5), **setting) == {"losses"}
+
+
+@pytest.mark.parametrize(
+    ("worker", "count", "expected"), [("a", 1, set()), ("a", 5, {"losses"}), ("b", 1, {"losses"})]
+)
+def test_only_a_long_transaction_of_its_own_excuses_a_workers_loss(worker, count, expected):
+    edges = [100.2 + 1.2 * number / count for number in range(count + 1)]
+    stalls = [slow_transaction(worker, *span) for span in itertools.pairwise(edges)]
+    assert failed_checks(hold(1, 100, lost=101.5), stalls=stalls) == expected
+
+
+def test_a_key_stands_free_while_its_waiters_transactions_are_slow():
+    late = hold(1, 101.4, asked=100)
+    assert failed_checks(late) == {"waits"}
+    assert not failed_checks(late, stalls=[slow_transaction("a", 100.5, 100.7)])
 
 
 def test_no_fault_excuses_a_key_that_is_wedged_at_the_end():

@@ -52,6 +52,23 @@ def note_slow_script_loads(recorder):
     RedisWire.on_reply = noting
 
 
+def note_slow_transactions(recorder):
+    """SQLite has no server to ping, and a worker's loop idles while its thread is starved or in line."""
+    from keyedlock.sqlite._connection import SQLiteConnection
+
+    transact = SQLiteConnection.transact
+
+    def noting(self, transaction):
+        began = time.monotonic()
+        try:
+            transact(self, transaction)
+        finally:
+            if time.monotonic() - began > SLOW:
+                recorder.note("slow transaction", began=began)
+
+    SQLiteConnection.transact = noting
+
+
 class Watch(contextlib.ExitStack):
     """Its threads use no part of the library, and do not count the host's own slow turns as stalls."""
 

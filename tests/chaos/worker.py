@@ -20,7 +20,13 @@ from tests.chaos import resource, rules
 from tests.chaos.connections import connect
 from tests.chaos.history import Recorder
 from tests.chaos.host import BadHost
-from tests.chaos.watch import TICK, Watch, note_returned_grants, note_slow_script_loads
+from tests.chaos.watch import (
+    TICK,
+    Watch,
+    note_returned_grants,
+    note_slow_script_loads,
+    note_slow_transactions,
+)
 from tests.chaos.workload import Workload
 from tests.chaos.workload.holds import KEYS
 from tests.support import children
@@ -109,6 +115,8 @@ async def work(name, seed, folder, address, routes, round_trip, plant, is_calm):
     note_returned_grants(recorder, is_released)
     if is_released:
         note_slow_script_loads(recorder)
+    if address[0] == "sqlite":
+        note_slow_transactions(recorder)
     if plant is not None:
         getattr(importlib.import_module("tests.chaos.plants"), plant)()
     async with contextlib.AsyncExitStack() as stack:
