@@ -10,8 +10,6 @@ import os
 import time
 from dataclasses import dataclass, field
 
-from tests.chaos.rules import LEASE
-
 
 class Recorder:
     def __init__(self, path):
@@ -93,12 +91,6 @@ class Fault:
     old_master_lives: bool = False  # Whether it takes writes for a while after the promotion.
 
 
-def slow_transaction(worker, began, ended):
-    """On SQLite. The manual lets it cost a lease only if it takes over a sixth of one."""
-    is_long = ended - began > LEASE / 6
-    return Fault("slow transaction", began, ended, worker, hinders=is_long, slows=True, is_unanswered=is_long)
-
-
 @dataclass
 class History:
     requests: list[Request] = field(default_factory=list)
@@ -151,8 +143,8 @@ def _read(history, worker, records):
                 history.stalls.append(Fault(kind, details["began"], at, worker, is_stall=kind == "stall"))
             case "long line":
                 history.stalls.append(Fault(kind, details["began"], at, is_unanswered=True))
-            case "slow transaction":
-                history.stalls.append(slow_transaction(worker, details["began"], at))
+            case "long transaction":
+                history.stalls.append(Fault(kind, details["began"], at, worker, is_unanswered=True))
             case "turn":
                 history.turns.setdefault(worker, []).append((at, at - details["began"]))
             case "fault":

@@ -1,7 +1,6 @@
 """Each check on a small history: the breach, the nearest history that is none, and what may excuse it."""
 
 import dataclasses
-import itertools
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +10,7 @@ import pytest
 from tests.chaos import rules
 from tests.chaos.checker import judge
 from tests.chaos.checker.excuses import RELEASE
-from tests.chaos.history import Audit, Fault, History, Recorder, Request, Run, read_history, slow_transaction
+from tests.chaos.history import Audit, Fault, History, Recorder, Request, Run, read_history
 
 FAILOVER = Fault("failover", 100.2, 100.5, hinders=False, lost_data_at=100.3, change="promotion")
 RESTART = dataclasses.replace(FAILOVER, change="restart")
@@ -478,18 +477,20 @@ def test_a_slow_first_connection_excuses_no_loss_and_no_other_workers_wait():
 
 
 @pytest.mark.parametrize(
-    ("worker", "count", "expected"), [("a", 1, set()), ("a", 5, {"losses"}), ("b", 1, {"losses"})]
+    ("worker", "took", "expected"), [("a", 0.8, set()), ("a", 0.5, {"losses"}), ("b", 0.8, {"losses"})]
 )
-def test_only_a_long_transaction_of_its_own_excuses_a_workers_loss(worker, count, expected):
-    edges = [100.2 + 1.2 * number / count for number in range(count + 1)]
-    stalls = [slow_transaction(worker, *span) for span in itertools.pairwise(edges)]
-    assert failed_checks(hold(1, 100, lost=101.5), stalls=stalls) == expected
+def test_only_its_own_transaction_of_a_third_of_a_lease_excuses_a_loss(worker, took, expected):
+    transaction = Fault("long transaction", 100.5, 100.5 + took, worker, is_unanswered=True)
+    assert failed_checks(hold(1, 100, lost=101.5), stalls=[transaction]) == expected
 
 
-def test_a_key_stands_free_while_its_waiters_transactions_are_slow():
-    late = hold(1, 101.4, asked=100)
-    assert failed_checks(late) == {"waits"}
-    assert not failed_checks(late, stalls=[slow_transaction("a", 100.5, 100.7)])
+@pytest.mark.parametrize(
+    ("faults", "admitted", "expected"),
+    [([], 162, {"answers"}), ([LONG_OUTAGE], 162, set()), ([LONG_OUTAGE], 164, {"answers"})],
+)
+def test_a_long_wait_counts_only_while_its_place_was_safe(faults, admitted, expected):
+    requests = hold(1, 99, admitted, worker="b"), hold(2, admitted, asked=100)
+    assert failed_checks(*requests, faults=faults) == expected
 
 
 def test_no_fault_excuses_a_key_that_is_wedged_at_the_end():

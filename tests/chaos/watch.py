@@ -12,6 +12,8 @@ from tests.chaos.rules import LEASE
 TICK = 0.05
 SLOW = 0.1
 
+# The manual requires that a write on SQLite, with its wait for a turn, takes no longer.
+LONGEST_TRANSACTION = LEASE / 6
 # On PostgreSQL processes take turns, and the manual requires that all have had one within this time.
 LONGEST_LINE = LEASE / 10
 # How long the first in line has waited. A wait for one stalled process is left out: it must do no harm.
@@ -52,7 +54,7 @@ def note_slow_script_loads(recorder):
     RedisWire.on_reply = noting
 
 
-def note_slow_transactions(recorder):
+def note_long_transactions(recorder):
     """SQLite has no server to ping, and a worker's loop idles while its thread is starved or in line."""
     from keyedlock.sqlite._connection import SQLiteConnection
 
@@ -63,8 +65,8 @@ def note_slow_transactions(recorder):
         try:
             transact(self, transaction)
         finally:
-            if time.monotonic() - began > SLOW:
-                recorder.note("slow transaction", began=began)
+            if time.monotonic() - began > LONGEST_TRANSACTION:
+                recorder.note("long transaction", began=began)
 
     SQLiteConnection.transact = noting
 

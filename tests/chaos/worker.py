@@ -23,9 +23,9 @@ from tests.chaos.host import BadHost
 from tests.chaos.watch import (
     TICK,
     Watch,
+    note_long_transactions,
     note_returned_grants,
     note_slow_script_loads,
-    note_slow_transactions,
 )
 from tests.chaos.workload import Workload
 from tests.chaos.workload.holds import KEYS
@@ -116,7 +116,7 @@ async def work(name, seed, folder, address, routes, round_trip, plant, is_calm):
     if is_released:
         note_slow_script_loads(recorder)
     if address[0] == "sqlite":
-        note_slow_transactions(recorder)
+        note_long_transactions(recorder)
     if plant is not None:
         getattr(importlib.import_module("tests.chaos.plants"), plant)()
     async with contextlib.AsyncExitStack() as stack:

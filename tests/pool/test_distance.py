@@ -74,8 +74,8 @@ async def test_a_job_that_returned_in_this_turn_of_the_loop_is_not_cancelled():
     assert future.result() is True
 
 
-@pytest.mark.parametrize("confirm_release", [True, False])
 @pytest.mark.slow
+@pytest.mark.parametrize("confirm_release", [True, False])
 @pytest.mark.parametrize("slow_from", [0, 20], ids=["slow", "turns slow"])
 @pytest.mark.parametrize("store_kind", ["redis"])  # tests/postgres/test_slow_links.py has a store's.
 async def test_a_slow_link_does_not_lower_the_rate(store, proxy, slow_from, confirm_release):

@@ -111,6 +111,9 @@ class Excuses:
     def time_undisturbed(self, worker, since, until):
         return sum(ended - began for began, ended in self._reach(worker).slow.gaps(since, until))
 
+    def time_sure_of_its_lease(self, worker, since, until):
+        return sum(ended - began for began, ended in self._reach(worker).beyond_the_margin.gaps(since, until))
+
     def of_raised_limit(self, request, rivals):
         """Return why an older and higher limit may have admitted `request`.
 

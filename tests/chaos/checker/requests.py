@@ -55,8 +55,13 @@ def check_answers(verdict, excuses, history):
         killed = history.killed.get(request.worker)
         answered = request.admitted or request.ended or killed or history.ended
         waited = answered - request.asked
-        if (request.ended is None and killed is None) or waited > LONGEST_WAIT:
+        if request.ended is None and killed is None:
             verdict.report("answers", "a request was left waiting", request)
+        elif waited > LONGEST_WAIT:  # It rejoins at the back whenever its process loses its lease.
+            in_line = excuses.time_sure_of_its_lease(request.worker, request.asked, answered)
+            verdict.report(
+                "answers", "a request waited very long", request, in_line <= LONGEST_WAIT and CUT_OFF
+            )
         elif request.timeout and waited > request.timeout + LONGEST_DELAY:
             unexplained = excuses.time_undisturbed(request.worker, request.asked + request.timeout, answered)
             excuse = unexplained <= LONGEST_DELAY and CUT_OFF
