@@ -95,8 +95,8 @@ def test_a_hold_renews_while_its_thread_blocks(store):
 
 
 @on_servers
-def test_an_outage_sets_lost_and_the_block_keeps_its_result(store, proxy):
-    backend = store.backend(proxy.url, lease=1, unavailable_after=0.05)
+def test_an_outage_sets_lost_and_the_block_keeps_its_result(blocking_backend, proxy):
+    backend = blocking_backend(proxy.url, lease=1, unavailable_after=0.05)
     lock = blocking.KeyedLock(name="users", backend=backend)
     with lock("k") as hold:
         proxy.refuse()

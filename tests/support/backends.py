@@ -210,11 +210,21 @@ def new_lock(connect):
 
 
 @pytest.fixture
-def where(store_kind, store):
+def blocking_backend(store):
+    """`connect` for sync code. A backend that is left in an outage would go on dialling in later tests."""
+    with contextlib.ExitStack() as stack:
+
+        def make(*target, **options):
+            backend = store.backend(*target, **options)
+            stack.callback(blocking.close, backend)
+            return backend
+
+        yield make
+
+
+@pytest.fixture
+def where(store_kind, blocking_backend):
     """The options that put a blocking primitive on the store. In memory, it has a private backend."""
     if store_kind == "memory":
-        yield {"name": "users"}
-    else:
-        backend = store.backend()
-        yield {"name": "users", "backend": backend}
-        blocking.close(backend)
+        return {"name": "users"}
+    return {"name": "users", "backend": blocking_backend()}

@@ -30,9 +30,9 @@ def test_a_thread_takes_both_levels(where, threads):
 
 
 @on_servers
-def test_a_thread_falls_back(store, proxy):
+def test_a_thread_falls_back(blocking_backend, proxy):
     proxy.refuse()
-    backend = store.backend(proxy.url, unavailable_after=0.2)
+    backend = blocking_backend(proxy.url, unavailable_after=0.2)
     with Semaphore(5, fallback=Semaphore(1), name="n", backend=backend)() as hold:
         assert hold.is_fallback
 
