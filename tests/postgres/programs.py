@@ -15,15 +15,15 @@ def _lock(url, schema, lease=15):
 
 async def stop_in_a_transaction(url, schema, lease):
     """Stand still between deciding that "k" is free and writing so. Return the token of the hold."""
-    admitted = KeyOperations.admitted
+    next_token = KeyOperations.next_token
 
-    def stop_once(self, ticket):
-        KeyOperations.admitted = admitted
-        admitted(self, ticket)
+    def stop_once(self):
+        KeyOperations.next_token = next_token
         children.send("stopping")
         signal.raise_signal(signal.SIGSTOP)
+        return next_token(self)
 
-    KeyOperations.admitted = stop_once
+    KeyOperations.next_token = stop_once
     async with _lock(url, schema, lease)("k") as hold:
         return hold.fencing_token
 

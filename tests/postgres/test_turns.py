@@ -7,7 +7,7 @@ import time
 import pytest
 
 from keyedlock import AcquireTimeout, BackendUnavailable, Semaphore
-from keyedlock._remote.server import backend, transport
+from keyedlock._remote.server import backend, transaction, transport
 from keyedlock._remote.server.operations import KeyOperations
 from keyedlock.postgres._connection import BlockingConnection
 from tests.support.calls import echo
@@ -69,16 +69,17 @@ async def test_the_status_of_many_held_keys_takes_one_more_message(new_lock, tur
 async def test_those_who_go_ahead_of_a_stalled_process_still_take_turns(
     new_lock, postgres, schema, monkeypatch
 ):
-    locks, enter, decisions = [new_lock(lease=NO_RENEWAL) for _ in range(2)], KeyOperations.enter, []
+    locks, decisions = [new_lock(lease=NO_RENEWAL) for _ in range(2)], []
+    apply = transaction._ShardUpdate.apply
     await asyncio.gather(*(lock.status("k") for lock in locks))
     waits_for_a_spare = f"SELECT 1 FROM pg_locks WHERE NOT granted AND objid >= {SPARE}"
 
     def wait_for_the_other(self, *arguments):
         decisions.append(self)
         eventually_sync(lambda: len(decisions) > 1 or postgres.sql(waits_for_a_spare))
-        enter(self, *arguments)
+        return apply(self, *arguments)
 
-    monkeypatch.setattr(KeyOperations, "enter", wait_for_the_other)
+    monkeypatch.setattr(transaction._ShardUpdate, "apply", wait_for_the_other)
     with stalled(postgres, schema, 0):
         holds = await soon(asyncio.gather(*(lock.try_acquire("k") for lock in locks)))
     assert holds.count(None) == 1
@@ -107,18 +108,19 @@ async def test_a_timeout_while_another_has_the_turn_is_not_blamed_on_an_outage(
 async def test_losing_races_to_other_transactions_is_no_outage(
     new_lock, proxy, postgres, schema, monkeypatch
 ):
-    lock, admitted = new_lock(proxy.url, unavailable_after=0.5), KeyOperations.admitted
+    lock, next_token = new_lock(proxy.url, unavailable_after=0.5), KeyOperations.next_token
     monkeypatch.setattr(transport, "lock_timeout", lambda timing: 0.05)
     await lock.status("k")
     until = time.monotonic() + 1
 
-    def overtaken(self, ticket):
+    def overtaken(self):
         if time.monotonic() < until:
             postgres.sql(f"UPDATE {schema}.keyedlock_shards SET revision = revision + 1")
-        admitted(self, ticket)
+        return next_token(self)
 
-    monkeypatch.setattr(KeyOperations, "admitted", overtaken)
+    monkeypatch.setattr(KeyOperations, "next_token", overtaken)
     await soon(lock.run("k", echo))
+    assert time.monotonic() > until
     assert proxy.accepted == 1
 
 

@@ -297,11 +297,15 @@ class KeyOperations:
                     self._tell(head, "due", *told[2:])
         key.told = told
 
+    def next_token(self) -> int:
+        # Following the clock keeps tokens rising even across a restore from a backup.
+        self.last_token = max(self.last_token + 1, self._now)
+        return self.last_token
+
     # Called by `KeyState` with its decisions.
 
     def admitted(self, ticket: StoredTicket) -> None:
-        # Following the clock keeps tokens rising even across a restore from a backup.
-        token = self.last_token = max(self.last_token + 1, self._now)
+        token = self.next_token()
         self._key.note_granted(ticket, token, self._starts_at)
         # Live limits may have replaced the ticket's own, and its `settle` must use those that admitted it.
         admitted_terms = () if ticket.terms.limits.answered_at is None else (dump_terms(ticket.terms),)

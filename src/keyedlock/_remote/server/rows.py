@@ -100,10 +100,13 @@ class StoredTicket:
         self.order: Order = (self.terms.priority, place)
 
     def mark_granted(self, token: int, at: int, place: int) -> None:
-        max_hold = self.terms.limits.max_hold
         self.token, self.since, self.receipt = token, at, at / MICROSECONDS
-        expires = UNTIMED if max_hold is None else min(UNTIMED, at + round(max_hold * MICROSECONDS))
-        self.order = (float(expires), place)
+        self.order = (rank_of_holder(self.terms, at), place)
+
+
+def rank_of_holder(terms: Terms, granted_at: int) -> float:
+    max_hold = terms.limits.max_hold
+    return float(UNTIMED if max_hold is None else min(UNTIMED, granted_at + round(max_hold * MICROSECONDS)))
 
 
 class TicketList:

@@ -22,6 +22,7 @@ from keyedlock._remote.server.rows import (
     added_id,
     charge_of,
 )
+from keyedlock._remote.server.shortcut import Shortcut
 from keyedlock._remote.server.store import (
     KEYS,
     QUEUE_ORDER,
@@ -73,6 +74,7 @@ class _Needs:
         keys: By the id of each key and record, how many of its tickets to read ahead.
         tickets: The session and the number of each ticket.
         listed: The ids of the keys whose holders are all wanted.
+        repeated: The ids of the keys that several steps are about.
         abandoned: The earlier sessions of their own that the senders have given up on.
     """
 
@@ -80,13 +82,17 @@ class _Needs:
         self.keys: dict[str, int] = {}
         self.tickets: list[tuple[str, ...]] = []
         self.listed: set[str] = set()
+        self.repeated: set[str] = set()
         self.abandoned: set[str] = set()
         for batch in batches:
             # Across a slow link any step may book, and a further read would delay the commit.
             spare = _WAITERS_TO_BOOK if batch.commit_delay else _SPARE_WAITERS
             for step in batch.steps:
-                if step.key:
-                    self.keys[step.key_id] = self.keys.get(step.key_id, spare) + 1
+                if step.key_id in self.keys:
+                    self.keys[step.key_id] += 1
+                    self.repeated.add(step.key_id)
+                elif step.key:
+                    self.keys[step.key_id] = spare + 1
                 self._add(batch.session, step)
 
     def _add(self, session: str, step: BatchStep) -> None:
@@ -116,6 +122,7 @@ class Snapshot:
 
     Attributes:
         local_now: Our own clock when `now`, the store's, arrived.
+        tickets: By key id, the rows of the tickets that steps name.
         dead_sessions: By shard, the ids of the sessions that have ended or are being abandoned.
         dead_tickets: By shard, up to `_MOST_REAPED` rows of those sessions' tickets.
     """
@@ -129,11 +136,11 @@ class Snapshot:
         for row in sessions:
             self.sessions[row[0]][row[1]] = StoredSession(*row)
         self.keys = {row[0]: row for row in keys}
+        self.tickets = _by_key(tickets)
         self.dead_sessions: dict[int, list[str]] = {}
         self.dead_tickets: dict[int, list[Row]] = {}
         self._read = read
         self._ahead = ahead
-        self._tickets = _by_key(tickets)
         self._first_holders: dict[str, list[Row]] = {}
 
     def open_key(self, key_id: str, text: str) -> StoredKey:
@@ -141,7 +148,7 @@ class Snapshot:
         key = StoredKey(self._read, key_id, text, row, now, self._ahead[key_id])
         if key_id in self._first_holders:
             key.load_page(key.holders, self._first_holders[key_id])
-        for ticket in self._tickets.get(key_id, ()):
+        for ticket in self.tickets.get(key_id, ()):
             key.load_ticket(ticket)
         return key
 
@@ -191,7 +198,7 @@ def apply_batches(connection: Connection, batches: list[BatchRequest]) -> list[B
         snapshot, changes = Snapshot(connection.read, needs.keys, now, rows), Changes()
         read_at = snapshot.local_now
         snapshot.read_on(needs)
-        outcomes = [_ShardUpdate(snapshot, batch, changes).apply() for batch in batches]
+        outcomes = [_ShardUpdate(snapshot, batch, changes).apply(needs.repeated) for batch in batches]
         return changes if changes.put else None
 
     shards = [batch.shard for batch in batches]
@@ -225,9 +232,12 @@ class _ShardUpdate:
             snapshot.local_now,
             batch.commit_delay,
         )
+        self._shortcut = Shortcut(
+            self._sender, self._operations, snapshot.keys, snapshot.tickets, self._now, changes
+        )
         self._keys: dict[str, StoredKey | None] = {}
 
-    def apply(self) -> _Outcome:
+    def apply(self, repeated: set[str]) -> _Outcome:
         batch, sender, now = self._batch, self._sender, self._now
         if not sender.is_alive(now) or batch.number not in (sender.batch, sender.batch + 1):
             return "gone", now, 0, ""
@@ -239,7 +249,8 @@ class _ShardUpdate:
         if batch.number > sender.batch:
             self._sweep()
             for step in batch.steps:
-                if step.key:
+                is_alone = step.key_id not in repeated and step.key_id not in self._keys
+                if step.key and not (is_alone and self._shortcut.serve(step)):
                     self._apply_step(step)
             sender.batch, sender.answer, sender.mail = batch.number, sender.mail, ""
         else:
