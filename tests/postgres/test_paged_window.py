@@ -6,6 +6,7 @@ from random import Random
 import pytest
 
 from keyedlock import Window
+from keyedlock._admission import window
 from keyedlock._admission.stored import dump_meter, load_meter
 from keyedlock._admission.window import PAGE_LENGTH, WindowMeter
 
@@ -25,11 +26,14 @@ class Pages:
             self.pages[filed_under] = page
 
 
+@pytest.mark.parametrize("lengths", [[PAGE_LENGTH], [PAGE_LENGTH, 32]], ids=["alone", "beside version 0.2"])
 @pytest.mark.parametrize("seed", range(4))
-def test_it_answers_as_a_whole_one_does(seed):
+def test_it_answers_as_a_whole_one_does(seed, lengths, monkeypatch):
     random, rate, pages = Random(seed), Window(1500, per=600), Pages()
     whole, paged, now, draws = WindowMeter(rate), WindowMeter(rate), 1.0, []
     for _ in range(1500):
+        if random.random() < 0.05:
+            monkeypatch.setattr(window, "PAGE_LENGTH", random.choice(lengths))
         now += random.choices([0, 1, 200, 700], [100, 900, 3, 1])[0]
         cost = random.choices([1, 3, 1400], [20, 20, 1])[0]
         ready = whole.ready_at(cost, now)
@@ -45,7 +49,7 @@ def test_it_answers_as_a_whole_one_does(seed):
         assert paged.allowance(now)[0] == whole.allowance(now)[0]
         assert paged.forgettable_at() >= whole.forgettable_at()
         fields = json.loads(json.dumps(dump_meter(paged, pages)))
-        assert len(fields["log"]) <= 3 * PAGE_LENGTH
+        assert len(fields["log"]) <= 3 * max(lengths)
         paged = load_meter(fields, pages)
     assert 0 < pages.reads < 300
 

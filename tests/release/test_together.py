@@ -71,7 +71,7 @@ async def test_each_rate_and_a_pause_carry_over(sides):
 
 
 async def test_a_window_is_exact_when_both_spend_at_once(sides):
-    assert sum(await run_together(*(side.start(programs.race_for_a_window, 50) for side in sides))) == 50
+    assert sum(await run_together(*(side.start(programs.race_for_a_window, 150) for side in sides))) == 150
 
 
 async def test_filling_a_reservoir_wakes_a_waiter(sides):

@@ -14,8 +14,9 @@ _BLOCK_SIZE = 1024
 
 LogPage: TypeAlias = list[tuple[float, int]]
 
-PAGE_LENGTH = 32
-_MOST_PAGES_AT_ONCE = 256
+# Every decision rewrites about a page from each end of the log. Any length can be read.
+PAGE_LENGTH = 16
+_MOST_PAGES_AT_ONCE = 512
 _time_of = operator.itemgetter(0)
 
 
