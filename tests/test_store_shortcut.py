@@ -88,9 +88,7 @@ def history(seed):
             processes[which] = Process(random, sessions)
         yield reply, store.rows(), store.messages.copy()
         if seed % 2:  # As version 0.2 does when it writes a key. Then only the count shows other holders.
-            store.db.execute(
-                "UPDATE keys SET state = json_remove(state, '$.tally') WHERE holders > 1 AND json_valid(state)"
-            )
+            store.db.execute("UPDATE keys SET state = json_remove(state, '$.tally') WHERE json_valid(state)")
     store.close()
 
 
