@@ -1,5 +1,6 @@
 """`keyedlock.django` beside `select_for_update`: a view that increments one hot row, under gunicorn."""
 
+import functools
 import itertools
 import time
 
@@ -29,7 +30,12 @@ def test_one_hot_row(compare, tmp_path, connections, max_age):
         PostgresServer(fsync="on") as postgres,
         serving({**new_database(tmp_path, postgres), "CONN_MAX_AGE": max_age}, tmp_path) as site,
     ):
-        time_of("guarded")  # Every worker connects.
-        times = compare.run(3, ours=lambda: time_of("guarded"), theirs=lambda: time_of("for_update"))
+        views = {view: functools.partial(time_of, view) for view in ("guarded", "bare", "for_update")}
+        for warm_up in views.values():  # Every worker connects.
+            warm_up()
+        times = compare.run(3, **views)
     work = f"Django, 4 workers on one row, {connections}"
-    compare.ratio(work, times["ours"], times["theirs"], unit="ms a request", at_most=1.5)
+    compare.ratio(work, times["guarded"], times["for_update"], unit="ms a request", at_most=1.5)
+    compare.ratio(
+        f"{work}, if the lock were a bare queue", times["bare"], times["for_update"], unit="ms a request"
+    )

@@ -8,6 +8,7 @@ from django.urls import path
 
 from keyedlock import Window, blocking
 from keyedlock.django import KeyedLock, Limiter, Semaphore, database_backend, limit
+from shop import bare_queue
 from shop.models import Counter
 
 counters = KeyedLock(name="counters")
@@ -63,6 +64,11 @@ def for_update(request, pk):
     return increment(pk, Counter.objects.select_for_update())
 
 
+def bare(request, pk):
+    bare_queue.hold_until_commit()
+    return increment(pk)
+
+
 def value(request, pk):
     return HttpResponse(str(Counter.objects.get_or_create(pk=pk)[0].value))
 
@@ -89,5 +95,5 @@ async def endless(request, pk):
     return StreamingHttpResponse(words())
 
 
-VIEWS = inside, around, guarded, queued, plain, for_update, value, login, login_async, endless
+VIEWS = inside, around, guarded, queued, plain, for_update, bare, value, login, login_async, endless
 urlpatterns = [path(f"{view.__name__}/<int:pk>", view) for view in VIEWS]
