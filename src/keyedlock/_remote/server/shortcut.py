@@ -8,6 +8,7 @@ import re
 from collections.abc import Mapping
 
 from keyedlock._admission.stored import load_terms
+from keyedlock._api.terms import misfit
 from keyedlock._remote.server.codec import BatchStep
 from keyedlock._remote.server.operations import KeyOperations
 from keyedlock._remote.server.rows import UNTIMED, StoredSession, rank_of_holder
@@ -48,7 +49,7 @@ class Shortcut:
         if key_id in self._keys or answered_at is not None:
             return False
         terms = load_terms(text)
-        if terms.limits.rates or terms.limits.slots is None or terms.weight > terms.limits.slots:
+        if terms.limits.rates or misfit(terms):
             return False
         sender, operations, now, put = self._sender, self._operations, self._now, self._changes.put
         token, rank = operations.next_token(), rank_of_holder(terms, now)
